@@ -1,0 +1,130 @@
+"""A batch is a prefix tree: examples that start with the same tokens share those nodes.
+
+Nodes lie in one flat row, in depth-first order. A node's descendants therefore follow it without a gap, and
+`j` is `i` or an ancestor of `i` exactly if `j <= i < ends[j]`. For attention the row is cut into blocks of equal
+width; a block's keys are its own nodes and the ancestors of its first node.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ids = NDArray[np.int64]
+
+_NARROWEST_BLOCK, _WIDEST_BLOCK = 32, 512
+_KEY_STEP = 16  # key counts are rounded up to this, so that matmul kernels meet few shapes
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    tokens: Ids
+    loss_mask: NDArray[np.bool_]  # True where the token is to be predicted; the first token never is
+    prompt_length: int = 0  # where the last answer starts; 0 for plain text
+    file: str = ""
+    line: int = 0
+
+    @property
+    def label_positions(self) -> Ids:
+        """The positions whose next token bears loss. The shift from input to target happens here and only here."""
+        return np.flatnonzero(self.loss_mask[1:])
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    tokens: Tensor  # [nodes]
+    positions: Tensor  # [nodes], depth in the tree
+    ends: Tensor  # [nodes], the first node past each subtree
+    block_keys: Tensor  # [blocks, keys], the nodes that each block attends to, padded with -1
+    key_counts: tuple[int, ...]  # for each block, the columns of `block_keys` that it needs
+    label_nodes: Tensor  # [labels]
+    targets: Tensor  # [labels]
+    weights: Tensor  # [labels], how many examples carry that label
+    examples: tuple[Example, ...]
+    label_count: int  # the sum of the weights
+    step_labels: int  # the label count of the whole optimizer step, over all ranks and accumulated batches
+
+    @classmethod
+    def from_examples(cls, examples: Sequence[Example], step_labels: int | None = None) -> Self:
+        """Build the tree. With no examples it holds only filler, so that a rank without work can still take part."""
+        tokens, positions, labels = _grow_tree(examples)
+        width = _block_width(int(positions.max(initial=0)) + 1)
+        filler = np.zeros(-len(tokens) % width if len(tokens) else width, np.int64)  # each is a root of its own
+        tokens, positions = np.concatenate([tokens, filler]), np.concatenate([positions, filler])
+        ends = _subtree_ends(positions)
+        block_keys, key_counts = _block_keys(ends, width)
+        merged, weights = np.unique(labels[0] << 32 | labels[1], return_counts=True)
+        return cls(
+            tokens=torch.from_numpy(tokens),
+            positions=torch.from_numpy(positions),
+            ends=torch.from_numpy(ends),
+            block_keys=torch.from_numpy(block_keys),
+            key_counts=key_counts,
+            label_nodes=torch.from_numpy(merged >> 32),
+            targets=torch.from_numpy(merged & 0xFFFFFFFF),
+            weights=torch.from_numpy(weights).float(),
+            examples=tuple(examples),
+            label_count=labels.shape[1],
+            step_labels=labels.shape[1] if step_labels is None else step_labels,
+        )
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> Self:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        for name, value in values.items():
+            if isinstance(value, Tensor):
+                values[name] = value.to(device, non_blocking=non_blocking)
+        return replace(self, **values)
+
+
+def common_prefix(a: Ids, b: Ids) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _grow_tree(examples: Sequence[Example]) -> tuple[Ids, Ids, Ids]:
+    """Return each node's token and position, and the labels as [2, labels]: node and target."""
+    nothing = np.zeros(0, np.int64)
+    tokens, positions, labels = [nothing], [nothing], [np.zeros((2, 0), np.int64)]
+    previous, path, size = nothing, nothing, 0
+    # Tokens past the last labelled position can affect no label, so they get no node.
+    inputs = [(e.tokens[: at[-1] + 1], at, e) for e in examples if len(at := e.label_positions)]
+    # In sorted order, the longest prefix that an example shares with any earlier one is shared with the last.
+    for current, at, example in sorted(inputs, key=lambda item: item[0].tobytes()):
+        shared = common_prefix(previous, current)
+        new = np.arange(shared, len(current))
+        path = np.concatenate([path[:shared], new + (size - shared)])
+        tokens.append(current[shared:])
+        positions.append(new)
+        labels.append(np.stack([path[at], example.tokens[at + 1]]))
+        previous, size = current, size + len(new)
+    return np.concatenate(tokens), np.concatenate(positions), np.concatenate(labels, axis=1)
+
+
+def _subtree_ends(positions: Ids) -> Ids:
+    """A subtree ends at the next node that is no deeper than its root."""
+    ends = [len(positions)] * len(positions)
+    path: list[int] = []
+    for node, depth in enumerate(positions.tolist()):
+        while len(path) > depth:
+            ends[path.pop()] = node
+        path.append(node)
+    return np.array(ends, np.int64)
+
+
+def _block_width(longest: int) -> int:
+    """Narrow blocks score fewer masked pairs; wide ones copy fewer keys. About a third of an example suits both."""
+    return min(max(1 << (longest // 4).bit_length(), _NARROWEST_BLOCK), _WIDEST_BLOCK)
+
+
+def _block_keys(ends: Ids, width: int) -> tuple[Ids, tuple[int, ...]]:
+    blocks = [np.flatnonzero(ends[: start + width] > start) for start in range(0, len(ends), width)]
+    counts = tuple(len(keys) + -len(keys) % _KEY_STEP for keys in blocks)
+    padded = np.full((len(blocks), max(counts)), -1, np.int64)
+    for row, keys in zip(padded, blocks, strict=True):
+        row[: len(keys)] = keys
+    return padded, counts

@@ -1,0 +1,85 @@
+"""What modules, datamodules and callbacks may ask of one another, given that they never import one another."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol, runtime_checkable
+
+from lightning.pytorch import Trainer
+from transformers import TokenizersBackend
+
+from stagelm.batch import Example
+from stagelm.ledger import Ledger
+from stagelm.plan import Plan
+
+VALID_LOSS = "valid/loss"
+
+
+class Corpus(Protocol):
+    """The training text, as a datamodule offers it to a module that has yet to train its tokenizer."""
+
+    @property
+    def cache_dir(self) -> Path: ...
+
+    def key(self) -> str:
+        """Changes whenever the text does."""
+
+    def texts(self) -> Iterable[str]: ...
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a model generated for an example, beside what the example holds."""
+
+    prompt: str
+    expected: str
+    generated: str
+    exact: bool
+
+
+@runtime_checkable
+class TokenizerOwner(Protocol):
+    def prepare_tokenizer(self, corpus: Corpus) -> TokenizersBackend: ...
+
+
+@runtime_checkable
+class LanguageModule(Protocol):
+    ledger: Ledger
+
+    def answer(self, examples: Sequence[Example]) -> list[Answer]: ...
+
+    def save_model(self, folder: Path, record: dict[str, Any]) -> None: ...
+
+
+@runtime_checkable
+class StagedData(Protocol):
+    plan: Plan | None
+    context_length: int
+
+    def sample_examples(self, count: int) -> list[Example]: ...
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def write_skipped(self, path: Path) -> None: ...
+
+
+def data_of(trainer: Trainer) -> StagedData | None:
+    data = getattr(trainer, "datamodule", None)
+    return data if isinstance(data, StagedData) else None
+
+
+def plan_of(trainer: Trainer) -> Plan | None:
+    return getattr(getattr(trainer, "datamodule", None), "plan", None)
+
+
+def stage_number(trainer: Trainer) -> int:
+    """The stage under way, from 1. Without a plan the whole fit is one stage."""
+    plan = plan_of(trainer)
+    return plan.stage_at(trainer.current_epoch).number if plan else 1
+
+
+def is_dry_run(trainer: Trainer) -> bool:
+    """Under `fast_dev_run` nothing is written."""
+    return bool(getattr(trainer, "fast_dev_run", False))

@@ -1,0 +1,38 @@
+"""Mistakes that a user can mend, and how to word them."""
+
+import re
+from typing import Any
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class StagelmError(Exception):
+    """A mistake in the input or the settings. The message gives cause and remedy, so no traceback is needed."""
+
+
+class BadRowError(StagelmError):
+    """One row cannot be used. Whoever catches this knows its file and line."""
+
+
+def printable(text: str, limit: int | None = None) -> str:
+    """Escape control characters, so that data cannot drive the terminal, and shorten the text to `limit`."""
+    if limit is not None and len(text) > limit:
+        text = text[:limit] + "..."
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def at_least(minimum: float, **settings: float | None) -> None:
+    """Refuse each setting that is given and is below `minimum`."""
+    for name, value in settings.items():
+        if value is not None and not minimum <= value < float("inf"):
+            raise StagelmError(f"{name} must be at least {minimum:g}, but is {value}.")
+
+
+def check_format(stored: Any, supported: int, source: object) -> None:
+    """Refuse a stored format that this release does not know."""
+    if stored != supported:
+        raise StagelmError(f"{source} has format {stored}, but this stagelm reads format {supported}. Upgrade stagelm.")

@@ -1,0 +1,118 @@
+"""Writes that land whole or not at all, and the cache that they make safe to share."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from stagelm.errors import StagelmError
+
+
+def remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def partial_path(path: Path) -> Path:
+    """Where `path` is built: beside it, because a rename is atomic only within one file system."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(source: Path, path: Path) -> None:
+    """Rename a file or folder over `path`, durably."""
+    retired = path.with_name(f".{path.name}.old")
+    remove(retired)
+    if path.exists() and (path.is_dir() or source.is_dir()):  # only a file can replace a file in one step
+        path.replace(retired)
+    source.replace(path)
+    _sync(path.parent)
+    remove(retired)
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """Yield a path at which to write a file or a folder. It becomes `path` once it is whole and on disk."""
+    partial = partial_path(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        remove(partial)
+        yield partial
+        for written in [*partial.rglob("*"), partial]:
+            _sync(written)
+        publish(partial, path)
+    except OSError as error:
+        raise StagelmError(f"Could not write {path}: {error.strerror or error}. Nothing was replaced.") from error
+    finally:
+        if os.path.lexists(partial):
+            remove(partial)
+
+
+def _sync(path: Path) -> None:
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise StagelmError(f"{path} is damaged: {error}.") from error
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def digest(value: Any) -> str:
+    """A name for any JSON value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def default_cache_dir() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("STAGELM_CACHE") or home / "stagelm")
+
+
+def cached(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Return `folder`, which `build` fills unless an earlier call left it whole. One process builds; others wait."""
+    if not _is_whole(folder):
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not _is_whole(folder):
+                with atomic(folder) as partial:
+                    partial.mkdir()
+                    build(partial)
+                    sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
+                    (partial / "sizes.json").write_text(json.dumps(sizes))
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    try:
+        sizes = json.loads((folder / "sizes.json").read_text())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    except (OSError, ValueError):
+        return False

@@ -1,0 +1,6 @@
+"""Generate text with a trained model."""
+
+from stagelm.generation.generator import Generator, Response
+from stagelm.generation.sampling import Sampling
+
+__all__ = ["Generator", "Response", "Sampling"]

@@ -1,0 +1,109 @@
+"""Text in, text out, with a finished run."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from stagelm import result
+from stagelm.errors import BadRowError, at_least
+from stagelm.generation import loop
+from stagelm.generation.sampling import GREEDY, Sampling
+from stagelm.tokenization.chat import ChatFormat, Conversation, Message
+from stagelm.tokenization.decoding import decode
+from stagelm.tokenization.segments import Place
+from stagelm.tokenization.storage import load_tokenizer, set_template
+
+Prompt = str | list[Message] | Conversation
+
+_DEFAULT_NEW_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Response:
+    text: str
+    finish_reason: Literal["stop", "length"]
+    prompt_cut: bool  # the prompt lost turns or text, to fit the model's context
+
+
+class Generator:
+    """A trained model, ready to answer.
+
+    Args:
+        run: A run folder, or a Transformers model folder.
+        device: Left out: CUDA if there is one, else the CPU.
+        raw: Continue a string as plain text, without the chat template. Left out: only if the model's last stage
+            was trained on plain text alone.
+    """
+
+    def __init__(self, run: str | Path, device: str | None = None, raw: bool | None = None) -> None:
+        folder = result.model_folder(Path(run))
+        record = result.read_record(folder)
+        self._tokenizer = load_tokenizer(folder)
+        set_template(self._tokenizer, None)
+        self._chat = ChatFormat(self._tokenizer)
+        self._model = result.load_model(folder, device or ("cuda" if torch.cuda.is_available() else "cpu"))
+        self._context = getattr(self._model.config.get_text_config(), "max_position_embeddings", 1 << 20)
+        declared = self._model.generation_config.eos_token_id
+        self._stop_ids = self._chat.stop_ids | set([declared] if isinstance(declared, int) else declared or [])
+        self.raw = not record.get("answers", True) if raw is None else raw
+        self.multi_turn: bool = record.get("multi_turn", True)
+
+    def generate(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling = GREEDY,
+        max_new_tokens: int | None = None,
+        batch_size: int = 64,
+        first_index: int = 0,
+    ) -> list[Response]:
+        """Answer each prompt, a string or a list of messages. `first_index` continues the draws of an earlier call."""
+        if isinstance(prompts, str):
+            raise TypeError("generate takes a list of prompts")
+        at_least(1, batch_size=batch_size)
+        prepared = [self._request(prompt, max_new_tokens, i) for i, prompt in enumerate(prompts, first_index)]
+        outputs = loop.complete(self._model, [request for request, _ in prepared], self._stop_ids, sampling, batch_size)
+        return [self._response(ids, cut) for ids, (_, cut) in zip(outputs, prepared, strict=True)]
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling = GREEDY, max_new_tokens: int | None = None, index: int = 0
+    ) -> Iterator[Response]:
+        """Yield the response so far after each token. Its text only ever grows."""
+        request, cut = self._request(prompt, max_new_tokens, index)
+        ids = []
+        for _, token in loop.stream(self._model, [request], self._stop_ids, sampling):
+            ids.append(token)
+            yield self._response(ids, cut)
+
+    def check(self, prompt: Prompt) -> None:
+        """Raise a `StagelmError` if this prompt cannot be answered, as when the chat template refuses it."""
+        self._request(prompt, None, 0)
+
+    def _request(self, prompt: Prompt, max_new_tokens: int | None, index: int) -> tuple[loop.Request, bool]:
+        at_least(1, max_new_tokens=max_new_tokens)
+        wanted = max_new_tokens or _DEFAULT_NEW_TOKENS
+        # A prompt is cut only if it leaves no room at all, and then so as to leave a useful amount.
+        room = self._context - min(wanted, self._context // 2)
+        if isinstance(prompt, str) and not prompt.isascii() and prompt != prompt.encode(errors="ignore").decode():
+            raise BadRowError("the prompt holds bytes that are not valid UTF-8")
+        if self.raw and isinstance(prompt, str):
+            plain = self._chat.segmenter.plain(Place.START)
+            ids = self._chat.text_start() + plain.encode(prompt, add_special_tokens=False).ids
+            cut = len(ids) >= self._context
+            ids = ids[-room:] if cut else ids
+        else:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            whole = self._chat.guard(messages if isinstance(messages, Conversation) else Conversation(messages))
+            recent = self._chat.drop_turns(whole, room)
+            ids = self._chat.prompt_ids(recent)
+            cut = len(ids) >= self._context or len(recent.messages) < len(whole.messages)
+            ids = self._chat.fit_prompt(recent, room).ids if len(ids) >= self._context else ids
+            if len(ids) >= self._context:
+                raise BadRowError(f"the system prompt and tools alone fill the model's context of {self._context}")
+        return loop.Request(ids, min(wanted, self._context - len(ids)), index), cut
+
+    def _response(self, ids: list[int], cut: bool) -> Response:
+        stopped = ids[-1] in self._stop_ids
+        return Response(decode(self._tokenizer, ids[:-1] if stopped else ids), "stop" if stopped else "length", cut)

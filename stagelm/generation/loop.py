@@ -1,0 +1,65 @@
+"""The decoding loop: a KV cache, left padding, and no work for rows that have finished."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from transformers import PreTrainedModel
+
+from stagelm.generation.sampling import GREEDY, Sampling
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    max_new_tokens: int
+    index: int = 0  # selects the random draws
+
+
+@torch.no_grad()
+def stream(
+    model: PreTrainedModel, requests: Sequence[Request], stop_ids: Collection[int], sampling: Sampling = GREEDY
+) -> Iterator[tuple[int, int]]:
+    """Decode one batch. Yields (row, token) as tokens are chosen, the stop token included."""
+    width = max(len(request.prompt) for request in requests)
+    padding = [width - len(request.prompt) for request in requests]
+    tokens = torch.tensor([[0] * n + list(r.prompt) for n, r in zip(padding, requests, strict=True)]).to(model.device)
+    mask = (torch.arange(width) >= torch.tensor(padding)[:, None]).to(model.device)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    rows, cache = list(range(len(requests))), None
+    for step in range(max(request.max_new_tokens for request in requests)):
+        output = model(
+            input_ids=tokens, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+        )
+        chosen = sampling.choose(output.logits[:, -1], [requests[row].index for row in rows], step)
+        unfinished = []
+        for slot, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
+            yield row, token
+            if token not in stop_ids and step + 1 < requests[row].max_new_tokens:
+                unfinished.append(slot)
+        if not unfinished:
+            return
+        cache = output.cache
+        if len(unfinished) < len(rows):
+            keep = torch.tensor(unfinished, device=model.device)
+            cache.reorder_cache(keep)
+            rows, chosen, mask, positions = [rows[i] for i in unfinished], chosen[keep], mask[keep], positions[keep]
+        tokens, positions = chosen[:, None], positions[:, -1:] + 1
+        mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+
+
+def complete(
+    model: PreTrainedModel,
+    requests: Sequence[Request],
+    stop_ids: Collection[int],
+    sampling: Sampling = GREEDY,
+    batch_size: int = 64,
+) -> list[list[int]]:
+    """The new tokens for each request, in order. Prompts of like length are batched together."""
+    outputs: list[list[int]] = [[] for _ in requests]
+    order = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt))
+    for start in range(0, len(order), batch_size):
+        members = order[start : start + batch_size]
+        for row, token in stream(model, [requests[i] for i in members], stop_ids, sampling):
+            outputs[members[row]].append(token)
+    return outputs

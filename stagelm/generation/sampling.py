@@ -1,0 +1,54 @@
+"""Choosing the next token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import TopKLogitsWarper, TopPLogitsWarper
+
+from stagelm.errors import StagelmError, at_least
+from stagelm.plan import derive_seed
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How tokens are chosen. With nothing set, greedily.
+
+    Args:
+        temperature: 0 is greedy. Left out, it is 1 if `top_k` or `top_p` is set, and 0 otherwise.
+        top_k: Sample among this many of the likeliest tokens.
+        top_p: Sample among the likeliest tokens that together have this probability.
+        seed: With the prompt's index, it decides the draws, however the prompts are batched.
+    """
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        at_least(0, temperature=self.temperature)
+        at_least(1, top_k=self.top_k)
+        if self.top_p is not None and not 0 < self.top_p <= 1:
+            raise StagelmError(f"top_p must be above 0 and at most 1, but is {self.top_p}.")
+
+    def choose(self, logits: Tensor, prompts: Sequence[int], step: int) -> Tensor:
+        """Pick a token for each row of `logits` [rows, vocabulary]; `prompts` gives each row's prompt index."""
+        temperature = float(bool(self.top_k or self.top_p)) if self.temperature is None else self.temperature
+        if temperature == 0:
+            return logits.argmax(-1)
+        scores: Any = (logits.float() - logits.amax(-1, keepdim=True)) / temperature
+        unused: Any = None
+        if self.top_k:
+            scores = TopKLogitsWarper(self.top_k)(unused, scores)
+        if self.top_p:
+            scores = TopPLogitsWarper(self.top_p)(unused, scores)
+        cumulative = scores.softmax(-1).cumsum(-1)
+        # In (0, 1], in steps that fp32 holds exactly, so that no token without probability can be drawn.
+        draws = [[(derive_seed(self.seed, prompt, step) % 2**24 + 1) / 2**24] for prompt in prompts]
+        return torch.searchsorted(cumulative, cumulative.new_tensor(draws) * cumulative[:, -1:])[:, 0]
+
+
+GREEDY = Sampling()

@@ -1,0 +1,49 @@
+"""How far a run has come. All figures are totals over the ranks, so they hold on any number of devices."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class EpochTotals:
+    stage: int
+    epoch: int  # from 1, counted over the whole run
+    loss_sum: float = 0.0
+    valid_loss: float | None = None
+    seconds: float = 0.0
+    examples: int = 0
+    processed_tokens: int = 0
+    loss_tokens: int = 0
+
+    def record(self) -> dict[str, Any]:
+        """The entry in `history.json`."""
+        return {
+            "stage": self.stage,
+            "epoch": self.epoch,
+            "train_loss": self.loss_sum / self.loss_tokens if self.loss_tokens else None,
+            "valid_loss": self.valid_loss,
+            "seconds": round(self.seconds, 3),
+            "examples": self.examples,
+            "processed_tokens": self.processed_tokens,
+            "loss_tokens": self.loss_tokens,
+        }
+
+
+@dataclass
+class Ledger:
+    epoch: int = 0  # the epoch under way, from 0
+    batch: int = 0  # its batches that are done
+    totals: list[EpochTotals] = field(default_factory=list)  # the last may be of an unfinished epoch
+    validated_step: int | None = None
+
+    @classmethod
+    def from_dict(cls, stored: dict[str, Any]) -> "Ledger":
+        return cls(**{**stored, "totals": [EpochTotals(**totals) for totals in stored["totals"]]})
+
+    def current(self, stage: int) -> EpochTotals:
+        if len(self.totals) <= self.epoch:
+            self.totals.append(EpochTotals(stage, self.epoch + 1))
+        return self.totals[-1]
+
+    def close_epoch(self) -> None:
+        self.epoch, self.batch = self.epoch + 1, 0

@@ -1,0 +1,191 @@
+"""Prompts and answers from any chat template, found by rendering it rather than by reading it.
+
+A turn's prompt is what inference would give the model: the messages before it, with the generation prompt. Its
+answer is what the template adds once the turn is there, up to the end token. The two are tokenised apart, so no
+merge can cross the boundary.
+"""
+
+import json
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from jinja2 import TemplateError
+from transformers import TokenizersBackend
+from transformers.utils.chat_template_utils import render_jinja_template
+
+from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.tokenization.segments import Place, Segmenter
+
+Message = dict[str, Any]  # as Transformers takes it, with `content` always a string
+
+_PROBE = "QZXJ"
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[dict[str, Any]] | None = None
+
+    def before(self, turn: int) -> "Conversation":
+        return Conversation(self.messages[:turn], self.tools)
+
+    def exchange_starts(self) -> list[int]:
+        """The places from which the conversation still makes sense: its beginning, and each user turn after a reply."""
+        roles = [message["role"] for message in self.messages]
+        return [0] + [i for i in range(1, len(roles)) if roles[i] == "user" and roles[i - 1] in ("assistant", "tool")]
+
+    def since(self, start: int) -> "Conversation":
+        """Drop the turns before `start`, but for the system prompt."""
+        system = [message for message in self.messages[:start] if message["role"] == "system"]
+        return Conversation(system + self.messages[start:], self.tools)
+
+
+@dataclass(frozen=True)
+class FittedPrompt:
+    ids: list[int]
+    dropped_turns: int
+    cut_tokens: int
+
+
+class ChatFormat:
+    """A tokenizer's template, and what probing it has shown. Conversations must have passed through `guard`."""
+
+    def __init__(self, tokenizer: TokenizersBackend) -> None:
+        self.tokenizer = tokenizer
+        self._named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
+        self._arguments_as_text = False
+        question = {"role": "user", "content": "?"}
+        try:
+            prompt = self.prompt_text(Conversation([question]))
+            whole = self.render(Conversation([question, {"role": "assistant", "content": _PROBE}]))
+        except BadRowError as error:
+            raise StagelmError(f"The chat template cannot show one question and its answer: {error}.") from error
+        if _PROBE not in whole:
+            raise StagelmError("The chat template does not show the content of an assistant message.")
+        trailer = whole.rpartition(_PROBE)[2]
+        # Some tokenizers do not call their role markers special. Reasoning tags, though, belong in users' text.
+        added = tokenizer.added_tokens_decoder.values()
+        framing = {t.content for t in added if t.content in prompt + trailer and "think" not in t.content}
+        markers = {t.content for t in added if t.special} | {token for token in framing if token.strip()}
+        self.segmenter = Segmenter(tokenizer, markers)
+        end = self.segmenter.pattern.search(trailer)
+        self._end = end[0] if end else str(tokenizer.eos_token)
+        self._after_end = trailer[end.end() :] if end else trailer
+        self.stop_ids = {self.segmenter.encode([(self._end, Place.START)])[0][-1], int(tokenizer.eos_token_id)}
+        self._probe_features(question)
+
+    def _probe_features(self, question: Message) -> None:
+        """Find out what the template shows. Many leave out, without a word, what they do not know."""
+
+        def shows(*messages: Message, tools: Any = None) -> bool:
+            try:
+                return _PROBE in self.render(Conversation(list(messages), tools))
+            except BadRowError:
+                return False
+
+        def call(name: str) -> Message:
+            function = {"name": name, "arguments": {"a": 1}}
+            calls = [{"type": "function", "id": "call00001", "function": function}]
+            return {"role": "assistant", "content": "", "tool_calls": calls}
+
+        if not shows(question, call(_PROBE)):
+            self._arguments_as_text = True
+        self.shows_calls = shows(question, call(_PROBE))
+        result = {"role": "tool", "content": _PROBE, "tool_call_id": "call00001", "name": "f"}
+        self.shows_results = shows(question, call("f"), result)
+        self.shows_system = shows({"role": "system", "content": _PROBE}, question)
+        schema = {"name": _PROBE, "description": "d", "parameters": {"type": "object", "properties": {}}}
+        self.shows_tools = shows(question, tools=[{"type": "function", "function": schema}])
+        if self.shows_calls:  # a call may end with a token of its own
+            calling = Conversation([question, call("f")])
+            answer = self.answer_text(calling, self.prompt_text(calling.before(1)))
+            self.stop_ids.add(self.segmenter.encode([(answer, Place.START)])[0][-1])
+
+    def guard(self, conversation: Conversation) -> Conversation:
+        """Make sure that markers in the conversation's text stay text."""
+        return Conversation(self.segmenter.guard(conversation.messages), self.segmenter.guard(conversation.tools))
+
+    def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
+        messages, tools = conversation.messages, conversation.tools
+        if self._arguments_as_text:
+            messages = [_with_text_arguments(message) if "tool_calls" in message else message for message in messages]
+        try:
+            rendered: Any = render_jinja_template(
+                [messages],
+                tools=tools,  # type: ignore[arg-type]
+                chat_template=self.tokenizer.get_chat_template(tools=tools),
+                add_generation_prompt=generation_prompt,
+                **self._named_tokens,
+            )
+        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            raise BadRowError(f"the chat template refuses it: {printable(str(error), 200)}") from error
+        return rendered[0][0]
+
+    def prompt_text(self, conversation: Conversation) -> str:
+        return self.render(conversation, generation_prompt=True)
+
+    def answer_text(self, conversation: Conversation, prompt: str) -> str:
+        """What the model must write after `prompt` for the conversation's last message, end token included."""
+        whole = self.render(conversation)
+        start = len(prompt) if whole.startswith(prompt) else self._answer_start(conversation, prompt, whole)
+        answer = whole[start:].removesuffix(self._after_end)
+        return answer.rstrip() if self.segmenter.ends_with_marker(answer.rstrip()) else answer + self._end
+
+    def _answer_start(self, conversation: Conversation, prompt: str, whole: str) -> int:
+        """For templates that word a prompt anew once it is answered, as by moving the system prompt."""
+        stand_in = [*conversation.messages[:-1], {"role": "assistant", "content": _PROBE}]
+        content_start = _shared_length(whole, self.render(replace(conversation, messages=stand_in)))
+        for length in range(min(len(prompt), 40), 3, -1):
+            found = whole.rfind(prompt[-length:], max(content_start - 80, 0), content_start)
+            if found >= 0:
+                return found + length
+        return content_start
+
+    def answer_place(self, prompt: str) -> Place:
+        return Place.AFTER_MARKER if self.segmenter.ends_with_marker(prompt) else Place.WITHIN_TEXT
+
+    def prompt_ids(self, conversation: Conversation) -> list[int]:
+        return self.segmenter.encode([(self.prompt_text(conversation), Place.START)])[0]
+
+    def drop_turns(self, conversation: Conversation, room: int) -> Conversation:
+        """Drop the oldest exchanges until the prompt fits `room` tokens, or until only the last is left."""
+        starts = conversation.exchange_starts()
+        first = bisect_left(starts[:-1], True, key=lambda i: len(self.prompt_ids(conversation.since(i))) <= room)
+        return conversation.since(starts[first])
+
+    def fit_prompt(self, conversation: Conversation, room: int) -> FittedPrompt:
+        """Drop old turns, then cut text from its left. Markers and system prompt stay, even if they exceed `room`."""
+        kept = self.drop_turns(conversation, room)
+        dropped = len(conversation.messages) - len(kept.messages)
+        ids = self.prompt_ids(kept)
+        uncut = len(ids)
+        for i, message in enumerate(kept.messages):
+            if len(ids) <= room:
+                break
+            if message["role"] == "system":
+                continue
+            kept = replace(kept, messages=[*kept.messages[:i], message | {"content": ""}, *kept.messages[i + 1 :]])
+            emptied = self.prompt_ids(kept)
+            start = _shared_length(ids, emptied)  # where this message's text begins
+            ids = ids[:start] + ids[start + len(ids) - room :] if len(emptied) < room else emptied
+        return FittedPrompt(ids, dropped, uncut - len(ids))
+
+    def text_start(self) -> list[int]:
+        """What precedes a plain document, so that its first token can be predicted too."""
+        bos = self.tokenizer.bos_token_id
+        return [self.tokenizer.eos_token_id if bos is None else bos]
+
+
+def _shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+
+
+def _with_text_arguments(message: Message) -> Message:
+    """Some templates paste a call's arguments in as text instead of encoding them."""
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return message | {"tool_calls": calls}

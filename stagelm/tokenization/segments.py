@@ -1,0 +1,101 @@
+"""Rendered chat text to ids, such that only the template can write a marker.
+
+Markers in users' text are broken by a guard before the template sees them. The rendered text is then split at the
+markers that remain, and the pieces between are encoded as plain text. Each distinct piece is encoded once, so a
+shared system prompt, or the earlier turns of a conversation, cost nothing more.
+"""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from enum import IntEnum
+from typing import Any
+
+from tokenizers import Tokenizer
+from transformers import TokenizersBackend
+
+_GUARD = "\ufdd0\ufdd1\ufdd2"  # Unicode reserves these for a program's own use
+
+
+class Place(IntEnum):
+    """Where a piece of text begins. SentencePiece-style tokenizers put a space before some beginnings."""
+
+    START = 0
+    AFTER_MARKER = 1
+    WITHIN_TEXT = 2
+
+
+class Segmenter:
+    def __init__(self, tokenizer: TokenizersBackend, markers: Collection[str]) -> None:
+        self._markers = {t.content: (i, t) for i, t in tokenizer.added_tokens_decoder.items() if t.content in markers}
+        choices = "|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)"
+        self.pattern = re.compile(f"({choices})")
+        self._first_letters = re.compile(f"(?=(?:{choices}))(.)", re.DOTALL)
+        self._spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        for token in self._spec["added_tokens"]:
+            token["special"] = token["content"] in markers
+        self._by_steps: dict[str, Tokenizer] = {}
+        self._by_place = [self._tokenizer_for(place) for place in Place]
+        del self._spec
+
+    def guard(self, value: Any) -> Any:
+        """Break every marker in the strings of a JSON value."""
+        if isinstance(value, str):
+            return self._first_letters.sub(rf"\1{_GUARD}", value) if self.pattern.search(value) else value
+        if isinstance(value, dict):
+            return {self.guard(key): self.guard(item) for key, item in value.items()}
+        return [self.guard(item) for item in value] if isinstance(value, list) else value
+
+    def ends_with_marker(self, text: str) -> bool:
+        pieces = self.pattern.split(text[-200:])
+        return len(pieces) > 1 and not pieces[-1]
+
+    def encode(self, texts: Sequence[tuple[str, Place]]) -> list[list[int]]:
+        pieces: dict[Tokenizer, dict[str, list[int]]] = {tokenizer: {} for tokenizer in self._by_place}
+        tables = [pieces[tokenizer] for tokenizer in self._by_place]
+        layouts = []
+        for text, place in texts:
+            parts = self.pattern.split(text)  # text, marker, text, ...
+            layout = []
+            for i in range(1, len(parts), 2):
+                token = self._markers[parts[i]][1]
+                parts[i - 1] = parts[i - 1].rstrip() if token.lstrip else parts[i - 1]
+                parts[i + 1] = parts[i + 1].lstrip() if token.rstrip else parts[i + 1]
+            for i, part in enumerate(parts):
+                if i % 2:
+                    layout.append([self._markers[part][0]])
+                elif part:  # the list is filled below
+                    layout.append(tables[Place.AFTER_MARKER if i else place].setdefault(part, []))
+            layouts.append(layout)
+        for tokenizer, table in pieces.items():
+            encodings = tokenizer.encode_batch_fast([p.replace(_GUARD, "") for p in table], add_special_tokens=False)
+            for ids, encoding in zip(table.values(), encodings, strict=True):
+                ids += encoding.ids
+        return [[token for ids in layout for token in ids] for layout in layouts]
+
+    def plain(self, place: Place) -> Tokenizer:
+        """The tokenizer for text that begins at `place`; it treats markers as text."""
+        return self._by_place[place]
+
+    def _tokenizer_for(self, place: Place) -> Tokenizer:
+        steps = {name: _without_prefix(self._spec[name], place) for name in ("normalizer", "pre_tokenizer")}
+        key = json.dumps(steps)
+        if key not in self._by_steps:
+            self._by_steps[key] = Tokenizer.from_str(json.dumps(self._spec | steps))
+            self._by_steps[key].encode_special_tokens = True
+        return self._by_steps[key]
+
+
+def _without_prefix(step: Any, place: Place) -> Any:
+    """A normalizer or pre-tokenizer, less the leading space that it would not add at `place` in a longer text."""
+    if isinstance(step, list):
+        return [_without_prefix(item, place) for item in step]
+    if not isinstance(step, dict) or place is Place.START:
+        return step
+    step = {key: _without_prefix(value, place) for key, value in step.items()}
+    within = place is Place.WITHIN_TEXT
+    if step.get("prepend_scheme") == "first" or (within and "prepend_scheme" in step):
+        step["prepend_scheme"] = "never"
+    if within and step.get("add_prefix_space"):
+        step["add_prefix_space"] = False
+    return {"type": "Sequence", "normalizers": []} if within and step.get("type") == "Prepend" else step

@@ -1,0 +1,63 @@
+"""Load tokenizers, and carry them inside checkpoints."""
+
+import tempfile
+from pathlib import Path
+
+from transformers import AutoTokenizer, TokenizersBackend
+
+from stagelm import files
+from stagelm.errors import StagelmError, printable
+from stagelm.tokenization.templates import TEMPLATES, resolve_template
+
+
+def load_tokenizer(name: str | Path, revision: str | None = None) -> TokenizersBackend:
+    """Load from a folder, a run folder or the hub."""
+    path = Path(name)
+    if (path / "model" / "tokenizer.json").is_file():
+        name = path / "model"
+    elif path.is_file() or (path.is_dir() and not any(path.iterdir())) or (path.is_absolute() and not path.exists()):
+        raise StagelmError(f"{name} is not a folder that holds a tokenizer.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(str(name), revision=revision, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        cause = printable(str(error).splitlines()[0], 200)
+        raise StagelmError(f"Could not load the tokenizer {name}, as a folder or from the hub: {cause}") from error
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise StagelmError(f"{name} has no fast tokenizer (tokenizer.json), which stagelm needs.")
+    if tokenizer.eos_token is None:
+        raise StagelmError(f"The tokenizer {name} has no end-of-sequence token, so a model could not learn to stop.")
+    return tokenizer
+
+
+def set_template(tokenizer: TokenizersBackend, template: str | None) -> None:
+    """Give the tokenizer the user's template, or the plain one if it has none. It is then saved with the model."""
+    if template is not None:
+        tokenizer.chat_template = resolve_template(template)
+    elif not tokenizer.chat_template:
+        tokenizer.chat_template = TEMPLATES["plain"]
+
+
+def fingerprint(tokenizer: TokenizersBackend) -> str:
+    """Changes with anything that changes the ids of a text or of a conversation."""
+    named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
+    return files.digest([tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, named])
+
+
+def to_texts(tokenizer: TokenizersBackend) -> dict[str, str]:
+    """The tokenizer's JSON and template files by name, as plain strings."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        saved = [file for file in Path(folder).rglob("*") if file.suffix in (".json", ".jinja")]
+        return {file.relative_to(folder).as_posix(): file.read_text(encoding="utf-8") for file in saved}
+
+
+def from_texts(texts: dict[str, str]) -> TokenizersBackend:
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = Path(temporary).resolve()
+        for name, text in texts.items():
+            file = (folder / name).resolve()
+            if not file.is_relative_to(folder):
+                raise StagelmError(f"The checkpoint's tokenizer has a file with the invalid name {printable(name)}.")
+            file.parent.mkdir(exist_ok=True)
+            file.write_text(text, encoding="utf-8")
+        return load_tokenizer(folder)
