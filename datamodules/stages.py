@@ -1,0 +1,125 @@
+"""A stage's settings, and the files that they come down to."""
+
+from dataclasses import asdict, dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from stagelm import files
+from stagelm.datamodules.reading import Source, as_list, find_files
+from stagelm.datamodules.shapes import Keys
+from stagelm.errors import StagelmError, at_least
+
+FileSetting = str | list[str] | None
+
+
+@dataclass
+class Stage:
+    """One stage of training. What it leaves out comes from the datamodule's setting of the same name.
+
+    Args:
+        train: Files, globs or folders to train on.
+        epochs: Passes over them.
+        lr: The peak learning rate.
+        valid: Files, globs or folders to validate on.
+        weights: For each entry of `train`, its share of the examples.
+        batch_size: Examples in a batch, over all devices.
+        max_length: Tokens in an example.
+        seed: For shuffling. Left out, it follows from the run's seed and the stage's number.
+        start_from: Whether to begin with the previous stage's last weights, or its best.
+        prompt_key: The key or column of the prompt.
+        answer_key: The key or column of the answer.
+        text_key: The key or column of plain text.
+    """
+
+    train: FileSetting = None
+    epochs: int | None = None
+    lr: float | None = None
+    valid: FileSetting = None
+    weights: list[float] | None = None
+    batch_size: int | None = None
+    max_length: int | None = None
+    seed: int | None = None
+    start_from: Literal["last", "best"] = "last"
+    prompt_key: str | None = None
+    answer_key: str | None = None
+    text_key: str | None = None
+
+
+class StageFiles:
+    """A stage with nothing left out. Its files are looked for only when they are needed."""
+
+    def __init__(self, number: int, stage: Stage, shared: Stage, encoding: str | None) -> None:
+        own_keys = stage.prompt_key or stage.answer_key or stage.text_key
+        keyed = stage if own_keys else shared
+        self.keys = Keys(keyed.prompt_key, keyed.answer_key, keyed.text_key)
+        self.weights = stage.weights or (None if stage.train else shared.weights)
+        stage = replace(shared, **{name: value for name, value in asdict(stage).items() if value is not None})
+        self.number, self.encoding, self.seed, self.start_from = number, encoding, stage.seed, stage.start_from
+        self.epochs = 3 if stage.epochs is None else stage.epochs
+        self.lr = 8e-4 if stage.lr is None else stage.lr
+        self.batch_size, self.max_length = stage.batch_size or 0, stage.max_length or 0
+        self._train, self._valid = as_list(stage.train), as_list(stage.valid)
+        self._hashes: dict[Path, str] = {}
+        try:
+            self._check()
+        except StagelmError as error:
+            raise StagelmError(f"Stage {number}: {error}") from None
+
+    def _check(self) -> None:
+        at_least(1, epochs=self.epochs, batch_size=self.batch_size)
+        at_least(2, max_length=self.max_length)
+        at_least(0, lr=self.lr)
+        if self.start_from not in (("last", "best") if self.number > 1 else ("last",)):
+            raise StagelmError(f"start_from is {self.start_from}; it can be last or, after the first stage, best.")
+        if self.weights and (len(self.weights) != len(self._train) or not all(0 < w < 1e300 for w in self.weights)):
+            raise StagelmError(f"weights needs one number above 0 for each of the {len(self._train)} entries of train.")
+
+    @cached_property
+    def train(self) -> list[list[Source]]:
+        """The files of each entry, since weights go by entry."""
+        if not self._train:
+            raise StagelmError(f"Stage {self.number} has no training data. Set data.train, as in --data.train FILE.")
+        return [self.sources([entry], f"Stage {self.number}, train") for entry in self._train]
+
+    @cached_property
+    def valid(self) -> list[Source]:
+        return self.sources(self._valid, f"Stage {self.number}, valid")
+
+    def sources(self, entries: list[str], setting: str) -> list[Source]:
+        return [Source(path, self.keys, self.encoding) for entry in entries for path in find_files(entry, setting)]
+
+    def uses(self) -> list[tuple[str, Source]]:
+        return [("train", s) for entry in self.train for s in entry] + [("valid", s) for s in self.valid]
+
+    def content_hash(self, source: Source) -> str:
+        if source.path not in self._hashes:
+            try:
+                self._hashes[source.path] = files.sha256(source.path)
+            except OSError as error:
+                raise StagelmError(f"Could not read {source.path}: {error.strerror}.") from error
+        return self._hashes[source.path]
+
+    def settings(self) -> dict[str, Any]:
+        """All that shapes this stage. Files count by their content, so they may be moved or renamed."""
+        plain = ("epochs", "lr", "weights", "batch_size", "max_length", "seed", "start_from")
+        train = [self.content_hash(source)[:12] for entry in self.train for source in entry]
+        valid = [self.content_hash(source)[:12] for source in self.valid]
+        keys = {f"{name}_key": key for name, key in asdict(self.keys).items()}
+        return {"train (SHA-256)": train, "valid (SHA-256)": valid} | {n: getattr(self, n) for n in plain} | keys
+
+
+def resolve_stages(stages: list[Stage] | None, shared: Stage, encoding: str | None) -> list[StageFiles]:
+    known = [field.name for field in fields(Stage)]
+    given: list[Stage] = []
+    for number, stage in enumerate(stages or [Stage()], 1):
+        if isinstance(stage, dict) and (unknown := [key for key in stage if key not in known]):
+            raise StagelmError(f"Stage {number} has the unknown setting {unknown[0]}. Known: {', '.join(known)}.")
+        given.append(Stage(**stage) if isinstance(stage, dict) else stage)
+    for name in ("train", "epochs", "lr"):
+        if getattr(shared, name) is not None and all(getattr(stage, name) is not None for stage in given):
+            raise StagelmError(
+                f"data.{name} would have no effect, since every stage sets its own {name}. "
+                "Change data.stages instead, or set it to null for a single stage."
+            )
+    return [StageFiles(number, stage, shared, encoding) for number, stage in enumerate(given, 1)]

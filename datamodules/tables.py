@@ -1,0 +1,110 @@
+"""CSV, TSV and Parquet. Cells are text and stay text."""
+
+import csv
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TextIO
+
+from stagelm.datamodules.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
+from stagelm.datamodules.text_files import bounded_lines, encoding_fault
+from stagelm.errors import StagelmError, printable
+
+_SEPARATORS = ",;\t|"
+_HEADER_LINES = 50  # the header is looked for among this many
+
+
+def read_csv(file: TextIO, path: Path, known: Callable[[str], bool], hint: str) -> Iterator[Row | Remark]:
+    """`known` tells which column names mean something; the line that has most of them is the header."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    lines = bounded_lines(file)
+    head = list(islice(lines, _HEADER_LINES))
+    if not any(text is None or text.strip() for _, text in head):
+        return
+    at, separator, names = _find_header([text or "" for _, text in head], known, path, hint)
+    for number, text in head[:at]:
+        if text and text.strip(_SEPARATORS + ' "\n'):
+            yield Remark(number, "ignored", f"it stands above the header: {printable(text.strip(), 60)}")
+    padded = separator + " " in (head[at][1] or "") and separator != "\t"  # "a, b": the spaces are layout
+    for record in _records(deque(head[at + 1 :]), lines, separator, padded):
+        if isinstance(record, Remark):
+            yield record
+        elif any(cell.strip() for cell in record.value):
+            yield _named(record, names, file)
+
+
+def _find_header(lines: list[str], known: Callable[[str], bool], path: Path, hint: str) -> tuple[int, str, list[str]]:
+    candidates = []
+    for at, text in enumerate(lines):
+        for separator in _SEPARATORS:
+            names = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
+            candidates.append((sum(map(known, names)), -at, len(names), separator, names))
+    matches, at, _, separator, names = max(candidates, key=lambda candidate: candidate[:3])
+    if not matches:
+        first = max(candidates[: 5 * len(_SEPARATORS)], key=lambda candidate: candidate[2])[4]
+        raise StagelmError(f"{path} has no header with known columns; found {printable(', '.join(first), 200)}. {hint}")
+    lowered = [name.lower() for name in names]
+    if twice := next((name for name in lowered if known(name) and lowered.count(name) > 1), None):
+        raise StagelmError(f'{path}:{1 - at}: two columns are named "{printable(twice)}". Rename one.')
+    if len(names) == 1 and path.name.lower().removesuffix(".gz").endswith(".tsv"):
+        separator = "\t"
+    return -at, separator, names
+
+
+def _records(
+    waiting: deque[tuple[int, str | None]], lines: Iterator[tuple[int, str | None]], separator: str, padded: bool
+) -> Iterator[Row | Remark]:
+    """A record with broken quotes costs only its first line: the lines that it swallowed are read again."""
+    taken: list[tuple[int, str | None]] = []
+
+    def feed() -> Iterator[str]:
+        size = 0
+        while entry := waiting.popleft() if waiting else next(lines, None):
+            size = size if taken else 0
+            taken.append(entry)
+            if entry[1] is None or (size := size + len(entry[1])) > MAX_ROW_CHARACTERS:
+                raise csv.Error(TOO_LARGE)
+            yield entry[1]
+
+    while True:
+        try:
+            for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=padded):
+                yield Row(taken[0][0], cells)
+                taken.clear()
+            return
+        except csv.Error as error:
+            number, text = taken[0]
+            waiting.extendleft(reversed(taken[1:]))
+            taken.clear()
+            if separator == "\t" and text is not None:  # most TSV has no quoting, so a quote is just a character
+                yield Row(number, text.removesuffix("\n").split("\t"))
+            else:
+                yield Remark(number, "skipped", TOO_LARGE if text is None else f"its quotes are broken ({error})")
+
+
+def _named(record: Row, names: list[str], file: TextIO) -> Row | Remark:
+    cells = record.value
+    if fault := encoding_fault("".join(cells), file):
+        return record.remark("skipped", fault)
+    if [cell.strip() for cell in cells] == names:
+        return record.remark("ignored", "it repeats the header")
+    width = max(i for i, name in enumerate(names) if name) + 1
+    if any(cell.strip() for cell in cells[width:]):
+        return record.remark("skipped", f"it has {len(cells)} cells under {width} columns; is a separator unquoted?")
+    cells += [""] * (width - len(cells))
+    return Row(record.line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
+
+
+def read_parquet(path: Path) -> Iterator[Row]:
+    try:
+        import pyarrow
+        from pyarrow import parquet
+    except ImportError as error:
+        raise StagelmError(f"Reading {path} needs the parquet extra, which is: pip install pyarrow") from error
+    try:
+        with parquet.ParquetFile(path) as file:
+            values = (value for batch in file.iter_batches(batch_size=1000) for value in batch.to_pylist())
+            yield from (Row(number, value) for number, value in enumerate(values, 1))
+    except (pyarrow.ArrowException, OSError) as error:
+        raise StagelmError(f"Could not read {path} as Parquet: {printable(str(error), 200)}") from error
