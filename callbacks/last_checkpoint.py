@@ -1,0 +1,103 @@
+import logging
+import signal
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import Checkpoint
+
+from stagelm import checkpoints, files, ranks
+from stagelm.contracts import is_dry_run
+from stagelm.errors import at_least
+
+log = logging.getLogger(__name__)
+
+_DUE = 1  # ranks agree on the largest of their reasons to save; those above this one are signals
+
+
+class LastCheckpoint(Checkpoint):
+    """Keep `checkpoints/last.ckpt` current, and the one before it as `previous.ckpt`.
+
+    It saves at each epoch's end, at intervals, and on SIGTERM or Ctrl-C: then the step is finished and saved, and
+    the process exits with 128 plus the signal's number. A second Ctrl-C stops at once.
+
+    Args:
+        every_n_steps: Also save after each this many optimizer steps.
+        every_n_seconds: Also save when this long has passed since the last save.
+    """
+
+    def __init__(self, every_n_steps: int | None = None, every_n_seconds: float | None = 600) -> None:
+        at_least(1, every_n_steps=every_n_steps)
+        at_least(0, every_n_seconds=every_n_seconds)
+        self._every_n_steps, self._every_n_seconds = every_n_steps, every_n_seconds
+        self._signal = 0
+        self._saved_step, self._saved_at = 0, time.monotonic()
+        self._position: tuple[int, int] | None = None
+
+    @staticmethod
+    def find(run_dir: str | Path) -> Path | None:
+        """The newest whole checkpoint of a run, to pass as `ckpt_path`. A damaged one is named and set aside."""
+
+        def step_of(path: Path, verify: bool) -> int | None:
+            try:
+                return checkpoints.read(path, verify)["global_step"]
+            except checkpoints.DamagedCheckpointError as error:
+                log.warning(f"{error} It is set aside as {path.name}.damaged")
+                if ranks.is_first():
+                    files.publish(path, path.with_name(f"{path.name}.damaged"))
+                return None
+
+        folder = Path(run_dir) / "checkpoints"
+        present = [path for name in ("last", "previous", "stage*-best") for path in sorted(folder.glob(f"{name}.ckpt"))]
+        steps = {path: step for path in present if (step := step_of(path, verify=False)) is not None}
+        newest_first = sorted(steps, key=lambda path: -steps[path])
+        return next((path for path in newest_first if step_of(path, verify=True) is not None), None)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        checkpoints.use_atomic_writes(trainer)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._signal, self._saved_step, self._saved_at = 0, trainer.global_step, time.monotonic()
+        if threading.current_thread() is threading.main_thread():  # Lightning puts the earlier handlers back
+            signal.signal(signal.SIGTERM, self._note_signal)
+            signal.signal(signal.SIGINT, self._note_signal)
+
+    def _note_signal(self, number: int, frame: Any) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        # Here, not at a batch's end: a validation that was due has run, and the epoch is sure to go on.
+        if batch_idx % trainer.accumulate_grad_batches or trainer.global_step == self._saved_step:
+            return
+        by_steps = self._every_n_steps is not None and trainer.global_step % self._every_n_steps == 0
+        by_time = self._every_n_seconds is not None and time.monotonic() - self._saved_at >= self._every_n_seconds
+        if ranks.largest(self._signal or (_DUE if by_steps or by_time else 0)):
+            self._save(trainer, (trainer.current_epoch, batch_idx))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        done = trainer.fit_loop.batch_idx + 1
+        if done >= trainer.num_training_batches or trainer.is_last_batch:
+            self._save(trainer, (trainer.current_epoch + 1, 0))
+        else:  # stopped by a limit
+            self._save(trainer, (trainer.current_epoch, done - done % trainer.accumulate_grad_batches))
+
+    def _save(self, trainer: Trainer, position: tuple[int, int]) -> None:
+        if is_dry_run(trainer):
+            return
+        last = checkpoints.folder_of(trainer) / "last.ckpt"
+        self._position = position
+        checkpoints.save(trainer, last, keep_as=last.with_name("previous.ckpt"))
+        self._position, self._saved_step, self._saved_at = None, trainer.global_step, time.monotonic()
+        if number := ranks.largest(self._signal):
+            if trainer.is_global_zero:
+                name = signal.Signals(number).name
+                log.warning(f"Stopped by {name}. Step {trainer.global_step} is saved in {last}, to be resumed")
+            raise SystemExit(128 + number)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._position:
+            checkpoints.place_loops(checkpoint, *self._position)

@@ -1,0 +1,90 @@
+import sys
+import time
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from tqdm import tqdm
+
+from stagelm.contracts import VALID_LOSS, plan_of
+
+_LINE_EVERY = 50
+
+
+class Progress(ProgressBar):
+    """On stderr: a bar over the whole run on a terminal, or else a line every 50 steps; and one for each validation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: Any = None
+        self._steps = self._first_step = self._step = 0
+        self._began = 0.0
+
+    def disable(self) -> None:
+        self._enabled = False
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        if self._enabled:
+            tqdm.write(" ".join(map(str, args)), file=sys.stderr)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        plan = plan_of(trainer)
+        if plan:
+            epochs = range(min(plan.epochs, trainer.max_epochs or plan.epochs))
+            steps: float = sum(plan.stage_at(epoch).steps_per_epoch for epoch in epochs)
+        else:
+            steps = trainer.estimated_stepping_batches
+        self._steps = int(min(steps, trainer.max_steps if trainer.max_steps >= 0 else sys.maxsize))
+        self._first_step = self._step = trainer.global_step
+        self._began = time.monotonic()
+        if self._enabled and sys.stderr.isatty():
+            layout = "{desc} |{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
+            self._bar = tqdm(
+                total=self._steps, initial=self._step, bar_format=layout, dynamic_ncols=True, smoothing=0, leave=False
+            )
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        if trainer.global_step == self._step:
+            return
+        self._step = trainer.global_step
+        loss = trainer.callback_metrics.get("train/loss")
+        shown = "" if loss is None else f"loss {float(loss):.4f}"
+        if self._bar is not None:
+            self._bar.set_description_str(_place(trainer), refresh=False)
+            self._bar.set_postfix_str(shown, refresh=False)
+            self._bar.update()
+        elif self._step % _LINE_EVERY == 0:
+            pace = (time.monotonic() - self._began) / (self._step - self._first_step)
+            left = tqdm.format_interval(pace * max(self._steps - self._step, 0))
+            self.print(
+                ", ".join(filter(None, [_place(trainer), f"step {self._step}/{self._steps}", shown, f"{left} left"]))
+            )
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        loss = trainer.callback_metrics.get(VALID_LOSS)
+        if trainer.state.fn == "fit" and not trainer.sanity_checking and loss is not None:
+            self.print(f"{_place(trainer)}: validation loss {float(loss):.4f}")
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._close()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._close()
+
+    def _close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+            self._bar = None
+
+
+def _place(trainer: Trainer) -> str:
+    if (plan := plan_of(trainer)) is None:
+        return f"Epoch {trainer.current_epoch + 1}"
+    stage = plan.stage_at(trainer.current_epoch)
+    return (
+        f"Stage {stage.number}/{len(plan.stages)}, epoch {trainer.current_epoch - stage.first_epoch + 1}/{stage.epochs}"
+    )

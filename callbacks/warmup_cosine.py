@@ -1,0 +1,53 @@
+import math
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from stagelm.contracts import plan_of
+from stagelm.errors import StagelmError, at_least
+
+
+class WarmupCosine(Callback):
+    """Within each stage, raise the rate linearly to the stage's peak, then lower it along a cosine.
+
+    The rate follows from the step alone, so there is no state to save. With data that has no stages, the whole fit
+    is one stage, and the optimizer's own rate is its peak.
+
+    Args:
+        min_warmup_steps: The warm-up lasts at least this many optimizer steps.
+        warmup_share: Otherwise it lasts this share of the stage's steps, rounded down.
+        final_share: The rate on the stage's last step, as a share of the peak.
+    """
+
+    def __init__(self, min_warmup_steps: int = 10, warmup_share: float = 0.03, final_share: float = 0.15) -> None:
+        at_least(0, min_warmup_steps=min_warmup_steps)
+        if not (0 <= warmup_share <= 1 and 0 <= final_share <= 1):
+            raise StagelmError(f"warmup_share and final_share are from 0 to 1, but are {warmup_share}, {final_share}.")
+        self.min_warmup_steps, self.warmup_share, self.final_share = min_warmup_steps, warmup_share, final_share
+        self._steps_without_plan = 0
+
+    def factor(self, step: int, steps: int) -> float:
+        """The share of the peak rate at `step` of `steps`, counted from 1."""
+        warmup = max(self.min_warmup_steps, math.floor(round(self.warmup_share * steps, 9)))
+        if step <= warmup:
+            return step / warmup
+        progress = min((step - warmup) / max(steps - warmup, 1), 1)
+        return self.final_share + (1 - self.final_share) * (1 + math.cos(math.pi * progress)) / 2
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if plan_of(trainer) is None:
+            steps = trainer.estimated_stepping_batches
+            if not 0 <= steps < math.inf:
+                raise StagelmError("WarmupCosine needs to know the run's length. Set max_epochs or max_steps.")
+            self._steps_without_plan = int(steps)
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
+        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+        if plan := plan_of(trainer):
+            stage = plan.stage_at(trainer.current_epoch)
+            for group in groups:
+                group["lr"] = stage.lr * self.factor(stage.step_at(trainer.current_epoch, batch_idx), stage.steps)
+        else:
+            for group in groups:
+                peak = group.setdefault("initial_lr", group["lr"])
+                group["lr"] = peak * self.factor(trainer.global_step + 1, self._steps_without_plan)

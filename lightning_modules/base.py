@@ -1,0 +1,216 @@
+"""What every module shares: sharding, the optimizer, normalising the loss, and logging."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from lightning.pytorch import LightningModule
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from stagelm import checkpoints
+from stagelm.batch import Batch
+from stagelm.contracts import plan_of, stage_number
+from stagelm.errors import StagelmError, at_least, check_format
+from stagelm.ledger import Ledger
+from stagelm.lightning_modules.tallies import Means, Step, StepQueue, Stopwatch
+from stagelm.plan import derive_seed, global_seed
+
+OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
+
+
+class BaseModule(LightningModule):
+    """A subclass builds `network`, names its blocks, and turns a batch into an `Outcome` in `forward`."""
+
+    def __init__(self, optimizer: OptimizerFactory | None, weight_decay: float, betas: Sequence[float]) -> None:
+        super().__init__()
+        at_least(0, weight_decay=weight_decay)
+        if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+            raise StagelmError(f"betas must be two numbers from 0 to below 1, but are {list(betas)}.")
+        self.optimizer_factory = optimizer
+        self._weight_decay, self._betas = weight_decay, (float(betas[0]), float(betas[1]))
+        self.ledger = Ledger()
+        self._step, self._finished_steps = Step(), StepQueue()
+        self._stopwatch = Stopwatch()
+        self._unlogged_tokens, self._unlogged_seconds = 0.0, 0.0
+        self._means: dict[str, Means] = defaultdict(Means)
+
+    def build(self) -> None:
+        """Make `self.network`, unless it exists already."""
+        raise NotImplementedError
+
+    def blocks(self) -> Iterable[nn.Module]:
+        """The parts that FSDP gathers one at a time. Tied weights must stay outside them."""
+        raise NotImplementedError
+
+    # The model and its optimizer
+
+    def configure_model(self) -> None:
+        with torch.random.fork_rng(devices=[]):  # every rank must begin with the same weights
+            torch.default_generator.manual_seed(derive_seed(global_seed(), "init"))
+            self.build()
+        if self.device_mesh is not None and not isinstance(self, FSDPModule):
+            for block in [*self.blocks(), self]:
+                fully_shard(block, mesh=self.device_mesh["data_parallel"])
+
+    def configure_optimizers(self) -> Optimizer:
+        trained = [(name, weight) for name, weight in self.named_parameters() if weight.requires_grad]
+        groups: list[dict[str, Any]] = [
+            {"params": [(name, weight) for name, weight in trained if weight.ndim > 1]},
+            {"params": [(name, weight) for name, weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
+        ]
+        if plan := plan_of(self.trainer):
+            groups = [group | {"lr": plan.stages[0].lr} for group in groups]
+        groups = [group for group in groups if group["params"]]
+        if self.optimizer_factory:
+            return self.optimizer_factory(groups)
+        # With a gradient scaler, a fused optimizer would be handed gradients that are still scaled.
+        fused = self.device.type in ("cpu", "cuda") and not self._scales_gradients
+        return torch.optim.AdamW(groups, betas=self._betas, weight_decay=self._weight_decay, fused=fused)
+
+    @property
+    def _scales_gradients(self) -> bool:
+        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
+
+    # Training
+
+    def setup(self, stage: str) -> None:
+        if stage == "fit" and self.trainer.global_step == 0:
+            self.ledger = Ledger()
+
+    def on_fit_start(self) -> None:
+        self.train()
+
+    def on_train_start(self) -> None:
+        self._step, self._finished_steps, self._stopwatch = Step(), StepQueue(), Stopwatch()
+
+    def on_train_epoch_start(self) -> None:
+        self.ledger.epoch, self.ledger.batch = self.current_epoch, 0
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        seed = derive_seed(global_seed(), "batch", self.current_epoch, batch_idx, self.global_rank)
+        torch.default_generator.manual_seed(seed)
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).manual_seed(seed)
+        outcome = self(batch)
+        self._step.add(batch, outcome)
+        # Lightning averages over accumulated batches, and the strategies over ranks. We want the plain sum.
+        averaged_over = self.trainer.accumulate_grad_batches * self.trainer.world_size
+        return outcome.loss * (averaged_over / max(batch.step_labels, 1))
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        """Runs once for each optimizer step. Lightning's own clipping refuses fused optimizers."""
+        limit = 1.0 if gradient_clip_val is None else gradient_clip_val
+        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+        norm = nn.utils.get_total_norm([weight.grad for weight in weights], foreach=self.device.type != "mps")
+        if limit and gradient_clip_algorithm == "value":
+            nn.utils.clip_grad_value_(weights, limit)
+        elif limit:
+            nn.utils.clip_grads_with_norm_(weights, limit, norm)
+        step, self._step = self._step, Step()
+        step.number, step.lr = self.global_step + 1, optimizer.param_groups[0]["lr"]
+        step.grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).float()
+        self._finished_steps.append(step)
+        self.ledger.batch = self.trainer.fit_loop.batch_idx + 1
+        if self.device.type == "cpu" or self._is_logged(step) or self.trainer.is_last_batch:
+            self._record_steps()
+
+    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
+        if self.global_step == self.trainer.max_steps:
+            self._record_steps()
+
+    def on_train_epoch_end(self) -> None:
+        self._record_steps()
+        if self.ledger.batch >= self.trainer.num_training_batches:  # else the epoch was stopped, and can be resumed
+            self.ledger.close_epoch()
+
+    def _is_logged(self, step: Step) -> bool:
+        return step.number == 1 or step.number % max(self.trainer.log_every_n_steps, 1) == 0  # type: ignore[attr-defined]
+
+    def _record_steps(self) -> None:
+        if not (steps := self._finished_steps.drain(overflow_expected=self._scales_gradients)):
+            return
+        totals, seconds = self.ledger.current(stage_number(self.trainer)), self._stopwatch.lap()
+        totals.seconds += seconds
+        self._unlogged_seconds += seconds
+        for step in steps:
+            totals.loss_sum += step.totals["loss"]
+            totals.loss_tokens += int(step.totals["count"])
+            totals.examples += int(step.totals["examples"])
+            totals.processed_tokens += int(step.totals["tokens"])
+            self._unlogged_tokens += step.totals["tokens"]
+        step = steps[-1]
+        figures = step.means() | {"lr": step.lr, "grad_norm": float(step.grad_norm), "stage": totals.stage}
+        figures["tokens_per_second"] = self._unlogged_tokens / self._unlogged_seconds
+        figures = {f"train/{name}": value for name, value in figures.items()}
+        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
+        if self._is_logged(step):
+            self._unlogged_tokens, self._unlogged_seconds = 0.0, 0.0
+            self._write(figures, step.number)
+
+    def _write(self, figures: dict[str, float], step: int) -> None:
+        """Straight to the loggers: `self.log` is slow, and counts steps in its own way after a resume."""
+        for logger in self.loggers if self.trainer.is_global_zero else ():
+            logger.log_metrics(figures, step)
+
+    # Evaluation
+
+    def on_validation_epoch_start(self) -> None:
+        self._record_steps()
+        self._means.clear()
+
+    def on_test_epoch_start(self) -> None:
+        self._means.clear()
+
+    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        outcome = self(batch)
+        self._means["valid/{}"].add_outcome(outcome)
+        loaders = self.trainer.val_dataloaders
+        if isinstance(loaders, list) and len(loaders) > 1:
+            name = str(getattr(loaders[dataloader_idx], "name", dataloader_idx))
+            self._means["valid/{}/" + name].add_outcome(outcome)
+
+    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self._means["test/{}"].add_outcome(self(batch))
+
+    def on_validation_epoch_end(self) -> None:
+        figures = self._log_means()
+        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
+            totals = self.ledger.current(stage_number(self.trainer))
+            totals.valid_loss, self.ledger.validated_step = figures["valid/loss"], self.global_step
+            totals.seconds += self._stopwatch.lap()
+
+    def on_test_epoch_end(self) -> None:
+        self._log_means()
+
+    def _log_means(self) -> dict[str, float]:
+        figures = {
+            pattern.replace("{}", name, 1): value
+            for pattern, means in self._means.items()
+            for name, value in means.compute().items()
+        }
+        fitting = self.trainer.state.fn == "fit"
+        self.log_dict(figures, logger=False if fitting else None, sync_dist=True, reduce_fx="max")  # equal on all ranks
+        if fitting and not self.trainer.sanity_checking:
+            self._write(figures, self.global_step)
+        return figures
+
+    # Checkpoints
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._record_steps()  # so that no step that was not finite is ever saved
+        checkpoint[checkpoints.STATE] = {"format": checkpoints.FORMAT, "ledger": asdict(self.ledger)}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if checkpoints.STATE not in checkpoint:
+            raise StagelmError("The checkpoint was not saved by a stagelm module.")
+        check_format(checkpoint[checkpoints.STATE]["format"], checkpoints.FORMAT, "The checkpoint")
+        self.ledger = Ledger.from_dict(checkpoint[checkpoints.STATE]["ledger"])
+        if "loops" in checkpoint:
+            checkpoints.place_loops(checkpoint, self.ledger.epoch, self.ledger.batch)
