@@ -1,0 +1,1 @@
+"""Recipes, for `stagelm fit --config NAME`."""

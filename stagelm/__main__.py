@@ -1,0 +1,3 @@
+from stagelm.cli import main
+
+main()

@@ -1,0 +1,117 @@
+"""The flags of the commands that need no Trainer. This imports nothing heavy, so help is instant."""
+
+from argparse import ArgumentParser, BooleanOptionalAction
+from functools import partial
+from typing import Any, NoReturn
+
+from stagelm import __version__
+
+TRAINER_COMMANDS = {
+    "fit": "train a model, or resume its run",
+    "validate": "report a run's validation loss",
+    "test": "report a run's loss and exact match on --data.test",
+}
+
+
+class _Parser(ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"Error: {message}\nSee: {self.prog} --help\n")
+
+
+def build_parser() -> ArgumentParser:
+    parser = _Parser(
+        prog="stagelm",
+        description="Train small language models on your own data.",
+        epilog="To see it work: stagelm fit --config demo",
+    )
+    parser.add_argument("--version", action="version", version=f"stagelm {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, job in TRAINER_COMMANDS.items():
+        commands.add_parser(name, help=job)
+    for name, job, add_flags in (
+        ("inspect", "show what would be learned from a file", _inspect),
+        ("tokenizer", "train a tokenizer", _tokenizer),
+        ("generate", "answer a prompt, or a file of prompts", _generate),
+        ("chat", "talk to a model", _chat),
+    ):
+        add_flags(commands.add_parser(name, help=job, description=f"{job.capitalize()}.", allow_abbrev=False))
+    return parser
+
+
+def _flag(parser: Any, name: str, kind: type, default: Any, text: str, **options: Any) -> None:
+    shown = "" if default is None else f" (default: {default:,})" if kind is int else f" (default: {default})"
+    parser.add_argument(name, type=kind, default=default, help=text + shown, **options)
+
+
+def _reading(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser.add_argument_group("reading"))
+    flag("--prompt_key", str, None, "the key or column of the prompt, if it is not a usual one")
+    flag("--answer_key", str, None, "the same for the answer")
+    flag("--text_key", str, None, "the same for plain text")
+    flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
+
+
+def _inspect(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    parser.add_argument("file", nargs="+", metavar="FILE", help="files, globs or folders")
+    flag("--tokenizer", str, None, "a folder, run or hub name; or bpe or hybrid, to train one on FILE", required=True)
+    flag("--max_length", int, 131_072, "tokens in an example; give the value that you train with")
+    flag("--valid", str, None, "a validation file, to check for overlap with FILE")
+    flag("--examples", int, 3, "how many examples to show")
+    flag("--batch_size", int, 64, "for the estimate of what common prefixes save")
+    flag("--loss_on", str, "assistant", "which tokens bear loss", choices=["assistant", "last", "all"])
+    flag("--chat_template", str, None, "a Jinja file, or plain or chatml, in place of the tokenizer's own")
+    parser.add_argument("--json", action="store_true", help="print every example as JSON, and the report to stderr")
+    _reading(parser)
+
+
+def _tokenizer(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    flag("--input", str, None, "text or data files, globs, or folders of *.txt", required=True, nargs="+")
+    flag("--output", str, None, "a new folder", required=True)
+    flag("--kind", str, "bpe", "byte-level BPE, or bytes and frequent characters", choices=["bpe", "hybrid"])
+    flag("--vocab_size", int, 50_000, "the most tokens, special ones included")
+    flag("--min_frequency", int, 2, "how often a pair or character must occur to get a token")
+    flag("--max_token_length", int, 100, "bpe: the longest token, in bytes")
+    flag("--normalization", str, None, "bpe: the Unicode form (default: nfkc)", choices=["nfkc", "nfc", "none"])
+    parser.add_argument("--whitespace_only", action="store_true", help="bpe: split on whitespace alone")
+    flag("--max_lines", int, 5_000_000, "stop once this many lines are used")
+    flag("--max_chars", int, 800, "use this many characters of a line; in a row of data, of each text")
+    flag("--stride", int, 1, "use every n-th line")
+    _reading(parser)
+
+
+def _decoding(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    parser.add_argument("run", metavar="RUN", help="a run folder, or a model folder")
+    flag("--system", str, None, "a system prompt, for prompts that have none")
+    flag("--max_new_tokens", int, None, "the longest answer (default: 1,024, or what the context leaves)")
+    flag("--temperature", float, None, "0 is greedy (default: 0, or 1 with --top_k or --top_p)")
+    flag("--top_k", int, None, "sample among this many of the likeliest tokens")
+    flag("--top_p", float, None, "sample among the likeliest tokens that together have this probability")
+    flag("--seed", int, None, "makes sampling repeatable")
+    flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    flag("--threads", int, None, "CPU threads")
+    parser.add_argument(
+        "--raw",
+        action=BooleanOptionalAction,
+        help="continue the prompt as plain text (default: if the last stage was trained on plain text alone)",
+    )
+
+
+def _generate(parser: ArgumentParser) -> None:
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--prompt", help="print the answer to this")
+    source.add_argument("--input", help="print each row of this file as JSONL, with `response` added")
+    _flag(parser, "--batch_size", int, 64, "prompts answered together")
+    _decoding(parser)
+    _reading(parser)
+
+
+def _chat(parser: ArgumentParser) -> None:
+    _decoding(parser)
+    parser.add_argument(
+        "--history",
+        action=BooleanOptionalAction,
+        help="show the model the earlier turns (default: if it was trained on conversations of several turns)",
+    )

@@ -1,0 +1,56 @@
+"""`stagelm chat`."""
+
+import contextlib
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+
+from stagelm.cli.generate import CUT_NOTICE, load, with_system
+from stagelm.cli.terminal import show
+from stagelm.errors import BadRowError
+from stagelm.tokenization.chat import Conversation, Message
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Namespace) -> None:
+    generator, sampling = load(arguments)
+    keeps_history = not generator.raw and (generator.multi_turn if arguments.history is None else arguments.history)
+    memory = "/reset forgets the conversation" if keeps_history else "Each prompt stands alone, as in training"
+    log.info(f"Type a prompt. {memory}; Ctrl-D or /exit ends.")
+    messages: list[Message] = []
+    for index, line in enumerate(_typed_lines()):
+        if line == "/reset":
+            messages = []
+            continue
+        asked = [*messages, {"role": "user", "content": line}]
+        prompt = with_system(Conversation(asked) if messages else line, arguments.system)
+        text, cut = "", False
+        try:
+            for response in generator.stream(prompt, sampling, arguments.max_new_tokens, index):
+                show(response.text[len(text) :], end="")
+                text, cut = response.text, response.prompt_cut
+        except KeyboardInterrupt:  # ends this answer only
+            pass
+        except BadRowError as error:
+            log.warning(f"Could not answer: {error}")
+            continue
+        show("")
+        if cut:
+            log.warning(f"({CUT_NOTICE})")
+        if keeps_history:
+            messages = [*asked, {"role": "assistant", "content": text}]
+
+
+def _typed_lines() -> Iterator[str]:
+    interactive = sys.stdin.isatty() and sys.stdout.isatty()
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - importing it gives input() line editing
+    with contextlib.suppress(EOFError):
+        while (line := input("> " if interactive else "")) != "/exit":
+            if line.strip():
+                yield line
+    if interactive:
+        print()

@@ -1,0 +1,89 @@
+"""Config files and recipes. A path in a file is relative to that file; in a flag or a recipe, to where we are."""
+
+import os
+from collections.abc import Callable
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import get_loader
+
+from stagelm.errors import StagelmError
+from stagelm.tokenization.templates import TEMPLATES
+from stagelm.tokenization.training import KINDS
+
+_PATHS = ("run_dir", "ckpt_path", "train", "valid", "test", "cache_dir")
+_PATHS_OR_NAMES = ("tokenizer", "chat_template")
+_SECTIONS = ("model", "data", "trainer")
+
+
+def recipes() -> dict[str, Path]:
+    folder = Path(str(resources.files("stagelm.configs")))
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def expand_configs(argv: list[str]) -> tuple[list[str], list[str]]:
+    """Replace each `--config` value by the config's text, with its paths resolved. Also returns those values."""
+    command, *flags = [
+        part for flag in argv for part in (flag.split("=", 1) if flag.startswith("--config=") else [flag])
+    ]
+    if command != "fit" and not {"--config", "-c"} & set(flags):  # a run knows its own config
+        if flags and not flags[0].startswith("-"):
+            flags.insert(0, "--run_dir")
+        if "--run_dir" in flags[:-1]:
+            flags = ["--config", str(Path(flags[flags.index("--run_dir") + 1]) / "config.yaml"), *flags]
+    places = [i + 1 for i, flag in enumerate(flags[:-1]) if flag in ("--config", "-c")]
+    if not flags:
+        raise StagelmError(f"Give --config with a YAML file, or with a recipe: {', '.join(recipes())}.")
+    names = [flags[i] for i in places]
+    for i in places:
+        if not flags[i].lstrip().startswith("{"):
+            flags[i] = yaml.safe_dump(_load(flags[i]), sort_keys=False)
+    return [command, *flags], names
+
+
+def _load(name: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+    if path.exists() and not path.is_dir():
+        config = _read(path)
+        for section in _SECTIONS:  # as in LightningCLI, a section may be a file of its own
+            if isinstance(config.get(section), str) and (part := path.parent / config[section]).is_file():
+                config[section] = _rebased(_read(part), Path(config[section]).parent, path.parent)
+        return _rebased(config, path.parent)
+    if name in recipes():
+        return _read(recipes()[name])
+    raise StagelmError(f"--config {name} is no file, and none of the recipes: {', '.join(recipes())}.")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        config = get_loader("yaml")(path.read_text(encoding="utf-8-sig"))
+    except (yaml.YAMLError, UnicodeError) as error:
+        raise StagelmError(f"{path} is not valid YAML: {error}") from error
+    if not isinstance(config, dict):
+        raise StagelmError(f"{path} is no config: it should hold keys such as run_dir, model and data.")
+    return config
+
+
+def _rebased(config: dict[str, Any], base: Path, within: Path = Path()) -> dict[str, Any]:
+    return _map_paths(config, lambda path: str(base / Path(path).expanduser()), within / base)
+
+
+def for_run_folder(config: dict[str, Any]) -> str:
+    """The text of `RUN/config.yaml`: it works from any folder, and follows the run when that is moved."""
+    config = _map_paths(config, lambda path: os.path.abspath(Path(path).expanduser()), Path())  # noqa: PTH100
+    return yaml.safe_dump(config | {"run_dir": ".", "ckpt_path": None}, sort_keys=False, allow_unicode=True)
+
+
+def _map_paths(value: Any, change: Callable[[str], str], base: Path, key: str = "") -> Any:
+    """Change every path. A value that may also be a name counts as a path only if it exists under `base`."""
+    if isinstance(value, dict) and key != "trainer":
+        return {name: _map_paths(item, change, base, str(name).rpartition(".")[2]) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_map_paths(item, change, base, key) for item in value]
+    if not isinstance(value, str):
+        return value
+    is_name = value in KINDS or value in TEMPLATES
+    exists = os.path.exists(base / os.path.expanduser(value))  # noqa: PTH110, PTH111 - these take any text
+    return change(value) if key in _PATHS or (key in _PATHS_OR_NAMES and not is_name and exists) else value

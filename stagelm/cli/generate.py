@@ -1,0 +1,157 @@
+"""`stagelm generate`."""
+
+import json
+import logging
+import secrets
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import torch
+from tqdm import tqdm
+from transformers.utils.logging import disable_progress_bar
+
+from stagelm.cli.terminal import show
+from stagelm.datamodules.json_files import WrittenNumber
+from stagelm.datamodules.reading import Source, find_files, kind_of
+from stagelm.datamodules.rows import Passage, Remark, Row
+from stagelm.datamodules.shapes import Keys, Sample
+from stagelm.datamodules.text_files import checked_lines, open_text
+from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
+from stagelm.generation import Generator, Response, Sampling
+from stagelm.generation.generator import Prompt
+from stagelm.tokenization.chat import Conversation
+
+log = logging.getLogger(__name__)
+
+_BATCHES_READ_AHEAD = 16  # prompts are sorted by length within this many batches
+CUT_NOTICE = "the prompt was shortened to fit the model's context"
+
+
+def load(arguments: Namespace) -> tuple[Generator, Sampling]:
+    at_least(1, threads=arguments.threads, max_new_tokens=arguments.max_new_tokens)
+    seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
+    sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, seed)
+    disable_progress_bar()
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    generator = Generator(arguments.run, arguments.device, arguments.raw)
+    if generator.raw and arguments.system:
+        raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")
+    return generator, sampling
+
+
+def with_system(prompt: str | Conversation, system: str | None) -> Prompt:
+    if system is None:
+        return prompt
+    if isinstance(prompt, str):
+        prompt = Conversation([{"role": "user", "content": prompt}])
+    if prompt.messages[0]["role"] == "system":
+        return prompt
+    return replace(prompt, messages=[{"role": "system", "content": system}, *prompt.messages])
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.input is not None:
+        _answer_file(arguments)
+        return
+    generator, sampling = load(arguments)
+    [response] = generator.generate(
+        [with_system(arguments.prompt, arguments.system)], sampling, arguments.max_new_tokens
+    )
+    show(response.text)
+    if response.prompt_cut:
+        log.warning(f"Note: {CUT_NOTICE}")
+    if response.finish_reason == "length" and not generator.raw:
+        log.warning("Note: the answer was cut off, by --max_new_tokens or by the model's context")
+
+
+def _answer_file(arguments: Namespace) -> None:
+    """One line of output for each row, bad ones too, so that the two files stay side by side."""
+    at_least(1, batch_size=arguments.batch_size)
+    keys = Keys(arguments.prompt_key, arguments.answer_key, arguments.text_key)
+    sources = [Source(path, keys, arguments.encoding) for path in find_files(arguments.input, "--input")]
+    generator, sampling = load(arguments)
+    entries = ((source, entry) for source in sources for entry in _read(source))
+    rows = failed = answered = 0
+    with tqdm(desc="Answering", unit=" rows", delay=2, leave=False, disable=None) as bar:
+        while chunk := list(islice(entries, arguments.batch_size * _BATCHES_READ_AHEAD)):
+            prompts = [_prompt_or_fault(entry, generator, arguments.system) for _, entry in chunk]
+            usable = [prompt for prompt in prompts if not isinstance(prompt, Remark)]
+            responses = iter(
+                generator.generate(usable, sampling, arguments.max_new_tokens, arguments.batch_size, answered)
+            )
+            for (source, entry), prompt in zip(chunk, prompts, strict=True):
+                outcome = prompt if isinstance(prompt, Remark) else next(responses)
+                if isinstance(outcome, Remark):
+                    log.warning(printable(f"{source.path}:{outcome.line}: {outcome.cause}"))
+                elif outcome.prompt_cut and isinstance(entry, Sample):
+                    log.warning(f"{source.path}:{entry.row.line}: {CUT_NOTICE}")
+                print(_as_written(_output_row(entry, outcome)), flush=True)
+            rows, answered, failed = rows + len(chunk), answered + len(usable), failed + len(chunk) - len(usable)
+            bar.update(len(chunk))
+    if failed or not rows:
+        raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No prompts.")
+
+
+def _read(source: Source) -> Iterator[Sample | Remark]:
+    if kind_of(source.path) != "text":
+        for entry in source.samples(answered=False):
+            if isinstance(entry, Remark) and entry.action == "ignored":
+                log.info(printable(f"{source.path}:{entry.line}: ignored: {entry.cause}"))
+            else:
+                yield entry
+        return
+    with open_text(source.path, source.encoding) as file:  # here a text file is a prompt on each line
+        for line in checked_lines(file):
+            if isinstance(line, Remark):
+                yield line
+            elif (text := line[1].removesuffix("\n")).strip():
+                yield Sample(Row(line[0], {"prompt": text}), "text", Passage(line[0], text))
+
+
+def _prompt_or_fault(entry: Sample | Remark, generator: Generator, system: str | None) -> Prompt | Remark:
+    if isinstance(entry, Remark):
+        return entry
+    prompt: str | Conversation
+    if isinstance(entry.content, Passage):
+        prompt = entry.content.text
+    else:  # a last answer that the row holds is its reference, and no part of the prompt
+        messages = entry.content.messages
+        prompt = entry.content.before(len(messages) - (messages[-1]["role"] == "assistant"))
+        if not prompt.messages:
+            return entry.row.remark("skipped", "it has no prompt")
+        if generator.raw and len(prompt.messages) == 1:
+            prompt = prompt.messages[0]["content"]
+    try:
+        generator.check(complete := with_system(prompt, system))
+    except BadRowError as error:
+        return entry.row.remark("skipped", str(error))
+    return complete
+
+
+def _output_row(entry: Sample | Remark, outcome: Response | Remark) -> dict[str, Any]:
+    value = {} if isinstance(entry, Remark) else entry.row.value
+    row = dict(value) if isinstance(value, dict) else {"messages": value}
+    added: dict[str, Any]
+    if isinstance(outcome, Remark):
+        added = {"response": None, "line": outcome.line, "error": outcome.cause}
+    else:
+        added = {"response": outcome.text, "finish_reason": outcome.finish_reason}
+    for key in added.keys() & row.keys():
+        moved = key
+        while moved in row:
+            moved = f"input_{moved}"
+        row[moved] = row.pop(key)
+    return row | added
+
+
+def _as_written(value: Any) -> str:
+    """JSON in which numbers keep the spelling that they were read with."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_written(str(key))}: {_as_written(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_written, value)) + "]"
+    return value.text if isinstance(value, WrittenNumber) else json.dumps(value, ensure_ascii=False, default=str)

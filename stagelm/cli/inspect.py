@@ -1,0 +1,128 @@
+"""`stagelm inspect`."""
+
+import json
+import os
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from itertools import groupby, pairwise
+
+import numpy as np
+from transformers import TokenizersBackend
+
+from stagelm import files
+from stagelm.batch import Example, common_prefix
+from stagelm.datamodules import report
+from stagelm.datamodules.cache import TokenCache
+from stagelm.datamodules.corpus import StageCorpus
+from stagelm.datamodules.reading import Source
+from stagelm.datamodules.sampling import Pool
+from stagelm.datamodules.stages import Stage, resolve_stages
+from stagelm.errors import at_least, counted, printable
+from stagelm.tokenization import storage, training
+
+_NAMED_ROWS = 10
+_SHOWN_CHARACTERS = 1500  # of each stretch with or without loss
+_SAMPLED_BATCHES = 30
+
+
+def run(arguments: Namespace) -> None:
+    at_least(0, examples=arguments.examples)
+    settings = {name: getattr(arguments, name) for name in ("batch_size", "max_length", "valid")}
+    keys = {name: getattr(arguments, name) for name in ("prompt_key", "answer_key", "text_key")}
+    [stage] = resolve_stages(None, Stage(arguments.file, **settings, **keys), arguments.encoding)
+    sources = [source for entry in arguments.file for source in stage.sources([entry], "FILE")]
+    if arguments.tokenizer in training.KINDS:
+        tokenizer = training.train_on(StageCorpus([stage], files.default_cache_dir()), arguments.tokenizer)
+    else:
+        tokenizer = storage.load_tokenizer(arguments.tokenizer)
+    storage.set_template(tokenizer, arguments.chat_template)
+    cache = TokenCache(files.default_cache_dir(), tokenizer, arguments.loss_on)
+
+    def load(sources: list[Source]) -> Pool:
+        pool = Pool([cache.open(source, stage.content_hash(source), stage.max_length) for source in sources])
+        for file in pool.files:
+            file.check(max_bad_share=1)
+        return pool
+
+    pool = load(sources)
+    valid = load(stage.sources([arguments.valid], "--valid")) if arguments.valid else None
+    out = sys.stderr if arguments.json else sys.stdout
+    if arguments.json:
+        for example in (file[i] for file in pool.files for i in range(len(file))):
+            row = {
+                "line": example.line,
+                "tokens": example.tokens.tolist(),
+                "loss_mask": (example.loss_mask * 1).tolist(),
+            }
+            print(json.dumps(row | ({"file": example.file} if len(pool.files) > 1 else {})))
+    else:
+        colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+        print(f"Tokens that bear loss are {'green' if colour else 'in [[brackets]]'}.\n")
+        for example in pool.examples(np.arange(min(arguments.examples, len(pool)))):
+            print(
+                printable(f"{example.file}:{example.line}"), _marked(example, tokenizer, colour), sep="\n", end="\n\n"
+            )
+    print(*_report(pool, valid, arguments.batch_size), sep="\n", file=out)
+
+
+def _marked(example: Example, tokenizer: TokenizersBackend, colour: bool) -> str:
+    before, after = ("\033[4;32m", "\033[0m") if colour else ("[[", "]]")
+    shown, decoded, end = "", 0, 0
+    for bears_loss, run in groupby(example.loss_mask):
+        end += len(list(run))
+        # Decoded from the start each time, since a token's text can depend on what precedes it.
+        so_far = tokenizer.backend_tokenizer.decode(example.tokens[:end].tolist(), skip_special_tokens=False)
+        text, decoded = so_far[decoded:], len(so_far)
+        if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
+            half = _SHOWN_CHARACTERS // 2
+            text = f"{text[:half]} (... {hidden:,} characters not shown ...) {text[-half:]}"
+        shown += before + printable(text) + after if bears_loss else printable(text)
+    return shown
+
+
+def _report(pool: Pool, valid: Pool | None, batch_size: int) -> Iterator[str]:
+    yield report.overview(pool.files)
+    lengths = pool.column("length")
+    yield f"\nTokens in an example: least {lengths.min():,}, median {int(np.median(lengths)):,}, most {lengths.max():,}"
+    yield from _histogram(lengths)
+    yield ""
+    if not any(file.summary.actions for file in pool.files):
+        yield "No row is skipped or cut."
+    yield from report.losses(pool.files, _NAMED_ROWS)
+    rows = np.flatnonzero(pool.column("part") == 0)
+    digests = pool.column("digest")[rows]
+    repeats = np.delete(rows, np.unique(digests, return_index=True)[1])
+    yield f"Duplicates: {counted(len(repeats), 'row')}{_first(pool, repeats)}"
+    yield f"Common prefixes save {_prefix_saving(pool, batch_size):.0%} of the tokens, in batches of {batch_size}"
+    if valid:
+        valid_rows = np.flatnonzero(valid.column("part") == 0)
+        seen = valid_rows[np.isin(valid.column("digest")[valid_rows], digests)]
+        yield f"\nValidation, {report.overview(valid.files)}"
+        yield from report.losses(valid.files, _NAMED_ROWS)
+        yield f"Overlap: {len(seen):,} of {counted(len(valid_rows), 'row')} also in training{_first(valid, seen)}"
+
+
+def _first(pool: Pool, numbers: np.ndarray) -> str:
+    return "".join(printable(f", the first at {example.file}:{example.line}") for example in pool.examples(numbers[:1]))
+
+
+def _histogram(lengths: np.ndarray) -> Iterator[str]:
+    least = int(lengths.min())
+    width = -(-(int(lengths.max()) - least + 1) // 8)
+    counts = np.bincount((lengths - least) // width)
+    for i, count in enumerate(counts):
+        span = f"{least + i * width:,}-{least + (i + 1) * width - 1:,}"
+        yield f"{span:>15} {count:>9,} {'#' * -(-40 * int(count) // int(counts.max()))}".rstrip()
+
+
+def _prefix_saving(pool: Pool, batch_size: int) -> float:
+    sample = np.random.default_rng(0).permutation(len(pool))[: _SAMPLED_BATCHES * batch_size]
+    shared = total = 0
+    for start in range(0, len(sample), batch_size):
+        inputs = sorted(
+            (e.tokens[:-1] for e in pool.examples(sample[start : start + batch_size])), key=np.ndarray.tobytes
+        )
+        shared += sum(common_prefix(a, b) for a, b in pairwise(inputs))
+        total += sum(map(len, inputs))
+    return shared / total

@@ -1,0 +1,85 @@
+"""Whose a run folder is, and whether a command may go on with the run in it."""
+
+import json
+import shlex
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from stagelm import files
+from stagelm.errors import StagelmError, check_format
+
+FORMAT = 1
+_OURS = ("config.yaml", "history.json", "skipped.jsonl", "checkpoints", "model", "tensorboard")
+
+Settings = dict[str, Any]
+
+
+def differences(before: Settings, now: Settings) -> dict[str, str]:
+    """A line for each setting that differs."""
+    before, now = json.loads(json.dumps([before, now]))
+
+    def shown(settings: Settings, name: str) -> str:
+        return json.dumps(settings[name]) if name in settings else "absent"
+
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    return {name: f"\n  {name}: was {shown(before, name)}, is now {shown(now, name)}" for name in changed}
+
+
+class RunFolder:
+    """`run.json` holds the settings that shape training, and whether the run has finished."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.quoted = path, shlex.quote(str(path))
+        self._record = path / "run.json"
+        self._lock = FileLock(path / ".lock", timeout=0)
+
+    def claim(self, settings: Settings) -> bool:
+        """Lock the folder, and make sure that nothing in it would be lost. Tells whether there is work left."""
+        if not self._record.exists() and (taken := [name for name in _OURS if (self.path / name).exists()]):
+            raise StagelmError(
+                f"{self.path} is not a run folder, and has a {taken[0]} of its own. Set another run_dir."
+            )
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire()
+        except Timeout:
+            raise StagelmError(
+                f"Another process is training in {self.path}. Stop it, or set another run_dir."
+            ) from None
+        if not self._record.exists():
+            return True
+        record = self._read()
+        has_work = record["finished"] or (self.path / "model").exists() or any(self.path.glob("checkpoints/*.ckpt"))
+        if has_work and (changed := differences(record["settings"], settings)):
+            raise StagelmError(
+                f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run that differs:"
+                f"{''.join(changed.values())}\nNothing was changed. Set another --run_dir, or remove this one"
+                + (
+                    "."
+                    if record["finished"]
+                    else f", or resume it as it was: stagelm fit --config {self.quoted}/config.yaml"
+                )
+            )
+        return not record["finished"]
+
+    def begin(self, settings: Settings, config: str) -> None:
+        files.write_json(self._record, {"format": FORMAT, "finished": False, "settings": settings})
+        files.write_text(self.path / "config.yaml", config)
+
+    def finish(self) -> None:
+        files.write_json(self._record, self._read() | {"finished": True})
+
+    def release(self) -> None:
+        self._lock.release()
+
+    def settings(self) -> Settings:
+        if not self._record.exists():
+            raise StagelmError(f"There is no run in {self.path}. Train one with stagelm fit, or set run_dir.")
+        return self._read()["settings"]
+
+    def _read(self) -> dict[str, Any]:
+        record = files.read_json(self._record)
+        check_format(record.get("format"), FORMAT, self._record)
+        return record

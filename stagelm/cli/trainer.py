@@ -1,0 +1,194 @@
+"""`stagelm fit`, `validate` and `test`: LightningCLI, with our callbacks, defaults and strategy."""
+
+import logging
+import os
+import re
+import sys
+import warnings
+from typing import Any, NoReturn
+
+import torch
+import yaml
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import Callback, LightningDataModule, Trainer
+from lightning.pytorch.callbacks import ProgressBar
+from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+from torch.optim import Optimizer
+from transformers.utils.logging import disable_progress_bar
+
+import stagelm.datamodules  # noqa: F401 - so that a config can name its classes without their module
+from stagelm import callbacks, hardware
+from stagelm.cli import config_files, demo
+from stagelm.cli.arguments import TRAINER_COMMANDS
+from stagelm.cli.failures import shared_failure
+from stagelm.cli.jobs import Job
+from stagelm.errors import StagelmError, at_least, printable
+from stagelm.lightning_modules.base import BaseModule
+from stagelm.strategies import FSDP2Strategy
+
+_SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
+    "warmup_cosine": callbacks.WarmupCosine,
+    "last_checkpoint": callbacks.LastCheckpoint,
+    "sample_answers": callbacks.SampleAnswers,
+}
+_TRAINER_DEFAULTS = {
+    "log_every_n_steps": 10,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+    "enable_autolog_hparams": False,
+}
+
+
+def run(argv: list[str]) -> None:
+    for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", category=PossibleUserWarning)
+    warnings.filterwarnings("ignore", "LightningCLI's args parameter|.*LeafSpec|.*no `val_dataloader`|Total length of")
+    disable_progress_bar()
+    hardware.keep_freed_memory()
+    if str(os.curdir) not in sys.path:  # last, so that a config can name the user's own classes but shadow nothing
+        sys.path.append(os.curdir)
+    argv, names = config_files.expand_configs(argv)
+    try:
+        _Command(argv, is_demo="demo" in names)
+    except MisconfigurationException as error:
+        raise StagelmError(str(error)) from error
+
+
+class _Parser(LightningArgumentParser):
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        """The cause alone, without pages of usage."""
+        if not self.exit_on_error:
+            super().error(message, ex)
+        lines = (printable(line, 300) for line in re.sub(r"\s*Given value( type)?:.*", "", message).splitlines())
+        raise StagelmError(
+            "\n".join(lines)
+            + "\nFor all settings: stagelm fit --help, or --model.help TinyLM, --data.help SupervisedData"
+        )
+
+
+class _Command(LightningCLI):
+    def __init__(self, argv: list[str], is_demo: bool) -> None:
+        self._is_demo = is_demo
+        super().__init__(
+            BaseModule,
+            subclass_mode_model=True,
+            args=argv,
+            parser_class=_Parser,
+            parser_kwargs={"prog": "stagelm"} | {name: {"description": job} for name, job in TRAINER_COMMANDS.items()},
+            seed_everything_default=0,
+            save_config_callback=None,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        """For each, the arguments of the Trainer's method that are not flags."""
+        given = {
+            "model",
+            "datamodule",
+            "dataloaders",
+            "train_dataloaders",
+            "val_dataloaders",
+            "weights_only",
+            "verbose",
+        }
+        return dict.fromkeys(TRAINER_COMMANDS, given)
+
+    def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--run_dir", type=str, required=True, help="The folder for all that the run writes.")
+        parser.add_argument("--threads", type=int | None, help="CPU threads on a node, divided among its processes.")
+        parser.add_subclass_arguments(BaseModule, "model", skip={"optimizer"}, required=True)
+        parser.add_subclass_arguments(LightningDataModule, "data", required=True, fail_untyped=False)
+        parser.add_subclass_arguments(
+            Optimizer, "optimizer", skip={"params", "lr"}, instantiate=False, fail_untyped=False
+        )
+        for key, callback in _SETTABLE_CALLBACKS.items():
+            parser.add_class_arguments(callback, key)
+        parser.add_lightning_class_args(Trainer, "trainer")
+        parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
+
+    def _parse_ckpt_path(self) -> None:
+        """LightningCLI would replace the model's flags with the checkpoint's. We compare them instead."""
+
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:  # the parser wraps whatever a constructor raises
+            raise error.__cause__ if isinstance(error.__cause__, StagelmError) else error from None
+
+    def _add_configure_optimizers_method_to_model(self, subcommand: str | None) -> None:
+        if optimizer := self._get(self.config, "optimizer"):
+            self.model.optimizer_factory = lambda groups: instantiate_class(groups, optimizer.as_dict())
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        config = dict(self._get(self.config_init, "trainer")) | kwargs
+        if config["default_root_dir"] is not None:
+            raise StagelmError("trainer.default_root_dir is not used. Set run_dir instead.")
+        if isinstance(config["strategy"], str) and re.search("spawn|fork|notebook", config["strategy"]):
+            raise StagelmError(f"The command starts its own processes. Use the strategy ddp, not {config['strategy']}.")
+        on_gpu = config["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
+        on_mps = config["accelerator"] in ("auto", "gpu", "mps") and torch.backends.mps.is_available()
+        if on_mps and config["accelerator"] == "auto" and config["strategy"] != "auto":  # MPS is a single device
+            config["accelerator"], on_mps = "cpu", False
+        if config["precision"] is None and not config["plugins"]:
+            device_type = "cuda" if on_gpu else "mps" if on_mps else "cpu"
+            config["precision"] = "bf16-mixed" if hardware.has_native_bf16(device_type) else "32-true"
+        if config["strategy"] == "fsdp":
+            config["strategy"] = FSDP2Strategy()
+        if config["max_epochs"] is None:
+            config["max_epochs"] = -1
+        self._wants_tensorboard = config["logger"] in (None, True) and not config["fast_dev_run"]
+        config["logger"] = config["logger"] is not True and (config["logger"] or False)
+        config["callbacks"] = self._callbacks(config)
+        config["default_root_dir"] = os.path.expanduser(self._get(self.config, "run_dir"))  # noqa: PTH111
+        try:
+            return Trainer(**config)
+        except (ValueError, TypeError) as error:
+            raise StagelmError(f"trainer: {error}") from error
+
+    def _callbacks(self, config: dict[str, Any]) -> list[Callback]:
+        """The user's own add to the standard ones, and replace one of the same class."""
+        own = config["callbacks"] or []
+        own = own if isinstance(own, list) else [own]
+        settable = {key: self._get(self.config_init, key) for key in _SETTABLE_CALLBACKS}
+        standard = [callbacks.FullOptimizerState(), callbacks.StageSwitch(), settable["warmup_cosine"]]
+        standard += [settable["sample_answers"], callbacks.SaveResult()]
+        if config["enable_checkpointing"] is not False:
+            standard += [callbacks.BestCheckpoint(), settable["last_checkpoint"]]
+        if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in own):
+            standard.append(callbacks.Progress())
+        return [callback for callback in standard if not any(isinstance(c, type(callback)) for c in own)] + own
+
+    def _run_subcommand(self, subcommand: str) -> None:
+        """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""
+        config = yaml.safe_load(self._parser(subcommand).dump(self.config[subcommand], skip_none=False))
+        at_least(1, threads=config["threads"])
+        threads = config["threads"] or (None if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads())
+        job = Job(self.trainer, self.model, self.datamodule, config, self._wants_tensorboard)
+
+        def work() -> None:
+            self.model.trainer = self.trainer
+            self.trainer.strategy.connect(self.model)
+            self.trainer.strategy.setup_environment()
+            if threads:
+                torch.set_num_threads(max(threads // self.trainer.num_devices, 1))
+            with shared_failure():
+                if self._is_demo:
+                    demo.write_data()
+                if subcommand == "fit":
+                    job.fit()
+                else:
+                    job.evaluate(subcommand)
+
+        strategy: Any = self.trainer.strategy
+        if strategy.launcher:
+            try:
+                strategy.cluster_environment.validate_settings(self.trainer.num_devices, self.trainer.num_nodes)
+            except ValueError as error:
+                raise StagelmError(str(error)) from error
+            strategy.launcher.launch(work, trainer=self.trainer)
+        else:
+            work()

@@ -1,0 +1,47 @@
+import os
+import tempfile
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["STAGELM_CACHE"] = (_cache := tempfile.TemporaryDirectory(prefix="stagelm-tests-")).name
+os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves run in parallel
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
+os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("STAGELM_TEST_GPUS", "")
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kills", type=int, default=6, help="at how many seeded moments to kill a run")
+
+
+@pytest.fixture(autouse=True)
+def _no_leftover_seed(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "0")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """One token a byte, so that a test can count tokens by eye."""
+    from stagelm.tokenization.training import train_hybrid
+
+    return train_hybrid(["日本語"], 300)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A folder with a config, its data, and the finished run of a model that has learned to reverse three letters."""
+    from support.command import stagelm
+    from support.data import reversing_project
+
+    folder = tmp_path_factory.mktemp("trained")
+    reversing_project(folder)
+    outcome = stagelm("fit", "--config", "config.yaml", cwd=folder)
+    assert outcome.code == 0, outcome.err
+    (folder / "fit.out").write_text(outcome.out)
+    (folder / "fit.err").write_text(outcome.err)
+    return folder

@@ -1,0 +1,108 @@
+"""The prefix tree against plain padded rows."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from stagelm.attention import TREE_ATTENTION, hidden_states
+from stagelm.batch import Batch, Example
+from stagelm.lightning_modules.language import next_token_outcome
+
+
+@pytest.fixture(scope="module")
+def models():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+    plain = LlamaForCausalLM(LlamaConfig(vocab_size=7, num_hidden_layers=2, initializer_range=0.3, **sizes))
+    tree = copy.deepcopy(plain)
+    plain.set_attn_implementation("eager")
+    tree.set_attn_implementation(TREE_ATTENTION)
+    return plain, tree
+
+
+def example(tokens, mask=None):
+    return Example(np.array(tokens, np.int64), np.array([False, *(mask or [True] * len(tokens))[1:]]))
+
+
+@st.composite
+def batches(draw):
+    """Each example continues a prefix of an earlier one, so that forks, copies and nested examples are common."""
+    rows = [[]]
+    for _ in range(draw(st.integers(1, 9))):
+        stem = draw(st.sampled_from(rows))
+        row = stem[: draw(st.integers(0, len(stem)))] + draw(st.lists(st.integers(0, 3), max_size=45))
+        rows.append(row if len(row) > 1 else [*row, 1, 2])
+    return [example(row, draw(st.lists(st.booleans(), min_size=len(row), max_size=len(row)))) for row in rows[1:]]
+
+
+def padded_loss(model, examples):
+    tokens = pad_sequence([torch.from_numpy(e.tokens) for e in examples], batch_first=True)
+    labels = [torch.from_numpy(np.where(e.loss_mask, e.tokens, -100)) for e in examples]
+    return model(tokens, labels=pad_sequence(labels, True, -100), num_items_in_batch=1, use_cache=False).loss
+
+
+def tree_loss(model, examples):
+    batch = Batch.from_examples(examples)
+    return next_token_outcome(hidden_states(model.model, batch), model.lm_head, batch).loss
+
+
+def gradient(model, loss):
+    return torch.cat([g.flatten() for g in torch.autograd.grad(loss, list(model.parameters()))])
+
+
+def assert_same(models, examples, tolerance, autocast=False):
+    plain, tree = models
+    expected = padded_loss(plain, examples)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        actual = tree_loss(tree, examples)
+    assert actual.item() == pytest.approx(expected.item(), rel=tolerance, abs=tolerance)
+    wanted, got = gradient(plain, expected), gradient(tree, actual)
+    assert (wanted - got).norm() <= tolerance * wanted.norm()
+
+
+@given(batches())
+def test_loss_and_gradients_equal_those_of_padded_rows(models, examples):
+    assert_same(models, examples, 2e-5)
+
+
+@pytest.mark.parametrize("length", [20, 300, 1300])
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 2e-5), (True, 0.06)])
+def test_each_attention_path_agrees_with_padded_rows(models, length, autocast, tolerance):
+    draw = np.random.default_rng(length)
+    stem = draw.integers(7, size=length // 2).tolist()
+    rows = [stem + draw.integers(7, size=n).tolist() for n in (length // 2, 3)] + [draw.integers(7, size=9).tolist()]
+    assert_same(models, [example(row) for row in rows], tolerance, autocast)
+
+
+@given(batches())
+def test_no_prefix_has_two_nodes_and_no_label_is_lost(examples):
+    batch = Batch.from_examples(examples)
+    prefixes = {
+        tuple(e.tokens[:end])
+        for e in examples
+        if e.loss_mask.any()
+        for end in range(1, np.flatnonzero(e.loss_mask)[-1] + 1)
+    }
+    width = len(batch.tokens) // len(batch.key_counts)
+    assert len(prefixes) <= len(batch.tokens) <= len(prefixes) + width
+    assert int((batch.positions > 0).sum()) == sum(len(prefix) > 1 for prefix in prefixes)
+    assert batch.weights.sum() == batch.label_count == sum(e.loss_mask.sum() for e in examples)
+
+
+def test_an_example_does_not_see_its_neighbour(models):
+    def states_of_b(a):
+        batch = Batch.from_examples([example(a), example([1, 5, 6, 6], [False, False, False, True])])
+        return hidden_states(models[1].model, batch)[batch.label_nodes[-1]]
+
+    torch.testing.assert_close(states_of_b([1, 2, 3, 4]), states_of_b([1, 0, 0, 2, 2, 3]))
+
+
+def test_an_empty_batch_gives_every_weight_a_zero_gradient(models):
+    loss = tree_loss(models[1], [])
+    assert loss == 0 and not gradient(models[1], loss).any()
