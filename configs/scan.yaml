@@ -14,4 +14,6 @@ data:
   class_path: SupervisedData
   init_args:
     epochs: 10
-    lr: 2.0e-3
+    lr: 1.5e-3
+warmup_cosine:
+  final_share: 0.01

@@ -14,7 +14,7 @@ _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _STRUCTURE = re.compile(r'\\.|["\n\[\]{},]')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_CHUNK = 1 << 20
+_CHUNK = _SNIFFED = 1 << 20
 
 
 class WrittenNumber(float):
@@ -83,11 +83,14 @@ def _nests(value: Any) -> bool:
 
 def read_json(file: TextIO, path: Path) -> Iterator[Row | Remark]:
     """The content decides the layout, since .json files often hold lines, and .jsonl files sometimes an array."""
-    head = file.read(_CHUNK).lstrip().split("\n", 3)
+    head = file.read(_SNIFFED).lstrip().split("\n", 3)
     file.seek(0)
     first, rest = head[0].strip(), [line.strip() for line in head[1:] if line.strip()]
-    is_array = first.startswith("[") and not (first.endswith("]") and rest)  # else each line is a row
-    is_indented = first.startswith("{") and not first.endswith(("}", "},")) and bool(rest) and rest[0][0] == '"'
+    second = rest[0] if rest else ""
+    # A first line that closes its bracket, or rows that have no commas between them, mean a row on each line.
+    uncoupled = len(rest) > 1 and second.endswith("}") and rest[1].startswith("{")
+    is_array = first.startswith("[") and not (first.endswith("]") and rest) and not uncoupled
+    is_indented = first == "{" or (first.startswith("{") and first.endswith((",", "[")) and second.startswith('"'))
     return _ValueStream(file, path).rows(is_array) if is_array or is_indented else _read_lines(file)
 
 

@@ -1,0 +1,1 @@
+"""Side-by-side measurements. From the checkout: python -m benchmarks --help"""

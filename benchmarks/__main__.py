@@ -1,0 +1,36 @@
+"""Run the benchmarks and print the tables of docs/performance.md."""
+
+import argparse
+import os
+import platform
+import tempfile
+from importlib import import_module, metadata
+from pathlib import Path
+
+from benchmarks.harness import Setup
+
+NAMES = ("tiny_speed", "sharding", "preparation")
+
+
+def machine() -> str:
+    import torch
+
+    features = torch.cpu.get_capabilities()
+    bf16 = [name for name in ("amx_bf16", "avx512_bf16", "bf16") if features.get(name)] or ["no native bf16"]
+    packages = ("torch", "lightning", "transformers", "peft", "trl")
+    versions = ", ".join(
+        f"{name} {metadata.version(name)}" for name in packages if any(metadata.distributions(name=name))
+    )
+    return f"{features['cpu_name']}, {os.cpu_count()} cores, {bf16[0]}; Python {platform.python_version()}, {versions}"
+
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("data", type=Path, help="the folder of data sets that docs/performance.md describes")
+parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+parser.add_argument("--rounds", type=int, default=3, help="how often the contenders take turns")
+arguments = parser.parse_args()
+for name in arguments.only:
+    with tempfile.TemporaryDirectory() as scratch:
+        setup = Setup(arguments.data.resolve(), Path(scratch), arguments.rounds)
+        print(import_module(f"benchmarks.{name}").run(setup), end="\n\n", flush=True)
+print(machine())

@@ -1,0 +1,57 @@
+"""Callbacks that measure a real `stagelm fit` from inside."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from benchmarks.harness import report
+from stagelm import ranks
+
+
+class Steps(Callback):
+    """Time the steps, and keep their batches and the model's config for the baseline to use."""
+
+    def __init__(self, keep_in: str) -> None:
+        self._folder = Path(keep_in)
+        self._times: list[float] = []
+        self._losses: list[float] = []
+        self._batches: list[Any] = []
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, _: int
+    ) -> None:
+        self._times.append(time.perf_counter())
+        self._losses.append(float(outputs["loss"]))
+        self._batches.append(batch)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+        rows = [[(e.tokens.tolist(), e.loss_mask.tolist()) for e in batch.examples] for batch in self._batches]
+        (self._folder / "batches.json").write_text(json.dumps(rows))
+        pl_module.network.config.save_pretrained(self._folder)
+        report(times=self._times, losses=self._losses, parameters=pl_module.network.num_parameters())
+
+
+class HeldBytes(Callback):
+    """The bytes of parameters and optimizer state that each rank holds after a step."""
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
+        def held(tensors: Any) -> int:
+            return sum((t.to_local() if hasattr(t, "to_local") else t).untyped_storage().nbytes() for t in tensors)
+
+        state = [tensor for entry in trainer.optimizers[0].state.values() for tensor in entry.values()]
+        shares = ranks.gather([held(pl_module.parameters()), held(state)])
+        if trainer.is_global_zero:
+            report(shares=shares, parameters=sum(weight.numel() for weight in pl_module.parameters()))
+
+
+class Ready(Callback):
+    """The seconds from the end of the imports to the first step."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        report(seconds=time.perf_counter() - self._began)

@@ -1,0 +1,18 @@
+"""Public models that some tests download. Without a connection those tests are skipped, except in CI."""
+
+import os
+
+import pytest
+from huggingface_hub import snapshot_download
+
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
+
+
+def available(name):
+    try:
+        snapshot_download(name, allow_patterns=["config.json"])
+    except Exception as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"{name} could not be downloaded: {error}")
+    return name
