@@ -35,7 +35,8 @@ def llama3():
     """Trims content, ends turns with a token that is not EOS, ends calls with another, and takes one call only."""
     template = r"""{{ bos_token }}{% for m in messages %}
 {{- '<|start_header_id|>' + m.role + '<|end_header_id|>\n\n' }}
-{%- if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}<|eom_id|>{% else %}{{ m.content | trim }}<|eot_id|>{% endif %}
+{%- if m.tool_calls %}{{ m.tool_calls[0].function | tojson }}<|eom_id|>
+{%- else %}{{ m.content | trim }}<|eot_id|>{% endif %}
 {%- endfor %}{% if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %}"""
     return _tokenizer(template, ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"], "<|end|>")
 
