@@ -63,16 +63,18 @@ class Split:
         return [size and max(round(share * sum(sizes)), 1) for share, size in zip(shares, sizes, strict=True)]
 
     def select(self, digests: NDArray[np.uint64], invert: bool = False) -> "Split":
-        chosen = np.isin(self.pool.column("digest"), digests, invert=invert)
+        own, wanted = self.pool.column("digest"), np.sort(digests)
+        chosen = (np.searchsorted(wanted, own, "right") > np.searchsorted(wanted, own)) != invert  # a faster isin
         return replace(self, groups=[group[chosen[group]] for group in self.groups])
 
     def slice_to_hold_out(self, share: float, seed: int) -> NDArray[np.uint64]:
         """Rows are chosen by content, so that no copy of one, in any stage, need stay in training."""
-        digests = np.unique(self.pool.column("digest"))
+        digests = np.sort(self.pool.column("digest"))
+        digests = digests[np.append(True, digests[1:] != digests[:-1])]  # a faster unique
         count = min(math.ceil(share * len(digests)), _MOST_HELD_OUT, len(digests) - 1)
         # An odd multiplier permutes the digests, so stages that share rows tend to hold out the same ones.
         ranks = digests * np.uint64(derive_seed(seed, "holdout") | 1)
-        return digests[np.argsort(ranks)[:count]]
+        return digests[np.argpartition(ranks, count)[:count]]
 
     def order(self, seed: int, epoch: int) -> Ids:
         """One epoch. A group is drawn in whole shuffled passes, so none of its rows repeats before all were seen."""

@@ -1,5 +1,6 @@
 """The `stagelm` command. A command's module, and PyTorch with it, is imported only once the command is known."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -11,14 +12,13 @@ from stagelm.errors import StagelmError
 
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
+    arguments = None if argv and argv[0] in TRAINER_COMMANDS else build_parser().parse_args(argv or ["--help"])
     try:
-        if argv and argv[0] in TRAINER_COMMANDS:
-            set_up_logging()
-            import_module("stagelm.cli.trainer").run(argv)
-        else:
-            arguments = build_parser().parse_args(argv or ["--help"])
-            set_up_logging()
-            import_module(f"stagelm.cli.{arguments.command}").run(arguments)
+        set_up_logging()
+        command = import_module(f"stagelm.cli.{arguments.command if arguments else 'trainer'}")
+        gc.freeze()  # or each full collection walks through all of PyTorch's and Transformers' objects
+        sys.path.append(os.curdir)  # last, so that a setting can name the user's own classes but shadow nothing
+        command.run(arguments or argv)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

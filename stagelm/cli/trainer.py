@@ -47,8 +47,6 @@ def run(argv: list[str]) -> None:
     warnings.filterwarnings("ignore", "LightningCLI's args parameter|.*LeafSpec|.*no `val_dataloader`|Total length of")
     disable_progress_bar()
     hardware.keep_freed_memory()
-    if str(os.curdir) not in sys.path:  # last, so that a config can name the user's own classes but shadow nothing
-        sys.path.append(os.curdir)
     argv, names = config_files.expand_configs(argv)
     try:
         _Command(argv, is_demo="demo" in names)

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from transformers import TokenizersBackend
-from transformers.utils.chat_template_utils import render_jinja_template
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.tokenization.segments import Place, Segmenter
@@ -54,7 +54,7 @@ class ChatFormat:
 
     def __init__(self, tokenizer: TokenizersBackend) -> None:
         self.tokenizer = tokenizer
-        self._named_tokens: dict[str, Any] = dict(tokenizer.special_tokens_map)
+        self._templates: dict[bool, tuple[Template, dict[str, Any]]] = {}  # some tokenizers have another for tools
         self._arguments_as_text = False
         question = {"role": "user", "content": "?"}
         try:
@@ -73,7 +73,9 @@ class ChatFormat:
         end = self.segmenter.pattern.search(trailer)
         self._end = end[0] if end else str(tokenizer.eos_token)
         self._after_end = trailer[end.end() :] if end else trailer
-        self.stop_ids = {self.segmenter.encode([(self._end, Place.START)])[0][-1], int(tokenizer.eos_token_id)}
+        self.end_id = self.segmenter.encode([(self._end, Place.START)])[0][-1]
+        self.stop_ids = {self.end_id, int(tokenizer.eos_token_id)}
+        self.starts_with_bos = bool(tokenizer.bos_token) and prompt.startswith(str(tokenizer.bos_token))
         self._probe_features(question)
 
     def _probe_features(self, question: Message) -> None:
@@ -108,20 +110,29 @@ class ChatFormat:
         return Conversation(self.segmenter.guard(conversation.messages), self.segmenter.guard(conversation.tools))
 
     def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
-        messages, tools = conversation.messages, conversation.tools
-        if self._arguments_as_text:
-            messages = [_with_text_arguments(message) if "tool_calls" in message else message for message in messages]
+        """What `apply_chat_template` gives, at a third of its cost: each row is rendered twice for each turn."""
+        has_tools = conversation.tools is not None
+        if has_tools not in self._templates:
+            self._templates[has_tools] = self._compile(conversation.tools)
+        template, constants = self._templates[has_tools]
+        messages = [m if len(m) == 2 else self._for_template(m) for m in conversation.messages]
+        values = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": generation_prompt}
         try:
-            rendered: Any = render_jinja_template(
-                [messages],
-                tools=tools,  # type: ignore[arg-type]
-                chat_template=self.tokenizer.get_chat_template(tools=tools),
-                add_generation_prompt=generation_prompt,
-                **self._named_tokens,
-            )
-        except (TemplateError, TypeError, ValueError, LookupError) as error:
+            return "".join(template.root_render_func(template.new_context(constants | values, shared=True)))
+        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise BadRowError(f"the chat template refuses it: {printable(str(error), 200)}") from error
-        return rendered[0][0]
+
+    def _compile(self, tools: Any) -> tuple[Template, dict[str, Any]]:
+        try:
+            template = _compile_jinja_template(self.tokenizer.get_chat_template(tools=tools))
+        except (TemplateError, ValueError) as error:
+            raise StagelmError(f"The chat template cannot be used: {printable(str(error), 200)}") from error
+        return template, {**template.globals, **self.tokenizer.special_tokens_map, "documents": None}
+
+    def _for_template(self, message: Message) -> Message:
+        if "reasoning_content" in message:  # templates know it by either name
+            message = message | {"thinking": message["reasoning_content"]}
+        return _with_text_arguments(message) if self._arguments_as_text and "tool_calls" in message else message
 
     def prompt_text(self, conversation: Conversation) -> str:
         return self.render(conversation, generation_prompt=True)
