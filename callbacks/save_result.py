@@ -7,7 +7,6 @@ from stagelm import checkpoints, files, ranks
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
 from stagelm.contracts import LanguageModule, data_of, is_dry_run
 from stagelm.errors import StagelmError
-from stagelm.plan import global_seed
 
 log = logging.getLogger(__name__)
 
@@ -47,13 +46,7 @@ class SaveResult(Callback):
             checkpoints.load_weights(trainer, best.path)
         step = best.step if best else trainer.global_step
         loss = best.loss if best else ledger.totals[-1].valid_loss if is_validated else None
-        record = {
-            "weights": {"stage": stage, "step": step, "valid_loss": loss},
-            "seed": global_seed(),
-            "processed_tokens": sum(totals.processed_tokens for totals in ledger.totals),
-            "loss_tokens": sum(totals.loss_tokens for totals in ledger.totals),
-        }
         folder = Path(trainer.default_root_dir) / "model"
-        pl_module.save_model(folder, record | data.describe())
+        pl_module.save_model(folder, step, loss)
         if trainer.is_global_zero:
             log.info(f"Saved the {'best' if best else 'latest'} weights of stage {stage} (step {step:,}) in {folder}")

@@ -138,6 +138,9 @@ class SupervisedData(LightningDataModule):
         assert self._test_split
         return self._batches(self._test_split, self._stages[-1])
 
+    def longest_example(self) -> int:
+        return max(int(file.index["length"].max()) for file in self._tokenized.values())
+
     def sample_examples(self, count: int) -> list[Example]:
         """The same few validation examples throughout a stage."""
         splits = self._splits[self._stage_index()].valid

@@ -1,5 +1,6 @@
 """What is optimised."""
 
+from stagelm.lightning_modules.lora import LoraLM
 from stagelm.lightning_modules.tiny import TinyLM
 
-__all__ = ["TinyLM"]
+__all__ = ["LoraLM", "TinyLM"]

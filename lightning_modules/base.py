@@ -3,28 +3,32 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
+from transformers import TokenizersBackend
 
 from stagelm import checkpoints
 from stagelm.batch import Batch
-from stagelm.contracts import plan_of, stage_number
+from stagelm.contracts import data_of, plan_of, stage_number
 from stagelm.errors import StagelmError, at_least, check_format
 from stagelm.ledger import Ledger
 from stagelm.lightning_modules.tallies import Means, Step, StepQueue, Stopwatch
 from stagelm.plan import derive_seed, global_seed
+from stagelm.tokenization import storage
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
 
 class BaseModule(LightningModule):
     """A subclass builds `network`, names its blocks, and turns a batch into an `Outcome` in `forward`."""
+
+    kind: ClassVar[str]  # names the module in its checkpoints
 
     def __init__(self, optimizer: OptimizerFactory | None, weight_decay: float, betas: Sequence[float]) -> None:
         super().__init__()
@@ -33,6 +37,8 @@ class BaseModule(LightningModule):
             raise StagelmError(f"betas must be two numbers from 0 to below 1, but are {list(betas)}.")
         self.optimizer_factory = optimizer
         self._weight_decay, self._betas = weight_decay, (float(betas[0]), float(betas[1]))
+        self.tokenizer: TokenizersBackend | None = None
+        self._inputs: dict[str, Any] = {"seed": global_seed(), "data": []}
         self.ledger = Ledger()
         self._step, self._finished_steps = Step(), StepQueue()
         self._stopwatch = Stopwatch()
@@ -40,7 +46,7 @@ class BaseModule(LightningModule):
         self._means: dict[str, Means] = defaultdict(Means)
 
     def build(self) -> None:
-        """Make `self.network`, unless it exists already."""
+        """Make `self.network`, for `self.tokenizer`."""
         raise NotImplementedError
 
     def blocks(self) -> Iterable[nn.Module]:
@@ -50,12 +56,21 @@ class BaseModule(LightningModule):
     # The model and its optimizer
 
     def configure_model(self) -> None:
-        with torch.random.fork_rng(devices=[]):  # every rank must begin with the same weights
-            torch.default_generator.manual_seed(derive_seed(global_seed(), "init"))
-            self.build()
-        if self.device_mesh is not None and not isinstance(self, FSDPModule):
+        if self.tokenizer is None:  # `load_from_checkpoint` calls this before it shows us the checkpoint
+            return
+        if not hasattr(self, "network"):
+            with torch.random.fork_rng(devices=[]):  # every rank must begin with the same weights
+                torch.default_generator.manual_seed(derive_seed(global_seed(), "init"))
+                self.build()
+        if not isinstance(self, FSDPModule):
             for block in [*self.blocks(), self]:
-                fully_shard(block, mesh=self.device_mesh["data_parallel"])
+                self.settle(block)
+                if self.device_mesh is not None:
+                    fully_shard(block, mesh=self.device_mesh["data_parallel"])
+            register_fsdp_forward_method(self, "answer")
+
+    def settle(self, block: nn.Module) -> None:
+        """Bring a block's weights into memory as they are to be trained. It is sharded before the next is touched."""
 
     def configure_optimizers(self) -> Optimizer:
         trained = [(name, weight) for name, weight in self.named_parameters() if weight.requires_grad]
@@ -201,16 +216,52 @@ class BaseModule(LightningModule):
             self._write(figures, self.global_step)
         return figures
 
-    # Checkpoints
+    # Checkpoints and the result
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """Take from a checkpoint what is needed before the data is tokenised and the network is built."""
+        stored = storage.from_texts(checkpoint[checkpoints.STATE]["tokenizer"])
+        if self.tokenizer is not None and self.tokenizer.get_vocab() != stored.get_vocab():
+            raise StagelmError("The checkpoint has another tokenizer than these settings and this data give.")
+        self.tokenizer = self.tokenizer or stored
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._record_steps()  # so that no step that was not finite is ever saved
-        checkpoint[checkpoints.STATE] = {"format": checkpoints.FORMAT, "ledger": asdict(self.ledger)}
+        assert self.tokenizer
+        checkpoint[checkpoints.STATE] = {
+            "format": checkpoints.FORMAT,
+            "module": self.kind,
+            "ledger": asdict(self.ledger),
+            "inputs": self._describe_inputs(),
+            "tokenizer": storage.to_texts(self.tokenizer),
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if checkpoints.STATE not in checkpoint:
-            raise StagelmError("The checkpoint was not saved by a stagelm module.")
-        check_format(checkpoint[checkpoints.STATE]["format"], checkpoints.FORMAT, "The checkpoint")
-        self.ledger = Ledger.from_dict(checkpoint[checkpoints.STATE]["ledger"])
+        state = checkpoint.get(checkpoints.STATE, {})
+        if state.get("module") != self.kind:
+            raise StagelmError(f"The checkpoint was not saved by a {self.kind}.")
+        check_format(state["format"], checkpoints.FORMAT, "The checkpoint")
+        self.ledger, self._inputs = Ledger.from_dict(state["ledger"]), state["inputs"]
         if "loops" in checkpoint:
             checkpoints.place_loops(checkpoint, self.ledger.epoch, self.ledger.batch)
+        self.restore(checkpoint)
+        self.configure_model()
+
+    def _describe_inputs(self) -> dict[str, Any]:
+        if self._trainer is not None and self.trainer.state.fn == "fit" and (data := data_of(self.trainer)):
+            self._inputs = {"seed": global_seed()} | data.describe()
+        return self._inputs
+
+    def record(self, origin: str, tokenizer: str, step: int, valid_loss: float | None) -> dict[str, Any]:
+        """What `stagelm.json` says of any model."""
+        assert self.tokenizer
+        totals = self.ledger.totals
+        return {
+            "origin": origin,
+            "parameters": sum(weight.numel() for weight in self.parameters()),
+            "trained_parameters": sum(weight.numel() for weight in self.parameters() if weight.requires_grad),
+            "tokenizer": {"source": tokenizer, "size": len(self.tokenizer)},
+            "weights": {"stage": totals[-1].stage if totals else 1, "step": step, "valid_loss": valid_loss},
+            "processed_tokens": sum(epoch.processed_tokens for epoch in totals),
+            "loss_tokens": sum(epoch.loss_tokens for epoch in totals),
+        } | self._describe_inputs()

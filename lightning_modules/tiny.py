@@ -1,31 +1,26 @@
 """A small Llama, trained from scratch."""
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
-from torch.distributed.fsdp import register_fsdp_forward_method
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, TokenizersBackend
+from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
 
 from stagelm import checkpoints, ranks, result
 from stagelm.attention import TREE_ATTENTION, hidden_states
-from stagelm.batch import Batch, Example
-from stagelm.contracts import Answer, Corpus, data_of
+from stagelm.batch import Batch
+from stagelm.contracts import Corpus, data_of
 from stagelm.errors import StagelmError, at_least
+from stagelm.lightning_modules.answering import Answering
 from stagelm.lightning_modules.base import BaseModule, OptimizerFactory
-from stagelm.lightning_modules.language import answer_examples, next_token_outcome
+from stagelm.lightning_modules.loss import next_token_outcome
 from stagelm.lightning_modules.tallies import Outcome
 from stagelm.tokenization import storage, training
-from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.training import Normalization
 
-_SHOWN_ANSWERS = 5
 
-
-class TinyLM(BaseModule):
+class TinyLM(Answering, BaseModule):
     """A `LlamaForCausalLM` with tied embeddings, trained from scratch. Its context is the data's `max_length`.
 
     Args:
@@ -44,6 +39,7 @@ class TinyLM(BaseModule):
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its rate.
     """
 
+    kind = "TinyLM"
     network: LlamaForCausalLM
 
     def __init__(
@@ -72,8 +68,6 @@ class TinyLM(BaseModule):
         tokenizer = str(tokenizer)
         training.refuse_bpe_options(tokenizer, whitespace_only=whitespace_only, normalization=normalization != "nfkc")
         self.save_hyperparameters(ignore="optimizer", logger=False)
-        self.tokenizer: TokenizersBackend | None = None
-        self.test_answers: list[Answer] = []
         self._context: int | None = None
         self._weights_folder: Path | None = None
 
@@ -90,20 +84,14 @@ class TinyLM(BaseModule):
         return training.train_on(corpus, kind, self.hparams["vocab_size"], **options)
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
-        """Take tokenizer and context from a checkpoint, before the data is tokenised."""
-        state = checkpoint[checkpoints.STATE]
-        stored = storage.from_texts(state["tokenizer"])
-        if self.tokenizer is not None and self.tokenizer.get_vocab() != stored.get_vocab():
-            raise StagelmError("The checkpoint has another tokenizer than this data gives. Was the data changed?")
-        self.tokenizer, self._context = self.tokenizer or stored, state["context"]
+        super().restore(checkpoint)
+        self._context = checkpoint[checkpoints.STATE]["context"]
 
     def restore_result(self, folder: Path) -> None:
         """Begin with the tokenizer and the weights of a `RUN/model`."""
         self.tokenizer, self._weights_folder = storage.load_tokenizer(folder), folder
 
     def build(self) -> None:
-        if self.tokenizer is None or hasattr(self, "network"):  # `load_from_checkpoint` calls this too early
-            return
         if self._context is None:
             data = data_of(self.trainer)
             self._context = data.context_length if data else 128
@@ -129,62 +117,19 @@ class TinyLM(BaseModule):
     def blocks(self) -> Iterable[nn.Module]:
         return self.network.model.layers
 
-    def configure_model(self) -> None:
-        super().configure_model()
-        register_fsdp_forward_method(self, "answer")
-
     def forward(self, batch: Batch) -> Outcome:
-        return next_token_outcome(hidden_states(self.network.model, batch), self.network.lm_head, batch)
+        hidden, head = hidden_states(self.network.model, batch), self.network.lm_head
+        return next_token_outcome(hidden, head, head.parameters(), head.out_features, batch)
 
-    @cached_property
-    def _chat(self) -> ChatFormat:
-        assert self.tokenizer
-        return ChatFormat(self.tokenizer)
-
-    @torch.no_grad()
-    def answer(self, examples: Sequence[Example]) -> list[Answer]:
-        return answer_examples(self.network, self._chat, examples)
-
-    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        super().test_step(batch, batch_idx, dataloader_idx)
-        answers = self.answer([example for example in batch.examples if example.prompt_length])
-        exact = torch.tensor(sum(answer.exact for answer in answers), device=self.device)
-        self._means["test/{}"].add("exact_match", exact, len(answers))
-        self.test_answers = ((self.test_answers if batch_idx else []) + answers)[:_SHOWN_ANSWERS]
-
-    def save_model(self, folder: Path, record: dict[str, Any]) -> None:
+    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
         """Called on all ranks, since sharded weights are gathered."""
-        weights = checkpoints.full_state(self)
-
-        def write() -> None:
-            assert self.tokenizer
-            pad = self.tokenizer.eos_token_id if self.tokenizer.pad_token_id is None else self.tokenizer.pad_token_id
-            with torch.device("meta"):
-                plain = LlamaForCausalLM(LlamaConfig.from_dict(self.network.config.to_dict()))
-            plain.load_state_dict({name.removeprefix("network."): w for name, w in weights.items()}, assign=True)
-            plain.tie_weights()
-            plain.generation_config = GenerationConfig(
-                bos_token_id=self.tokenizer.bos_token_id, eos_token_id=sorted(self._chat.stop_ids), pad_token_id=pad
-            )
-            source = self.hparams["tokenizer"]
-            own = {
-                "origin": "trained from scratch",
-                "parameters": plain.num_parameters(),
-                "tokenizer": {
-                    "source": Path(source).name if Path(source).exists() else source,
-                    "size": len(self.tokenizer),
-                },
-            }
-            result.save(folder, plain, self.tokenizer, own | record)
-
-        ranks.on_first(write)
+        weights = checkpoints.full_state(self, "network.")
+        source = self.hparams["tokenizer"]
+        source = Path(source).name if Path(source).exists() else source
+        record = self.record("trained from scratch", source, step, valid_loss)
+        self.network.generation_config = self.generation_config()
+        ranks.on_first(lambda: result.save(folder, self.network, self.tokenizer, record, state_dict=weights))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        assert self.tokenizer
-        checkpoint[checkpoints.STATE] |= {"tokenizer": storage.to_texts(self.tokenizer), "context": self._context}
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_load_checkpoint(checkpoint)
-        self.restore(checkpoint)
-        self.build()
+        checkpoint[checkpoints.STATE]["context"] = self._context

@@ -36,6 +36,7 @@ class Example:
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    size: int  # the nodes that are not filler
     tokens: Tensor  # [nodes]
     positions: Tensor  # [nodes], depth in the tree
     ends: Tensor  # [nodes], the first node past each subtree
@@ -52,13 +53,14 @@ class Batch:
     def from_examples(cls, examples: Sequence[Example], step_labels: int | None = None) -> Self:
         """Build the tree. With no examples it holds only filler, so that a rank without work can still take part."""
         tokens, positions, labels = _grow_tree(examples)
-        width = _block_width(int(positions.max(initial=0)) + 1)
+        size, width = len(tokens), _block_width(int(positions.max(initial=0)) + 1)
         filler = np.zeros(-len(tokens) % width if len(tokens) else width, np.int64)  # each is a root of its own
         tokens, positions = np.concatenate([tokens, filler]), np.concatenate([positions, filler])
         ends = _subtree_ends(positions)
         block_keys, key_counts = _block_keys(ends, width)
         merged, weights = np.unique(labels[0] << 32 | labels[1], return_counts=True)
         return cls(
+            size=size,
             tokens=torch.from_numpy(tokens),
             positions=torch.from_numpy(positions),
             ends=torch.from_numpy(ends),
@@ -71,6 +73,20 @@ class Batch:
             label_count=labels.shape[1],
             step_labels=labels.shape[1] if step_labels is None else step_labels,
         )
+
+    def as_rows(self) -> tuple[Tensor, Tensor]:
+        """For models that take no tree: a right-padded row of tokens for each leaf, and each node's flat place."""
+        depths = self.positions[: max(self.size, 1)].tolist()
+        width = max(depths) + 1
+        paths: list[list[int]] = []
+        places = [0] * len(self.tokens)
+        for node, depth in enumerate(depths):
+            if not paths or depth < len(paths[-1]):
+                paths.append(paths[-1][:depth] if paths else [])
+            paths[-1].append(node)
+            places[node] = (len(paths) - 1) * width + depth
+        rows = self.tokens.new_tensor([path + [0] * (width - len(path)) for path in paths])
+        return self.tokens[rows], self.tokens.new_tensor(places)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

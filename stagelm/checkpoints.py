@@ -107,13 +107,13 @@ def is_sharded(weight: torch.Tensor) -> bool:
     return isinstance(weight, DTensor)
 
 
-def full_state(module: nn.Module) -> dict[str, Any]:
+def full_state(module: nn.Module, prefix: str = "") -> dict[str, Any]:
     """A module's weights, whole and on the CPU. All ranks must call it; of sharded weights only rank 0 keeps any."""
     reshard(module)
     state = module.state_dict(keep_vars=True)
     whole = {id(value): value for value in state.values()}  # tied weights are gathered, and stored, once
     whole = {key: to_whole(value.detach()) for key, value in whole.items()}
-    return {name: whole[id(value)] for name, value in state.items()}
+    return {name.removeprefix(prefix): whole[id(value)] for name, value in state.items()}
 
 
 def to_whole(value: Any) -> Any:

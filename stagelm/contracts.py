@@ -48,13 +48,15 @@ class LanguageModule(Protocol):
 
     def answer(self, examples: Sequence[Example]) -> list[Answer]: ...
 
-    def save_model(self, folder: Path, record: dict[str, Any]) -> None: ...
+    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None: ...
 
 
 @runtime_checkable
 class StagedData(Protocol):
     plan: Plan | None
     context_length: int
+
+    def longest_example(self) -> int: ...
 
     def sample_examples(self, count: int) -> list[Example]: ...
 

@@ -1,39 +1,85 @@
-"""`RUN/model`: a folder that plain Transformers opens, with a record of where its weights came from."""
+"""`RUN/model`: a folder that plain Transformers or PEFT opens, with a record of where its weights came from."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftModel
 from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, PreTrainedModel, TokenizersBackend
+from transformers import GenerationConfig, PreTrainedModel, TokenizersBackend
 
 from stagelm import __version__, files
+from stagelm.backbones.adapter import BackboneAdapter, adapter_class
 from stagelm.errors import StagelmError, check_format, printable
+from stagelm.tokenization import storage
 
 FORMAT = 1
 _RECORD = "stagelm.json"
+_LORA_CONFIG, _LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 def model_folder(path: Path) -> Path:
     """The model that `path` stands for: a run's result, or the folder itself."""
     for folder in (path / "model", path):
-        if (folder / "config.json").is_file():
+        if (folder / "config.json").is_file() or is_lora(folder):
             return folder
     if (path / "run.json").is_file():
         raise StagelmError(f"The run in {path} has no model yet. To finish it: stagelm fit --config {path}/config.yaml")
     raise StagelmError(f"{path} is neither a run folder nor a model folder.")
 
 
-def load_model(folder: Path, device: str) -> PreTrainedModel:
+def is_lora(folder: Path) -> bool:
+    return (folder / _LORA_CONFIG).is_file()
+
+
+def adapter_of(folder: Path, trust_remote_code: bool, name: str = "auto") -> BackboneAdapter:
+    """The backbone adapter for a model folder; for a PEFT folder it loads the base."""
+    adapter = adapter_class(read_record(folder).get("backbone_adapter", name) if name == "auto" else name)
+    if not is_lora(folder):
+        return adapter(str(folder), None, trust_remote_code)
+    config = files.read_json(folder / _LORA_CONFIG)
+    if not config.get("base_model_name_or_path"):
+        raise StagelmError(f"{folder / _LORA_CONFIG} does not name its base model.")
+    return adapter(config["base_model_name_or_path"], config.get("revision"), trust_remote_code)
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> TokenizersBackend:
+    """With a chat template. A PEFT folder from elsewhere may leave the tokenizer to its base."""
+    if (folder / "tokenizer.json").exists():
+        tokenizer = storage.load_tokenizer(folder, None, trust_remote_code)
+    else:
+        tokenizer = adapter_of(folder, trust_remote_code).load_tokenizer()
+    storage.set_template(tokenizer, None)
+    return tokenizer
+
+
+def attach_lora(model: PreTrainedModel, folder: Path, tokens: int, trainable: bool = False) -> PeftModel:
+    """`tokens` is the size of the adapter's tokenizer, which may have outgrown the base."""
+    if not (folder / _LORA_WEIGHTS).is_file():
+        raise StagelmError(f"{folder} has no {_LORA_WEIGHTS}.")
+    if tokens > model.get_input_embeddings().weight.shape[0]:
+        model.resize_token_embeddings(tokens, mean_resizing=False)
     try:
-        torch.empty(0, device=device)
+        return PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
+    except (RuntimeError, ValueError, SafetensorError) as error:
+        raise StagelmError(f"The adapter in {folder} does not fit its base: {printable(str(error), 300)}") from error
+
+
+def load_model(folder: Path, device: str, trust_remote_code: bool = False) -> PreTrainedModel:
+    """For inference: in fp32 on a CPU, else as stored. The device `auto` spreads the model over all there are."""
+    try:
+        torch.empty(0, device="cpu" if device == "auto" else device)
     except (RuntimeError, AssertionError) as error:
         raise StagelmError(f"The device {device} cannot be used: {printable(str(error), 100)}") from error
-    try:
-        model: Any = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False, use_safetensors=True)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise StagelmError(f"Could not load the model in {folder}: {printable(str(error), 300)}") from error
-    return model.to(device).eval()
+    dtype = torch.float32 if device == "cpu" else None
+    model: Any = adapter_of(folder, trust_remote_code).load_model(dtype, device_map=device)
+    if is_lora(folder):
+        lora: Any = attach_lora(model, folder, len(load_tokenizer(folder, trust_remote_code)))
+        # In 16 bits, much of a small change would be rounded away as it is added.
+        model = lora.merge_and_unload() if model.dtype == torch.float32 else lora.get_base_model()
+        if (folder / "generation_config.json").is_file():
+            model.generation_config = GenerationConfig.from_pretrained(folder)
+    return model.eval()
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -45,30 +91,33 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def save(folder: Path, model: PreTrainedModel, tokenizer: TokenizersBackend, record: dict[str, Any]) -> None:
+def save(folder: Path, model: Any, tokenizer: TokenizersBackend, record: dict[str, Any], **options: Any) -> None:
+    """Write a Transformers or a PEFT model; `options` go to its `save_pretrained`."""
     with files.atomic(folder) as partial:
         try:
-            model.save_pretrained(partial)
+            model.save_pretrained(partial, **options)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
         tokenizer.save_pretrained(partial)
-        files.write_json(partial / _RECORD, {"format": FORMAT, "stagelm": __version__, **record})
-        files.write_text(partial / "README.md", _model_card(record))
+        model.generation_config.save_pretrained(partial)  # PEFT leaves it out
+        if record:
+            files.write_json(partial / _RECORD, {"format": FORMAT, "stagelm": __version__, **record})
+            files.write_text(partial / "README.md", _model_card(record, "peft" if is_lora(partial) else "transformers"))
 
 
-def _model_card(record: dict[str, Any]) -> str:
+def _model_card(record: dict[str, Any], library: str) -> str:
     weights, tokenizer = record["weights"], record["tokenizer"]
     loss = "" if weights["valid_loss"] is None else f", validation loss {weights['valid_loss']:.4f}"
     facts = {
         "Origin": record["origin"],
-        "Parameters": f"{record['parameters']:,}",
+        "Parameters": f"{record['parameters']:,}, of which {record['trained_parameters']:,} were trained",
         "Tokenizer": f"{tokenizer['source']}, {tokenizer['size']:,} tokens",
         "Weights": f"stage {weights['stage']}, step {weights['step']:,}{loss}",
         "Seed": record["seed"],
         "Tokens processed in the run": f"{record['processed_tokens']:,}",
         "Of which bore loss": f"{record['loss_tokens']:,}",
     }
-    lines = ["---", "library_name: transformers", "pipeline_tag: text-generation", "tags: [stagelm]", "---", ""]
+    lines = ["---", f"library_name: {library}", "pipeline_tag: text-generation", "tags: [stagelm]", "---", ""]
     lines += [f"# A language model trained with stagelm {__version__}", ""]
     lines += [f"- {name}: {value}" for name, value in facts.items()]
     lines += ["", "| Stage | Use | File | SHA-256 |", "|---|---|---|---|"]

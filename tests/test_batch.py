@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from stagelm.attention import TREE_ATTENTION, hidden_states
 from stagelm.batch import Batch, Example
-from stagelm.lightning_modules.language import next_token_outcome
+from stagelm.lightning_modules.loss import next_token_outcome
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +49,9 @@ def padded_loss(model, examples):
 
 def tree_loss(model, examples):
     batch = Batch.from_examples(examples)
-    return next_token_outcome(hidden_states(model.model, batch), model.lm_head, batch).loss
+    return next_token_outcome(
+        hidden_states(model.model, batch), model.lm_head, model.lm_head.parameters(), 7, batch
+    ).loss
 
 
 def gradient(model, loss):

@@ -175,7 +175,7 @@ def test_a_mistake_gets_one_message(tmp_path, flags, words):
     assert len(outcome.err.splitlines()) < 12 and not outcome.out
 
 
-@pytest.mark.parametrize("name", sorted(recipes().keys() - {"demo"}))
+@pytest.mark.parametrize("name", sorted(recipes().keys() - {"demo", "lora"}))
 def test_every_recipe_lowers_the_loss(tmp_path, name):
     write_jsonl(tmp_path / "t.jsonl", pairs(20))
     stagelm("fit", "--config", name, "--data.train", "t.jsonl", *SMALL, cwd=tmp_path).ok()

@@ -33,6 +33,7 @@ def build_parser() -> ArgumentParser:
         ("tokenizer", "train a tokenizer", _tokenizer),
         ("generate", "answer a prompt, or a file of prompts", _generate),
         ("chat", "talk to a model", _chat),
+        ("export", "write a model for use elsewhere", _export),
     ):
         add_flags(commands.add_parser(name, help=job, description=f"{job.capitalize()}.", allow_abbrev=False))
     return parser
@@ -81,16 +82,21 @@ def _tokenizer(parser: ArgumentParser) -> None:
     _reading(parser)
 
 
+def _model(parser: ArgumentParser) -> None:
+    parser.add_argument("run", metavar="RUN", help="a run folder, or a model folder")
+    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that comes with the model")
+
+
 def _decoding(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
-    parser.add_argument("run", metavar="RUN", help="a run folder, or a model folder")
+    _model(parser)
     flag("--system", str, None, "a system prompt, for prompts that have none")
     flag("--max_new_tokens", int, None, "the longest answer (default: 1,024, or what the context leaves)")
     flag("--temperature", float, None, "0 is greedy (default: 0, or 1 with --top_k or --top_p)")
     flag("--top_k", int, None, "sample among this many of the likeliest tokens")
     flag("--top_p", float, None, "sample among the likeliest tokens that together have this probability")
     flag("--seed", int, None, "makes sampling repeatable")
-    flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    flag("--device", str, None, "such as cpu or cuda:1, or auto to spread the model (default: CUDA if there is one)")
     flag("--threads", int, None, "CPU threads")
     parser.add_argument(
         "--raw",
@@ -115,3 +121,14 @@ def _chat(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="show the model the earlier turns (default: if it was trained on conversations of several turns)",
     )
+
+
+def _export(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    _model(parser)
+    formats = "hf: a Transformers or PEFT folder; merged: with the adapter folded in; gguf: a file for llama.cpp"
+    flag("--format", str, "hf", formats, choices=["hf", "merged", "gguf"])
+    flag("--output", str, None, "a new folder, or for gguf a new file", required=True)
+    flag("--ckpt_path", str, None, "a checkpoint to export instead of the result: a path, or a name such as last")
+    types = "for merged: float32 (default), bfloat16 or float16; for gguf: f16 (default) or q8_0"
+    flag("--dtype", str, None, types, choices=["float32", "bfloat16", "float16", "f16", "q8_0"])

@@ -37,7 +37,7 @@ def load(arguments: Namespace) -> tuple[Generator, Sampling]:
     disable_progress_bar()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    generator = Generator(arguments.run, arguments.device, arguments.raw)
+    generator = Generator(arguments.run, arguments.device, arguments.raw, arguments.trust_remote_code)
     if generator.raw and arguments.system:
         raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")
     return generator, sampling

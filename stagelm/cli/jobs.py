@@ -18,16 +18,18 @@ from stagelm.cli import config_files
 from stagelm.cli.run_folder import RunFolder, Settings, differences
 from stagelm.contracts import StagedData, is_dry_run
 from stagelm.errors import StagelmError, counted, printable
+from stagelm.tokenization.training import KINDS
 
 log = logging.getLogger(__name__)
 
 _SETTINGS = "stagelm_settings"  # in a checkpoint
-_NOT_SHAPING = ("activation_checkpointing",)
+_NOT_SHAPING = ("activation_checkpointing", "dtype", "attention", "trust_remote_code")
+_FOLDER_SETTINGS = {"tokenizer": "tokenizer.json", "base": "*.safetensors"}
 
 
 def _may_change_on_resume(name: str) -> bool:
     """These leave a checkpoint's weights, optimizer state and position meaningful."""
-    return name.endswith((" lr", ".dropout")) or name.startswith(("warmup_cosine.", "trainer.gradient_clip"))
+    return name.endswith((" lr", "dropout")) or name.startswith(("warmup_cosine.", "trainer.gradient_clip"))
 
 
 class Job(Callback):
@@ -120,7 +122,10 @@ class Job(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            device, size = trainer.strategy.root_device.type, sum(weight.numel() for weight in pl_module.parameters())
+            device, size = (
+                trainer.strategy.root_device.type,
+                sum(w.numel() for w in pl_module.parameters() if w.requires_grad),
+            )
             threads = f" with {counted(torch.get_num_threads(), 'thread')}" if device == "cpu" else ""
             log.info(
                 f"Training {size:,} parameters in {trainer.precision}, on {trainer.world_size} x {device}{threads}"
@@ -135,14 +140,17 @@ class Job(Callback):
         if _SETTINGS in checkpoint:
             return differences(checkpoint[_SETTINGS], settings)
         stored = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}  # a plain Trainer's
-        known = [name for name in stored if name in settings and name != "model.tokenizer"]
+        known = [name for name in stored if name in settings and name.removeprefix("model.") not in _FOLDER_SETTINGS]
         return differences({name: stored[name] for name in known}, {name: settings[name] for name in known})
 
     def _model_settings(self) -> Settings:
         arguments = self._config["model"]["init_args"]
         settings = {f"model.{name}": value for name, value in arguments.items() if name not in _NOT_SHAPING}
-        if (file := Path(str(arguments.get("tokenizer"))) / "tokenizer.json").is_absolute() or file.is_file():
-            settings["model.tokenizer"] = f"SHA-256 {files.sha256(file)[:12]}" if file.is_file() else file.parent.name
+        for name in _FOLDER_SETTINGS:  # by content, so that the folder may move but not change
+            if name in arguments and arguments[name] not in KINDS and (path := Path(arguments[name])).is_dir():
+                folder = path / "model" if (path / "run.json").exists() else path
+                stored = sorted(file for file in folder.iterdir() if file.match(_FOLDER_SETTINGS[name]))
+                settings[f"model.{name}"] = f"SHA-256 {files.digest([files.sha256(file) for file in stored])[:12]}"
         return {"model": type(self._model).__name__} | settings
 
     def _all_settings(self) -> Settings:

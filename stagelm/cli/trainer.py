@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import sys
 import warnings
 from typing import Any, NoReturn
 

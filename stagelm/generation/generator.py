@@ -1,5 +1,6 @@
 """Text in, text out, with a finished run."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Literal
 import torch
 
 from stagelm import result
+from stagelm.backbones.adapter import context_window
 from stagelm.errors import BadRowError, at_least
 from stagelm.generation import loop
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.tokenization.chat import ChatFormat, Conversation, Message
 from stagelm.tokenization.decoding import decode
 from stagelm.tokenization.segments import Place
-from stagelm.tokenization.storage import load_tokenizer, set_template
 
 Prompt = str | list[Message] | Conversation
 
@@ -32,20 +33,23 @@ class Generator:
     """A trained model, ready to answer.
 
     Args:
-        run: A run folder, or a Transformers model folder.
-        device: Left out: CUDA if there is one, else the CPU.
+        run: A run folder, or a Transformers or PEFT folder.
+        device: Left out: CUDA if there is one, else the CPU. `auto` spreads a large model over all devices.
         raw: Continue a string as plain text, without the chat template. Left out: only if the model's last stage
             was trained on plain text alone.
+        trust_remote_code: Run the Python code that comes with the model or its base.
     """
 
-    def __init__(self, run: str | Path, device: str | None = None, raw: bool | None = None) -> None:
+    def __init__(
+        self, run: str | Path, device: str | None = None, raw: bool | None = None, trust_remote_code: bool = False
+    ) -> None:
         folder = result.model_folder(Path(run))
         record = result.read_record(folder)
-        self._tokenizer = load_tokenizer(folder)
-        set_template(self._tokenizer, None)
+        self._tokenizer = result.load_tokenizer(folder, trust_remote_code)
         self._chat = ChatFormat(self._tokenizer)
-        self._model = result.load_model(folder, device or ("cuda" if torch.cuda.is_available() else "cpu"))
-        self._context = getattr(self._model.config.get_text_config(), "max_position_embeddings", 1 << 20)
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        self._model = result.load_model(folder, device, trust_remote_code)
+        self._context = context_window(self._model.config) or sys.maxsize
         declared = self._model.generation_config.eos_token_id
         self._stop_ids = self._chat.stop_ids | set([declared] if isinstance(declared, int) else declared or [])
         self.raw = not record.get("answers", True) if raw is None else raw

@@ -10,7 +10,7 @@ from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 _BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
-_BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
+BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 def decode(tokenizer: TokenizersBackend, ids: Sequence[int]) -> str:
@@ -21,9 +21,9 @@ def decode(tokenizer: TokenizersBackend, ids: Sequence[int]) -> str:
         return text
     tokens = [token for i in ids if (token := backend.id_to_token(i)) is not None]
     if isinstance(backend.decoder, decoders.ByteLevel):
-        return b"".join(map(_bytes_of, tokens)).decode(errors="ignore")
+        return b"".join(map(bytes_of, tokens)).decode(errors="ignore")
     whole: list[str] = []
-    for are_bytes, run in groupby(tokens, key=lambda token: bool(_BYTE_TOKEN.fullmatch(token))):
+    for are_bytes, run in groupby(tokens, key=lambda token: bool(BYTE_TOKEN.fullmatch(token))):
         if are_bytes:
             valid = codecs.decode(bytes(int(token[3:5], 16) for token in run), errors="ignore").encode()
             whole += [f"<0x{byte:02X}>" for byte in valid]
@@ -32,7 +32,7 @@ def decode(tokenizer: TokenizersBackend, ids: Sequence[int]) -> str:
     return backend.decoder.decode(whole)
 
 
-def _bytes_of(token: str) -> bytes:
+def bytes_of(token: str) -> bytes:
     try:
         return bytes(_BYTE_OF_LETTER[letter] for letter in token)
     except KeyError:  # an added token is stored as it is written

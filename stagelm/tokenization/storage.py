@@ -10,7 +10,7 @@ from stagelm.errors import StagelmError, printable
 from stagelm.tokenization.templates import TEMPLATES, resolve_template
 
 
-def load_tokenizer(name: str | Path, revision: str | None = None) -> TokenizersBackend:
+def load_tokenizer(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> TokenizersBackend:
     """Load from a folder, a run folder or the hub."""
     path = Path(name)
     if (path / "model" / "tokenizer.json").is_file():
@@ -18,7 +18,7 @@ def load_tokenizer(name: str | Path, revision: str | None = None) -> TokenizersB
     elif path.is_file() or (path.is_dir() and not any(path.iterdir())) or (path.is_absolute() and not path.exists()):
         raise StagelmError(f"{name} is not a folder that holds a tokenizer.")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(str(name), revision=revision, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(str(name), revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError) as error:
         cause = printable(str(error).splitlines()[0], 200)
         raise StagelmError(f"Could not load the tokenizer {name}, as a folder or from the hub: {cause}") from error
@@ -52,6 +52,7 @@ def to_texts(tokenizer: TokenizersBackend) -> dict[str, str]:
 
 
 def from_texts(texts: dict[str, str]) -> TokenizersBackend:
+    """The stored pipeline as it is, whatever class it came from, so that no code has to come with it."""
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary).resolve()
         for name, text in texts.items():
@@ -60,4 +61,4 @@ def from_texts(texts: dict[str, str]) -> TokenizersBackend:
                 raise StagelmError(f"The checkpoint's tokenizer has a file with the invalid name {printable(name)}.")
             file.parent.mkdir(exist_ok=True)
             file.write_text(text, encoding="utf-8")
-        return load_tokenizer(folder)
+        return TokenizersBackend.from_pretrained(folder)

@@ -28,7 +28,7 @@ SPECIAL_TOKENS = (*_NAMED.values(), *ROLE_MARKERS)
 SMALLEST_VOCABULARY = len(SPECIAL_TOKENS) + 256
 
 _BATCH = 1000
-_WHITESPACE_ONLY = r" ?\S+|\s+(?!\S)|\s+"  # a word keeps the one space before it
+WHITESPACE_ONLY = r" ?\S+|\s+(?!\S)|\s+"  # a word keeps the one space before it
 
 
 def train_bpe(
@@ -47,7 +47,7 @@ def train_bpe(
     tokenizer = Tokenizer(models.BPE())
     tokenizer.normalizer = {"nfkc": normalizers.NFKC(), "nfc": normalizers.NFC(), "none": None}[normalization]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not whitespace_only)
-    on_whitespace = pre_tokenizers.Split(Regex(_WHITESPACE_ONLY), "isolated")
+    on_whitespace = pre_tokenizers.Split(Regex(WHITESPACE_ONLY), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([on_whitespace, to_bytes]) if whitespace_only else to_bytes
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(

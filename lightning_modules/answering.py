@@ -1,36 +1,59 @@
-"""What a language model does with a batch: predict its labels, or answer its prompts."""
+"""Answering prompts, for any module whose network is a causal language model."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.nn import functional
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from stagelm import ranks
+from stagelm.backbones.adapter import context_window
 from stagelm.batch import Batch, Example
 from stagelm.contracts import Answer
 from stagelm.generation.loop import Request, complete
-from stagelm.lightning_modules.tallies import Outcome
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode
 
 _CONTINUED_TOKENS = 64
+_SHOWN_ANSWERS = 5
 
 
-def next_token_outcome(hidden: Tensor, head: nn.Module, batch: Batch) -> Outcome:
-    """Cross-entropy from `hidden` [nodes, size], with logits for the labelled nodes only."""
-    logits = head(hidden.index_select(0, batch.label_nodes)).float()  # [labels, vocabulary]
-    losses = functional.cross_entropy(logits, batch.targets, reduction="none")
-    correct = logits.argmax(-1) == batch.targets
-    return Outcome((losses * batch.weights).sum(), batch.label_count, {"accuracy": (correct * batch.weights).sum()})
+class Answering:
+    """A mixin for a `BaseModule`: it generates answers, and adds exact match to the test."""
+
+    network: Any
+    tokenizer: Any
+    test_answers: Sequence[Answer] = ()  # the first few
+
+    @cached_property
+    def _chat(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer)
+
+    @torch.no_grad()
+    def answer(self, examples: Sequence[Example]) -> list[Answer]:
+        return _answer(self.network, self._chat, examples)
+
+    def test_step(self: Any, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        super().test_step(batch, batch_idx, dataloader_idx)  # type: ignore[misc]
+        answers = self.answer([example for example in batch.examples if example.prompt_length])
+        exact = torch.tensor(sum(answer.exact for answer in answers), device=self.device)
+        self._means["test/{}"].add("exact_match", exact, len(answers))
+        self.test_answers = [*(self.test_answers if batch_idx else ()), *answers][:_SHOWN_ANSWERS]
+
+    def generation_config(self) -> GenerationConfig:
+        """So that plain Transformers stops where the model was taught to."""
+        bos, pad = self.tokenizer.bos_token_id, self.tokenizer.pad_token_id
+        pad = self.tokenizer.eos_token_id if pad is None else pad
+        return GenerationConfig(bos_token_id=bos, eos_token_id=sorted(self._chat.stop_ids), pad_token_id=pad)
 
 
-def answer_examples(network: PreTrainedModel, chat: ChatFormat, examples: Sequence[Example]) -> list[Answer]:
+def _answer(network: PreTrainedModel, chat: ChatFormat, examples: Sequence[Example]) -> list[Answer]:
     """Greedy answers to the examples' last prompts. Plain text is continued from its first half."""
-    context = network.config.get_text_config().max_position_embeddings
+    context = context_window(network.config) or sys.maxsize
     requests, references = [], []
     for example in examples:
         tokens = example.tokens.tolist()

@@ -1,0 +1,53 @@
+"""Next-token cross-entropy, with logits for the labelled nodes only, and for a bounded number of them at a time."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagelm.batch import Batch
+from stagelm.lightning_modules.tallies import Outcome
+
+_CHUNK_LOGITS = 1 << 23
+_FEWEST_LABELS = 256  # in a chunk; with fewer, the head's matmul is slow
+
+
+def next_token_outcome(
+    hidden: Tensor, head: Callable[[Tensor], Tensor], head_weights: Iterable[Tensor], vocab_size: int, batch: Batch
+) -> Outcome:
+    """`hidden` is [nodes, size]. Each chunk's gradient is taken at once, so its logits need not be kept or redone."""
+    labelled = hidden.index_select(0, batch.label_nodes)
+    learning = torch.is_grad_enabled()
+    trained = [weight for weight in head_weights if learning and weight.requires_grad]
+    size = max(_CHUNK_LOGITS // vocab_size, _FEWEST_LABELS)
+    loss, correct = hidden.new_zeros(2, dtype=torch.float32)
+    state_gradients, weight_gradients = [], [torch.zeros_like(weight) for weight in trained]
+    chunks = (tensor.split(size) for tensor in (labelled.detach(), batch.targets[:, None], batch.weights[:, None]))
+    for states, targets, weights in zip(*chunks, strict=True):
+        logits = head(states.requires_grad_(learning))  # [labels, vocabulary]
+        log_probs = logits.detach().log_softmax(-1, dtype=torch.float32)
+        loss = loss - (log_probs.gather(1, targets) * weights).sum()
+        correct = correct + ((log_probs.argmax(-1, keepdim=True) == targets) * weights).sum()
+        if learning:
+            slope = log_probs.exp_().mul_(weights).scatter_add_(1, targets, -weights).to(logits.dtype)
+            of_states, *of_weights = torch.autograd.grad(logits, [states, *trained], slope)
+            state_gradients.append(of_states)
+            for total, part in zip(weight_gradients, of_weights, strict=True):
+                total += part
+    if learning:
+        loss = _WithGradients.apply(loss, [torch.cat(state_gradients), *weight_gradients], labelled, *trained)
+    return Outcome(loss, batch.label_count, {"accuracy": correct})
+
+
+class _WithGradients(torch.autograd.Function):
+    """Ties a value into the graph, given its gradient for each input."""
+
+    @staticmethod
+    def forward(ctx: Any, value: Tensor, gradients: list[Tensor], *_: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return value.clone()
+
+    @staticmethod
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * factor for gradient in ctx.saved_tensors)

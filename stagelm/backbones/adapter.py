@@ -1,0 +1,145 @@
+"""The text adapter, which is also the class that any other extends."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend
+
+from stagelm import attention
+from stagelm.backbones import loading, probes, targets, vocabulary
+from stagelm.batch import Batch
+from stagelm.errors import StagelmError
+from stagelm.tokenization.storage import load_tokenizer
+
+log = logging.getLogger(__name__)
+
+_MEDIA_TYPES = ("image", "video", "audio")
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """What a loaded model can do.
+
+    Args:
+        context_window: The most tokens in a sequence, or None if the model sets no limit.
+        tree_batches: It honours a prefix tree's mask. Otherwise it is given plain padded rows.
+        prefix_cache: Its cache can be cut back to a prefix, and so shared by several continuations.
+        media_types: Which of image, video and audio it takes.
+    """
+
+    context_window: int | None = None
+    tree_batches: bool = False
+    prefix_cache: bool = False
+    media_types: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.context_window is not None and (type(self.context_window) is not int or self.context_window < 1):
+            raise StagelmError(f"context_window must be a positive integer or None, but is {self.context_window!r}.")
+        if not isinstance(self.tree_batches, bool) or not isinstance(self.prefix_cache, bool):
+            raise StagelmError("tree_batches and prefix_cache must each be True or False.")
+        if not isinstance(self.media_types, tuple) or not set(self.media_types) <= set(_MEDIA_TYPES):
+            raise StagelmError(f"media_types must be a tuple out of {_MEDIA_TYPES}, but is {self.media_types!r}.")
+
+
+class BackboneAdapter:
+    """Serves any decoder that Transformers loads. Subclass it for a model that needs something else.
+
+    Args:
+        base: A hub name or a folder.
+        revision: A branch, tag or commit on the hub.
+        trust_remote_code: Run the Python code that comes with the model.
+    """
+
+    def __init__(self, base: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
+        self.base, self.revision, self.trust_remote_code = base, revision, trust_remote_code
+
+    def load_config(self) -> PreTrainedConfig:
+        return loading.load_config(self.base, self.revision, self.trust_remote_code)
+
+    def load_tokenizer(self) -> TokenizersBackend:
+        return load_tokenizer(self.base, self.revision, self.trust_remote_code)
+
+    def load_model(
+        self, dtype: torch.dtype | None = None, attention: str | None = None, device_map: Any = None
+    ) -> PreTrainedModel:
+        """With `dtype` None, the weights keep the type in which they are stored."""
+        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
+        return loading.load_model(
+            self.base, self.load_config(), dtype=dtype or "auto", attn_implementation=attention, **options
+        )
+
+    def decoder(self, model: PreTrainedModel) -> nn.Module:
+        """The part that turns token ids into hidden states; of a composite model, its language model."""
+        return model.get_decoder()
+
+    def blocks(self, model: PreTrainedModel) -> Sequence[nn.Module]:
+        """The decoder's layers, which FSDP gathers one at a time."""
+        lists = [module for module in self.decoder(model).modules() if isinstance(module, nn.ModuleList)]
+        return list(max(lists, key=lambda layers: sum(weight.numel() for weight in layers.parameters()), default=[]))
+
+    def logits(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
+        """The output head, with the scaling and soft-capping that the model's own forward pass applies."""
+        config = model.config.get_text_config()
+        logits = model.get_output_embeddings()(hidden)
+        for name in ("logit_scale", "lm_head_multiplier", "output_multiplier"):
+            if (factor := getattr(config, name, None)) not in (None, 1):
+                logits = logits * factor
+        if (divisor := getattr(config, "logits_scaling", None)) not in (None, 1):
+            logits = logits * divisor if config.model_type.startswith("hyperclovax") else logits / divisor
+        for name in ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"):
+            if cap := getattr(config, name, None):
+                logits = torch.tanh(logits / cap) * cap
+        return logits
+
+    def hidden_states(self, model: PreTrainedModel, batch: Batch) -> Tensor:
+        """[nodes, hidden], by whichever way `probe` chose."""
+        return attention.hidden_states(self.decoder(model), batch)
+
+    def lora_targets(self, model: PreTrainedModel, wanted: str | Sequence[str]) -> list[str]:
+        """The full names of the layers that a preset, or a list of names, stands for."""
+        return targets.resolve(model, self.decoder(model), wanted)
+
+    def make_room(self, model: PreTrainedModel, new_ids: Sequence[int], known_tokens: int) -> list[str]:
+        """Give new tokens their rows, each the mean of the known ones. Returns the names of the tables changed."""
+        return vocabulary.make_room(model, self.decoder(model), new_ids, known_tokens)
+
+    def probe(self, model: PreTrainedModel, try_trees: bool = True) -> Capabilities:
+        """Check this adapter against the loaded model, and switch the model to tree attention if it can take it."""
+        config, decoder = model.config.get_text_config(), self.decoder(model)
+        probes.check_head(model, decoder, self.logits)
+        obstacle = probes.switch_to_trees(model, decoder) if try_trees else "its attention implementation was set"
+        if obstacle:
+            log.info(f"{self.base} gets plain padded rows, not prefix trees: {obstacle}")
+        probes.report_kernels(decoder)
+        return Capabilities(
+            context_window=context_window(config),
+            tree_batches=not obstacle,
+            prefix_cache=probes.layer_kinds(decoder) == {"full_attention"},
+        )
+
+
+def context_window(config: PreTrainedConfig) -> int | None:
+    config = config.get_text_config()
+    limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    return limit if limit and limit > 0 else None
+
+
+def adapter_class(name: str) -> type[BackboneAdapter]:
+    """`auto`, a built-in name, or `module:Class`."""
+    if name in ("auto", "text"):
+        return BackboneAdapter
+    module, _, attribute = name.partition(":")
+    if not module or not attribute or module.startswith("."):
+        raise StagelmError(f"backbone_adapter is {name}; it can be auto, text, or your own as module:Class.")
+    try:
+        found = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise StagelmError(f"backbone_adapter {name} could not be imported: {error}.") from error
+    if not (isinstance(found, type) and issubclass(found, BackboneAdapter)):
+        raise StagelmError(f"backbone_adapter {name} is not a subclass of stagelm.backbones.BackboneAdapter.")
+    return found

@@ -1,0 +1,74 @@
+"""Load a decoder whole, or say why not."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as COMPOSITE
+
+from stagelm.errors import StagelmError, printable
+
+_UNPACKED = ("fp8", "mxfp4", "compressed-tensors")  # Transformers can turn these into ordinary weights as it loads
+
+
+@contextmanager
+def _explained(base: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise StagelmError(f"{base} needs code of its own. If you trust it, set trust_remote_code.") from error
+        cause = printable(str(error).strip().split("\n")[0], 300)
+        raise StagelmError(f"Could not load the model {base}, as a folder or from the hub: {cause}") from error
+
+
+def load_config(base: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
+    path = Path(base)
+    if (path.exists() or path.is_absolute()) and not (path / "config.json").is_file():
+        raise StagelmError(f"{base} is neither a model folder nor a finished run.")
+    with _explained(base):
+        config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust_remote_code)
+    if getattr(config, "is_encoder_decoder", False):
+        raise StagelmError(f"{base} is an encoder-decoder ({config.model_type}). stagelm trains decoder-only models.")
+    if quantization := getattr(config, "quantization_config", None):
+        if (method := quantization.get("quant_method")) not in _UNPACKED:
+            raise StagelmError(f"{base} is quantised with {method}. Use its unquantised release, or an FP8 one.")
+        quantization["dequantize"] = True
+    return config
+
+
+def is_causal_lm(config: PreTrainedConfig) -> bool:
+    """Some composite models have no class for text alone."""
+    return config.model_type in CAUSAL or config.model_type not in COMPOSITE
+
+
+def load_model(base: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
+    factory: Any = AutoModelForCausalLM if is_causal_lm(config) else AutoModelForImageTextToText
+    with _explained(base):
+        model, report = factory.from_pretrained(
+            base, config=config, use_safetensors=True, output_loading_info=True, **options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise StagelmError(f"{base} is no whole language model: it has no weights for {', '.join(missing[:3])}.")
+    return model
+
+
+def cast(model: PreTrainedModel, weights: Iterator[nn.Parameter], dtype: torch.dtype) -> None:
+    """Cast stored weights as loading would have: buffers, and weights that the model wants in fp32, stay."""
+    wide = tuple(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    exempt = {id(weight) for name, weight in model.named_parameters() if any(part in name for part in wide)}
+    for weight in weights:
+        if weight.is_floating_point() and weight.dtype != dtype and id(weight) not in exempt:
+            weight.data = weight.data.to(dtype)

@@ -1,0 +1,91 @@
+"""Find out what a loaded model really does, by running it on a few tokens."""
+
+import logging
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from stagelm import attention
+from stagelm.backbones.targets import is_recurrent
+from stagelm.batch import Batch, Example
+from stagelm.errors import StagelmError, printable
+
+log = logging.getLogger(__name__)
+
+
+def layer_kinds(decoder: Any) -> set[str]:
+    config = decoder.config
+    windowed = getattr(config, "sliding_window", None) or "local" in getattr(config, "attention_layers", ())
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if windowed else "full_attention"])
+    return kinds | {"linear_attention"} if any(map(is_recurrent, decoder.modules())) else kinds
+
+
+def _close(a: Tensor, b: Tensor, strictness: float = 1) -> bool:
+    """Equal but for the rounding of a whole model; `strictness` is smaller where both took the same path."""
+    tolerance = strictness * (1e-3 if a.dtype == torch.float32 else 0.1)
+    return bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
+
+
+@torch.no_grad()
+def check_head(model: PreTrainedModel, decoder: nn.Module, logits: Callable[[PreTrainedModel, Tensor], Tensor]) -> None:
+    """Decoder and head, called apart, must give the model's own logits; and no token may see a later one."""
+    tokens = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]], device=model.device)
+    expected = model(input_ids=tokens, use_cache=False).logits
+    name = type(model).__name__
+    if not _close(expected[0, :2], expected[1, :2], 0.1) or getattr(model.base_model, "encoder", None) is not None:
+        raise StagelmError(f"{name} is an encoder, or lets tokens see later ones. stagelm trains decoder-only models.")
+    actual = logits(model, decoder(input_ids=tokens, use_cache=False).last_hidden_state)
+    if actual.shape != expected.shape or not _close(actual, expected, 0.1):
+        raise StagelmError(
+            f"{name} does more than decoder and head to get its logits. Subclass stagelm.backbones.BackboneAdapter, "
+            "override `logits`, and set backbone_adapter to module:Class."
+        )
+
+
+@torch.no_grad()
+def switch_to_trees(model: PreTrainedModel, decoder: Any) -> str | None:
+    """Returns what stands in the way, if anything does; the model is then left as it was."""
+    if others := layer_kinds(decoder) - {"full_attention", "sliding_attention"}:
+        return f"it has {', '.join(sorted(others))} layers"
+
+    def states(*first_row: int) -> Tensor:
+        rows = [first_row, (5, 6, 9, 4, 7, 7), (8, 4, 5, 6)]
+        batch = Batch.from_examples([Example(np.array(row), np.arange(len(row)) > 0) for row in rows])
+        return attention.hidden_states(decoder, batch.to(model.device))[: batch.size]
+
+    plain = states(5, 6, 7, 8, 9, 4, 5)
+    before, decoder.config._attn_implementation = decoder.config._attn_implementation, attention.TREE_ATTENTION
+    try:
+        tree, other_neighbour = states(5, 6, 7, 8, 9, 4, 5), states(5, 6, 8, 4, 4, 9, 5)
+        honoured = _close(tree, plain) and _close(tree[6:], other_neighbour[6:], 0.1)
+        obstacle = None if honoured else "it does not honour a tree's mask"
+    except attention.NoTreeError as error:
+        obstacle = str(error)
+    except Exception as error:  # a model that builds its own mask can fail on ours in any way
+        obstacle = f"it does not take a tree's mask ({printable(str(error), 80)})"
+    if obstacle:
+        decoder.config._attn_implementation = before
+    return obstacle
+
+
+def report_kernels(decoder: nn.Module) -> None:
+    if kinds := {type(module).__name__ for module in decoder.modules() if is_recurrent(module)}:
+        _report_once(("mamba_ssm" if any("Mamba" in kind for kind in kinds) else "fla", "causal_conv1d"))
+
+
+@cache
+def _report_once(packages: tuple[str, ...]) -> None:
+    def state(package: str) -> str:
+        try:
+            import_module(package)
+        except Exception:  # one built for another CUDA or PyTorch fails with more than ImportError
+            return f"{package} does not import"
+        return f"{package} imports"
+
+    log.info(f"Optional GPU kernels for this model's linear-attention layers: {', '.join(map(state, packages))}")

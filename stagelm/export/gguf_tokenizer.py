@@ -1,0 +1,146 @@
+"""A fast tokenizer in llama.cpp's terms.
+
+llama.cpp does not read a tokenizer's pipeline. It has a fixed set of them, chosen by name, so ours must be matched
+to one that gives the same ids.
+"""
+
+import json
+import logging
+import re
+from typing import Any
+
+from gguf import GGUFWriter, TokenType
+from transformers import TokenizersBackend
+
+from stagelm.errors import StagelmError
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.decoding import BYTE_TOKEN, bytes_of
+from stagelm.tokenization.training import WHITESPACE_ONLY
+
+log = logging.getLogger(__name__)
+
+_LLAMA3 = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+"
+    r"|\s+(?!\S)|\s+"
+)
+# llama.cpp's name for each series of splits. None of its own splits on whitespace alone, but "bloom" adds only a few
+# marks, which makes no difference to a vocabulary that joins none of them to anything.
+_SPLITTERS = {
+    ("gpt-2",): "gpt-2",
+    ("digits", "gpt-2"): "smollm",
+    (_LLAMA3,): "llama-bpe",
+    (_LLAMA3.replace("{1,3}", ""),): "qwen2",
+    (WHITESPACE_ONLY,): "bloom",
+}
+_UNSPLIT_BY_BLOOM = re.compile(r" ?[^(\s|.,!?…。，、।۔،)\ufffd]+| ?\ufffd")
+_UNICODE_FORMS = ("NFC", "NFKC", "NFD", "NFKD")
+_SPACE = "▁"  # llama.cpp's SentencePiece always writes a space so
+
+
+def add_tokenizer(writer: GGUFWriter, tokenizer: TokenizersBackend, rows: int) -> None:
+    spec = json.loads(tokenizer.backend_tokenizer.to_str())
+    model, steps = spec["model"], _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
+    if model["type"] != "BPE":
+        raise _not_reproducible(f"its {model['type']} model")
+    for form in (step["type"] for step in steps if step["type"] in _UNICODE_FORMS):
+        log.warning(f"llama.cpp does not apply the tokenizer's {form} normalization. Give it text that is in {form}.")
+    steps = [step for step in steps if step["type"] not in _UNICODE_FORMS]
+    by_id = {i: token for token, i in tokenizer.get_vocab().items()}
+    tokens = [by_id.get(i, f"[PAD{i}]") for i in range(rows)]
+    kinds = [TokenType.NORMAL if i in by_id else TokenType.UNUSED for i in range(rows)]
+    chat = ChatFormat(tokenizer)
+    for i, added in tokenizer.added_tokens_decoder.items():
+        if added.lstrip or added.rstrip:
+            log.warning(f"llama.cpp does not strip the whitespace beside {added.content}, as the tokenizer does.")
+        kinds[i] = TokenType.CONTROL if chat.segmenter.pattern.fullmatch(added.content) else TokenType.USER_DEFINED
+    if any(step["type"] == "ByteLevel" for step in steps):
+        _add_byte_level(writer, model, steps)
+    elif model.get("byte_fallback"):
+        _add_sentencepiece(writer, model, steps, tokens, kinds)
+    else:
+        raise _not_reproducible("a vocabulary that is neither byte-level nor falls back to bytes")
+    writer.add_token_list(tokens)
+    writer.add_token_types(kinds)
+    _add_roles(writer, tokenizer, chat)
+
+
+def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    if step and step["type"] == "Sequence":
+        return [inner for part in step.get("normalizers", step.get("pretokenizers")) for inner in _steps(part)]
+    return [step] if step else []
+
+
+def _not_reproducible(setting: str) -> StagelmError:
+    return StagelmError(
+        f"llama.cpp cannot reproduce this tokenizer, because of {setting}. It would give the model other ids, so no "
+        "GGUF was written. --format merged works with any tokenizer."
+    )
+
+
+def _add_byte_level(writer: GGUFWriter, model: dict[str, Any], steps: list[dict[str, Any]]) -> None:
+    splits = []
+    for step in steps:
+        if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+            splits += ["gpt-2"] * step["use_regex"]
+        elif step["type"] == "Digits" and step["individual_digits"]:
+            splits.append("digits")
+        elif step["type"] == "Split" and step["behavior"] == "Isolated" and "Regex" in step["pattern"]:
+            splits.append(step["pattern"]["Regex"])
+        else:
+            raise _not_reproducible(f"its step {json.dumps(step)}")
+    if (name := _SPLITTERS.get(tuple(splits))) is None:
+        raise _not_reproducible(f"its way of splitting text, {splits}")
+    if name == "bloom":
+        merged = (bytes_of(left + right).decode(errors="replace") for left, right in model["merges"])
+        if split := next((token for token in merged if not _UNSPLIT_BY_BLOOM.fullmatch(token)), None):
+            raise _not_reproducible(f"whitespace_only, which has made tokens such as {split!r}")
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(name)
+    # llama.cpp refuses an empty list. No byte-level token holds these letters, so such a merge never applies.
+    writer.add_token_merges([f"{left} {right}" for left, right in model["merges"]] or [f"{_SPACE} {_SPACE}"])
+
+
+def _add_sentencepiece(
+    writer: GGUFWriter, model: dict[str, Any], steps: list[dict[str, Any]], tokens: list[str], kinds: list[TokenType]
+) -> None:
+    """Renames tokens and sets their kinds in place."""
+    adds_space = False
+    for step in steps:
+        if step["type"] == "Prepend" or (step["type"] == "Metaspace" and not step["split"]):
+            adds_space |= step.get("prepend_scheme") != "never"
+        elif step != {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}:
+            raise _not_reproducible(f"its step {json.dumps(step)}")
+        if step.get("prepend_scheme") == "first":
+            log.warning("llama.cpp puts a space after each special token, which prepend_scheme first does not.")
+    if not steps:  # our hybrid tokenizer, in which a space is itself
+        if _SPACE in tokens:
+            raise _not_reproducible(f"its token {_SPACE}, which llama.cpp takes for a space")
+        tokens[tokens.index(" ")] = _SPACE
+    for i, token in enumerate(tokens):
+        if not steps and len(token) == 1 and token.isascii():
+            tokens[i] = f"<0x{ord(token):02X}>"
+        if BYTE_TOKEN.fullmatch(tokens[i]):
+            kinds[i] = TokenType.BYTE
+    ranks = {left + right: rank for rank, (left, right) in reversed(list(enumerate(model["merges"])))}
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_scores([-float(ranks.get(token, len(model["merges"]))) for token in tokens])
+    writer.add_add_space_prefix(adds_space)
+
+
+def _add_roles(writer: GGUFWriter, tokenizer: TokenizersBackend, chat: ChatFormat) -> None:
+    ids = {
+        writer.add_bos_token_id: chat.text_start()[0],
+        writer.add_eos_token_id: tokenizer.eos_token_id,
+        writer.add_unk_token_id: tokenizer.unk_token_id,
+        writer.add_pad_token_id: tokenizer.pad_token_id,
+    }
+    others = sorted(chat.stop_ids - {tokenizer.eos_token_id}, key=lambda token: token != chat.end_id)
+    ids |= dict(zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False))
+    for add, token in ids.items():
+        if token is not None:
+            add(token)
+    # In a chat llama.cpp drops the template's BOS if it adds one itself, so it must add one only where the template does.
+    writer.add_add_bos_token(chat.starts_with_bos and tokenizer.encode("")[:1] == [tokenizer.bos_token_id])
+    writer.add_add_eos_token(False)
+    writer.add_chat_template(tokenizer.get_chat_template())
