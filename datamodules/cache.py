@@ -22,7 +22,7 @@ from transformers import TokenizersBackend
 from stagelm import __version__, files
 from stagelm.batch import Example
 from stagelm.datamodules.encoding import Encoded, Encoder
-from stagelm.datamodules.masking import LossOn
+from stagelm.datamodules.masking import Masking
 from stagelm.datamodules.reading import Source, kind_of
 from stagelm.datamodules.rows import Masked, Passage, Remark
 from stagelm.errors import StagelmError
@@ -53,10 +53,15 @@ class Summary:
     ignored_keys: Counter[str] = field(default_factory=Counter)
     multi_turn: int = 0  # rows with more than one user turn
     lines: int = 0  # of plain text, where a line is what can be bad
+    needed: int = 0  # the `max_length` for the longest conversation
+    lost_prompts: int = 0
 
     def count(self, row: Encoded) -> None:
         for remark in row.remarks:
             self.actions[remark.action] += 1
+        if row.rendered:
+            self.needed = max(self.needed, row.rendered.needed)
+            self.lost_prompts += row.rendered.lost_prompt and row.sample is not None
         if row.sample is None:
             return
         content = row.sample.content
@@ -101,6 +106,8 @@ class TokenizedFile:
             raise StagelmError(f"{self.path} has no rows.")
         skipped = (remark for remark in self.remarks() if remark.action == "skipped")
         named = "".join(f"\n  {self.path}:{r.line}: {r.cause}" for r, _ in zip(skipped, range(5), strict=False))
+        if "max_length" in named:
+            named += f"\nThe longest row needs max_length {self.summary.needed}."
         if not len(self):
             raise StagelmError(f"{self.path} has no usable row; {bad:,} are bad, beginning with:{named}")
         raise StagelmError(
@@ -110,19 +117,19 @@ class TokenizedFile:
 
 
 class TokenCache:
-    def __init__(self, folder: Path, tokenizer: TokenizersBackend, loss_on: LossOn) -> None:
-        self._folder, self._tokenizer, self._loss_on = folder, tokenizer, loss_on
-        self._key = [FORMAT, __version__, fingerprint(tokenizer), loss_on]
+    def __init__(self, folder: Path, tokenizer: TokenizersBackend) -> None:
+        self._folder, self._tokenizer = folder, tokenizer
+        self._key = [FORMAT, __version__, fingerprint(tokenizer)]
 
     @cached_property
     def _chat(self) -> ChatFormat:
         return ChatFormat(self._tokenizer)
 
-    def open(self, source: Source, content_hash: str, max_length: int) -> TokenizedFile:
-        key = [*self._key, content_hash, kind_of(source.path), asdict(source.keys), source.encoding, max_length]
+    def open(self, source: Source, content_hash: str, masking: Masking) -> TokenizedFile:
+        key = [*self._key, content_hash, kind_of(source.path), asdict(source.keys), source.encoding, asdict(masking)]
 
         def build(folder: Path) -> None:
-            _write(Encoder(self._chat, max_length, self._loss_on).encode(source.samples()), folder, source.path.name)
+            _write(Encoder(self._chat, masking).encode(source.samples()), folder, source.path.name)
             if files.sha256(source.path) != content_hash:
                 raise StagelmError(f"{source.path} changed while it was being read. Start again once it is whole.")
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 from tokenizers import Encoding
 
-from stagelm.datamodules.masking import LossOn, Masker, Rendered
+from stagelm.datamodules.masking import Masker, Masking, Rendered
 from stagelm.datamodules.rows import Masked, Passage, Remark
 from stagelm.datamodules.shapes import Sample
 from stagelm.errors import BadRowError
@@ -33,9 +33,9 @@ class Encoded:
 
 
 class Encoder:
-    def __init__(self, chat: ChatFormat, max_length: int, loss_on: LossOn) -> None:
-        self._chat, self._max_length = chat, max_length
-        self._masker = Masker(chat, max_length, loss_on)
+    def __init__(self, chat: ChatFormat, masking: Masking) -> None:
+        self._chat, self._max_length = chat, masking.max_length
+        self._masker = Masker(chat, masking)
         self._window: list[int] = []  # the unfinished window of the document being read
         self._window_line = 0
 

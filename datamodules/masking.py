@@ -20,13 +20,23 @@ class Rendered:
     turns: list[int] = field(default_factory=list)
     texts: list[tuple[str, Place]] = field(default_factory=list)  # prompt and answer of each turn, alternating
     losses: dict[Action, str] = field(default_factory=dict)  # what will not be learned as written, and why
+    needed: int = 0  # the `max_length` that it would take to lose nothing, as far as that was measured
+    lost_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Masking:
+    max_length: int
+    loss_on: LossOn = "assistant"
+    keep_prompts: bool = False  # for a test: a prompt is never cut for its answer's sake, since `generate` cannot
 
 
 class Masker:
     """Works in two steps, `render` and `mask`, so that the texts of many rows can be tokenised together between."""
 
-    def __init__(self, chat: ChatFormat, max_length: int, loss_on: LossOn) -> None:
-        self._chat, self._max_length, self._loss_on = chat, max_length, loss_on
+    def __init__(self, chat: ChatFormat, masking: Masking) -> None:
+        self._chat, self._max_length, self._loss_on = chat, masking.max_length, masking.loss_on
+        self._keep_prompts = masking.keep_prompts
 
     def render(self, conversation: Conversation) -> Rendered:
         turns = self._turns(conversation)
@@ -43,7 +53,8 @@ class Masker:
 
     def mask(self, rendered: Rendered, ids: list[list[int]]) -> list[Masked]:
         """`ids` are those of `rendered.texts`."""
-        if len(ids[-2]) + len(ids[-1]) > self._max_length and self._drop_turns(rendered):
+        rendered.needed = len(ids[-2]) + len(ids[-1])
+        if rendered.needed > self._max_length and self._drop_turns(rendered):
             self._render_turns(rendered)
             ids = self._chat.segmenter.encode(rendered.texts)
         sequences: list[Masked] = []
@@ -107,12 +118,17 @@ class Masker:
 
     def _cut(self, rendered: Rendered, turn: int, answer: list[int]) -> tuple[list[int], list[int]]:
         limit = f"to fit max_length {self._max_length}"
-        prompt = self._chat.fit_prompt(rendered.conversation.before(turn), self._max_length - len(answer))
+        context, room = rendered.conversation.before(turn), self._max_length - len(answer)
+        if self._keep_prompts:
+            fits = len(self._chat.prompt_ids(context)) < self._max_length
+            room = self._max_length if fits else self._max_length // 2
+        prompt = self._chat.fit_prompt(context, room)
+        rendered.lost_prompt |= prompt.cut_tokens > 0 and prompt.is_emptied
         room = self._max_length - len(prompt.ids)
         if room < 1:
             raise BadRowError(
                 f"its system prompt, tools and markers alone take {len(prompt.ids)} tokens, which leaves none of "
-                f"max_length {self._max_length} for the answer; raise max_length"
+                f"max_length {self._max_length} for the answer; the whole row needs {rendered.needed}"
             )
         if prompt.dropped_turns:
             rendered.losses.setdefault("turns dropped", f"{prompt.dropped_turns} messages before an answer, {limit}")

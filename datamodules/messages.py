@@ -17,6 +17,10 @@ _ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 CALLING_ROLES = ("function_call", "tool_call")  # the message's text is the call itself, as JSON
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
+_CALLS = ("tool_calls", "toolcalls", "function_call")
+_ARGUMENTS = ("arguments", "parameters", "args", "input")
+_WEIGHTS = ("weight", "train", "training")
+_KNOWN = {"role", "from", "content", "value", "name", "tool_call_id", *_REASONING, *_CALLS, *_WEIGHTS}
 
 
 def lowered(value: Any, what: str) -> dict[str, Any]:
@@ -82,7 +86,8 @@ def content_of(fields: dict[str, Any]) -> Any:
     return fields.get("value") if fields.get("content") is None else fields["content"]
 
 
-def parse_messages(items: list[Any]) -> list[Message]:
+def parse_messages(items: list[Any], unused: dict[str, Any]) -> list[Message]:
+    """Keys of a message that mean nothing here are added to `unused`."""
     messages: list[Message] = []
     unanswered: list[dict[str, Any]] = []
     calls = 0
@@ -90,6 +95,9 @@ def parse_messages(items: list[Any]) -> list[Message]:
         try:
             fields = lowered(item, "it")
             name, message = _parse_message(fields)
+            unused |= {
+                f"{key} (in a message)": fields[key] for key in fields.keys() - _KNOWN if fields[key] is not None
+            }
         except BadRowError as error:
             raise BadRowError(f"message {number}: {error}") from error
         # Some templates insist on ids of nine characters, and on results that name their call.
@@ -112,7 +120,7 @@ def parse_messages(items: list[Any]) -> list[Message]:
 def _parse_message(fields: dict[str, Any]) -> tuple[str, Message]:
     name, role = role_of(fields)
     content = content_of(fields)
-    calls = fields.get("tool_calls") or fields.get("function_call")
+    calls = next((fields[key] for key in _CALLS if fields.get(key)), None)
     if name in CALLING_ROLES and not calls:
         content, calls = None, content or []
     if content is None and role != "assistant":
@@ -131,10 +139,11 @@ def _parse_message(fields: dict[str, Any]) -> tuple[str, Message]:
     elif parsed or name in CALLING_ROLES:
         raise BadRowError("only the assistant can call a tool" if parsed else "its call is empty")
     message |= {key: as_text(fields[key], key) for key in ("name", "tool_call_id") if fields.get(key)}
-    if (weight := fields.get("weight")) in (0, "0"):
-        message["weight"] = 0
-    elif weight not in (None, "", 1, "1"):
-        raise BadRowError(f'"weight" is {printable(str(weight), 20)}, but must be 0 or 1')
+    for key in _WEIGHTS:
+        if (weight := fields.get(key)) in (0, "0"):
+            message["weight"] = 0
+        elif weight not in (None, "", 1, "1"):
+            raise BadRowError(f'"{key}" is {printable(str(weight), 20)}, but must be 0 or 1')
     return name, message
 
 
@@ -165,7 +174,10 @@ def parse_calls(value: Any) -> list[dict[str, Any]]:
         function = lowered(fields.get("function") or fields, "a tool call's function")
         if not (name := as_text(function.get("name"), "name")):
             raise BadRowError('a tool call has no "name"')
-        arguments = decoded(function.get("arguments", function.get("parameters")), "arguments")
+        key = next((key for key in _ARGUMENTS if key in function), "")
+        if not key and (others := function.keys() - {"name", "id", "type", "index"}):
+            raise BadRowError(f'a tool call has no "arguments", but has "{printable(min(others), 40)}"')
+        arguments = decoded(function.get(key), key)
         function = {"name": name, "arguments": {} if arguments is None else arguments}
         calls.append({"type": "function", "id": as_text(fields.get("id"), "id"), "function": function})
     return calls

@@ -94,4 +94,5 @@ def find_files(entry: str, setting: str) -> list[Path]:
         raise StagelmError(f"{setting}: {path} is not a regular file. Data is read more than once, so save it to one.")
     if found := sorted(Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file()):  # noqa: PTH207
         return found
-    raise StagelmError(f"{setting}: {'no file matches' if glob.has_magic(entry) else 'there is no file'} {path}.")
+    cause = "no file matches" if glob.has_magic(entry) else "there is no file"
+    raise StagelmError(f"{setting}: {cause} {path}." + " A list is written as '[a.jsonl, b.jsonl]'." * ("," in entry))

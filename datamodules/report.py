@@ -32,6 +32,10 @@ def losses(tokenized: Sequence[TokenizedFile], shown: int) -> Iterator[str]:
         remarks = ((file, remark) for file in affected for remark in file.remarks() if remark.action == action)
         for file, remark in islice(remarks, shown):
             yield printable(f"  {file.path}:{remark.line}: {remark.cause}")
+    if lost := sum(file.summary.lost_prompts for file in tokenized):
+        yield f"WARNING: {counted(lost, 'row')} lost ALL of the prompt, and would teach an answer to nothing"
+    if actions.keys() & {"turns dropped", "prompt cut", "answer cut"}:
+        yield f"the longest row needs max_length {max(file.summary.needed for file in tokenized)} or more"
     if ignored := sum((file.summary.ignored_keys for file in tokenized), Counter()):
         yield f"keys not used: {printable(', '.join(ignored), 200)}"
 

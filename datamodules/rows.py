@@ -29,7 +29,7 @@ class Passage:
     spans_lines: bool = False  # its newlines are lines of the file
 
 
-Action = Literal["skipped", "ignored", "turns dropped", "prompt cut", "answer cut", "part left out"]
+Action = Literal["skipped", "ignored", "ambiguous", "turns dropped", "prompt cut", "answer cut", "part left out"]
 
 
 @dataclass(frozen=True, slots=True)

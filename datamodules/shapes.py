@@ -68,7 +68,7 @@ def parse(row: Row, keys: Keys, answered: bool = True) -> Sample:
     if keys.text:
         shape, content = "text", _passage(row, fields, keys.text.strip().lower())
     elif not pair_wanted and (key := _filled(fields, CHAT_KEYS)):
-        shape, content = key, _conversation(fields, parse_messages(as_items(fields.pop(key), key)))
+        shape, content = key, _conversation(fields, parse_messages(as_items(fields.pop(key), key), fields))
     elif pair_wanted or _filled(fields, _PROMPT_KEYS):
         shape, messages = _pair(fields, keys, answered)
         content = _conversation(fields, messages)
@@ -80,6 +80,11 @@ def parse(row: Row, keys: Keys, answered: bool = True) -> Sample:
         raise BadRowError(f'"{key}" is empty')
     elif _filled(fields, _ANSWER_KEYS):
         raise _missing(fields, _PROMPT_KEYS, "prompt_key")
+    elif key := next((key for key, value in fields.items() if isinstance(value, list) and value), None):
+        raise BadRowError(
+            f'its keys ({_listed(fields)}) fit no known shape. If "{printable(key, 40)}" holds the rows, save that '
+            f'list as the file; if it holds messages, name it "messages". {HINT}'
+        )
     else:
         raise BadRowError(f"its keys ({_listed(fields)}) fit no known shape. {HINT}")
     return Sample(row, shape, content, tuple(key for key, value in fields.items() if value not in (None, "")))
@@ -140,7 +145,7 @@ def _pair(fields: dict[str, Any], keys: Keys, answered: bool) -> tuple[str, list
 def _turns(fields: dict[str, Any], key: str, role: str) -> list[Message]:
     value = fields.pop(key)
     if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        return parse_messages(value)
+        return parse_messages(value, fields)
     if not (text := as_text(value, key)).strip():
         raise BadRowError(f'"{key}" is empty')
     return [{"role": role, "content": text}]

@@ -1,14 +1,18 @@
 """A stage's settings, and the files that they come down to."""
 
+import logging
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
-from stagelm import files
+from stagelm import files, ranks
 from stagelm.datamodules.reading import Source, as_list, find_files
 from stagelm.datamodules.shapes import Keys
 from stagelm.errors import StagelmError, at_least
+
+log = logging.getLogger(__name__)
 
 FileSetting = str | list[str] | None
 
@@ -49,7 +53,8 @@ class Stage:
 class StageFiles:
     """A stage with nothing left out. Its files are looked for only when they are needed."""
 
-    def __init__(self, number: int, stage: Stage, shared: Stage, encoding: str | None) -> None:
+    def __init__(self, number: int, stage: Stage, shared: Stage, encoding: str | None, test: Sequence[str]) -> None:
+        self.own = {name for name, value in asdict(stage).items() if value is not None}
         own_keys = stage.prompt_key or stage.answer_key or stage.text_key
         keyed = stage if own_keys else shared
         self.keys = Keys(keyed.prompt_key, keyed.answer_key, keyed.text_key)
@@ -59,7 +64,7 @@ class StageFiles:
         self.epochs = 3 if stage.epochs is None else stage.epochs
         self.lr = 8e-4 if stage.lr is None else stage.lr
         self.batch_size, self.max_length = stage.batch_size or 0, stage.max_length or 0
-        self._train, self._valid = as_list(stage.train), as_list(stage.valid)
+        self._train, self._valid, self._test = as_list(stage.train), as_list(stage.valid), test
         self._hashes: dict[Path, str] = {}
         try:
             self._check()
@@ -80,7 +85,18 @@ class StageFiles:
         """The files of each entry, since weights go by entry."""
         if not self._train:
             raise StagelmError(f"Stage {self.number} has no training data. Set data.train, as in --data.train FILE.")
-        return [self.sources([entry], f"Stage {self.number}, train") for entry in self._train]
+        return [self._training_files(entry) for entry in self._train]
+
+    def _training_files(self, entry: str) -> list[Source]:
+        """A folder or glob often takes in the validation and test files too. One that is named outright is meant."""
+        found = self.sources([entry], f"Stage {self.number}, train")
+        reserved = {source.path.resolve() for source in self.valid} | {Path(name).resolve() for name in self._test}
+        others = [source for source in found if source.path.resolve() not in reserved]
+        for source in found if ranks.is_first() else ():
+            if source.path.resolve() in reserved:
+                fate = "is left out of training" if others else "is trained on too, so its figures will flatter"
+                log.warning(f"Stage {self.number}: {source.path} is for validation or testing, and {fate}")
+        return others or found
 
     @cached_property
     def valid(self) -> list[Source]:
@@ -109,7 +125,9 @@ class StageFiles:
         return {"train (SHA-256)": train, "valid (SHA-256)": valid} | {n: getattr(self, n) for n in plain} | keys
 
 
-def resolve_stages(stages: list[Stage] | None, shared: Stage, encoding: str | None) -> list[StageFiles]:
+def resolve_stages(
+    stages: list[Stage] | None, shared: Stage, encoding: str | None, test: Sequence[str] = ()
+) -> list[StageFiles]:
     known = [field.name for field in fields(Stage)]
     given: list[Stage] = []
     for number, stage in enumerate(stages or [Stage()], 1):
@@ -122,4 +140,4 @@ def resolve_stages(stages: list[Stage] | None, shared: Stage, encoding: str | No
                 f"data.{name} would have no effect, since every stage sets its own {name}. "
                 "Change data.stages instead, or set it to null for a single stage."
             )
-    return [StageFiles(number, stage, shared, encoding) for number, stage in enumerate(given, 1)]
+    return [StageFiles(number, stage, shared, encoding, test) for number, stage in enumerate(given, 1)]

@@ -1,7 +1,7 @@
 """Conversations, prompts with answers, and plain text, in stages."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,16 +15,18 @@ from stagelm.contracts import TokenizerOwner
 from stagelm.datamodules import report
 from stagelm.datamodules.cache import TokenCache, TokenizedFile
 from stagelm.datamodules.corpus import StageCorpus
-from stagelm.datamodules.masking import LossOn
+from stagelm.datamodules.masking import LossOn, Masking
 from stagelm.datamodules.reading import Source, as_list
 from stagelm.datamodules.sampling import Batches, Split
 from stagelm.datamodules.stages import FileSetting, Stage, StageFiles, resolve_stages
-from stagelm.errors import StagelmError, counted
+from stagelm.errors import StagelmError, at_least, counted
 from stagelm.plan import Plan, PlannedStage, derive_seed, global_seed
 from stagelm.tokenization.storage import set_template
 from stagelm.tokenization.templates import resolve_template
 
 log = logging.getLogger(__name__)
+
+_DEFAULTS = Stage(batch_size=64, max_length=128)
 
 
 @dataclass
@@ -88,12 +90,16 @@ class SupervisedData(LightningDataModule):
             raise StagelmError(f"loss_on is {loss_on}; it can be assistant, last or all.")
         keys: dict[str, Any] = {"prompt_key": prompt_key, "answer_key": answer_key, "text_key": text_key}
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, **keys)
-        self._stages = resolve_stages(stages, shared, encoding)
+        self._stages = resolve_stages(stages, shared, encoding, as_list(test))
+        # Settings that were given, but that every stage overrides.
+        given = {name for name, value in asdict(shared).items() if value != getattr(_DEFAULTS, name)}
+        self._idle = given.intersection(*(stage.own for stage in self._stages))
+        self._valid = as_list(valid)
         self._test, self._loss_on, self._encoding = as_list(test), loss_on, encoding
         self._template = None if chat_template is None else resolve_template(str(chat_template))
         self._holdout, self._max_bad_share = holdout, max_bad_share
         self._cache_dir = Path(cache_dir).expanduser() if cache_dir else files.default_cache_dir()
-        self._tokenized: dict[tuple[Source, int], TokenizedFile] = {}
+        self._tokenized: dict[tuple[Source, Masking], TokenizedFile] = {}
         self._splits: list[_StageSplits] = []
         self._test_split: Split | None = None
         self.plan: Plan | None = None
@@ -106,10 +112,12 @@ class SupervisedData(LightningDataModule):
         return self.trainer
 
     def setup(self, stage: str) -> None:
-        cache = TokenCache(self._cache_dir, self._find_tokenizer(), self._loss_on)
+        cache = TokenCache(self._cache_dir, self._find_tokenizer())
         ranks.first_then_rest(lambda: self._load(cache, stage))
         if stage == "fit":
             self.plan = self._make_plan()
+            for name in sorted(self._idle) if ranks.is_first() else ():
+                log.warning(f"data.{name} has no effect on training, since every stage sets its own")
             if len({files.digest(settings) for settings in ranks.gather(self.settings())}) > 1:
                 raise StagelmError("The nodes do not all see the same data. Compare their files and settings.")
 
@@ -185,10 +193,12 @@ class SupervisedData(LightningDataModule):
 
     def _load(self, cache: TokenCache, purpose: str) -> None:
         def load(stage: StageFiles, sources: list[Source], use: str) -> list[TokenizedFile]:
-            loaded = [cache.open(source, stage.content_hash(source), stage.max_length) for source in sources]
+            is_test = use == "Test"
+            masking = Masking(self.context_length if is_test else stage.max_length, self._loss_on, is_test)
+            loaded = [cache.open(source, stage.content_hash(source), masking) for source in sources]
             for file in loaded:
                 file.check(self._max_bad_share)
-            entries = {(source, stage.max_length): file for source, file in zip(sources, loaded, strict=True)}
+            entries = {(source, masking): file for source, file in zip(sources, loaded, strict=True)}
             if not entries.keys() <= self._tokenized.keys() and ranks.is_first():
                 log.info(f"{use}: {report.overview(loaded)}")
                 for line in report.losses(loaded, shown=3):
@@ -203,7 +213,9 @@ class SupervisedData(LightningDataModule):
             self._splits = []
             for stage in self._stages:
                 train = Split.of([load(stage, entry, f"Stage {stage.number}") for entry in stage.train], stage.weights)
-                valid = load(stage, stage.valid, f"Stage {stage.number}, validation")
+                is_asked_for = purpose == "validate" and "valid" in self._idle
+                sources = stage.sources(self._valid, "data.valid") if is_asked_for else stage.valid
+                valid = load(stage, sources, f"Stage {stage.number}, validation")
                 names = [file.path.name for file in valid]
                 names = [name if names.count(name) == 1 else f"{i}-{name}" for i, name in enumerate(names, 1)]
                 named = [Split.of([[file]], name=name) for file, name in zip(valid, names, strict=True)]
@@ -233,10 +245,20 @@ class SupervisedData(LightningDataModule):
 
     def _make_plan(self) -> Plan:
         limit, accumulation = self._trainer.limit_train_batches, self._trainer.accumulate_grad_batches
+        at_least(1, accumulate_grad_batches=accumulation)
+        trainer: Any = self._trainer
+        interval = trainer.val_check_interval if trainer.check_val_every_n_epoch else None
         planned: list[PlannedStage] = []
         for stage, splits in zip(self._stages, self._splits, strict=True):
             batches = len(self._batches(splits.train, stage))
             batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+            if not batches:
+                raise StagelmError(f"trainer.limit_train_batches leaves stage {stage.number} no batch.")
+            if isinstance(interval, int) and interval > batches:
+                raise StagelmError(
+                    f"trainer.val_check_interval is {interval}, but an epoch of stage {stage.number} has only {batches} "
+                    "batches. Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
+                )
             first_epoch, from_best = sum(earlier.epochs for earlier in planned), stage.start_from == "best"
             planned.append(
                 PlannedStage(stage.number, first_epoch, stage.epochs, batches, accumulation, stage.lr, from_best)

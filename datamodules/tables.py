@@ -12,6 +12,7 @@ from stagelm.datamodules.text_files import bounded_lines, encoding_fault
 from stagelm.errors import StagelmError, printable
 
 _SEPARATORS = ",;\t|"
+_TITLE_LINES = 3  # a line under more than this many of its own width is data, whatever words it holds
 _HEADER_LINES = 50  # the header is looked for among this many
 
 
@@ -36,13 +37,17 @@ def read_csv(file: TextIO, path: Path, known: Callable[[str], bool], hint: str) 
 
 def _find_header(lines: list[str], known: Callable[[str], bool], path: Path, hint: str) -> tuple[int, str, list[str]]:
     candidates = []
-    for at, text in enumerate(lines):
-        for separator in _SEPARATORS:
+    for separator in _SEPARATORS:
+        widths: list[int] = []  # of the lines since the last empty one
+        for at, text in enumerate(lines):
             names = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
-            candidates.append((sum(map(known, names)), -at, len(names), separator, names))
+            width = sum(map(bool, names))
+            is_data = width > 1 and widths.count(width) > _TITLE_LINES
+            candidates.append((0 if is_data else sum(map(known, names)), -at, len(names), separator, names))
+            widths = [*widths, width] if width else []
     matches, at, _, separator, names = max(candidates, key=lambda candidate: candidate[:3])
     if not matches:
-        first = max(candidates[: 5 * len(_SEPARATORS)], key=lambda candidate: candidate[2])[4]
+        first = max((c for c in candidates if c[1] > -5), key=lambda candidate: candidate[2])[4]
         raise StagelmError(f"{path} has no header with known columns; found {printable(', '.join(first), 200)}. {hint}")
     lowered = [name.lower() for name in names]
     if twice := next((name for name in lowered if known(name) and lowered.count(name) > 1), None):
@@ -70,6 +75,13 @@ def _records(
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=padded):
+                if (
+                    separator == "\t"
+                    and len(taken) > 1
+                    and all(str(t).count("\t") == len(cells) - 1 > 0 for _, t in taken)
+                ):
+                    cause = f"a quoted cell joins {len(taken)} lines that each look like a row; is its quote a stray?"
+                    yield Remark(taken[0][0], "ambiguous", cause)
                 yield Row(taken[0][0], cells)
                 taken.clear()
             return

@@ -35,11 +35,11 @@ codecs.register_error("stagelm-mark", _mark_undecoded)
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """A byte-order mark decides the encoding; without one, `encoding` does."""
+    """`encoding` is for a file that has no byte-order mark and is not evidently UTF-8."""
     try:
         with path.open("rb") as stored:
             raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
-            head = raw.read(400)
+            head = raw.read(1 << 20)
             raw.seek(0)
             for start, kind in _BINARY.items():
                 if head.startswith(start):
@@ -53,16 +53,25 @@ def _encoding_of(head: bytes, given: str | None) -> str:
     for mark, encoding in _MARKS.items():
         if head.startswith(mark):
             return encoding
-    if given:
+    if given and not _is_utf8(head):
         try:
             "".encode(given)
             return codecs.lookup(given).name
         except LookupError as error:
             raise StagelmError(f"encoding {given} is unknown. Examples: utf-8, cp1252, shift_jis.") from error
+    head = head[:400]
     even, odd = head[::2].count(0), head[1::2].count(0)  # UTF-16 has a zero byte in each ASCII character
     if max(even, odd) > len(head) // 16 and max(even, odd) > 4 * min(even, odd):
         return "utf-16-be" if even > odd else "utf-16-le"
     return "utf-8"
+
+
+def _is_utf8(head: bytes) -> bool:
+    """One setting serves all of a run's files. Text in another encoding is hardly ever valid UTF-8 by chance."""
+    try:
+        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
+    except UnicodeDecodeError:
+        return False
 
 
 def encoding_fault(text: str, file: TextIO) -> str | None:

@@ -69,6 +69,11 @@ class BaseModule(LightningModule):
                     fully_shard(block, mesh=self.device_mesh["data_parallel"])
             register_fsdp_forward_method(self, "answer")
 
+    def check_context(self, window: int | None) -> None:
+        data = data_of(self.trainer) if self._trainer else None
+        if data and window and data.longest_example() > window:
+            raise StagelmError(f"The data has examples longer than the model's context. Set max_length to {window}.")
+
     def settle(self, block: nn.Module) -> None:
         """Bring a block's weights into memory as they are to be trained. It is sharded before the next is touched."""
 
@@ -82,7 +87,10 @@ class BaseModule(LightningModule):
             groups = [group | {"lr": plan.stages[0].lr} for group in groups]
         groups = [group for group in groups if group["params"]]
         if self.optimizer_factory:
-            return self.optimizer_factory(groups)
+            try:
+                return self.optimizer_factory(groups)
+            except ValueError as error:
+                raise StagelmError(f"optimizer: {error}") from error
         # With a gradient scaler, a fused optimizer would be handed gradients that are still scaled.
         fused = self.device.type in ("cpu", "cuda") and not self._scales_gradients
         return torch.optim.AdamW(groups, betas=self._betas, weight_decay=self._weight_decay, fused=fused)

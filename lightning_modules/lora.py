@@ -15,7 +15,7 @@ from stagelm import checkpoints, ranks, result
 from stagelm.backbones import BackboneAdapter, Capabilities, loading, vocabulary
 from stagelm.backbones.adapter import adapter_class
 from stagelm.batch import Batch
-from stagelm.contracts import Corpus, data_of
+from stagelm.contracts import Corpus
 from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.answering import Answering
 from stagelm.lightning_modules.base import BaseModule, OptimizerFactory
@@ -94,8 +94,8 @@ class LoraLM(Answering, BaseModule):
         adapter = result.adapter_of(self._folder, trust, name) if self._folder else None
         adapter = adapter or adapter_class(name)(self._source, self._commit, trust)
         if not Path(adapter.base).is_dir():  # a branch may move while the run is under way
-            commit = self._commit if self._folder else None
-            adapter.revision = commit or ranks.on_first(lambda: adapter.load_config()._commit_hash) or adapter.revision
+            pinned = self._commit if self._folder and self._commit else adapter.revision
+            adapter.revision = ranks.on_first(lambda: loading.commit_of(adapter.base, pinned))
         return adapter
 
     @property
@@ -127,7 +127,7 @@ class LoraLM(Answering, BaseModule):
         adapter, rank = self._adapter, self.hparams["lora_rank"]
         model: Any = ranks.first_then_rest(lambda: adapter.load_model(attention=self.hparams["attention"]))
         self.capabilities = adapter.probe(model, try_trees=self.hparams["attention"] is None)
-        self._check_context()
+        self.check_context(self.capabilities.context_window)
         known = len(self.tokenizer) - len(self._new_ids)
         if self.hparams["activation_checkpointing"]:
             model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -175,11 +175,6 @@ class LoraLM(Answering, BaseModule):
         if not self._is_result:
             log.info(f"Training the adapter in {self._source} further: rank {config.r}, on {len(layers)} layers")
         return lora
-
-    def _check_context(self) -> None:
-        data, window = self._trainer and data_of(self.trainer), self.capabilities.context_window
-        if data and window and data.longest_example() > window:
-            raise StagelmError(f"The data has examples longer than the base's context. Set max_length to {window}.")
 
     def blocks(self) -> Iterable[nn.Module]:
         return self._adapter.blocks(self._core)

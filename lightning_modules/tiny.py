@@ -90,11 +90,13 @@ class TinyLM(Answering, BaseModule):
     def restore_result(self, folder: Path) -> None:
         """Begin with the tokenizer and the weights of a `RUN/model`."""
         self.tokenizer, self._weights_folder = storage.load_tokenizer(folder), folder
+        self._context = LlamaConfig.from_pretrained(folder).max_position_embeddings
 
     def build(self) -> None:
         if self._context is None:
             data = data_of(self.trainer)
             self._context = data.context_length if data else 128
+        self.check_context(self._context)
         config = LlamaConfig(
             vocab_size=len(self.tokenizer),
             hidden_size=self.hparams["hidden_size"],

@@ -5,6 +5,7 @@ from support.data import pairs, write_jsonl
 
 from stagelm import files
 from stagelm.datamodules.cache import TokenCache
+from stagelm.datamodules.masking import Masking
 from stagelm.datamodules.reading import Source
 from stagelm.datamodules.shapes import Keys
 from stagelm.tokenization.storage import set_template
@@ -16,7 +17,9 @@ def load(tmp_path, tokenizer):
 
     def load(name="a.jsonl", tokenizer=tokenizer, loss_on="assistant", max_length=99, **keys):
         source = Source(tmp_path / name, Keys(**keys))
-        return TokenCache(tmp_path / "cache", tokenizer, loss_on).open(source, files.sha256(source.path), max_length)
+        return TokenCache(tmp_path / "cache", tokenizer).open(
+            source, files.sha256(source.path), Masking(max_length, loss_on)
+        )
 
     return load
 

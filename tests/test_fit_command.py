@@ -131,6 +131,8 @@ def test_bad_and_cut_rows_are_named(tmp_path):
     outcome = stagelm("fit", "--config=c.yaml", cwd=tmp_path).ok()
     for line in (
         "skipped: 1 row",
+        "1 row lost ALL of the prompt",
+        "needs max_length 56",
         "prompt cut: 2 rows",
         "answer cut: 1 row",
         't.jsonl:4: it has no "a"',
@@ -163,6 +165,10 @@ def test_a_later_stages_file_is_checked_before_the_first_step(tmp_path):
         (["--config", "config.yaml", "--model.num_heads", "3"], ["hidden_size (16)", "num_heads (3)"]),
         (["--config", "config.yaml", "--data.batch_size", "0"], ["batch_size must be at least 1"]),
         (["--config", "config.yaml", "--data.batch_size", "many"], ["batch_size"]),
+        (["--config", "config.yaml", "--trainer.val_check_interval", "4"], ["stage 1 has only 3"]),
+        (["--config", "config.yaml", "--trainer.accumulate_grad_batches", "0"], ["accumulate_grad_batches"]),
+        (["--config", "config.yaml", "--seed_everything", "-1"], ["seed_everything"]),
+        (["--config", "config.yaml", "--optimizer", "SGD", "--optimizer.momentum", "-1"], ["momentum"]),
         (["--config", "config.yaml", "--trainer.strategy", "fdsp"], ["fdsp"]),
         (["--config", "config.yaml", "--model.tokenizer", "/no/such"], ["/no/such"]),
         (["--config", "config.yaml", "--ckpt_path", "valid.jsonl"], ["valid.jsonl is damaged"]),
@@ -207,3 +213,24 @@ def test_help_needs_no_pytorch():
     )
     for flag in ("--help", "fti"):
         assert subprocess.run([sys.executable, "-c", script, flag], capture_output=True).stdout.endswith(b"False\n")
+
+
+def test_a_glob_leaves_out_the_validation_file_and_idle_settings_are_named(tmp_path):
+    (project := tmp_path / "try[1]").mkdir()
+    staged_project(project)
+    stages = [{"train": "*.jsonl", "valid": "valid.jsonl", "epochs": 1, "batch_size": 50}]
+    write_config(project / "config.yaml", TINY, {"stages": stages, "batch_size": 2})
+    err = stagelm("fit", "--config", "try[1]/config.yaml", cwd=tmp_path).ok().err
+    assert "valid.jsonl is for validation or testing, and is left out" in err and "data.batch_size has no effect" in err
+    assert history(project / "run")[0]["examples"] == 17 + 33
+    own, other = (stagelm("validate", "run", *f, cwd=project).ok().out for f in ([], ["--data.valid=first.jsonl"]))
+    assert (
+        figure(own, "valid/loss") == pytest.approx(history(project / "run")[0]["valid_loss"], abs=1e-4) and own != other
+    )
+
+
+def test_a_deleted_result_is_written_again(trained, tmp_path):
+    project = shutil.copytree(trained, tmp_path / "copy")
+    shutil.rmtree(project / "run/model")
+    stagelm("fit", "--config", "run/config.yaml", cwd=project).ok()
+    assert largest_difference(result_weights(project / "run"), result_weights(trained / "run")) == 0

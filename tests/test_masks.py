@@ -11,6 +11,7 @@ from support import hub, templates
 from stagelm import StagelmError
 from stagelm.datamodules import shapes
 from stagelm.datamodules.encoding import Encoder
+from stagelm.datamodules.masking import Masking
 from stagelm.datamodules.reading import Source
 from stagelm.datamodules.rows import Row
 from stagelm.tokenization.chat import ChatFormat
@@ -49,8 +50,10 @@ def with_template(family, template):
     return ChatFormat(tokenizer)
 
 
-def encode(chat, row, max_length=4096, loss_on="assistant"):
-    [encoded] = Encoder(chat, max_length, loss_on).encode([shapes.parse(Row(1, row), shapes.Keys())])
+def encode(chat, row, max_length=4096, loss_on="assistant", keep_prompts=False):
+    [encoded] = Encoder(chat, Masking(max_length, loss_on, keep_prompts)).encode(
+        [shapes.parse(Row(1, row), shapes.Keys())]
+    )
     return encoded
 
 
@@ -248,9 +251,19 @@ def test_each_token_of_a_document_is_predicted_once(family, tmp_path_factory, li
     (path := tmp_path_factory.getbasetemp() / "document.txt").write_text(document, encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("stagelm.datamodules.text_files._PASSAGE_CHARACTERS", 12 if family == "ours" else 1000)
-        windows = [s for row in Encoder(chat, max_length, "last").encode(Source(path).samples()) for s in row.sequences]
+        windows = [
+            s
+            for row in Encoder(chat, Masking(max_length, "last")).encode(Source(path).samples())
+            for s in row.sequences
+        ]
     expected = [*chat.tokenizer.encode(document, add_special_tokens=False), chat.tokenizer.eos_token_id]
     assert [token for s in windows for start, end in s.spans for token in s.tokens[start:end]] == expected
     assert [s.tokens[0] for s in windows] == [chat.tokenizer.bos_token_id] + [s.tokens[-1] for s in windows[:-1]]
     assert {len(s.tokens) for s in windows[:-1]} <= {max_length}
     assert [s.line for s in windows] == sorted(s.line for s in windows) and windows[-1].line <= document.count("\n") + 1
+
+
+def test_a_test_prompt_is_not_cut_for_its_answers_sake():
+    chat = chat_of("ours")
+    [sequence] = encode(chat, turns("12345", "abcde"), 10, keep_prompts=True).sequences
+    assert text(chat, sequence.tokens) == "<s><|user|>12345<|assistant|>ab"

@@ -72,6 +72,7 @@ def test_every_way_of_saving_gives_the_same_rows(read, pairs, layout, keys, enco
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("stagelm.datamodules.json_files._CHUNK", chunk)
         rows = read(gzip.compress(content), f"d.{ending}.gz") if zipped else read(content, f"d.{ending.upper()}")
+    rows = [row for row in rows if "look like a row" not in row]
     assert rows == [[("user", prompt), ("assistant", answer)] for prompt, answer in pairs]
 
 
@@ -166,6 +167,8 @@ BAD_ROWS = [
     (b'{"messages": [{"role": "narrator", "content": "q"}]}', 'message 1: the role "narrator" is unknown'),
     (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 'type "image_url"'),
     (b'{"messages": [{"role": "gpt", "content": "a", "weight": 0.5}]}', "must be 0 or 1"),
+    (b'{"messages": [{"role": "gpt", "tool_calls": [{"name": "f", "kwargs": {}}]}]}', 'but has "kwargs"'),
+    (b'{"data": [{}]}', "save that list as the file"),
     (b"17", "is a number"),
     (b'{"x": ' + b"[" * MAX_NESTING + b"]" * MAX_NESTING + b"}", "nested deeper"),
     (b'{"x": ' + b"[" * 100_000 + b"]" * 100_000 + b"}", "nested deeper"),
@@ -215,13 +218,14 @@ def test_keys_that_are_set_decide(read):
 def test_the_encoding_can_be_set(read):
     content = '{"prompt": "café", "answer": "a"}'.encode("cp1252")
     assert "set encoding" in read(content)[0]
-    assert read(content, encoding="cp1252")[0][0] == ("user", "café")
+    for saved_so in (content, content.decode("cp1252").encode()):
+        assert read(saved_so, encoding="cp1252")[0][0] == ("user", "café")
 
 
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        ("in,out\nq,a", "d.csv", "found in, out. Set prompt_key"),
+        ("in,out\n" + "q,a\n" * 9 + "question,answer", "d.csv", "found in, out. Set prompt_key"),
         ("prompt,answer,Answer\nq,a,b", "d.csv", 'two columns are named "answer"'),
         (f"[\n{GOOD},\n{GOOD}", "d.json", "d.json:3: the file ends before its JSON array does"),
         (f'[\n{{"prompt": "q",\n{GOOD}]', "d.json", "d.json:2: the row that starts here never closes|ends before"),
@@ -252,3 +256,15 @@ def test_folders_and_globs_come_in_sorted_order(tmp_path, caplog):
     assert [path.name for path in find_files(f"{tmp_path}/**/*.txt", "train")] == ["c.txt"]
     with pytest.raises(StagelmError, match="train: no file matches"):
         find_files(f"{tmp_path}/*.parquet", "train")
+
+
+def test_other_spellings_of_calls_are_read_and_unknown_keys_reported(read):
+    message = {"role": "assistant", "toolCalls": [{"name": "f", "args": {"x": 1}}], "train": False, "mood": "calm"}
+    read(json.dumps({"messages": [message]}))
+    [parsed] = read.samples[0].content.messages
+    assert (parsed["tool_calls"][0]["function"]["arguments"], parsed["weight"]) == ({"x": 1}, 0)
+    assert read.samples[0].ignored_keys == ("mood (in a message)",)
+
+
+def test_a_stray_quote_that_joins_rows_is_pointed_out(read):
+    assert "joins 3 lines" in read('prompt\tanswer\n"open\tb\nc\td\nhe is 5"\tf\n', "d.tsv")[0]

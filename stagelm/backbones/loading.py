@@ -17,6 +17,7 @@ from transformers import (
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as COMPOSITE
+from transformers.utils import cached_file
 
 from stagelm.errors import StagelmError, printable
 
@@ -32,6 +33,12 @@ def _explained(base: str) -> Iterator[None]:
             raise StagelmError(f"{base} needs code of its own. If you trust it, set trust_remote_code.") from error
         cause = printable(str(error).strip().split("\n")[0], 300)
         raise StagelmError(f"Could not load the model {base}, as a folder or from the hub: {cause}") from error
+
+
+def commit_of(name: str, revision: str | None) -> str:
+    """The commit that a revision on the hub stands for now. The download cache names its folders so."""
+    with _explained(name):
+        return Path(str(cached_file(name, "config.json", revision=revision))).parent.name
 
 
 def load_config(base: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:

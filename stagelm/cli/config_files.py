@@ -1,5 +1,6 @@
 """Config files and recipes. A path in a file is relative to that file; in a flag or a recipe, to where we are."""
 
+import glob
 import os
 from collections.abc import Callable
 from importlib import resources
@@ -26,13 +27,14 @@ def recipes() -> dict[str, Path]:
 def expand_configs(argv: list[str]) -> tuple[list[str], list[str]]:
     """Replace each `--config` value by the config's text, with its paths resolved. Also returns those values."""
     command, *flags = [
-        part for flag in argv for part in (flag.split("=", 1) if flag.startswith("--config=") else [flag])
+        part
+        for flag in argv
+        for part in (flag.split("=", 1) if flag.startswith(("--config=", "--run_dir=")) else [flag])
     ]
-    if command != "fit" and not {"--config", "-c"} & set(flags):  # a run knows its own config
-        if flags and not flags[0].startswith("-"):
-            flags.insert(0, "--run_dir")
-        if "--run_dir" in flags[:-1]:
-            flags = ["--config", str(Path(flags[flags.index("--run_dir") + 1]) / "config.yaml"), *flags]
+    if flags[-1:] in (["--model.help"], ["--data.help"]):  # alone, they would describe the base classes
+        flags.append("TinyLM" if flags[-1] == "--model.help" else "SupervisedData")
+    elif command != "fit" and not any(flag in ("--config", "-c", "-h") or flag.endswith("help") for flag in flags):
+        flags = _with_own_config(command, flags)
     places = [i + 1 for i, flag in enumerate(flags[:-1]) if flag in ("--config", "-c")]
     if not flags:
         raise StagelmError(f"Give --config with a YAML file, or with a recipe: {', '.join(recipes())}.")
@@ -41,6 +43,17 @@ def expand_configs(argv: list[str]) -> tuple[list[str], list[str]]:
         if not flags[i].lstrip().startswith("{"):
             flags[i] = yaml.safe_dump(_load(flags[i]), sort_keys=False)
     return [command, *flags], names
+
+
+def _with_own_config(command: str, flags: list[str]) -> list[str]:
+    """`test RUN` and `test --run_dir RUN`: a run knows its config."""
+    flags = ["--run_dir", *flags] if flags and not flags[0].startswith("-") else flags
+    if "--run_dir" not in flags[:-1]:
+        raise StagelmError(f"Name the run first, as in: stagelm {command} RUN [flags]. Or give its --config.")
+    run = Path(flags[flags.index("--run_dir") + 1])
+    if not (run / "config.yaml").is_file():
+        raise StagelmError(f"{run} is not a run folder: it has no config.yaml.")
+    return ["--config", str(run / "config.yaml"), *flags]
 
 
 def _load(name: str) -> dict[str, Any]:
@@ -67,12 +80,18 @@ def _read(path: Path) -> dict[str, Any]:
 
 
 def _rebased(config: dict[str, Any], base: Path, within: Path = Path()) -> dict[str, Any]:
-    return _map_paths(config, lambda path: str(base / Path(path).expanduser()), within / base)
+    return _map_paths(config, lambda path: _under(base, path, within), within / base)
+
+
+def _under(base: Path, path: str, within: Path = Path()) -> str:
+    """If `path` is a glob, the folder's own name must not become part of the pattern."""
+    is_glob = glob.has_magic(path) and not (within / base / path).exists()
+    return str(Path(glob.escape(str(base)) if is_glob else base) / Path(path).expanduser())
 
 
 def for_run_folder(config: dict[str, Any]) -> str:
     """The text of `RUN/config.yaml`: it works from any folder, and follows the run when that is moved."""
-    config = _map_paths(config, lambda path: os.path.abspath(Path(path).expanduser()), Path())  # noqa: PTH100
+    config = _map_paths(config, lambda path: os.path.normpath(_under(Path.cwd(), path)), Path())
     return yaml.safe_dump(config | {"run_dir": ".", "ckpt_path": None}, sort_keys=False, allow_unicode=True)
 
 

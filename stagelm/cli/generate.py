@@ -99,8 +99,8 @@ def _answer_file(arguments: Namespace) -> None:
 def _read(source: Source) -> Iterator[Sample | Remark]:
     if kind_of(source.path) != "text":
         for entry in source.samples(answered=False):
-            if isinstance(entry, Remark) and entry.action == "ignored":
-                log.info(printable(f"{source.path}:{entry.line}: ignored: {entry.cause}"))
+            if isinstance(entry, Remark) and entry.action != "skipped":
+                log.info(printable(f"{source.path}:{entry.line}: {entry.action}: {entry.cause}"))
             else:
                 yield entry
         return

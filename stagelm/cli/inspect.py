@@ -15,6 +15,7 @@ from stagelm.batch import Example, common_prefix
 from stagelm.datamodules import report
 from stagelm.datamodules.cache import TokenCache
 from stagelm.datamodules.corpus import StageCorpus
+from stagelm.datamodules.masking import Masking
 from stagelm.datamodules.reading import Source
 from stagelm.datamodules.sampling import Pool
 from stagelm.datamodules.stages import Stage, resolve_stages
@@ -37,10 +38,11 @@ def run(arguments: Namespace) -> None:
     else:
         tokenizer = storage.load_tokenizer(arguments.tokenizer)
     storage.set_template(tokenizer, arguments.chat_template)
-    cache = TokenCache(files.default_cache_dir(), tokenizer, arguments.loss_on)
+    cache = TokenCache(files.default_cache_dir(), tokenizer)
+    masking = Masking(stage.max_length, arguments.loss_on)
 
     def load(sources: list[Source]) -> Pool:
-        pool = Pool([cache.open(source, stage.content_hash(source), stage.max_length) for source in sources])
+        pool = Pool([cache.open(source, stage.content_hash(source), masking) for source in sources])
         for file in pool.files:
             file.check(max_bad_share=1)
         return pool

@@ -62,7 +62,7 @@ class RunFolder:
                     else f", or resume it as it was: stagelm fit --config {self.quoted}/config.yaml"
                 )
             )
-        return not record["finished"]
+        return not record["finished"] or not (self.path / "model").exists()  # that can be written again
 
     def begin(self, settings: Settings, config: str) -> None:
         files.write_json(self._record, {"format": FORMAT, "finished": False, "settings": settings})

@@ -107,6 +107,12 @@ class _Command(LightningCLI):
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
 
+    def _set_seed(self) -> None:
+        try:
+            super()._set_seed()
+        except ValueError as error:
+            raise StagelmError(f"seed_everything: {error}") from error
+
     def _parse_ckpt_path(self) -> None:
         """LightningCLI would replace the model's flags with the checkpoint's. We compare them instead."""
 

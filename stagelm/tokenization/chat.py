@@ -47,6 +47,7 @@ class FittedPrompt:
     ids: list[int]
     dropped_turns: int
     cut_tokens: int
+    is_emptied: bool
 
 
 class ChatFormat:
@@ -171,7 +172,7 @@ class ChatFormat:
         kept = self.drop_turns(conversation, room)
         dropped = len(conversation.messages) - len(kept.messages)
         ids = self.prompt_ids(kept)
-        uncut = len(ids)
+        uncut, emptied = len(ids), []
         for i, message in enumerate(kept.messages):
             if len(ids) <= room:
                 break
@@ -181,7 +182,7 @@ class ChatFormat:
             emptied = self.prompt_ids(kept)
             start = _shared_length(ids, emptied)  # where this message's text begins
             ids = ids[:start] + ids[start + len(ids) - room :] if len(emptied) < room else emptied
-        return FittedPrompt(ids, dropped, uncut - len(ids))
+        return FittedPrompt(ids, dropped, uncut - len(ids), ids == emptied)
 
     def text_start(self) -> list[int]:
         """What precedes a plain document, so that its first token can be predicted too."""

@@ -1,10 +1,12 @@
 """Callbacks that make a run go wrong at a chosen moment."""
 
 import io
+import json
 import os
 import resource
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -13,8 +15,6 @@ from lightning.pytorch import Callback
 
 
 def flag(name, **arguments):
-    import json
-
     return "--trainer.callbacks+=" + json.dumps({"class_path": f"support.sabotage.{name}", "init_args": arguments})
 
 
@@ -90,3 +90,22 @@ class ReportShares(Callback):
         held = sum((t.to_local() if hasattr(t, "to_local") else t).numel() for t in tensors)
         share = held / sum(tensor.numel() for tensor in tensors)
         Path(trainer.default_root_dir, f"share{trainer.global_rank}").write_text(f"{share} {torch.get_num_threads()}")
+
+
+class ReportLoading(Callback):
+    """Write by how many bytes the memory that is a rank's own, not mapped from a file, rose while the model loaded."""
+
+    def _own_bytes(self):
+        return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) * 1024
+
+    def setup(self, trainer, pl_module, stage):
+        self.seen, self.loaded = [self._own_bytes()], threading.Event()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def _watch(self):
+        while not self.loaded.wait(0.002):
+            self.seen.append(self._own_bytes())
+
+    def on_fit_start(self, trainer, pl_module):
+        self.loaded.set()
+        Path(trainer.default_root_dir, f"loading{trainer.global_rank}").write_text(str(max(self.seen) - self.seen[0]))
