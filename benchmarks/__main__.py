@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.harness import Setup
 
-NAMES = ("tiny_speed", "sharding", "preparation")
+NAMES = ("tiny_speed", "lora_speed", "generation_speed", "few_steps", "sharding", "preparation")
 
 
 def machine() -> str:
@@ -28,9 +28,10 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("data", type=Path, help="the folder of data sets that docs/performance.md describes")
 parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
 parser.add_argument("--rounds", type=int, default=3, help="how often the contenders take turns")
+parser.add_argument("--cases", nargs="+", default=(), help="rows of the speed tables, by their full names")
 arguments = parser.parse_args()
 for name in arguments.only:
     with tempfile.TemporaryDirectory() as scratch:
-        setup = Setup(arguments.data.resolve(), Path(scratch), arguments.rounds)
+        setup = Setup(arguments.data.resolve(), Path(scratch), arguments.rounds, arguments.cases)
         print(import_module(f"benchmarks.{name}").run(setup), end="\n\n", flush=True)
 print(machine())

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 
 
@@ -20,12 +21,17 @@ class Setup:
     data: Path  # holds the public data sets, each in a folder of its name
     scratch: Path
     rounds: int
+    cases: Sequence[str] = ()
+
+    def wants(self, case: str) -> bool:
+        return not self.cases or case in self.cases
 
 
 @dataclass(frozen=True)
 class Measured:
     seconds: float  # of the whole process
     peak_gb: float
+    output: str
     report: dict[str, Any] = field(default_factory=dict)  # what it passed to `report`
 
 
@@ -42,11 +48,11 @@ def measure(setup: Setup, *arguments: object) -> Measured:
         process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, env=env, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
+        log.seek(0)
         if status:
-            log.seek(0)
             raise RuntimeError(f"{' '.join(map(str, arguments))} failed:\n{log.read()[-3000:]}")
         peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
-        return Measured(seconds, peak, json.loads(answer.read_text()) if answer.exists() else {})
+        return Measured(seconds, peak, log.read(), json.loads(answer.read_text()) if answer.exists() else {})
 
 
 def call(setup: Setup, function: Callable[..., None], **arguments: Any) -> Measured:
@@ -55,11 +61,18 @@ def call(setup: Setup, function: Callable[..., None], **arguments: Any) -> Measu
     return measure(setup, "-c", script, json.dumps(arguments, default=str))
 
 
-def fit(setup: Setup, recipe: str, *flags: object, probe: str | None = None, **probe_arguments: Any) -> Measured:
+def fit(
+    setup: Setup,
+    recipe: str,
+    *flags: object,
+    run_dir: Path | None = None,
+    probe: str | None = None,
+    **probe_arguments: Any,
+) -> Measured:
     """Measure the real `stagelm fit`, in a new run folder, with one callback of `benchmarks.probes`."""
     callback = {"class_path": f"benchmarks.probes.{probe}", "init_args": probe_arguments}
     probing = ["--trainer.callbacks+=" + json.dumps(callback, default=str)] if probe else []
-    run_dir = tempfile.mkdtemp(dir=setup.scratch)
+    run_dir = run_dir or Path(tempfile.mkdtemp(dir=setup.scratch))
     return measure(setup, "-m", "stagelm", "fit", "--config", recipe, "--run_dir", run_dir, *flags, *probing)
 
 
@@ -72,3 +85,30 @@ def spread(values: Sequence[float], digits: int = 1) -> str:
 def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+
+
+def step_seconds(measured: Measured) -> float:
+    """The mean, once the first quarter of the steps has warmed up caches and memory."""
+    times = measured.report["times"]
+    first = max(len(times) // 4, 1)
+    return (times[-1] - times[first - 1]) / (len(times) - first)
+
+
+def speed_table(baseline: str, results: dict[str, list[Any]], seconds: Callable[[Measured], float]) -> str:
+    """`results` has, for each kind of work, a pair for each round: ours, and the baseline's."""
+    rows = []
+    for work, pairs in results.items():
+        sides = list(zip(*pairs, strict=True))
+        shares = [
+            100 * ours.report["matmul_seconds"] / seconds(ours) for ours in sides[0] if "matmul_seconds" in ours.report
+        ]
+        rows.append(
+            [
+                work,
+                *(f"{statistics.median(map(seconds, side)):.3g}" for side in sides),
+                spread([seconds(theirs) / seconds(ours) for ours, theirs in pairs]),
+                " / ".join(f"{max(measured.peak_gb for measured in side):.1f}" for side in sides),
+                f"{statistics.median(shares):.0f}%" if shares else "",
+            ]
+        )
+    return table(["Work", "stagelm, s", f"{baseline}, s", "Ratio", "Peak GB, ours / theirs", "Of matmul peak"], rows)

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.harness import Setup, call, fit, report, spread, table
+from benchmarks.harness import SMOL, Setup, call, fit, report, spread, table
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _CHATS = 100_000
 _ONE_STEP = ["--trainer.max_steps=1", "--data.epochs=1", "--model.num_layers=1", "--data.batch_size=2"]
 

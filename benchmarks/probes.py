@@ -1,10 +1,13 @@
 """Callbacks that measure a real `stagelm fit` from inside."""
 
 import json
+import statistics
 import time
+import timeit
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from benchmarks.harness import report
@@ -31,7 +34,21 @@ class Steps(Callback):
         rows = [[(e.tokens.tolist(), e.loss_mask.tolist()) for e in batch.examples] for batch in self._batches]
         (self._folder / "batches.json").write_text(json.dumps(rows))
         pl_module.network.config.save_pretrained(self._folder)
-        report(times=self._times, losses=self._losses, parameters=pl_module.network.num_parameters())
+        # Linear layers only. A frozen matrix takes part in two matmuls a step, and a trained one in three.
+        head = pl_module.network.get_output_embeddings()
+        layers = [module for module in pl_module.modules() if isinstance(module, torch.nn.Linear)]
+        work = {layer: layer.weight.numel() * (6 if layer.weight.requires_grad else 4) for layer in layers}
+        timed = self._batches[max(len(self._batches) // 4, 1) :]
+        for_labels = work.pop(head)
+        flops = statistics.mean(batch.size * sum(work.values()) + batch.label_count * for_labels for batch in timed)
+        peak = _matmul_peak(torch.bfloat16 if "bf16" in trainer.precision else torch.float32)
+        report(times=self._times, losses=self._losses, matmul_seconds=flops / peak)
+
+
+def _matmul_peak(dtype: torch.dtype) -> float:
+    """The best rate of a large matmul, in operations a second."""
+    a, b = torch.randn(2, 2048, 2048, dtype=dtype)
+    return 2 * 2048**3 / min(timeit.repeat(lambda: a @ b, number=1, repeat=12))
 
 
 class HeldBytes(Callback):

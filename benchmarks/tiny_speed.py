@@ -4,9 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from benchmarks.harness import Measured, Setup, call, fit, report, spread, table
-
-_WARM_UP = 5
+from benchmarks.harness import Measured, Setup, call, fit, report, speed_table, step_seconds
 
 
 def plain_loop(folder: str, bf16: bool) -> None:
@@ -31,22 +29,34 @@ def plain_loop(folder: str, bf16: bool) -> None:
     report(times=times)
 
 
-def step_seconds(measured: Measured) -> float:
-    times = measured.report["times"][_WARM_UP - 1 :]
-    return (times[-1] - times[0]) / (len(times) - 1)
+def _pair(setup: Setup, flags: list[str], steps: int, bf16: bool) -> tuple[Measured, Measured]:
+    flags = [*flags, f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}", f"--trainer.max_steps={steps}"]
+    ours = fit(setup, "tiny", *flags, "--trainer.accelerator=cpu", probe="Steps", keep_in=setup.scratch)
+    return ours, call(setup, plain_loop, folder=setup.scratch, bf16=bf16)
 
 
 def run(setup: Setup) -> str:
-    flags = ["--data.train", setup.data / "scan/train.jsonl", "--model.tokenizer=bpe", "--model.whitespace_only=true"]
-    flags += ["--trainer.precision=bf16-mixed", "--trainer.accelerator=cpu", "--trainer.max_steps=45"]
-    pairs = []
-    for _ in range(setup.rounds):
-        ours = fit(setup, "tiny", *flags, probe="Steps", keep_in=setup.scratch)
-        pairs.append((ours, call(setup, plain_loop, folder=setup.scratch, bf16=True)))
-    row = [
-        f"TinyLM, {pairs[0][0].report['parameters'] / 1e6:.1f}M, SCAN, batch 64",
-        spread([1 / step_seconds(ours) for ours, _ in pairs], 2),
-        spread([1 / step_seconds(plain) for _, plain in pairs], 2),
-        spread([step_seconds(plain) / step_seconds(ours) for ours, plain in pairs]),
-    ]
-    return table(["Work", "stagelm, steps/s", "Plain loop, steps/s", "Ratio"], [row])
+    scan = [f"--data.train={setup.data}/scan/train.jsonl", "--model.tokenizer=bpe", "--model.whitespace_only=true"]
+
+    def text(context: int, rows: int) -> list[str]:
+        """Full windows with no prefix in common, where a tree saves nothing."""
+        return [
+            f"--data.train={setup.data}/shakespeare/input.txt",
+            f"--data.max_length={context}",
+            f"--data.batch_size={rows}",
+        ]
+
+    cases = {
+        "SCAN, batch 64": (scan, 60, True),
+        "SCAN, batch 64, fp32": (scan, 12, False),
+        "context 512, batch 4": (text(512, 4), 8, True),
+        "context 512, batch 4, fp32": (text(512, 4), 6, False),
+        "context 2,048, batch 1": (text(2048, 1), 4, True),
+        "context 2,048, batch 1, fp32": (text(2048, 1), 6, False),
+        "context 2,048, batch 2": (text(2048, 2), 3, True),
+        "context 2,048, batch 4": (text(2048, 4), 3, True),
+    }
+    results = {
+        name: [_pair(setup, *case) for _ in range(setup.rounds)] for name, case in cases.items() if setup.wants(name)
+    }
+    return speed_table("Plain loop", results, step_seconds)

@@ -256,8 +256,8 @@ class SupervisedData(LightningDataModule):
                 raise StagelmError(f"trainer.limit_train_batches leaves stage {stage.number} no batch.")
             if isinstance(interval, int) and interval > batches:
                 raise StagelmError(
-                    f"trainer.val_check_interval is {interval}, but an epoch of stage {stage.number} has only {batches} "
-                    "batches. Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
+                    f"trainer.val_check_interval is {interval}, but stage {stage.number} has only {batches} batches "
+                    "an epoch. Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
                 )
             first_epoch, from_best = sum(earlier.epochs for earlier in planned), stage.start_from == "best"
             planned.append(

@@ -1,7 +1,7 @@
 """What every module shares: sharding, the optimizer, normalising the loss, and logging."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
@@ -13,22 +13,22 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from transformers import TokenizersBackend
 
-from stagelm import checkpoints
+from stagelm import checkpoints, kernels
 from stagelm.batch import Batch
 from stagelm.contracts import data_of, plan_of, stage_number
 from stagelm.errors import StagelmError, at_least, check_format
-from stagelm.ledger import Ledger
+from stagelm.ledger import Ledger, savings
+from stagelm.lightning_modules.optimizers import OptimizerFactory, make_optimizer
 from stagelm.lightning_modules.tallies import Means, Step, StepQueue, Stopwatch
 from stagelm.plan import derive_seed, global_seed
 from stagelm.tokenization import storage
-
-OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
 
 class BaseModule(LightningModule):
     """A subclass builds `network`, names its blocks, and turns a batch into an `Outcome` in `forward`."""
 
     kind: ClassVar[str]  # names the module in its checkpoints
+    takes_trees = True
 
     def __init__(self, optimizer: OptimizerFactory | None, weight_decay: float, betas: Sequence[float]) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class BaseModule(LightningModule):
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise StagelmError(f"betas must be two numbers from 0 to below 1, but are {list(betas)}.")
         self.optimizer_factory = optimizer
-        self._weight_decay, self._betas = weight_decay, (float(betas[0]), float(betas[1]))
+        self._adamw: dict[str, Any] = {"weight_decay": weight_decay, "betas": (float(betas[0]), float(betas[1]))}
         self.tokenizer: TokenizersBackend | None = None
         self._inputs: dict[str, Any] = {"seed": global_seed(), "data": []}
         self.ledger = Ledger()
@@ -62,6 +62,11 @@ class BaseModule(LightningModule):
             with torch.random.fork_rng(devices=[]):  # every rank must begin with the same weights
                 torch.default_generator.manual_seed(derive_seed(global_seed(), "init"))
                 self.build()
+            if self.hparams.get("compile"):
+                for block in self.blocks():
+                    block.compile(dynamic=True)
+            else:
+                kernels.speed_up(self)
         if not isinstance(self, FSDPModule):
             for block in [*self.blocks(), self]:
                 self.settle(block)
@@ -78,22 +83,12 @@ class BaseModule(LightningModule):
         """Bring a block's weights into memory as they are to be trained. It is sharded before the next is touched."""
 
     def configure_optimizers(self) -> Optimizer:
-        trained = [(name, weight) for name, weight in self.named_parameters() if weight.requires_grad]
-        groups: list[dict[str, Any]] = [
-            {"params": [(name, weight) for name, weight in trained if weight.ndim > 1]},
-            {"params": [(name, weight) for name, weight in trained if weight.ndim <= 1], "weight_decay": 0.0},
-        ]
-        if plan := plan_of(self.trainer):
-            groups = [group | {"lr": plan.stages[0].lr} for group in groups]
-        groups = [group for group in groups if group["params"]]
-        if self.optimizer_factory:
-            try:
-                return self.optimizer_factory(groups)
-            except ValueError as error:
-                raise StagelmError(f"optimizer: {error}") from error
+        plan = plan_of(self.trainer)
         # With a gradient scaler, a fused optimizer would be handed gradients that are still scaled.
         fused = self.device.type in ("cpu", "cuda") and not self._scales_gradients
-        return torch.optim.AdamW(groups, betas=self._betas, weight_decay=self._weight_decay, fused=fused)
+        adamw = {"lr": plan.stages[0].lr if plan else 1e-3, "fused": fused} | self._adamw
+        hidden = [weight for block in self.blocks() for weight in block.parameters()]
+        return make_optimizer(self, hidden, self.optimizer_factory, adamw)
 
     @property
     def _scales_gradients(self) -> bool:
@@ -167,9 +162,13 @@ class BaseModule(LightningModule):
             totals.loss_tokens += int(step.totals["count"])
             totals.examples += int(step.totals["examples"])
             totals.processed_tokens += int(step.totals["tokens"])
+            self.ledger.padded_tokens += int(step.totals["padded"])
+            self.ledger.computed_tokens += int(step.totals["computed"])
             self._unlogged_tokens += step.totals["tokens"]
         step = steps[-1]
         figures = step.means() | {"lr": step.lr, "grad_norm": float(step.grad_norm), "stage": totals.stage}
+        if self.takes_trees:
+            figures |= savings(step.totals["padded"], step.totals["tokens"], step.totals["computed"])
         figures["tokens_per_second"] = self._unlogged_tokens / self._unlogged_seconds
         figures = {f"train/{name}": value for name, value in figures.items()}
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})

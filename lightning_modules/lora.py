@@ -18,8 +18,9 @@ from stagelm.batch import Batch
 from stagelm.contracts import Corpus
 from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.answering import Answering
-from stagelm.lightning_modules.base import BaseModule, OptimizerFactory
+from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.loss import next_token_outcome
+from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.lightning_modules.tallies import Outcome
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class LoraLM(Answering, BaseModule):
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
+        compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its rate.
     """
 
@@ -67,6 +69,7 @@ class LoraLM(Answering, BaseModule):
         weight_decay: float = 0.0,
         betas: tuple[float, float] = (0.9, 0.95),
         activation_checkpointing: bool = False,
+        compile: bool = False,
         optimizer: OptimizerFactory | None = None,
     ) -> None:
         super().__init__(optimizer, weight_decay, betas)
@@ -99,7 +102,8 @@ class LoraLM(Answering, BaseModule):
         return adapter
 
     @property
-    def _core(self) -> PreTrainedModel:
+    def _core(self) -> Any:
+        """The Transformers model, within the PEFT one."""
         return self.network.get_base_model() if isinstance(self.network, PeftModel) else self.network
 
     def prepare_tokenizer(self, corpus: Corpus | None = None) -> TokenizersBackend:
@@ -127,10 +131,11 @@ class LoraLM(Answering, BaseModule):
         adapter, rank = self._adapter, self.hparams["lora_rank"]
         model: Any = ranks.first_then_rest(lambda: adapter.load_model(attention=self.hparams["attention"]))
         self.capabilities = adapter.probe(model, try_trees=self.hparams["attention"] is None)
+        self.takes_trees = self.capabilities.tree_batches
         self.check_context(self.capabilities.context_window)
         known = len(self.tokenizer) - len(self._new_ids)
         if self.hparams["activation_checkpointing"]:
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         if self._folder and result.is_lora(self._folder):
             if rank:
                 self.network = self._continued(result.attach_lora(model, self._folder, known, trainable=True))

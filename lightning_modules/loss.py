@@ -26,11 +26,14 @@ def next_token_outcome(
     chunks = (tensor.split(size) for tensor in (labelled.detach(), batch.targets[:, None], batch.weights[:, None]))
     for states, targets, weights in zip(*chunks, strict=True):
         logits = head(states.requires_grad_(learning))  # [labels, vocabulary]
-        log_probs = logits.detach().log_softmax(-1, dtype=torch.float32)
-        loss = loss - (log_probs.gather(1, targets) * weights).sum()
-        correct = correct + ((log_probs.argmax(-1, keepdim=True) == targets) * weights).sum()
+        scores = logits.detach().float()
+        probabilities = scores.softmax(-1)
+        behind = scores.amax(-1, keepdim=True) - scores.gather(1, targets)  # a CPU's argmax is 20 times slower
+        # By way of the likeliest token, whose probability cannot underflow.
+        loss = loss + ((behind - probabilities.amax(-1, keepdim=True).log()) * weights).sum()
+        correct = correct + ((behind == 0) * weights).sum()
         if learning:
-            slope = log_probs.exp_().mul_(weights).scatter_add_(1, targets, -weights).to(logits.dtype)
+            slope = probabilities.mul_(weights).scatter_add_(1, targets, -weights).to(logits.dtype)
             of_states, *of_weights = torch.autograd.grad(logits, [states, *trained], slope)
             state_gradients.append(of_states)
             for total, part in zip(weight_gradients, of_weights, strict=True):

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import torch
@@ -31,13 +31,15 @@ class Step:
     lr: float = 0.0
     examples: list[Example] = field(default_factory=list)
     sums: dict[str, Tensor] = field(default_factory=dict)
-    count: int = 0
+    sizes: Counter[str] = field(default_factory=Counter)
     grad_norm: Tensor | float = 0.0
     totals: dict[str, float] = field(default_factory=dict)  # over all ranks
 
     def add(self, batch: Batch, outcome: Outcome) -> None:
         self.examples += batch.examples
-        self.count += outcome.count
+        lengths = [len(example.tokens) for example in batch.examples]
+        self.sizes.update(count=outcome.count, examples=len(lengths), tokens=sum(lengths), computed=batch.size)
+        self.sizes.update(padded=len(lengths) * max(lengths, default=0))
         for name, value in ({"loss": outcome.loss} | outcome.sums).items():
             self.sums[name] = self.sums.get(name, 0) + value.detach().float()
 
@@ -61,10 +63,10 @@ class StepQueue:
             return []
         on_device = torch.stack([torch.stack([*s.sums.values(), torch.as_tensor(s.grad_norm)]) for s in steps])
         values = on_device.cpu().double()
-        counts = [[s.count, len(s.examples), sum(len(example.tokens) for example in s.examples)] for s in steps]
+        counts = [list(step.sizes.values()) for step in steps]
         totals = ranks.total(torch.cat([values[:, :-1], torch.tensor(counts, dtype=torch.float64)], dim=1))
         for step, row, norm in zip(steps, totals.tolist(), values[:, -1].tolist(), strict=True):
-            step.totals = dict(zip([*step.sums, "count", "examples", "tokens"], row, strict=True))
+            step.totals = dict(zip([*step.sums, *step.sizes], row, strict=True))
             step.grad_norm = norm
             if not math.isfinite(step.totals["loss"]):
                 raise _not_finite("loss", step)

@@ -13,8 +13,9 @@ from stagelm.batch import Batch
 from stagelm.contracts import Corpus, data_of
 from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.answering import Answering
-from stagelm.lightning_modules.base import BaseModule, OptimizerFactory
+from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.loss import next_token_outcome
+from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.lightning_modules.tallies import Outcome
 from stagelm.tokenization import storage, training
 from stagelm.tokenization.training import Normalization
@@ -36,6 +37,7 @@ class TinyLM(Answering, BaseModule):
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
+        compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its rate.
     """
 
@@ -56,6 +58,7 @@ class TinyLM(Answering, BaseModule):
         weight_decay: float = 0.04,
         betas: tuple[float, float] = (0.9, 0.95),
         activation_checkpointing: bool = False,
+        compile: bool = False,
         optimizer: OptimizerFactory | None = None,
     ) -> None:
         super().__init__(optimizer, weight_decay, betas)
@@ -114,7 +117,7 @@ class TinyLM(Answering, BaseModule):
         if self._weights_folder:
             self.network.load_state_dict(result.load_model(self._weights_folder, "cpu").state_dict())
         if self.hparams["activation_checkpointing"]:
-            self.network.gradient_checkpointing_enable({"use_reentrant": False})
+            self.network.activation_checkpointing_enable({"use_reentrant": False})
 
     def blocks(self) -> Iterable[nn.Module]:
         return self.network.model.layers

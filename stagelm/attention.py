@@ -4,6 +4,7 @@ The function is registered with `AttentionInterface`. It takes effect when a for
 is ordinary SDPA otherwise, so the same model also generates.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from stagelm.batch import Batch
+from stagelm.hardware import compute_dtype
 
 TREE_ATTENTION = "stagelm_tree"
 
@@ -37,8 +39,16 @@ class TreeMask:
             self._groups = [(queries, batch.block_keys)]
         else:
             self._groups = [(queries[[i]], batch.block_keys[[i], :count]) for i, count in enumerate(batch.key_counts)]
-        self.keys = torch.cat([keys.flatten() for _, keys in self._groups]).clamp(min=0)  # of all groups, flat
         self._biases: dict[int | None, list[Tensor]] = {}
+        self._key_rows: dict[int, _Rows] = {}
+
+    def key_rows(self, heads: int) -> "_Rows":
+        """Picks from [nodes * heads] the rows of [blocks, heads, keys], for one group after another."""
+        if heads not in self._key_rows:
+            head = torch.arange(heads, device=self._batch.tokens.device)[:, None]
+            picks = [(keys[:, None] * heads + head).flatten() for _, keys in self._groups]
+            self._key_rows[heads] = _Rows(torch.cat(picks), len(self._batch.tokens) * heads)
+        return self._key_rows[heads]
 
     def biases(self, window: int | None) -> list[Tensor]:
         """For each group [blocks, 1, width, keys]: 0 for an ancestor within the window, else -inf."""
@@ -53,14 +63,36 @@ class TreeMask:
         return torch.zeros_like(visible, dtype=self.dtype).masked_fill_(~visible, -torch.inf)
 
 
+class _Rows:
+    """Which rows to pick, and the reverse: for each row, where it was put. A negative pick is padding."""
+
+    def __init__(self, picks: Tensor, count: int) -> None:
+        self.picks = picks.clamp(min=0)
+        ordered, self.uses = picks.sort(stable=True)
+        self.first_uses = torch.searchsorted(ordered, torch.arange(-1, count, device=picks.device).clamp(min=0))
+        self.first_uses[:1].zero_()  # a first bag collects the padding
+
+
+class _Pick(torch.autograd.Function):
+    """`index_select`, whose own backward pass sorts the picks anew in each layer, or on a GPU adds in no set order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, rows: _Rows) -> Tensor:
+        ctx.rows = rows
+        return x.index_select(0, rows.picks)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return functional.embedding_bag(ctx.rows.uses, gradient, ctx.rows.first_uses, mode="sum")[1:], None
+
+
 def hidden_states(decoder: Any, batch: Batch) -> Tensor:
     """[nodes, hidden]: as a tree if the decoder uses `TREE_ATTENTION`, and else by way of padded rows."""
     if decoder.config._attn_implementation != TREE_ATTENTION:
         rows, places = batch.as_rows()  # padding is on the right, where no real token sees it
         return decoder(input_ids=rows, use_cache=False).last_hidden_state.flatten(0, 1).index_select(0, places)
     device = batch.tokens.device
-    autocast = torch.is_autocast_enabled(device.type)
-    mask = TreeMask(batch, torch.get_autocast_dtype(device.type) if autocast else decoder.dtype)
+    mask = TreeMask(batch, compute_dtype(device.type, decoder.dtype))
     output = decoder(
         input_ids=batch.tokens[None],
         position_ids=batch.positions[None],
@@ -70,9 +102,10 @@ def hidden_states(decoder: Any, batch: Batch) -> Tensor:
     )
     if not mask.is_used:
         raise NoTreeError("its attention cannot be replaced")
-    return output.last_hidden_state[0]
+    return output.last_hidden_state.squeeze(0)
 
 
+@torch.compiler.disable  # its loops depend on the batch, and its work is in a few large kernels anyway
 def _tree_attention(
     module: nn.Module,
     query: Tensor,  # [1, heads, nodes, head size]
@@ -86,47 +119,68 @@ def _tree_attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     if extra := [name for name in _NOT_SUPPORTED if options.get(name) is not None]:
         raise NoTreeError(f"its attention uses {extra[0]}")
-    tree_mask.is_used = True
-    biases = tree_mask.biases(options.get("sliding_window") or _window_in_config(module))
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    query, key, value = (x[0].transpose(0, 1).to(tree_mask.dtype) for x in (query, key, value))  # [nodes, heads, size]
-    key_counts = [bias.shape[0] * bias.shape[3] for bias in biases]
-    queries = query.split([bias.shape[0] * bias.shape[2] for bias in biases])
-    keys, values = (_select(x, tree_mask.keys).split(key_counts) for x in (key, value))
-    outputs = []
+    query, key, value = (x.squeeze(0).transpose(0, 1).to(tree_mask.dtype) for x in (query, key, value))
+    window = options.get("sliding_window") or window_of(module)
     with torch.autocast(query.device.type, enabled=False):
-        for bias, *inputs in zip(biases, queries, keys, values, strict=True):
-            q, k, v = (x.unflatten(0, (len(bias), -1)).transpose(1, 2) for x in inputs)
-            outputs.append(_attend(q, k, v, bias, scale, options.get("dropout", 0.0), options.get("softcap")))
-    return torch.cat([output.transpose(1, 2) for output in outputs]).flatten(0, 1)[None], None
+        mixed = attend(
+            query * scale, key, value, tree_mask, window, options.get("dropout", 0.0), options.get("softcap")
+        )
+    return mixed.unsqueeze(0), None
 
 
-def _window_in_config(module: Any) -> int | None:
-    """Some models leave their window to the mask, and do not tell the attention function."""
+def window_of(module: Any) -> int | None:
+    """From the config, since some models leave their window to the mask and do not tell the attention function."""
     kinds = getattr(module.config, "layer_types", None)
     is_sliding = not kinds or kinds[module.layer_idx] == "sliding_attention"
     return getattr(module.config, "sliding_window", None) if is_sliding else None
 
 
-def _select(x: Tensor, nodes: Tensor) -> Tensor:
-    """`index_select` is far faster on contiguous rows."""
-    return x.flatten(1).index_select(0, nodes).unflatten(1, x.shape[1:])
-
-
-def _attend(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor, scale: float, dropout: float, cap: float | None
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tree: TreeMask,
+    window: int | None,
+    dropout: float,
+    cap: float | None = None,
 ) -> Tensor:
-    """Attention within one group; the inputs are [blocks, heads, nodes, head size]."""
-    if (repeats := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
+    """All are [nodes, heads, head size], as is the result. The queries are scaled already."""
+    tree.is_used = True
+    biases, heads = tree.biases(window), key.shape[1]
+    blocks, width = [len(bias) for bias in biases], biases[0].shape[2]
+    queries = _parts(query.unflatten(0, (-1, width)).transpose(1, 2).contiguous(), blocks)
+    key_rows = [len(bias) * heads * bias.shape[3] for bias in biases]
+    keys, values = (_parts(_Pick.apply(x.flatten(0, 1), tree.key_rows(heads)), key_rows) for x in (key, value))
+    outputs = []
+    for bias, q, k, v in zip(biases, queries, keys, values, strict=True):
+        shape = (len(bias), heads, -1)
+        outputs.append(_attend_group(q, k.unflatten(0, shape), v.unflatten(0, shape), bias, dropout, cap))
+    return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).transpose(1, 2).flatten(0, 1)
+
+
+def _parts(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    return x.split(sizes) if len(sizes) > 1 else [x]  # even a split into one part is copied in the backward pass
+
+
+def _attend_group(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, cap: float | None) -> Tensor:
+    """The inputs are [blocks, heads, nodes, head size]; several query heads may share a key head."""
+    on_cpu, sharing = query.device.type == "cpu", query.shape[1] // key.shape[1]
     # On a CPU the backward pass of bf16 SDPA is several times slower than two matmuls, or than SDPA in fp32.
-    slow_sdpa = query.device.type == "cpu" and query.dtype == torch.bfloat16
+    slow_sdpa = on_cpu and query.dtype == torch.bfloat16
     if cap or (slow_sdpa and key.shape[2] <= _EXPLICIT_KEYS):
-        scores = query @ key.transpose(2, 3)
-        scores, scale = (torch.tanh(scores * (scale / cap)), cap) if cap else (scores, scale)
-        return functional.dropout(torch.add(bias, scores, alpha=scale).softmax(-1), dropout) @ value
+        scores = query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT  # heads that share keys are stacked
+        scores = torch.tanh(scores / cap) * cap if cap else scores
+        with torch.no_grad():  # adding a constant does not change the gradient
+            scores.unflatten(2, (sharing, -1)).add_(bias.unsqueeze(2))
+        return (functional.dropout(scores.softmax(-1), dropout) @ value).view(*query.shape[:3], -1)
+    if sharing > 1 and not on_cpu:  # CUDA's fused kernels take a mask or shared heads, but not both
+        key, value = key.repeat_interleave(sharing, dim=1), value.repeat_interleave(sharing, dim=1)
     q, k, v, bias = (x.float() if slow_sdpa else x for x in (query, key, value, bias))
-    return functional.scaled_dot_product_attention(q, k, v, bias, dropout, scale=scale).to(query.dtype)
+    mixed = functional.scaled_dot_product_attention(
+        q, k, v, bias, dropout, scale=1.0, enable_gqa=on_cpu and sharing > 1
+    )
+    return mixed.to(query.dtype)
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -17,7 +17,7 @@ from torch import Tensor
 Ids = NDArray[np.int64]
 
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 32, 512
-_KEY_STEP = 16  # key counts are rounded up to this, so that matmul kernels meet few shapes
+_STEP = 32  # keys and labels are rounded up to this, since a CPU plans each new matmul shape afresh
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Batch:
     key_counts: tuple[int, ...]  # for each block, the columns of `block_keys` that it needs
     label_nodes: Tensor  # [labels]
     targets: Tensor  # [labels]
-    weights: Tensor  # [labels], how many examples carry that label
+    weights: Tensor  # [labels], how many examples carry that label; 0 for filler
     examples: tuple[Example, ...]
     label_count: int  # the sum of the weights
     step_labels: int  # the label count of the whole optimizer step, over all ranks and accumulated batches
@@ -59,6 +59,7 @@ class Batch:
         ends = _subtree_ends(positions)
         block_keys, key_counts = _block_keys(ends, width)
         merged, weights = np.unique(labels[0] << 32 | labels[1], return_counts=True)
+        merged, weights = (np.pad(x, (0, -len(x) % _STEP)) for x in (merged, weights))
         return cls(
             size=size,
             tokens=torch.from_numpy(tokens),
@@ -139,7 +140,7 @@ def _block_width(longest: int) -> int:
 
 def _block_keys(ends: Ids, width: int) -> tuple[Ids, tuple[int, ...]]:
     blocks = [np.flatnonzero(ends[: start + width] > start) for start in range(0, len(ends), width)]
-    counts = tuple(len(keys) + -len(keys) % _KEY_STEP for keys in blocks)
+    counts = tuple(len(keys) + -len(keys) % _STEP for keys in blocks)
     padded = np.full((len(blocks), max(counts)), -1, np.int64)
     for row, keys in zip(padded, blocks, strict=True):
         row[: len(keys)] = keys

@@ -18,6 +18,11 @@ def has_native_bf16(device_type: str) -> bool:
     return False
 
 
+def compute_dtype(device_type: str, weights: torch.dtype) -> torch.dtype:
+    """The type in which matmuls run here and now."""
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weights
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing each step's activations back to the kernel, only to fault them in again.
 

@@ -35,6 +35,8 @@ class Ledger:
     batch: int = 0  # its batches that are done
     totals: list[EpochTotals] = field(default_factory=list)  # the last may be of an unfinished epoch
     validated_step: int | None = None
+    padded_tokens: int = 0  # what plain padded rows would have held
+    computed_tokens: int = 0  # the nodes of the trees
 
     @classmethod
     def from_dict(cls, stored: dict[str, Any]) -> "Ledger":
@@ -47,3 +49,11 @@ class Ledger:
 
     def close_epoch(self) -> None:
         self.epoch, self.batch = self.epoch + 1, 0
+
+
+def savings(padded: float, processed: float, computed: float) -> dict[str, float]:
+    """As shares of padded rows. What is not shared but skipped, such as each example's last token, counts as prefix."""
+    return {
+        "padding_saved": (padded - processed) / max(padded, 1),
+        "prefixes_saved": (processed - computed) / max(padded, 1),
+    }

@@ -53,7 +53,7 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> TokenizersB
     return tokenizer
 
 
-def attach_lora(model: PreTrainedModel, folder: Path, tokens: int, trainable: bool = False) -> PeftModel:
+def attach_lora(model: Any, folder: Path, tokens: int, trainable: bool = False) -> PeftModel:
     """`tokens` is the size of the adapter's tokenizer, which may have outgrown the base."""
     if not (folder / _LORA_WEIGHTS).is_file():
         raise StagelmError(f"{folder} has no {_LORA_WEIGHTS}.")

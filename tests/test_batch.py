@@ -100,7 +100,7 @@ def test_no_prefix_has_two_nodes_and_no_label_is_lost(examples):
 def test_an_example_does_not_see_its_neighbour(models):
     def states_of_b(a):
         batch = Batch.from_examples([example(a), example([1, 5, 6, 6], [False, False, False, True])])
-        return hidden_states(models[1].model, batch)[batch.label_nodes[-1]]
+        return hidden_states(models[1].model, batch)[batch.label_nodes.max()]
 
     torch.testing.assert_close(states_of_b([1, 2, 3, 4]), states_of_b([1, 0, 0, 2, 2, 3]))
 

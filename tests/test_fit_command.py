@@ -48,6 +48,7 @@ def test_the_run_folder_has_what_the_docs_list(trained):
     assert re.findall(r"step (\d+)/230", progress) == ["50", "100", "150", "200"] and "\r" not in progress
     assert "stagelm chat run" in progress and "tensorboard --logdir run/tensorboard" in progress
     assert "Warning" not in progress
+    assert re.search(r"padded rows hold 68,310: 0% saved on padding, 4\d% on shared prefixes", progress), progress
 
 
 def test_tensorboard_has_every_curve(trained):
@@ -183,10 +184,10 @@ def test_a_mistake_gets_one_message(tmp_path, flags, words):
 
 @pytest.mark.parametrize("name", sorted(recipes().keys() - {"demo", "lora"}))
 def test_every_recipe_lowers_the_loss(tmp_path, name):
-    write_jsonl(tmp_path / "t.jsonl", pairs(20))
+    write_jsonl(tmp_path / "t.jsonl", pairs(200))
     stagelm("fit", "--config", name, "--data.train", "t.jsonl", *SMALL, cwd=tmp_path).ok()
-    records = history(tmp_path / "runs" / name)
-    assert records[-1]["train_loss"] < records[0]["train_loss"]
+    [(_, first), *_] = curves(tmp_path / "runs" / name)["train/loss"]
+    assert history(tmp_path / "runs" / name)[-1]["valid_loss"] < first - 0.1
 
 
 def test_the_demo_holds_out_whole_times_and_runs_from_a_wheel(tmp_path, pytestconfig):

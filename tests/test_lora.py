@@ -135,7 +135,7 @@ def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
     hidden, head, sizes = torch.randn(32, 5, requires_grad=True), torch.nn.Linear(5, 7), []
     head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
     outcome = next_token_outcome(hidden, head, head.parameters(), 7, batch)
-    assert sizes == [3, 3, 3]
+    assert sizes == [3] * 10 + [2]
     logits = head(hidden[batch.label_nodes])
     expected = (torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none") * batch.weights).sum()
     assert outcome.sums["accuracy"] == batch.weights[logits.argmax(-1) == batch.targets].sum()

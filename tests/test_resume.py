@@ -35,7 +35,7 @@ def assert_resumes(project, unbroken, *flags):
     assert history(run) == history(unbroken)
     actual, expected = curves(run), curves(unbroken)
     assert [step for step, _ in actual.pop("train/tokens_per_second")] == list(range(1, 17))
-    assert actual == {tag: points for tag, points in expected.items() if tag in actual} and len(actual) == 9
+    assert actual == {tag: points for tag, points in expected.items() if tag in actual} and len(actual) == 11
     return outcome
 
 

@@ -146,3 +146,13 @@ def test_two_nodes_under_torchrun(project, unbroken):
     assert [node.returncode for node in nodes] == [0, 0], errors
     assert "Training a hybrid tokenizer" in errors[0] and "Training" not in errors[1]
     assert_same_run(project / "nodes", unbroken("fsdp"), 0)
+
+
+def test_muon_agrees_across_strategies_and_resumes(project):
+    """Only loosely, since Muon orthogonalises in bf16, where a gradient's last bit can tip a rounding."""
+    fit(project, "muon", "auto", "--optimizer=Muon").ok()
+    fit(project, "muon-moved", "fsdp", "--optimizer=Muon", "--trainer.max_steps=2").ok()
+    fit(project, "muon-moved", "ddp", "--optimizer=Muon", "--trainer.max_steps=8").ok()
+    fit(project, "muon-moved", "fsdp", "--optimizer=Muon").ok()
+    assert largest_difference(result_weights(project / "muon-moved"), result_weights(project / "muon")) < 3e-4
+    assert history(project / "muon-moved") == [pytest.approx(r, abs=1e-3) for r in history(project / "muon")]

@@ -1,15 +1,17 @@
 """The parts in a plain Trainer, against a loop written by hand."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import LightningModule, Trainer
 from support.data import TINY, checkpoint, history, largest_difference, pairs, result_weights, write_jsonl
 from support.training import Recorder, fit, summed_loss
 from torch.utils.data import DataLoader
 
 from stagelm import StagelmError
+from stagelm.attention import attend
 from stagelm.callbacks import BestCheckpoint, FullOptimizerState, LastCheckpoint, SaveResult, WarmupCosine
 from stagelm.datamodules import Stage, SupervisedData
 from stagelm.lightning_modules import TinyLM
@@ -156,21 +158,13 @@ def test_the_default_model_has_5_4_million_parameters(tmp_path):
 
 def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path, files):
     def run(checkpointing):
-        class Counter(Callback):
-            calls = 0
-
-            def on_train_start(self, trainer, pl_module):
-                pl_module.network.model.layers[0].self_attn.register_forward_pre_hook(self.count)
-
-            def count(self, module, _):
-                self.calls += module.training
-
         model = TinyLM(**TINY, dropout=0.1, activation_checkpointing=checkpointing)
-        fit(tmp_path, SupervisedData(files[0], files[2], epochs=2), counter := Counter(), model=model)
-        return model.state_dict(), counter.calls
+        with mock.patch("stagelm.kernels.block.attend", wraps=attend) as attended:
+            fit(tmp_path, SupervisedData(files[0], holdout=0, epochs=2), model=model)
+        return model.state_dict(), attended.call_count
 
     (plain, plain_calls), (recomputed, calls) = run(False), run(True)
-    assert (plain_calls, calls) == (2, 4) and largest_difference(plain, recomputed) == 0
+    assert (plain_calls, calls) == (4, 8) and largest_difference(plain, recomputed) == 0
 
 
 def test_stages_without_the_switch_are_an_error(tmp_path, files):
@@ -242,3 +236,33 @@ def test_optimizer_state_follows_names_and_a_mismatch_is_an_error(tmp_path):
     other.strict_loading = False
     with pytest.raises(StagelmError, match=r"other parameters.*weights.b.*weights.c"):
         run(other, ckpt_path=path)
+
+
+def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(tmp_path, files):
+    data = SupervisedData(files[0], files[2], epochs=1, lr=0.01, batch_size=5)
+    model, recorder, _ = fit(tmp_path, data, model=TinyLM(**TINY, optimizer=torch.optim.Muon))
+    network = recorder.first
+    hidden = [w for name, w in network.named_parameters() if "proj" in name]
+    rest = [
+        {"params": [w], "weight_decay": 0.04 * (w.ndim == 2)} for n, w in network.named_parameters() if "proj" not in n
+    ]
+    optimizers = [torch.optim.Muon(hidden, adjust_lr_fn="match_rms_adamw"), torch.optim.AdamW(rest, betas=(0.9, 0.95))]
+    for _, lr, examples in recorder.steps:
+        loss, count = summed_loss(network, examples)
+        network.zero_grad()
+        (loss / count).backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = lr
+            optimizer.step()
+    assert largest_difference(network.state_dict(), model.network.state_dict()) < 5e-4  # Muon rounds to bf16
+
+
+def test_compiled_blocks_give_the_same_model(tmp_path, files):
+    def run(compiled):
+        data = SupervisedData(files[0], holdout=0, epochs=1, batch_size=5)
+        return fit(tmp_path, data, model=TinyLM(**TINY, compile=compiled))[0].state_dict()
+
+    with torch.compiler.set_stance(force_backend="aot_eager"):  # the default one takes a minute, and a C++ compiler
+        assert largest_difference(run(True), run(False)) < 1e-5

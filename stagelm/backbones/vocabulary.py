@@ -1,10 +1,11 @@
 """New special tokens, and their rows in a pretrained model."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel, TokenizersBackend
+from transformers import TokenizersBackend
 
 from stagelm.errors import StagelmError
 
@@ -19,7 +20,7 @@ def add_special_tokens(tokenizer: TokenizersBackend, tokens: Sequence[str]) -> l
 
 
 @torch.no_grad()
-def make_room(model: PreTrainedModel, decoder: nn.Module, new_ids: Sequence[int], known_tokens: int) -> list[str]:
+def make_room(model: Any, decoder: nn.Module, new_ids: Sequence[int], known_tokens: int) -> list[str]:
     """Many models pad their tables beyond the tokenizer. New tokens use those rows first, and the rest of them stay."""
     if not new_ids:
         return []

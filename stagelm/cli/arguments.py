@@ -109,7 +109,9 @@ def _generate(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="print the answer to this")
     source.add_argument("--input", help="print each row of this file as JSONL, with `response` added")
-    _flag(parser, "--batch_size", int, 64, "prompts answered together")
+    _flag(
+        parser, "--batch_size", int, None, "prompts answered together (default: 64, or up to 1,024 for a small model)"
+    )
     _decoding(parser)
     _reading(parser)
 

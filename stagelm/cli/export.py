@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.distributed.checkpoint.state_dict_loader import load
@@ -14,7 +15,8 @@ from stagelm import checkpoints, lightning_modules, result
 from stagelm.errors import StagelmError
 from stagelm.export import folders, gguf_model
 
-_DTYPES = {"hf": [None], "merged": ["float32", "bfloat16", "float16"], "gguf": ["f16", "q8_0"]}  # the first is usual
+# For each format; the first is its default.
+_DTYPES: dict[str, list[Any]] = {"hf": [None], "merged": ["float32", "bfloat16", "float16"], "gguf": ["f16", "q8_0"]}
 
 
 def run(arguments: Namespace) -> None:

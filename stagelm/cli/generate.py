@@ -26,7 +26,7 @@ from stagelm.tokenization.chat import Conversation
 
 log = logging.getLogger(__name__)
 
-_BATCHES_READ_AHEAD = 16  # prompts are sorted by length within this many batches
+_READ_AHEAD = 2048  # prompts are sorted by length within this many rows
 CUT_NOTICE = "the prompt was shortened to fit the model's context"
 
 
@@ -77,7 +77,7 @@ def _answer_file(arguments: Namespace) -> None:
     entries = ((source, entry) for source in sources for entry in _read(source))
     rows = failed = answered = 0
     with tqdm(desc="Answering", unit=" rows", delay=2, leave=False, disable=None) as bar:
-        while chunk := list(islice(entries, arguments.batch_size * _BATCHES_READ_AHEAD)):
+        while chunk := list(islice(entries, max(arguments.batch_size or 0, _READ_AHEAD))):
             prompts = [_prompt_or_fault(entry, generator, arguments.system) for _, entry in chunk]
             usable = [prompt for prompt in prompts if not isinstance(prompt, Remark)]
             responses = iter(

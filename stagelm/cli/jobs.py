@@ -18,12 +18,13 @@ from stagelm.cli import config_files
 from stagelm.cli.run_folder import RunFolder, Settings, differences
 from stagelm.contracts import StagedData, is_dry_run
 from stagelm.errors import StagelmError, counted, printable
+from stagelm.ledger import savings
 from stagelm.tokenization.training import KINDS
 
 log = logging.getLogger(__name__)
 
 _SETTINGS = "stagelm_settings"  # in a checkpoint
-_NOT_SHAPING = ("activation_checkpointing", "dtype", "attention", "trust_remote_code")
+_NOT_SHAPING = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
 _FOLDER_SETTINGS = {"tokenizer": "tokenizer.json", "base": "*.safetensors"}
 
 
@@ -92,6 +93,7 @@ class Job(Callback):
             )
         trainer.callbacks.insert(0, self)
         trainer.fit(self._model, datamodule=self._data, ckpt_path=path, weights_only=True)
+        self._tell_savings()
         assert self._data.plan
         if self._model.ledger.epoch >= self._data.plan.epochs:
             ranks.on_first(self._folder.finish)
@@ -99,6 +101,16 @@ class Job(Callback):
             log.info(f"Stopped early, at step {trainer.global_step:,} of {self._data.plan.steps:,}; it can be resumed")
         if self._config["data"]["init_args"].get("test"):
             self._print(trainer.test(self._model, datamodule=self._data, verbose=False))
+
+    def _tell_savings(self) -> None:
+        ledger = self._model.ledger
+        if self._model.takes_trees and self._trainer.is_global_zero:
+            processed = sum(epoch.processed_tokens for epoch in ledger.totals)
+            padding, prefixes = savings(ledger.padded_tokens, processed, ledger.computed_tokens).values()
+            log.info(
+                f"Computed {ledger.computed_tokens:,} tokens where padded rows hold {ledger.padded_tokens:,}: "
+                f"{padding:.0%} saved on padding, {prefixes:.0%} on shared prefixes"
+            )
 
     def evaluate(self, command: str) -> None:
         """With the weights of `--ckpt_path`, or else the run's result."""

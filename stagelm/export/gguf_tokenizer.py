@@ -66,7 +66,7 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: TokenizersBackend, rows: int) -
 
 def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     if step and step["type"] == "Sequence":
-        return [inner for part in step.get("normalizers", step.get("pretokenizers")) for inner in _steps(part)]
+        return [inner for part in step.get("normalizers", step.get("pretokenizers", [])) for inner in _steps(part)]
     return [step] if step else []
 
 
@@ -140,7 +140,7 @@ def _add_roles(writer: GGUFWriter, tokenizer: TokenizersBackend, chat: ChatForma
     for add, token in ids.items():
         if token is not None:
             add(token)
-    # In a chat llama.cpp drops the template's BOS if it adds one itself, so it must add one only where the template does.
+    # In a chat llama.cpp trades the template's BOS for its own, so it must add one only if the template does.
     writer.add_add_bos_token(chat.starts_with_bos and tokenizer.encode("")[:1] == [tokenizer.bos_token_id])
     writer.add_add_eos_token(False)
     writer.add_chat_template(tokenizer.get_chat_template())

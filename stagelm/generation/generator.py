@@ -60,7 +60,7 @@ class Generator:
         prompts: Sequence[Prompt],
         sampling: Sampling = GREEDY,
         max_new_tokens: int | None = None,
-        batch_size: int = 64,
+        batch_size: int | None = None,
         first_index: int = 0,
     ) -> list[Response]:
         """Answer each prompt, a string or a list of messages. `first_index` continues the draws of an earlier call."""

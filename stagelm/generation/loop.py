@@ -8,6 +8,8 @@ from transformers import PreTrainedModel
 
 from stagelm.generation.sampling import GREEDY, Sampling
 
+_CACHE_VALUES = 1 << 27
+
 
 @dataclass(frozen=True)
 class Request:
@@ -53,13 +55,22 @@ def complete(
     requests: Sequence[Request],
     stop_ids: Collection[int],
     sampling: Sampling = GREEDY,
-    batch_size: int = 64,
+    batch_size: int | None = None,
 ) -> list[list[int]]:
     """The new tokens for each request, in order. Prompts of like length are batched together."""
     outputs: list[list[int]] = [[] for _ in requests]
+    batch_size = batch_size or _batch_size(model, requests)
     order = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt))
     for start in range(0, len(order), batch_size):
         members = order[start : start + batch_size]
         for row, token in stream(model, [requests[i] for i in members], stop_ids, sampling):
             outputs[members[row]].append(token)
     return outputs
+
+
+def _batch_size(model: PreTrainedModel, requests: Sequence[Request]) -> int:
+    """A step of a small model costs much the same for few rows or many, so it gets as many as a modest cache holds."""
+    config = model.config.get_text_config()
+    longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=1)
+    values_a_row = 2 * config.num_hidden_layers * config.hidden_size * longest + config.vocab_size
+    return min(max(_CACHE_VALUES // values_a_row, 64), 1024)

@@ -1,0 +1,93 @@
+"""LoRA on SmolLM2-135M-Instruct through `stagelm fit`, against TRL's SFTTrainer on the same tokens and batches."""
+
+import csv
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import SMOL, Measured, Setup, call, fit, report, speed_table, step_seconds
+
+_RATE = 3e-4
+_CONSTANT_RATE = [f"--warmup_cosine.{name}" for name in ("min_warmup_steps=0", "warmup_share=0", "final_share=1")]
+# TRL's fastest: micro-batches of one row have no padding, and stay in the CPU's cache.
+_FASTEST = {"attention": "eager", "rows": 1}
+
+
+def train_with_trl(folder: str, dropout: float, bf16: bool, steps: int, attention: str, rows: int) -> None:
+    """`rows` is the size of the micro-batches in which each of our batches is accumulated."""
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    batches = json.loads(Path(folder, "batches.json").read_text())[:steps]
+    examples = [{"input_ids": ids, "completion_mask": list(map(int, mask))} for batch in batches for ids, mask in batch]
+    times = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            times.append(time.perf_counter())
+
+    config = SFTConfig(
+        folder,
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=len(batches[0]) // rows,
+        train_sampling_strategy="sequential",
+        max_steps=steps,
+        learning_rate=_RATE,
+        lr_scheduler_type="constant",
+        adam_beta2=0.95,
+        completion_only_loss=True,
+        gradient_checkpointing=False,
+        bf16=bf16,
+        use_cpu=True,
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+    )
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype, attn_implementation=attention)
+    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=dropout, target_modules="all-linear")
+    trainer = SFTTrainer(
+        model, config, train_dataset=Dataset.from_list(examples), peft_config=lora, callbacks=[Clock()]
+    )
+    trainer.train()
+    report(times=times, losses=[entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+
+
+def _banking(setup: Setup) -> Path:
+    with (setup.data / "banking77/train.csv").open(newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    system = "Name the customer's intent, out of: " + ", ".join(sorted({row["category"] for row in rows}))
+    made = ({"system": system, "prompt": row["text"], "answer": row["category"]} for row in rows)
+    (path := setup.scratch / "banking.jsonl").write_text("".join(json.dumps(row) + "\n" for row in made))
+    return path
+
+
+def _pair(setup: Setup, data: Path, size: int, steps: int, dropout: float, bf16: bool) -> tuple[Measured, Measured]:
+    flags = ["--model.base", SMOL, "--data.train", data, f"--data.batch_size={size}", f"--data.lr={_RATE}"]
+    flags += [f"--model.lora_dropout={dropout}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
+    ours = fit(
+        setup, "lora", *flags, *_CONSTANT_RATE, f"--trainer.max_steps={steps}", probe="Steps", keep_in=setup.scratch
+    )
+    return ours, call(setup, train_with_trl, folder=setup.scratch, dropout=dropout, bf16=bf16, steps=steps, **_FASTEST)
+
+
+def run(setup: Setup) -> str:
+    gsm8k = setup.data / "gsm8k/train.jsonl"
+    cases = {
+        "GSM8K, batch 8": (gsm8k, 8, 8, 0.05, True),
+        "GSM8K, batch 8, no dropout": (gsm8k, 8, 8, 0.0, True),
+        "GSM8K, batch 8, fp32": (gsm8k, 8, 3, 0.05, False),
+        "Banking77, batch 16": (_banking(setup), 16, 4, 0.05, True),
+    }
+    results = {
+        name: [_pair(setup, *case) for _ in range(setup.rounds)] for name, case in cases.items() if setup.wants(name)
+    }
+    lines = [speed_table("TRL", results, step_seconds), ""]
+    for name, pairs in results.items():
+        ours, theirs = (" ".join(f"{loss:.3f}" for loss in side.report["losses"]) for side in pairs[0])
+        lines.append(f"{name}: our losses {ours}; TRL's {theirs}")
+    return "\n".join(lines)

@@ -1,0 +1,77 @@
+"""A module's one optimizer: AdamW, the user's own, or Muon beside AdamW."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import AdamW, Muon, Optimizer
+
+from stagelm.checkpoints import shard_like
+from stagelm.errors import StagelmError
+
+OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
+
+
+def make_optimizer(
+    module: nn.Module, hidden: Collection[nn.Parameter], factory: OptimizerFactory | None, adamw: dict[str, Any]
+) -> Optimizer:
+    """`hidden` are the weights inside the blocks, and `adamw` the arguments for AdamW, with the first rate."""
+    trained = [(name, weight) for name, weight in module.named_parameters() if weight.requires_grad]
+
+    def groups(named: list[tuple[str, nn.Parameter]]) -> list[dict[str, Any]]:
+        matrices = {"params": [(name, weight) for name, weight in named if weight.ndim > 1]}
+        others = {"params": [(name, weight) for name, weight in named if weight.ndim <= 1], "weight_decay": 0.0}
+        return [group | {"lr": adamw["lr"]} for group in (matrices, others) if group["params"]]
+
+    if factory is None:
+        return AdamW(groups(trained), **adamw)
+    try:
+        if not isinstance(factory([{"params": [nn.Parameter(torch.zeros(1, 1))], "lr": adamw["lr"]}]), Muon):
+            return factory(groups(trained))
+        for_muon = {weight for weight in hidden if weight.ndim == 2}
+        rest = groups([(name, weight) for name, weight in trained if weight not in for_muon])
+        muon = factory(groups([(name, weight) for name, weight in trained if weight in for_muon]))
+        return MuonBesideAdamW(muon, AdamW(rest, **adamw) if rest else None)
+    except ValueError as error:
+        raise StagelmError(f"optimizer: {error}") from error
+
+
+class MuonBesideAdamW(Optimizer):
+    """Two optimizers behind one list of groups and one state, so that stages and checkpoints need not know."""
+
+    def __init__(self, muon: Optimizer, adamw: AdamW | None) -> None:
+        [group] = muon.param_groups
+        group["adjust_lr_fn"] = group["adjust_lr_fn"] or "match_rms_adamw"  # so that one rate suits both
+        super().__init__([*muon.param_groups, *(adamw.param_groups if adamw else ())], {})
+        self._muon, self._adamw = muon, adamw
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        loss = closure() if closure else None
+        hidden, *rest = self.param_groups  # loading a checkpoint replaces these, and the state
+        if self._adamw:
+            self._adamw.param_groups, self._adamw.state = rest, self.state
+            self._adamw.step()
+        if isinstance(hidden["params"][0], DTensor):
+            for weight in hidden["params"]:
+                self._step_sharded(weight, hidden)
+        else:
+            self._muon.param_groups, self._muon.state = [hidden], self.state
+            self._muon.step()
+        return loss
+
+    @torch.no_grad()
+    def _step_sharded(self, weight: Any, group: dict[str, Any]) -> None:
+        """Muon orthogonalises a matrix as a whole, so each is gathered for the length of its own update."""
+        if weight.grad is None:
+            return
+        momentum = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
+        whole, whole_momentum = weight.full_tensor(), momentum.full_tensor()
+        whole.grad = weight.grad.full_tensor()
+        self._muon.param_groups = [group | {"params": [whole]}]
+        self._muon.state = defaultdict(dict, {whole: {"momentum_buffer": whole_momentum}})
+        self._muon.step()
+        weight.copy_(shard_like(whole, weight))
+        momentum.copy_(shard_like(whole_momentum, weight))

@@ -1,0 +1,122 @@
+"""Linear layers that share an input, with or without LoRA, as one autograd node.
+
+The input is cast once and saved once, LoRA's output and all input gradients are added within their matmuls, and
+dropout touches only the elements that it drops.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stagelm.hardware import compute_dtype
+
+_ADAPTER = "default"
+
+
+def is_plain_lora(layer: Any) -> bool:
+    return (
+        type(layer) is LoraLinear
+        and type(layer.base_layer) is nn.Linear
+        and list(layer.lora_A) == [_ADAPTER]
+        and not layer.lora_variant
+        and not layer.lora_bias[_ADAPTER]
+    )
+
+
+def can_project(layer: Any) -> bool:
+    return type(layer) is nn.Linear or (is_plain_lora(layer) and not layer.merged)
+
+
+def lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if x.device.type != "cpu" or args or kwargs or not torch.is_grad_enabled() or not can_project(layer):
+        return type(layer).forward(layer, x, *args, **kwargs)
+    [output] = project(x.flatten(0, -2).to(compute_dtype("cpu", layer.base_layer.weight.dtype)), [layer])
+    return output.unflatten(0, x.shape[:-1])
+
+
+def project(x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, ...]:
+    """Each layer's output for `x` [nodes, features], in the type of `x`."""
+    weights, settings = [], []
+    for layer in layers:
+        base = getattr(layer, "base_layer", layer)
+        if base is layer or layer.disable_adapters:
+            weights += [base.weight, base.bias, None, None]
+            settings.append((0.0, 0.0))
+        else:
+            dropout = layer.lora_dropout[_ADAPTER]
+            rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+            weights += [base.weight, base.bias, layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]
+            settings.append((layer.scaling[_ADAPTER] / (1 - rate), rate))
+    with torch.autocast("cpu", enabled=False):
+        return _Project.apply(x.contiguous(), settings, *weights)
+
+
+def draw_dropped(count: int, rate: float) -> Tensor:
+    """Which of `count` elements are dropped: a random stretch of one long series of independent draws.
+
+    On a CPU, fresh random numbers for every element of every layer cost as much as all the matmuls.
+    """
+    length = 1 << max(count.bit_length() + 1, 22)
+    series, start = _dropped_in_series(length, rate), int(torch.randint(length - count, ()))
+    first, end = series.searchsorted([start, start + count])
+    return torch.from_numpy(series[first:end] - start)
+
+
+@lru_cache(maxsize=8)
+def _dropped_in_series(length: int, rate: float) -> NDArray[np.int64]:
+    return np.flatnonzero(np.random.default_rng(length).random(length, np.float32) < rate)
+
+
+def _zero(x: Tensor, dropped: Tensor) -> Tensor:
+    return x.view(-1).index_fill_(0, dropped, 0).view_as(x)
+
+
+class _Project(torch.autograd.Function):
+    """Takes four tensors for each layer: weight, bias, and LoRA's `down` and `up`. The last three may be None."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, settings: list[tuple[float, float]], *weights: Any) -> tuple[Tensor, ...]:
+        outputs, saved = [], [x]
+        for i, (scale, rate) in enumerate(settings):
+            cast: list[Any] = [w if w is None else w.to(x.dtype) for w in weights[4 * i : 4 * i + 4]]
+            weight, bias, down, up = cast
+            output = functional.linear(x, weight, bias)
+            narrow: Any = None
+            dropped: Any = draw_dropped(x.numel(), rate) if rate else None
+            if down is not None:
+                narrow = functional.linear(_zero(x.clone(), dropped) if rate else x, down).mul_(scale)
+                output.addmm_(narrow, up.T)
+            outputs.append(output)
+            saved += [weight, down, up, narrow, dropped]
+        ctx.settings = settings
+        ctx.save_for_backward(*saved)
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, *saved = ctx.saved_tensors
+        of_x: Any = None
+        of_weights: list[Tensor | None] = []
+        for i, (gradient, (scale, rate)) in enumerate(zip(gradients, ctx.settings, strict=True)):
+            weight, down, up, narrow, dropped = saved[5 * i : 5 * i + 5]
+            needs_weight, needs_bias = ctx.needs_input_grad[2 + 4 * i : 4 + 4 * i]
+            of_weights += [gradient.T @ x if needs_weight else None, gradient.sum(0) if needs_bias else None]
+            if down is None:
+                of_weights += [None, None]
+            else:
+                of_narrow = (gradient @ up).mul_(scale)
+                of_weights += [of_narrow.T @ (_zero(x.clone(), dropped) if rate else x), (narrow.T @ gradient).T]
+            if not ctx.needs_input_grad[0]:
+                continue
+            if down is not None:
+                through = _zero(of_narrow @ down, dropped) if rate else of_narrow @ down
+                of_x = through if of_x is None else of_x.add_(through)
+            of_x = gradient @ weight if of_x is None else of_x.addmm_(gradient, weight)
+        return of_x, None, *of_weights

@@ -1,0 +1,69 @@
+"""Each fast path against the stock modules that it replaces."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from peft import LoraConfig, get_peft_model
+from support.families import FAMILIES
+from support.training import summed_loss
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from stagelm import kernels
+from stagelm.attention import TREE_ATTENTION, hidden_states
+from stagelm.batch import Batch, Example
+from stagelm.kernels import projections
+from stagelm.lightning_modules.loss import next_token_outcome
+
+
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 2e-5), (True, 0.05)])
+@pytest.mark.parametrize("targets", [None, "all-linear", ["q_proj", "down_proj"]])
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "gemma2"])
+def test_loss_and_gradients_equal_the_stock_models(family, targets, autocast, tolerance):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **FAMILIES.get(family, FAMILIES["llama"])[0], vocab_size=11)
+    stock = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    if targets:
+        get_peft_model(stock, LoraConfig(r=3, lora_alpha=5, target_modules=targets))
+    for weight in stock.parameters():  # so that no norm is 1, and no bias or adapter 0
+        weight.data += 0.1 * torch.randn_like(weight)
+    kernels.speed_up(fast := copy.deepcopy(stock))
+    fast.set_attn_implementation(TREE_ATTENTION)
+    assert ("forward" in vars(fast.model.layers[0])) == (family != "gemma2")
+    rows = [np.r_[1, 2, 3, np.random.default_rng(n).integers(11, size=n)] for n in (4, 30, 50)]
+    examples = [Example(row, np.arange(len(row)) > 1) for row in rows]
+    batch = Batch.from_examples(examples)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        cap = getattr(config, "final_logit_softcapping", None)
+        head = (lambda h: torch.tanh(fast.lm_head(h) / cap) * cap) if cap else fast.lm_head
+        actual = next_token_outcome(hidden_states(fast.model, batch), head, fast.lm_head.parameters(), 11, batch).loss
+    expected, _ = summed_loss(stock, examples)
+    assert actual.item() == pytest.approx(expected.item(), rel=tolerance)
+    pairs = ((actual, fast), (expected, stock))
+    got, wanted = (torch.autograd.grad(loss, [w for w in m.parameters() if w.requires_grad]) for loss, m in pairs)
+    assert all((a - b).norm() <= tolerance * b.norm() for a, b in zip(got, wanted, strict=True))
+
+
+def test_dropout_is_pefts_for_the_same_mask(monkeypatch):
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, lora_dropout=0.3, target_modules=["0"], init_lora_weights=False)
+    layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(6, 4)), config).base_model.model[0]
+    x, keep = torch.randn(9, 6, requires_grad=True), torch.rand(9, 6) > 0.3
+    monkeypatch.setattr(projections, "draw_dropped", lambda *_: (~keep).flatten().nonzero()[:, 0])
+    [fast] = projections.project(x, [layer])
+    monkeypatch.setattr(layer.lora_dropout["default"], "forward", lambda x: x * keep / 0.7)
+    inputs = [x, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (fast, layer(x))))
+    monkeypatch.setattr(layer.lora_dropout["default"], "forward", lambda x: x)
+    torch.testing.assert_close(projections.project(x, [layer.eval()])[0], layer(x))
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.6])
+def test_each_element_is_dropped_independently_at_the_rate(rate):
+    torch.manual_seed(0)
+    dropped = torch.stack([torch.zeros(8).index_fill_(0, projections.draw_dropped(8, rate), 1) for _ in range(8000)])
+    expected = torch.full((8, 8), rate**2).fill_diagonal_(rate)
+    torch.testing.assert_close(dropped.T @ dropped / 8000, expected, atol=0.07 * (rate * (1 - rate)) ** 0.5, rtol=0)
+    torch.manual_seed(0)
+    assert projections.draw_dropped(8, rate).tolist() == dropped[0].nonzero()[:, 0].tolist()
