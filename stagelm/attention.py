@@ -22,6 +22,7 @@ TREE_ATTENTION = "stagelm_tree"
 _NOT_SUPPORTED = ("s_aux", "sinks", "position_bias", "alibi", "indices")
 _NARROW_BLOCK = 64  # up to this width a block is too little work for a call of its own
 _EXPLICIT_KEYS = 1024  # past this, keeping all scores for the backward pass costs too much memory
+_LONG_ROW = 768  # SDPA on a CPU skips masked keys only 512 at a time
 
 
 class NoTreeError(Exception):
@@ -41,6 +42,19 @@ class TreeMask:
             self._groups = [(queries[[i]], batch.block_keys[[i], :count]) for i, count in enumerate(batch.key_counts)]
         self._biases: dict[int | None, list[Tensor]] = {}
         self._key_rows: dict[int, _Rows] = {}
+        self.causal_rows = self._as_causal_rows() if device.type == "cpu" else None
+
+    def _as_causal_rows(self) -> tuple["_Rows", "_Rows", int] | None:
+        """Long examples with little in common are faster as plain rows: causal SDPA needs no mask, and skips more."""
+        batch, nodes = self._batch, len(self._batch.tokens)
+        width = int(batch.positions.max()) + 1
+        if width < (_EXPLICIT_KEYS if self.dtype == torch.bfloat16 else _LONG_ROW):
+            return None
+        leaves = int((batch.ends[: batch.size] == torch.arange(1, batch.size + 1)).sum())
+        if leaves * width**2 / 2 > sum(batch.key_counts) * nodes / len(batch.key_counts):
+            return None
+        paths, places = batch.paths()
+        return _Rows(paths.flatten(), nodes), _Rows(places, paths.numel()), width
 
     def key_rows(self, heads: int) -> "_Rows":
         """Picks from [nodes * heads] the rows of [blocks, heads, keys], for one group after another."""
@@ -89,7 +103,8 @@ class _Pick(torch.autograd.Function):
 def hidden_states(decoder: Any, batch: Batch) -> Tensor:
     """[nodes, hidden]: as a tree if the decoder uses `TREE_ATTENTION`, and else by way of padded rows."""
     if decoder.config._attn_implementation != TREE_ATTENTION:
-        rows, places = batch.as_rows()  # padding is on the right, where no real token sees it
+        paths, places = batch.paths()
+        rows = batch.tokens[paths.clamp(min=0)]  # padding is on the right, where no real token sees it
         return decoder(input_ids=rows, use_cache=False).last_hidden_state.flatten(0, 1).index_select(0, places)
     device = batch.tokens.device
     mask = TreeMask(batch, compute_dtype(device.type, decoder.dtype))
@@ -147,6 +162,8 @@ def attend(
 ) -> Tensor:
     """All are [nodes, heads, head size], as is the result. The queries are scaled already."""
     tree.is_used = True
+    if tree.causal_rows and not cap and tree.causal_rows[2] <= (window or tree.causal_rows[2]):
+        return _attend_rows(query, key, value, *tree.causal_rows, dropout)
     biases, heads = tree.biases(window), key.shape[1]
     blocks, width = [len(bias) for bias in biases], biases[0].shape[2]
     queries = _parts(query.unflatten(0, (-1, width)).transpose(1, 2).contiguous(), blocks)
@@ -157,6 +174,18 @@ def attend(
         shape = (len(bias), heads, -1)
         outputs.append(_attend_group(q, k.unflatten(0, shape), v.unflatten(0, shape), bias, dropout, cap))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).transpose(1, 2).flatten(0, 1)
+
+
+def _attend_rows(
+    query: Tensor, key: Tensor, value: Tensor, to_rows: _Rows, to_nodes: _Rows, width: int, dropout: float
+) -> Tensor:
+    q, k, v = (
+        _Pick.apply(x.flatten(1), to_rows).view(-1, width, *x.shape[1:]).transpose(1, 2).float()
+        for x in (query, key, value)
+    )
+    mixed = functional.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=1.0, enable_gqa=True)
+    mixed = mixed.transpose(1, 2).flatten(0, 1).to(query.dtype)
+    return _Pick.apply(mixed.flatten(1), to_nodes).unflatten(1, mixed.shape[1:])
 
 
 def _parts(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:

@@ -75,8 +75,8 @@ class Batch:
             step_labels=labels.shape[1] if step_labels is None else step_labels,
         )
 
-    def as_rows(self) -> tuple[Tensor, Tensor]:
-        """For models that take no tree: a right-padded row of tokens for each leaf, and each node's flat place."""
+    def paths(self) -> tuple[Tensor, Tensor]:
+        """The nodes from a root to each leaf, as rows padded with -1; and each node's flat place in those rows."""
         depths = self.positions[: max(self.size, 1)].tolist()
         width = max(depths) + 1
         paths: list[list[int]] = []
@@ -86,8 +86,8 @@ class Batch:
                 paths.append(paths[-1][:depth] if paths else [])
             paths[-1].append(node)
             places[node] = (len(paths) - 1) * width + depth
-        rows = self.tokens.new_tensor([path + [0] * (width - len(path)) for path in paths])
-        return self.tokens[rows], self.tokens.new_tensor(places)
+        rows = self.tokens.new_tensor([path + [-1] * (width - len(path)) for path in paths])
+        return rows, self.tokens.new_tensor(places)
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
         values = {field.name: getattr(self, field.name) for field in fields(self)}

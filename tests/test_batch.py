@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from stagelm.attention import TREE_ATTENTION, hidden_states
+from stagelm.attention import TREE_ATTENTION, TreeMask, hidden_states
 from stagelm.batch import Batch, Example
 from stagelm.lightning_modules.loss import next_token_outcome
 
@@ -80,6 +80,13 @@ def test_each_attention_path_agrees_with_padded_rows(models, length, autocast, t
     stem = draw.integers(7, size=length // 2).tolist()
     rows = [stem + draw.integers(7, size=n).tolist() for n in (length // 2, 3)] + [draw.integers(7, size=9).tolist()]
     assert_same(models, [example(row) for row in rows], tolerance, autocast)
+
+
+@pytest.mark.parametrize(("autocast", "tolerance"), [(False, 2e-5), (True, 0.06)])
+def test_long_rows_with_little_in_common_take_causal_attention(models, autocast, tolerance):
+    examples = [example([1, 2, *np.random.default_rng(n).integers(7, size=n)]) for n in (1100, 1090)]
+    assert TreeMask(Batch.from_examples(examples), torch.bfloat16 if autocast else torch.float32).causal_rows
+    assert_same(models, examples, tolerance, autocast)
 
 
 @given(batches())
