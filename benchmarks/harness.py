@@ -12,6 +12,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from stagelm.hardware import has_native_bf16
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
 
@@ -23,8 +25,11 @@ class Setup:
     rounds: int
     cases: Sequence[str] = ()
 
-    def wants(self, case: str) -> bool:
-        return not self.cases or case in self.cases
+    def runs(self, cases: dict[str, Any]) -> list[tuple[str, Any, bool]]:
+        """Name, case and whether in bf16: each case in fp32, and in bf16 too on a CPU that has it natively."""
+        precisions = {"bf16": True, "fp32": False} if has_native_bf16("cpu") else {"fp32": False}
+        every = [(f"{name}, {kind}", case, bf16) for kind, bf16 in precisions.items() for name, case in cases.items()]
+        return [run for run in every if not self.cases or run[0] in self.cases]
 
 
 @dataclass(frozen=True)

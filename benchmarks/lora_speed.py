@@ -8,13 +8,13 @@ from typing import Any
 
 from benchmarks.harness import SMOL, Measured, Setup, call, fit, report, speed_table, step_seconds
 
-_RATE = 3e-4
+_RATE, _DROPOUT = 3e-4, 0.05
 _CONSTANT_RATE = [f"--warmup_cosine.{name}" for name in ("min_warmup_steps=0", "warmup_share=0", "final_share=1")]
-# TRL's fastest: micro-batches of one row have no padding, and stay in the CPU's cache.
-_FASTEST = {"attention": "eager", "rows": 1}
+# Larger micro-batches, and activation checkpointing, are slower still: they pad more, and fall out of the CPU's cache.
+_TUNINGS = [{"attention": "eager", "rows": 1}, {"attention": "sdpa", "rows": 1}, {"attention": "sdpa", "rows": 2}]
 
 
-def train_with_trl(folder: str, dropout: float, bf16: bool, steps: int, attention: str, rows: int) -> None:
+def train_with_trl(folder: str, bf16: bool, steps: int, attention: str, rows: int) -> None:
     """`rows` is the size of the micro-batches in which each of our batches is accumulated."""
     import torch
     from datasets import Dataset
@@ -49,7 +49,7 @@ def train_with_trl(folder: str, dropout: float, bf16: bool, steps: int, attentio
     )
     dtype = torch.bfloat16 if bf16 else torch.float32
     model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype, attn_implementation=attention)
-    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=dropout, target_modules="all-linear")
+    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, lora_dropout=_DROPOUT, target_modules="all-linear")
     trainer = SFTTrainer(
         model, config, train_dataset=Dataset.from_list(examples), peft_config=lora, callbacks=[Clock()]
     )
@@ -66,28 +66,32 @@ def _banking(setup: Setup) -> Path:
     return path
 
 
-def _pair(setup: Setup, data: Path, size: int, steps: int, dropout: float, bf16: bool) -> tuple[Measured, Measured]:
+def _pairs(setup: Setup, data: Path, size: int, steps: int, bf16: bool) -> list[tuple[Measured, Measured]]:
+    """The first round tries each of TRL's tunings, and the rest keep the fastest."""
     flags = ["--model.base", SMOL, "--data.train", data, f"--data.batch_size={size}", f"--data.lr={_RATE}"]
-    flags += [f"--model.lora_dropout={dropout}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
-    ours = fit(
-        setup, "lora", *flags, *_CONSTANT_RATE, f"--trainer.max_steps={steps}", probe="Steps", keep_in=setup.scratch
-    )
-    return ours, call(setup, train_with_trl, folder=setup.scratch, dropout=dropout, bf16=bf16, steps=steps, **_FASTEST)
+    flags += [f"--model.lora_dropout={_DROPOUT}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
+    flags += [*_CONSTANT_RATE, f"--trainer.max_steps={steps}"]
+    pairs, tunings = [], _TUNINGS
+    for _ in range(setup.rounds):
+        ours = fit(setup, "lora", *flags, probe="Steps", keep_in=setup.scratch)
+        tried = [(call(setup, train_with_trl, folder=setup.scratch, bf16=bf16, steps=steps, **t), t) for t in tunings]
+        theirs, fastest = min(tried, key=lambda entry: step_seconds(entry[0]))
+        theirs.report["tuning"], tunings = fastest, [fastest]
+        pairs.append((ours, theirs))
+    return pairs
 
 
 def run(setup: Setup) -> str:
-    gsm8k = setup.data / "gsm8k/train.jsonl"
     cases = {
-        "GSM8K, batch 8": (gsm8k, 8, 8, 0.05, True),
-        "GSM8K, batch 8, no dropout": (gsm8k, 8, 8, 0.0, True),
-        "GSM8K, batch 8, fp32": (gsm8k, 8, 3, 0.05, False),
-        "Banking77, batch 16": (_banking(setup), 16, 4, 0.05, True),
+        "GSM8K, batch 8": (setup.data / "gsm8k/train.jsonl", 8, 4),
+        "Banking77, batch 16": (_banking(setup), 16, 2),
     }
     results = {
-        name: [_pair(setup, *case) for _ in range(setup.rounds)] for name, case in cases.items() if setup.wants(name)
+        name: _pairs(setup, data, size, steps * (2 if bf16 else 1), bf16)
+        for name, (data, size, steps), bf16 in setup.runs(cases)
     }
     lines = [speed_table("TRL", results, step_seconds), ""]
-    for name, pairs in results.items():
-        ours, theirs = (" ".join(f"{loss:.3f}" for loss in side.report["losses"]) for side in pairs[0])
-        lines.append(f"{name}: our losses {ours}; TRL's {theirs}")
+    for name, [pair, *_] in results.items():
+        ours, theirs = (" ".join(f"{loss:.3f}" for loss in side.report["losses"]) for side in pair)
+        lines.append(f"{name}: our losses {ours}; TRL's {theirs}, with {pair[1].report['tuning']}")
     return "\n".join(lines)

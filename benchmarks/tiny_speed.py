@@ -46,17 +46,15 @@ def run(setup: Setup) -> str:
             f"--data.batch_size={rows}",
         ]
 
-    cases = {
-        "SCAN, batch 64": (scan, 60, True),
-        "SCAN, batch 64, fp32": (scan, 12, False),
-        "context 512, batch 4": (text(512, 4), 8, True),
-        "context 512, batch 4, fp32": (text(512, 4), 6, False),
-        "context 2,048, batch 1": (text(2048, 1), 4, True),
-        "context 2,048, batch 1, fp32": (text(2048, 1), 6, False),
-        "context 2,048, batch 2": (text(2048, 2), 3, True),
-        "context 2,048, batch 4": (text(2048, 4), 3, True),
+    cases = {  # with the steps to time in fp32
+        "SCAN, batch 64": (scan, 12),
+        "context 512, batch 4": (text(512, 4), 8),
+        "context 2,048, batch 1": (text(2048, 1), 8),
+        "context 2,048, batch 2": (text(2048, 2), 4),
+        "context 2,048, batch 4": (text(2048, 4), 3),
     }
     results = {
-        name: [_pair(setup, *case) for _ in range(setup.rounds)] for name, case in cases.items() if setup.wants(name)
+        name: [_pair(setup, flags, steps * (5 if bf16 and flags is scan else 1), bf16) for _ in range(setup.rounds)]
+        for name, (flags, steps), bf16 in setup.runs(cases)
     }
     return speed_table("Plain loop", results, step_seconds)
