@@ -5,7 +5,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import checkpoints, files, ranks
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
-from stagelm.contracts import LanguageModule, data_of, is_dry_run
+from stagelm.contracts import ResultModule, data_of, is_dry_run
 from stagelm.errors import StagelmError
 
 log = logging.getLogger(__name__)
@@ -20,20 +20,20 @@ class SaveResult(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = data_of(trainer)
-        if data is None or not isinstance(pl_module, LanguageModule):
+        if data is None or not isinstance(pl_module, ResultModule):
             raise StagelmError("SaveResult needs a stagelm module and datamodule.")
         if not is_dry_run(trainer):
             ranks.on_first(lambda: data.write_skipped(Path(trainer.default_root_dir) / "skipped.jsonl"))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, LanguageModule) and not is_dry_run(trainer):
+        if isinstance(pl_module, ResultModule) and not is_dry_run(trainer):
             history = [totals.record() for totals in pl_module.ledger.totals]
             ranks.on_first(lambda: files.write_json(Path(trainer.default_root_dir) / "history.json", history))
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Not `on_train_end`, which Lightning skips when it resumes a run that has no step left."""
         data = data_of(trainer)
-        if not (data and data.plan and isinstance(pl_module, LanguageModule)) or is_dry_run(trainer):
+        if not (data and data.plan and isinstance(pl_module, ResultModule)) or is_dry_run(trainer):
             return
         ledger = pl_module.ledger
         if not ledger.totals:

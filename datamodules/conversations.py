@@ -9,6 +9,7 @@ from stagelm.datamodules import messages, shapes
 from stagelm.datamodules.reading import Source
 from stagelm.datamodules.rows import Passage, Remark, Row
 from stagelm.errors import BadRowError
+from stagelm.values import as_text, lowered
 
 Fields = dict[str, Any]
 
@@ -57,7 +58,7 @@ def _read(source: Source) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
 
 def _split(row: Row) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
     value = {"messages": row.value} if isinstance(row.value, list) else row.value
-    fields = messages.lowered(value, "the row")
+    fields = lowered(value, "the row")
     others = {key: item for key, item in value.items() if key.strip().lower() not in shapes.CHAT_KEYS}
     key = next((key for key in shapes.CHAT_KEYS if fields.get(key)), None)
     if key is None:
@@ -82,7 +83,7 @@ def _split(row: Row) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
 
 
 def _completed(message: Any) -> Fields:
-    fields = messages.lowered(message, "it")
+    fields = lowered(message, "it")
     name, role = messages.role_of(fields)
     content = messages.content_of(fields)
     if name in messages.CALLING_ROLES and not fields.get("tool_calls"):
@@ -116,4 +117,4 @@ def _scalar_kind(value: Any) -> type:
 
 
 def _as_text(value: Any) -> str:
-    return messages.to_json(value) if isinstance(value, dict | list | bytes) else messages.as_text(value, "")
+    return messages.to_json(value) if isinstance(value, dict | list | bytes) else as_text(value, "")

@@ -9,23 +9,13 @@ from typing import Any, TextIO
 from stagelm.datamodules.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
 from stagelm.datamodules.text_files import checked_lines, encoding_fault
 from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.values import WrittenNumber
 
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _STRUCTURE = re.compile(r'\\.|["\n\[\]{},]')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _CHUNK = _SNIFFED = 1 << 20
-
-
-class WrittenNumber(float):
-    """A number that remembers how it was written, so that the answer 1.50 is not taught as 1.5."""
-
-    text: str
-
-    def __new__(cls, text: str) -> "WrittenNumber":
-        number = super().__new__(cls, text)
-        number.text = text
-        return number
 
 
 def _integer(text: str) -> int | WrittenNumber:

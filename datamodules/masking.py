@@ -46,7 +46,7 @@ class Masker:
         if unanswered := len(conversation.messages) - turns[-1] - 1:
             rendered.losses["part left out"] = f"{counted(unanswered, 'message')} after the last answer to learn"
         self._check_template(rendered)
-        if turns[-1] > _MANY_MESSAGES:
+        if turns[-1] > _MANY_MESSAGES and not conversation.media:
             self._drop_turns(rendered)
         self._render_turns(rendered)
         return rendered
@@ -54,12 +54,13 @@ class Masker:
     def mask(self, rendered: Rendered, ids: list[list[int]]) -> list[Masked]:
         """`ids` are those of `rendered.texts`."""
         rendered.needed = len(ids[-2]) + len(ids[-1])
-        if rendered.needed > self._max_length and self._drop_turns(rendered):
+        has_media = bool(rendered.conversation.media)  # such a row is never cut, but measured once it is expanded
+        if rendered.needed > self._max_length and not has_media and self._drop_turns(rendered):
             self._render_turns(rendered)
             ids = self._chat.segmenter.encode(rendered.texts)
         sequences: list[Masked] = []
         for turn, prompt, answer in zip(rendered.turns, ids[::2], ids[1::2], strict=True):
-            if len(prompt) + len(answer) > self._max_length:
+            if len(prompt) + len(answer) > self._max_length and not has_media:
                 prompt, answer = self._cut(rendered, turn, answer)
             if not prompt:
                 raise BadRowError("nothing of its prompt is left to predict the answer from; raise max_length")
@@ -69,6 +70,8 @@ class Masker:
             if sequences and prompt[: len(sequences[-1].tokens)] == sequences[-1].tokens:
                 spans = sequences.pop().spans + spans
             sequences.append(Masked(tokens, spans, len(prompt)))
+            if has_media:
+                sequences[-1].media = rendered.conversation.before(turn).media
         return sequences
 
     def _turns(self, conversation: Conversation) -> list[int]:

@@ -3,9 +3,11 @@
 import json
 from typing import Any
 
-from stagelm.datamodules.json_files import WrittenNumber, parse_json
+from stagelm.datamodules.json_files import parse_json
 from stagelm.errors import BadRowError, printable
+from stagelm.media import Media
 from stagelm.tokenization.chat import Message
+from stagelm.values import as_text, describe, lowered
 
 _ROLES = {
     "system": ("system", "developer"),
@@ -21,35 +23,6 @@ _CALLS = ("tool_calls", "toolcalls", "function_call")
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 _WEIGHTS = ("weight", "train", "training")
 _KNOWN = {"role", "from", "content", "value", "name", "tool_call_id", *_REASONING, *_CALLS, *_WEIGHTS}
-
-
-def lowered(value: Any, what: str) -> dict[str, Any]:
-    """An object with its keys in lower case."""
-    if not isinstance(value, dict):
-        raise BadRowError(f"{what} is {describe(value)}, not an object")
-    fields = {key.strip().lower(): item for key, item in value.items()}
-    if len(fields) < len(value):
-        fields = {}
-        for key, item in value.items():  # tables fill a row's unused spellings with null
-            if item is not None and fields.setdefault(key.strip().lower(), item) != item:
-                raise BadRowError(f'{what} has the key "{printable(key, 40)}" twice, in different letter case')
-    return fields
-
-
-def describe(value: Any) -> str:
-    kinds = {dict: "an object", list: "a list", str: "text", bool: "true or false", bytes: "binary data"}
-    return "null" if value is None else kinds.get(type(value), "a number")
-
-
-def as_text(value: Any, field: str) -> str:
-    """A scalar as it was written. Null is empty."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, dict | list | bytes):
-        raise BadRowError(f'"{field}" is {describe(value)}, not text')
-    if isinstance(value, WrittenNumber):
-        return value.text
-    return "" if value is None else json.dumps(value) if isinstance(value, bool) else str(value)
 
 
 def to_json(value: Any) -> str:
@@ -126,12 +99,15 @@ def _parse_message(fields: dict[str, Any]) -> tuple[str, Message]:
     if content is None and role != "assistant":
         raise BadRowError('it has no "content" or "value"')
     reasoning = next((as_text(fields[key], key) for key in _REASONING if fields.get(key)), "")
+    parts: list[str | Media] = []
     if role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         content = to_json(content)
     elif isinstance(content, list):
-        content, thought = _join_parts(content)
-        reasoning += thought
+        parts, thought = _read_parts(content)
+        content, reasoning = "".join(part for part in parts if isinstance(part, str)), reasoning + thought
     message: Message = {"role": role, "content": as_text(content, "content")}
+    if any(isinstance(part, Media) for part in parts):
+        message["parts"] = parts
     if reasoning:
         message["reasoning_content"] = reasoning
     if (parsed := parse_calls(calls)) and role == "assistant":
@@ -151,19 +127,22 @@ def _is_parts(content: Any) -> bool:
     return bool(content) and all(isinstance(part, dict) and part.get("type") in _TEXT_PARTS for part in content)
 
 
-def _join_parts(parts: list[Any]) -> tuple[str, str]:
-    """The text and the reasoning in a list of typed parts."""
-    text = reasoning = ""
+def _read_parts(parts: list[Any]) -> tuple[list[str | Media], str]:
+    """The text and media in a list of typed parts, and its reasoning."""
+    shown: list[str | Media] = []
+    reasoning = ""
     for part in parts:
         fields = {"text": part} if isinstance(part, str) else lowered(part, "a part of its content")
         kind = as_text(fields.get("type", "text"), "type").lower()
         if kind in _REASONING:
             reasoning += as_text(fields.get(kind) or fields.get("text"), kind)
         elif kind in _TEXT_PARTS and fields.get("text") is not None:
-            text += as_text(fields["text"], "text")
+            shown.append(as_text(fields["text"], "text"))
+        elif media := Media.of_part(fields):
+            shown.append(media)
         else:
             raise BadRowError(f'its content has a part of type "{printable(kind, 40)}" that holds no text')
-    return text, reasoning
+    return shown, reasoning
 
 
 def parse_calls(value: Any) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from stagelm import ranks
 from stagelm.datamodules import json_files, shapes, tables
@@ -33,7 +34,7 @@ class Source:
     """A file, and how to read it."""
 
     path: Path
-    keys: Keys = Keys()  # noqa: RUF009 - it is frozen
+    keys: Any = Keys()  # noqa: RUF009 - it is frozen. Others with `knows` and `hint` will do for `rows`
     encoding: str | None = None
 
     def rows(self) -> Iterator[Row | Passage | Remark]:
@@ -48,7 +49,7 @@ class Source:
             if kind == "text":
                 yield from read_passages(file)
             elif kind == "csv":
-                yield from tables.read_csv(file, self.path, self.keys.knows, shapes.HINT)
+                yield from tables.read_csv(file, self.path, self.keys.knows, self.keys.hint)
             else:
                 yield from json_files.read_json(file, self.path)
 

@@ -7,11 +7,11 @@ from itertools import islice
 from pathlib import Path
 
 from stagelm import files
-from stagelm.datamodules.cache import TokenizedFile
+from stagelm.datamodules.example_files import ExampleFile
 from stagelm.errors import counted, printable
 
 
-def overview(tokenized: Sequence[TokenizedFile]) -> str:
+def overview(tokenized: Sequence[ExampleFile]) -> str:
     """One line on what some files hold."""
     shapes = sum((file.summary.shapes for file in tokenized), Counter())
     tokens, labels = (sum(int(file.index[name].sum()) for file in tokenized) for name in ("length", "labels"))
@@ -23,7 +23,7 @@ def overview(tokenized: Sequence[TokenizedFile]) -> str:
     )
 
 
-def losses(tokenized: Sequence[TokenizedFile], shown: int) -> Iterator[str]:
+def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
     """Lines on what will not be learned as written: for each action its count, and the first `shown` rows."""
     actions = sum((file.summary.actions for file in tokenized), Counter())
     for action, count in actions.most_common():
@@ -40,7 +40,7 @@ def losses(tokenized: Sequence[TokenizedFile], shown: int) -> Iterator[str]:
         yield f"keys not used: {printable(', '.join(ignored), 200)}"
 
 
-def write_remarks(path: Path, tokenized: Iterable[TokenizedFile]) -> None:
+def write_remarks(path: Path, tokenized: Iterable[ExampleFile]) -> None:
     with files.atomic(path) as partial, partial.open("w", encoding="utf-8") as lines:
         for file in tokenized:
             for remark in file.remarks():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from stagelm.media import Media
+
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 100
 TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
@@ -51,3 +53,4 @@ class Masked:
     line: int = 0
     digest: int = 0  # of the content; the same for all parts of a conversation, however it was cut
     part: int = 0  # a conversation whose turns cannot share one sequence has several
+    media: tuple[Media, ...] = ()

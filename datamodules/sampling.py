@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stagelm.batch import Batch, Example, Ids
-from stagelm.datamodules.cache import TokenizedFile
+from stagelm.batch import Ids
+from stagelm.datamodules.example_files import ExampleFile
 from stagelm.plan import derive_seed
 
 _MOST_HELD_OUT = 1000
@@ -18,7 +18,7 @@ _MOST_HELD_OUT = 1000
 class Pool:
     """The examples of several files, numbered through."""
 
-    def __init__(self, files: Sequence[TokenizedFile]) -> None:
+    def __init__(self, files: Sequence[ExampleFile]) -> None:
         self.files = files
         self.starts = np.cumsum([0, *map(len, files)])
 
@@ -28,7 +28,7 @@ class Pool:
     def column(self, name: str) -> NDArray[Any]:
         return np.concatenate([file.index[name] for file in self.files])
 
-    def examples(self, numbers: Ids) -> list[Example]:
+    def examples(self, numbers: Ids) -> list[Any]:
         owners = np.searchsorted(self.starts, numbers, side="right") - 1
         return [self.files[owner][i] for owner, i in zip(owners, numbers - self.starts[owners], strict=True)]
 
@@ -43,7 +43,7 @@ class Split:
     name: str = ""
 
     @classmethod
-    def of(cls, entries: list[list[TokenizedFile]], weights: list[float] | None = None, name: str = "") -> "Split":
+    def of(cls, entries: list[list[ExampleFile]], weights: list[float] | None = None, name: str = "") -> "Split":
         pool = Pool([file for entry in entries for file in entry])
         ends = np.cumsum([sum(map(len, entry)) for entry in entries])
         return cls(pool, np.split(np.arange(len(pool)), ends[:-1]), weights, name)
@@ -100,9 +100,10 @@ class Batches:
     batch_size: int
     rank: int
     world_size: int
+    collate: Callable[[list[Any], int, int | None], Any]  # from examples, the step's labels, and in training its seed
     accumulation: int = 1
     limit: int | None = None  # the batches that the trainer will take, if not all
-    resume: Callable[[], tuple[Ids, int]] | None = None  # the epoch's order, and the first batch to give
+    resume: Callable[[], tuple[Ids, int, int]] | None = None  # the epoch's order, the first batch to give, and a seed
 
     @property
     def name(self) -> str:
@@ -111,9 +112,9 @@ class Batches:
     def __len__(self) -> int:
         return math.ceil(len(self.split) / self.batch_size)
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Any]:
         # A generator: Lightning calls iter() before it has settled where the epoch stands, but next() after.
-        order, first = self.resume() if self.resume else (self.split.members(), 0)
+        order, first, seed = self.resume() if self.resume else (self.split.members(), 0, None)
         order = order[: (self.limit or len(self)) * self.batch_size]
         labels = self.split.pool.column("labels")[order]
         step_size = self.batch_size * self.accumulation
@@ -121,7 +122,8 @@ class Batches:
             share = order[start : start + self.batch_size][self.rank :: self.world_size]
             step_start = start - start % step_size
             step_labels = int(labels[step_start : step_start + step_size].sum())
-            yield Batch.from_examples(self.split.pool.examples(share), step_labels)
+            step_seed = None if seed is None else derive_seed(seed, step_start)
+            yield self.collate(self.split.pool.examples(share), step_labels, step_seed)
 
     # These tell Lightning that the loader can resume. Its position is the trainer's own, so it stores nothing.
     def state_dict(self) -> dict[str, Any]:

@@ -1,12 +1,14 @@
 """Tell from its keys what a row holds: a conversation, a prompt and its answer, or plain text."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
-from stagelm.datamodules.messages import as_items, as_text, lowered, parse_messages, parse_tools, to_json
+from stagelm.datamodules.attachments import attach_media
+from stagelm.datamodules.messages import as_items, parse_messages, parse_tools, to_json
 from stagelm.datamodules.rows import Passage, Row
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.tokenization.chat import Conversation, Message
+from stagelm.values import as_text, lowered
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
 _PROMPT_KEYS = ("prompt", "instruction", "question")
@@ -23,6 +25,8 @@ class Keys:
     prompt: str | None = None
     answer: str | None = None
     text: str | None = None
+
+    hint: ClassVar[str] = HINT
 
     def __post_init__(self) -> None:
         if self.text and (self.prompt or self.answer):
@@ -116,6 +120,7 @@ def _conversation(fields: dict[str, Any], messages: list[Message]) -> Conversati
         raise BadRowError("the conversation is empty")
     if messages[0]["role"] != "system" and (system := as_text(fields.pop("system", None), "system")):
         messages.insert(0, {"role": "system", "content": system})
+    attach_media(messages, fields)
     return Conversation(messages, parse_tools(fields.pop("tools", None) or fields.pop("functions", None)))
 
 

@@ -57,7 +57,7 @@ class StageFiles:
         self.own = {name for name, value in asdict(stage).items() if value is not None}
         own_keys = stage.prompt_key or stage.answer_key or stage.text_key
         keyed = stage if own_keys else shared
-        self.keys = Keys(keyed.prompt_key, keyed.answer_key, keyed.text_key)
+        self.keys: Any = Keys(keyed.prompt_key, keyed.answer_key, keyed.text_key)
         self.weights = stage.weights or (None if stage.train else shared.weights)
         stage = replace(shared, **{name: value for name, value in asdict(stage).items() if value is not None})
         self.number, self.encoding, self.seed, self.start_from = number, encoding, stage.seed, stage.start_from

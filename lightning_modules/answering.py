@@ -1,5 +1,6 @@
 """Answering prompts, for any module whose network is a causal language model."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +12,9 @@ from torch.distributed.fsdp import FSDPModule
 from transformers import GenerationConfig, PreTrainedModel
 
 from stagelm import ranks
-from stagelm.backbones.adapter import context_window
+from stagelm.backbones.adapter import BackboneAdapter, context_window
 from stagelm.batch import Batch, Example
-from stagelm.contracts import Answer
+from stagelm.contracts import Answer, backbone_of
 from stagelm.generation.loop import Request, complete
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode
@@ -33,9 +34,12 @@ class Answering:
     def _chat(self) -> ChatFormat:
         return ChatFormat(self.tokenizer)
 
+    def derive(self, means: dict[str, float]) -> dict[str, float]:
+        return means | {"perplexity": math.exp(min(means["loss"], 80))} if "loss" in means else means
+
     @torch.no_grad()
     def answer(self, examples: Sequence[Example]) -> list[Answer]:
-        return _answer(self.network, self._chat, examples)
+        return _answer(self.network, self._chat, backbone_of(self), examples)
 
     def test_step(self: Any, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         super().test_step(batch, batch_idx, dataloader_idx)  # type: ignore[misc]
@@ -51,7 +55,9 @@ class Answering:
         return GenerationConfig(bos_token_id=bos, eos_token_id=sorted(self._chat.stop_ids), pad_token_id=pad)
 
 
-def _answer(network: PreTrainedModel, chat: ChatFormat, examples: Sequence[Example]) -> list[Answer]:
+def _answer(
+    network: PreTrainedModel, chat: ChatFormat, adapter: BackboneAdapter | None, examples: Sequence[Example]
+) -> list[Answer]:
     """Greedy answers to the examples' last prompts. Plain text is continued from its first half."""
     context = context_window(network.config) or sys.maxsize
     requests, references = [], []
@@ -61,7 +67,8 @@ def _answer(network: PreTrainedModel, chat: ChatFormat, examples: Sequence[Examp
         reference = tokens[split:] if example.prompt_length else tokens[split:][:_CONTINUED_TOKENS]
         # The same text can be spelled with more tokens than the reference has, but hardly with twice as many.
         limit = 2 * len(reference) + 8 if example.prompt_length else len(reference)
-        requests.append(Request(tokens[:split], min(limit, context - split)))
+        media = adapter.media_inputs(example.tokens[:split], example.media) if adapter and example.media else None
+        requests.append(Request(tokens[:split], min(limit, context - (len(media) if media else split)), media=media))
         references.append(reference)
     # Without autocast, so that these are the answers that `stagelm generate` gives.
     with _in_step_with_other_ranks(network), torch.autocast(network.device.type, enabled=False):

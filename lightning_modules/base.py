@@ -15,11 +15,11 @@ from transformers import TokenizersBackend
 
 from stagelm import checkpoints, kernels
 from stagelm.batch import Batch
-from stagelm.contracts import data_of, plan_of, stage_number
+from stagelm.contracts import LanguageModule, data_of, plan_of, stage_number
 from stagelm.errors import StagelmError, at_least, check_format
 from stagelm.ledger import Ledger, savings
 from stagelm.lightning_modules.optimizers import OptimizerFactory, make_optimizer
-from stagelm.lightning_modules.tallies import Means, Step, StepQueue, Stopwatch
+from stagelm.lightning_modules.tallies import Means, Outcome, Step, StepQueue, Stopwatch
 from stagelm.plan import derive_seed, global_seed
 from stagelm.tokenization import storage
 
@@ -28,6 +28,7 @@ class BaseModule(LightningModule):
     """A subclass builds `network`, names its blocks, and turns a batch into an `Outcome` in `forward`."""
 
     kind: ClassVar[str]  # names the module in its checkpoints
+    takes: ClassVar[str] = "SupervisedData"
     takes_trees = True
 
     def __init__(self, optimizer: OptimizerFactory | None, weight_decay: float, betas: Sequence[float]) -> None:
@@ -53,6 +54,10 @@ class BaseModule(LightningModule):
         """The parts that FSDP gathers one at a time. Tied weights must stay outside them."""
         raise NotImplementedError
 
+    def derive(self, means: dict[str, float]) -> dict[str, float]:
+        """The figures to log, given the means of the `Outcome`s."""
+        return means
+
     # The model and its optimizer
 
     def configure_model(self) -> None:
@@ -72,7 +77,8 @@ class BaseModule(LightningModule):
                 self.settle(block)
                 if self.device_mesh is not None:
                     fully_shard(block, mesh=self.device_mesh["data_parallel"])
-            register_fsdp_forward_method(self, "answer")
+            if isinstance(self, LanguageModule):
+                register_fsdp_forward_method(self, "answer")
 
     def check_context(self, window: int | None) -> None:
         data = data_of(self.trainer) if self._trainer else None
@@ -166,7 +172,7 @@ class BaseModule(LightningModule):
             self.ledger.computed_tokens += int(step.totals["computed"])
             self._unlogged_tokens += step.totals["tokens"]
         step = steps[-1]
-        figures = step.means() | {"lr": step.lr, "grad_norm": float(step.grad_norm), "stage": totals.stage}
+        figures = self.derive(step.means()) | {"lr": step.lr, "grad_norm": float(step.grad_norm), "stage": totals.stage}
         if self.takes_trees:
             figures |= savings(step.totals["padded"], step.totals["tokens"], step.totals["computed"])
         figures["tokens_per_second"] = self._unlogged_tokens / self._unlogged_seconds
@@ -192,14 +198,21 @@ class BaseModule(LightningModule):
 
     def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
         outcome = self(batch)
-        self._means["valid/{}"].add_outcome(outcome)
+        for pattern in self.validation_tags(dataloader_idx):
+            self.tally(pattern, outcome)
+
+    def tally(self, pattern: str, outcome: Outcome) -> None:
+        self._means[pattern].add_outcome(outcome)
+
+    def validation_tags(self, dataloader_idx: int) -> list[str]:
+        """Patterns for the tags of a loader's figures: those of all files together, and of this one."""
         loaders = self.trainer.val_dataloaders
-        if isinstance(loaders, list) and len(loaders) > 1:
-            name = str(getattr(loaders[dataloader_idx], "name", dataloader_idx))
-            self._means["valid/{}/" + name].add_outcome(outcome)
+        if not isinstance(loaders, list) or len(loaders) == 1:
+            return ["valid/{}"]
+        return ["valid/{}", "valid/{}/" + str(getattr(loaders[dataloader_idx], "name", dataloader_idx))]
 
     def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._means["test/{}"].add_outcome(self(batch))
+        self.tally("test/{}", self(batch))
 
     def on_validation_epoch_end(self) -> None:
         figures = self._log_means()
@@ -211,13 +224,16 @@ class BaseModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_means()
 
-    def _log_means(self) -> dict[str, float]:
-        figures = {
+    def evaluation_figures(self) -> dict[str, float]:
+        """By their tags, over all ranks."""
+        return {
             pattern.replace("{}", name, 1): value
             for pattern, means in self._means.items()
-            for name, value in means.compute().items()
+            for name, value in self.derive(means.compute()).items()
         }
-        fitting = self.trainer.state.fn == "fit"
+
+    def _log_means(self) -> dict[str, float]:
+        figures, fitting = self.evaluation_figures(), self.trainer.state.fn == "fit"
         self.log_dict(figures, logger=False if fitting else None, sync_dist=True, reduce_fx="max")  # equal on all ranks
         if fitting and not self.trainer.sanity_checking:
             self._write(figures, self.global_step)

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ class Outcome:
     loss: Tensor
     count: int  # what the sums are over: labels, for a language model
     sums: dict[str, Tensor] = field(default_factory=dict)  # logged as means, like the loss
+    details: Any = None  # for a module that tallies its evaluations itself
 
 
 @dataclass
@@ -38,13 +40,14 @@ class Step:
     def add(self, batch: Batch, outcome: Outcome) -> None:
         self.examples += batch.examples
         lengths = [len(example.tokens) for example in batch.examples]
-        self.sizes.update(count=outcome.count, examples=len(lengths), tokens=sum(lengths), computed=batch.size)
+        computed = batch.size + sum(len(example.tokens) for example in batch.examples if example.media)
+        self.sizes.update(count=outcome.count, examples=len(lengths), tokens=sum(lengths), computed=computed)
         self.sizes.update(padded=len(lengths) * max(lengths, default=0))
         for name, value in ({"loss": outcome.loss} | outcome.sums).items():
             self.sums[name] = self.sums.get(name, 0) + value.detach().float()
 
     def means(self) -> dict[str, float]:
-        return with_perplexity({name: self.totals[name] / max(self.totals["count"], 1) for name in self.sums})
+        return {name: self.totals[name] / max(self.totals["count"], 1) for name in self.sums}
 
 
 class StepQueue:
@@ -133,8 +136,4 @@ class Means:
     def compute(self) -> dict[str, float]:
         """A name that had nothing to count, on any rank, is left out."""
         ratios = {name: metric.compute() for name, metric in self._metrics.items()}
-        return with_perplexity({name: float(mean) for name, (mean, count) in ratios.items() if count})
-
-
-def with_perplexity(means: dict[str, float]) -> dict[str, float]:
-    return means | {"perplexity": math.exp(min(means["loss"], 80))} if "loss" in means else means
+        return {name: float(mean) for name, (mean, count) in ratios.items() if count}

@@ -22,7 +22,6 @@ TREE_ATTENTION = "stagelm_tree"
 _NOT_SUPPORTED = ("s_aux", "sinks", "position_bias", "alibi", "indices")
 _NARROW_BLOCK = 64  # up to this width a block is too little work for a call of its own
 _EXPLICIT_KEYS = 1024  # past this, keeping all scores for the backward pass costs too much memory
-_LONG_ROW = 768  # SDPA on a CPU skips masked keys only 512 at a time
 
 
 class NoTreeError(Exception):
@@ -48,7 +47,7 @@ class TreeMask:
         """Long examples with little in common are faster as plain rows: causal SDPA needs no mask, and skips more."""
         batch, nodes = self._batch, len(self._batch.tokens)
         width = int(batch.positions.max()) + 1
-        if width < (_EXPLICIT_KEYS if self.dtype == torch.bfloat16 else _LONG_ROW):
+        if width <= _EXPLICIT_KEYS:
             return None
         leaves = int((batch.ends[: batch.size] == torch.arange(1, batch.size + 1)).sum())
         if leaves * width**2 / 2 > sum(batch.key_counts) * nodes / len(batch.key_counts):
@@ -195,9 +194,8 @@ def _parts(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
 def _attend_group(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, cap: float | None) -> Tensor:
     """The inputs are [blocks, heads, nodes, head size]; several query heads may share a key head."""
     on_cpu, sharing = query.device.type == "cpu", query.shape[1] // key.shape[1]
-    # On a CPU the backward pass of bf16 SDPA is several times slower than two matmuls, or than SDPA in fp32.
-    slow_sdpa = on_cpu and query.dtype == torch.bfloat16
-    if cap or (slow_sdpa and key.shape[2] <= _EXPLICIT_KEYS):
+    # On a CPU, SDPA on a block is slower than two matmuls, and several times so in bf16.
+    if cap or (on_cpu and key.shape[2] <= _EXPLICIT_KEYS):
         scores = query.reshape(*key.shape[:2], -1, key.shape[3]) @ key.mT  # heads that share keys are stacked
         scores = torch.tanh(scores / cap) * cap if cap else scores
         with torch.no_grad():  # adding a constant does not change the gradient
@@ -205,7 +203,7 @@ def _attend_group(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropo
         return (functional.dropout(scores.softmax(-1), dropout) @ value).view(*query.shape[:3], -1)
     if sharing > 1 and not on_cpu:  # CUDA's fused kernels take a mask or shared heads, but not both
         key, value = key.repeat_interleave(sharing, dim=1), value.repeat_interleave(sharing, dim=1)
-    q, k, v, bias = (x.float() if slow_sdpa else x for x in (query, key, value, bias))
+    q, k, v, bias = (x.float() if on_cpu else x for x in (query, key, value, bias))
     mixed = functional.scaled_dot_product_attention(
         q, k, v, bias, dropout, scale=1.0, enable_gqa=on_cpu and sharing > 1
     )

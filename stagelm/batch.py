@@ -3,6 +3,9 @@
 Nodes lie in one flat row, in depth-first order. A node's descendants therefore follow it without a gap, and
 `j` is `i` or an ancestor of `i` exactly if `j <= i < ends[j]`. For attention the row is cut into blocks of equal
 width; a block's keys are its own nodes and the ancestors of its first node.
+
+Equal placeholders can stand for different media, so an example with media stays out of the tree. Its positions are
+numbered on from the tree's last node.
 """
 
 from collections.abc import Sequence
@@ -13,6 +16,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from stagelm.media import Media
 
 Ids = NDArray[np.int64]
 
@@ -27,11 +32,16 @@ class Example:
     prompt_length: int = 0  # where the last answer starts; 0 for plain text
     file: str = ""
     line: int = 0
+    media: tuple[Media, ...] = ()  # one for each placeholder among the tokens
 
     @property
     def label_positions(self) -> Ids:
         """The positions whose next token bears loss. The shift from input to target happens here and only here."""
         return np.flatnonzero(self.loss_mask[1:])
+
+    @property
+    def targets(self) -> Ids:
+        return self.tokens[1:][self.loss_mask[1:]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,19 +56,26 @@ class Batch:
     targets: Tensor  # [labels]
     weights: Tensor  # [labels], how many examples carry that label; 0 for filler
     examples: tuple[Example, ...]
+    example_nodes: tuple[Ids, ...]  # for each example, the node of each position up to its last with a label
     label_count: int  # the sum of the weights
     step_labels: int  # the label count of the whole optimizer step, over all ranks and accumulated batches
 
     @classmethod
     def from_examples(cls, examples: Sequence[Example], step_labels: int | None = None) -> Self:
         """Build the tree. With no examples it holds only filler, so that a rank without work can still take part."""
-        tokens, positions, labels = _grow_tree(examples)
+        tokens, positions, nodes = _grow_tree(examples)
         size, width = len(tokens), _block_width(int(positions.max(initial=0)) + 1)
         filler = np.zeros(-len(tokens) % width if len(tokens) else width, np.int64)  # each is a root of its own
         tokens, positions = np.concatenate([tokens, filler]), np.concatenate([positions, filler])
         ends = _subtree_ends(positions)
         block_keys, key_counts = _block_keys(ends, width)
-        merged, weights = np.unique(labels[0] << 32 | labels[1], return_counts=True)
+        first = len(tokens)
+        for i, example in enumerate(examples):
+            if example.media:
+                nodes[i] = np.arange(first, first := first + len(example.tokens))
+        pairs = [own[e.label_positions] << 32 | e.targets for own, e in zip(nodes, examples, strict=True)]
+        labels = np.concatenate([np.zeros(0, np.int64), *pairs])
+        merged, weights = np.unique(labels, return_counts=True)
         merged, weights = (np.pad(x, (0, -len(x) % _STEP)) for x in (merged, weights))
         return cls(
             size=size,
@@ -71,8 +88,9 @@ class Batch:
             targets=torch.from_numpy(merged & 0xFFFFFFFF),
             weights=torch.from_numpy(weights).float(),
             examples=tuple(examples),
-            label_count=labels.shape[1],
-            step_labels=labels.shape[1] if step_labels is None else step_labels,
+            example_nodes=tuple(nodes),
+            label_count=len(labels),
+            step_labels=len(labels) if step_labels is None else step_labels,
         )
 
     def paths(self) -> tuple[Tensor, Tensor]:
@@ -103,23 +121,22 @@ def common_prefix(a: Ids, b: Ids) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _grow_tree(examples: Sequence[Example]) -> tuple[Ids, Ids, Ids]:
-    """Return each node's token and position, and the labels as [2, labels]: node and target."""
+def _grow_tree(examples: Sequence[Example]) -> tuple[Ids, Ids, list[Ids]]:
+    """Return each node's token and position, and each example's nodes."""
     nothing = np.zeros(0, np.int64)
-    tokens, positions, labels = [nothing], [nothing], [np.zeros((2, 0), np.int64)]
+    tokens, positions, nodes = [nothing], [nothing], [nothing] * len(examples)
     previous, path, size = nothing, nothing, 0
     # Tokens past the last labelled position can affect no label, so they get no node.
-    inputs = [(e.tokens[: at[-1] + 1], at, e) for e in examples if len(at := e.label_positions)]
+    inputs = {i: e.tokens[: at[-1] + 1] for i, e in enumerate(examples) if not e.media and len(at := e.label_positions)}
     # In sorted order, the longest prefix that an example shares with any earlier one is shared with the last.
-    for current, at, example in sorted(inputs, key=lambda item: item[0].tobytes()):
+    for i, current in sorted(inputs.items(), key=lambda item: item[1].tobytes()):
         shared = common_prefix(previous, current)
         new = np.arange(shared, len(current))
-        path = np.concatenate([path[:shared], new + (size - shared)])
+        nodes[i] = path = np.concatenate([path[:shared], new + (size - shared)])
         tokens.append(current[shared:])
         positions.append(new)
-        labels.append(np.stack([path[at], example.tokens[at + 1]]))
         previous, size = current, size + len(new)
-    return np.concatenate(tokens), np.concatenate(positions), np.concatenate(labels, axis=1)
+    return np.concatenate(tokens), np.concatenate(positions), nodes
 
 
 def _subtree_ends(positions: Ids) -> Ids:

@@ -8,7 +8,9 @@ from typing import Any, Protocol, runtime_checkable
 from lightning.pytorch import Trainer
 from transformers import TokenizersBackend
 
+from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Example
+from stagelm.errors import StagelmError
 from stagelm.ledger import Ledger
 from stagelm.plan import Plan
 
@@ -38,15 +40,13 @@ class Answer:
 
 
 @runtime_checkable
-class TokenizerOwner(Protocol):
-    def prepare_tokenizer(self, corpus: Corpus) -> TokenizersBackend: ...
+class LanguageModule(Protocol):
+    def answer(self, examples: Sequence[Example]) -> list[Answer]: ...
 
 
 @runtime_checkable
-class LanguageModule(Protocol):
+class ResultModule(Protocol):
     ledger: Ledger
-
-    def answer(self, examples: Sequence[Example]) -> list[Answer]: ...
 
     def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None: ...
 
@@ -65,6 +65,23 @@ class StagedData(Protocol):
     def describe(self) -> dict[str, Any]: ...
 
     def write_skipped(self, path: Path) -> None: ...
+
+
+def tokenizer_of(module: Any, data: object, corpus: Corpus | None) -> TokenizersBackend:
+    """What the module's `prepare_tokenizer` returns, or else its `tokenizer`. Its `takes` names its kind of data."""
+    needed, given = getattr(module, "takes", "SupervisedData"), [kind.__name__ for kind in type(data).__mro__]
+    if needed not in given:
+        raise StagelmError(f"{type(module).__name__} is trained on {needed}, not on {given[0]}.")
+    prepare = getattr(module, "prepare_tokenizer", None)
+    tokenizer = prepare(corpus) if prepare else getattr(module, "tokenizer", None)
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise StagelmError(f"{needed} needs a module with a fast Transformers tokenizer as its `tokenizer`.")
+    return tokenizer
+
+
+def backbone_of(module: Any) -> BackboneAdapter | None:
+    adapter = getattr(module, "adapter", None)
+    return adapter if isinstance(adapter, BackboneAdapter) else None
 
 
 def data_of(trainer: Trainer) -> StagedData | None:

@@ -1,15 +1,19 @@
 """`RUN/model`: a folder that plain Transformers or PEFT opens, with a record of where its weights came from."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 from peft import PeftModel
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig, PreTrainedModel, TokenizersBackend
 
 from stagelm import __version__, files
-from stagelm.backbones.adapter import BackboneAdapter, adapter_class
+from stagelm.backbones.adapter import BackboneAdapter
+from stagelm.backbones.choosing import make_adapter
+from stagelm.backbones.vocabulary import keep_tables_own_forward
 from stagelm.errors import StagelmError, check_format, printable
 from stagelm.tokenization import storage
 
@@ -34,13 +38,24 @@ def is_lora(folder: Path) -> bool:
 
 def adapter_of(folder: Path, trust_remote_code: bool, name: str = "auto") -> BackboneAdapter:
     """The backbone adapter for a model folder; for a PEFT folder it loads the base."""
-    adapter = adapter_class(read_record(folder).get("backbone_adapter", name) if name == "auto" else name)
-    if not is_lora(folder):
-        return adapter(str(folder), None, trust_remote_code)
-    config = files.read_json(folder / _LORA_CONFIG)
-    if not config.get("base_model_name_or_path"):
-        raise StagelmError(f"{folder / _LORA_CONFIG} does not name its base model.")
-    return adapter(config["base_model_name_or_path"], config.get("revision"), trust_remote_code)
+    record, base, revision = read_record(folder), str(folder), None
+    name = record.get("backbone_adapter", name) if name == "auto" else name
+    if is_lora(folder):
+        config = files.read_json(folder / _LORA_CONFIG)
+        if not (base := config.get("base_model_name_or_path")):
+            raise StagelmError(f"{folder / _LORA_CONFIG} does not name its base model.")
+        revision = config.get("revision")
+        name = "text" if name == "auto" and not _is_for_a_composite(folder) else name
+    adapter = make_adapter(name, base, revision, trust_remote_code)
+    adapter.media_options = record.get("media_options") or {}
+    return adapter
+
+
+def _is_for_a_composite(folder: Path) -> bool:
+    """An adapter from elsewhere may have been trained on a multimodal model's text part, loaded alone."""
+    with suppress(OSError, SafetensorError), safe_open(folder / _LORA_WEIGHTS, "pt") as weights:
+        return any(".language_model." in name or ".text_model." in name for name in weights.keys())  # noqa: SIM118
+    return False
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> TokenizersBackend:
@@ -60,9 +75,11 @@ def attach_lora(model: Any, folder: Path, tokens: int, trainable: bool = False) 
     if tokens > model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(tokens, mean_resizing=False)
     try:
-        return PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
+        lora = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
     except (RuntimeError, ValueError, SafetensorError) as error:
         raise StagelmError(f"The adapter in {folder} does not fit its base: {printable(str(error), 300)}") from error
+    keep_tables_own_forward(lora)
+    return lora
 
 
 def load_model(folder: Path, device: str, trust_remote_code: bool = False) -> PreTrainedModel:
@@ -91,11 +108,20 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def save(folder: Path, model: Any, tokenizer: TokenizersBackend, record: dict[str, Any], **options: Any) -> None:
-    """Write a Transformers or a PEFT model; `options` go to its `save_pretrained`."""
+def save(
+    folder: Path,
+    model: Any,
+    tokenizer: TokenizersBackend,
+    record: dict[str, Any],
+    *extras: Callable[[Path], object],
+    **options: Any,
+) -> None:
+    """Write a Transformers or a PEFT model. `extras` add files of their own; `options` go to `save_pretrained`."""
     with files.atomic(folder) as partial:
         try:
             model.save_pretrained(partial, **options)
+            for add in extras:
+                add(partial)
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
         tokenizer.save_pretrained(partial)
@@ -117,8 +143,9 @@ def _model_card(record: dict[str, Any], library: str) -> str:
         "Tokens processed in the run": f"{record['processed_tokens']:,}",
         "Of which bore loss": f"{record['loss_tokens']:,}",
     }
-    lines = ["---", f"library_name: {library}", "pipeline_tag: text-generation", "tags: [stagelm]", "---", ""]
-    lines += [f"# A language model trained with stagelm {__version__}", ""]
+    kind, task = ("decision", "text-classification") if "decider" in record else ("language", "text-generation")
+    lines = ["---", f"library_name: {library}", f"pipeline_tag: {task}", "tags: [stagelm]", "---", ""]
+    lines += [f"# A {kind} model trained with stagelm {__version__}", ""]
     lines += [f"- {name}: {value}" for name, value in facts.items()]
     lines += ["", "| Stage | Use | File | SHA-256 |", "|---|---|---|---|"]
     lines += [f"| {file['stage']} | {file['use']} | {file['name']} | `{file['sha256']}` |" for file in record["data"]]

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from stagelm import StagelmError, result
 from stagelm.backbones import BackboneAdapter, Capabilities
-from stagelm.backbones.adapter import adapter_class
+from stagelm.backbones.choosing import adapter_class
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import SupervisedData
 from stagelm.export import folders

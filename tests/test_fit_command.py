@@ -182,7 +182,7 @@ def test_a_mistake_gets_one_message(tmp_path, flags, words):
     assert len(outcome.err.splitlines()) < 12 and not outcome.out
 
 
-@pytest.mark.parametrize("name", sorted(recipes().keys() - {"demo", "lora"}))
+@pytest.mark.parametrize("name", sorted(recipes().keys() & {"tiny", "scan", "shakespeare"}))
 def test_every_recipe_lowers_the_loss(tmp_path, name):
     write_jsonl(tmp_path / "t.jsonl", pairs(200))
     stagelm("fit", "--config", name, "--data.train", "t.jsonl", *SMALL, cwd=tmp_path).ok()

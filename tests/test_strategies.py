@@ -148,11 +148,12 @@ def test_two_nodes_under_torchrun(project, unbroken):
     assert_same_run(project / "nodes", unbroken("fsdp"), 0)
 
 
-def test_muon_agrees_across_strategies_and_resumes(project):
+def test_muon_agrees_across_strategies_and_resumes(project, unbroken):
     """Only loosely, since Muon orthogonalises in bf16, where a gradient's last bit can tip a rounding."""
     fit(project, "muon", "auto", "--optimizer=Muon").ok()
     fit(project, "muon-moved", "fsdp", "--optimizer=Muon", "--trainer.max_steps=2").ok()
     fit(project, "muon-moved", "ddp", "--optimizer=Muon", "--trainer.max_steps=8").ok()
     fit(project, "muon-moved", "fsdp", "--optimizer=Muon").ok()
-    assert largest_difference(result_weights(project / "muon-moved"), result_weights(project / "muon")) < 3e-4
+    muon, moved, adamw = map(result_weights, (project / "muon", project / "muon-moved", unbroken("auto")))
+    assert largest_difference(moved, muon) < 0.1 * largest_difference(adamw, muon)
     assert history(project / "muon-moved") == [pytest.approx(r, abs=1e-3) for r in history(project / "muon")]

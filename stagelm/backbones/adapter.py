@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import import_module
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend
 
 from stagelm import attention
 from stagelm.backbones import loading, probes, targets, vocabulary
-from stagelm.batch import Batch
-from stagelm.errors import StagelmError
+from stagelm.backbones.families import FAMILIES, Options
+from stagelm.backbones.processing import MediaInputs, MediaProcessor
+from stagelm.batch import Batch, Ids
+from stagelm.errors import BadRowError, StagelmError
+from stagelm.media import TYPES, Media
 from stagelm.tokenization.storage import load_tokenizer
 
 log = logging.getLogger(__name__)
-
-_MEDIA_TYPES = ("image", "video", "audio")
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,8 @@ class Capabilities:
             raise StagelmError(f"context_window must be a positive integer or None, but is {self.context_window!r}.")
         if not isinstance(self.tree_batches, bool) or not isinstance(self.prefix_cache, bool):
             raise StagelmError("tree_batches and prefix_cache must each be True or False.")
-        if not isinstance(self.media_types, tuple) or not set(self.media_types) <= set(_MEDIA_TYPES):
-            raise StagelmError(f"media_types must be a tuple out of {_MEDIA_TYPES}, but is {self.media_types!r}.")
+        if not isinstance(self.media_types, tuple) or not set(self.media_types) <= set(TYPES):
+            raise StagelmError(f"media_types must be a tuple out of {TYPES}, but is {self.media_types!r}.")
 
 
 class BackboneAdapter:
@@ -55,8 +57,14 @@ class BackboneAdapter:
         trust_remote_code: Run the Python code that comes with the model.
     """
 
+    HOW_TO_ADD_MEDIA = (
+        f"no media adapter is built in (those are for {', '.join(FAMILIES)}). Describe it in a subclass of "
+        "stagelm.backbones.VisionAdapter, and set backbone_adapter to module:Class"
+    )
+
     def __init__(self, base: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         self.base, self.revision, self.trust_remote_code = base, revision, trust_remote_code
+        self.media_options: Options = {}
 
     def load_config(self) -> PreTrainedConfig:
         return loading.load_config(self.base, self.revision, self.trust_remote_code)
@@ -69,9 +77,13 @@ class BackboneAdapter:
     ) -> PreTrainedModel:
         """With `dtype` None, the weights keep the type in which they are stored."""
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
-        return loading.load_model(
-            self.base, self.load_config(), dtype=dtype or "auto", attn_implementation=attention, **options
-        )
+        config = self.load_config()
+        options |= {"dtype": dtype or "auto", "attn_implementation": attention}
+        return loading.load_model(self.base, config, self.is_text_only(config), **options)
+
+    def is_text_only(self, config: PreTrainedConfig) -> bool:
+        """Whether to load the model as a causal language model, or else with all of its parts."""
+        return loading.is_causal_lm(config)
 
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         """The part that turns token ids into hidden states; of a composite model, its language model."""
@@ -105,7 +117,7 @@ class BackboneAdapter:
         return targets.resolve(model, self.decoder(model), wanted)
 
     def make_room(self, model: PreTrainedModel, new_ids: Sequence[int], known_tokens: int) -> list[str]:
-        """Give new tokens their rows, each the mean of the known ones. Returns the names of the tables changed."""
+        """Give new tokens their rows, each the mean of the known ones. Returns the names of all token tables."""
         return vocabulary.make_room(model, self.decoder(model), new_ids, known_tokens)
 
     def probe(self, model: PreTrainedModel, try_trees: bool = True) -> Capabilities:
@@ -122,24 +134,41 @@ class BackboneAdapter:
             prefix_cache=probes.layer_kinds(decoder) == {"full_attention"},
         )
 
+    # Media, of which this adapter takes none
+
+    @property
+    def media_types(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def media_processor(self) -> MediaProcessor:
+        raise StagelmError(f"{self.base} takes no media.")
+
+    def save_processor(self, folder: Path) -> None:
+        """Add to a model's folder what it needs for media."""
+
+    def placeholder(self, kind: str) -> str:
+        """The text that stands for one image or video in a prompt."""
+        if kind in self.media_types:
+            return self.media_processor.placeholders[kind]
+        if self.media_types:
+            raise BadRowError(f"the model takes no {kind}, only {' and '.join(self.media_types)}")
+        model_type = self._model_type
+        remedy = "backbone_adapter must be auto or vision" if model_type in FAMILIES else self.HOW_TO_ADD_MEDIA
+        raise BadRowError(
+            f"it has {kind}, but the model is loaded for text alone. For its type, {model_type}, {remedy}"
+        )
+
+    @cached_property
+    def _model_type(self) -> str:
+        return self.load_config().model_type
+
+    def media_inputs(self, tokens: Ids, media: Sequence[Media]) -> MediaInputs:
+        """The model's arguments for one row, with its files decoded and its placeholders expanded."""
+        return self.media_processor.inputs(tokens, media)
+
 
 def context_window(config: PreTrainedConfig) -> int | None:
     config = config.get_text_config()
     limit = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
     return limit if limit and limit > 0 else None
-
-
-def adapter_class(name: str) -> type[BackboneAdapter]:
-    """`auto`, a built-in name, or `module:Class`."""
-    if name in ("auto", "text"):
-        return BackboneAdapter
-    module, _, attribute = name.partition(":")
-    if not module or not attribute or module.startswith("."):
-        raise StagelmError(f"backbone_adapter is {name}; it can be auto, text, or your own as module:Class.")
-    try:
-        found = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise StagelmError(f"backbone_adapter {name} could not be imported: {error}.") from error
-    if not (isinstance(found, type) and issubclass(found, BackboneAdapter)):
-        raise StagelmError(f"backbone_adapter {name} is not a subclass of stagelm.backbones.BackboneAdapter.")
-    return found

@@ -61,8 +61,14 @@ def is_causal_lm(config: PreTrainedConfig) -> bool:
     return config.model_type in CAUSAL or config.model_type not in COMPOSITE
 
 
-def load_model(base: str, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    factory: Any = AutoModelForCausalLM if is_causal_lm(config) else AutoModelForImageTextToText
+def is_loaded_as_causal_lm(model: PreTrainedModel) -> bool:
+    """Whether `AutoModelForCausalLM` would give this class again."""
+    kind = model.config.model_type
+    return is_causal_lm(model.config) and (kind not in COMPOSITE or CAUSAL[kind] == type(model).__name__)
+
+
+def load_model(base: str, config: PreTrainedConfig, text_only: bool, **options: Any) -> PreTrainedModel:
+    factory: Any = AutoModelForCausalLM if text_only else AutoModelForImageTextToText
     with _explained(base):
         model, report = factory.from_pretrained(
             base, config=config, use_safetensors=True, output_loading_info=True, **options

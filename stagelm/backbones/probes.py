@@ -23,6 +23,7 @@ def layer_kinds(decoder: Any) -> set[str]:
     config = decoder.config
     windowed = getattr(config, "sliding_window", None) or "local" in getattr(config, "attention_layers", ())
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if windowed else "full_attention"])
+    kinds |= {"cross_attention"} if getattr(config, "cross_attention_layers", None) else set()
     return kinds | {"linear_attention"} if any(map(is_recurrent, decoder.modules())) else kinds
 
 

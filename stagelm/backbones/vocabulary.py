@@ -1,10 +1,13 @@
 """New special tokens, and their rows in a pretrained model."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from torch import Tensor, nn
+from torch.func import functional_call
 from transformers import TokenizersBackend
 
 from stagelm.errors import StagelmError
@@ -22,15 +25,27 @@ def add_special_tokens(tokenizer: TokenizersBackend, tokens: Sequence[str]) -> l
 @torch.no_grad()
 def make_room(model: Any, decoder: nn.Module, new_ids: Sequence[int], known_tokens: int) -> list[str]:
     """Many models pad their tables beyond the tokenizer. New tokens use those rows first, and the rest of them stay."""
-    if not new_ids:
-        return []
-    if max(new_ids) >= model.get_input_embeddings().weight.shape[0]:
+    if max(new_ids, default=0) >= model.get_input_embeddings().weight.shape[0]:
         model.resize_token_embeddings(max(new_ids) + 1, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
     if (per_layer := getattr(decoder, "embed_tokens_per_layer", None)) is not None:  # Gemma 3n and 4
         tables.append(per_layer)
     for values in [*(table.weight for table in tables), getattr(head, "bias", None)]:
-        if values is not None:
+        if values is not None and new_ids:
             values[list(new_ids)] = values[:known_tokens].mean(0, dtype=torch.float32).to(values.dtype)
     return [name for name, module in model.named_modules() if any(module is table for table in tables)]
+
+
+def keep_tables_own_forward(model: nn.Module) -> None:
+    """PEFT looks trained rows up by itself, and so skips what a table does beyond scaling, such as Muse's norm."""
+
+    def forward(layer: Any, ids: Tensor) -> Tensor:
+        if layer.disable_adapters or layer.merged:
+            return layer.base_layer(ids)
+        return functional_call(layer.base_layer, {"weight": layer.get_merged_weights(layer.active_adapters)}, ids)
+
+    for layer in model.modules():
+        table = getattr(layer, "base_layer", None)
+        if isinstance(layer, TrainableTokensLayer) and isinstance(table, nn.Embedding) and any(table.children()):
+            layer.forward = partial(forward, layer)  # type: ignore[method-assign]

@@ -9,7 +9,7 @@ from stagelm import __version__
 TRAINER_COMMANDS = {
     "fit": "train a model, or resume its run",
     "validate": "report a run's validation loss",
-    "test": "report a run's loss and exact match on --data.test",
+    "test": "report a run's loss, and exact match or calibration, on --data.test",
 }
 
 
@@ -33,6 +33,7 @@ def build_parser() -> ArgumentParser:
         ("tokenizer", "train a tokenizer", _tokenizer),
         ("generate", "answer a prompt, or a file of prompts", _generate),
         ("chat", "talk to a model", _chat),
+        ("decide", "answer questions with a decision model", _decide),
         ("export", "write a model for use elsewhere", _export),
     ):
         add_flags(commands.add_parser(name, help=job, description=f"{job.capitalize()}.", allow_abbrev=False))
@@ -123,6 +124,21 @@ def _chat(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="show the model the earlier turns (default: if it was trained on conversations of several turns)",
     )
+
+
+def _decide(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    _model(parser)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("--input", help="print each row of this file as JSONL, with `answers` added")
+    source.add_argument("--text", help="the same for this one text, if the model was trained on a table")
+    flag("--batch_size", int, 32, "records answered together")
+    flag("--text_key", str, None, "a table's key or column of the text, if it differs from that in training")
+    flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
+    flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    flag("--threads", int, None, "CPU threads")
+    keeping = "keep the keys and values of a state or question that recurs"
+    parser.add_argument("--prefix_cache", action=BooleanOptionalAction, default=True, help=keeping)
 
 
 def _export(parser: ArgumentParser) -> None:

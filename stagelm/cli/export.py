@@ -33,6 +33,8 @@ def run(arguments: Namespace) -> None:
             folders.copy(folder, output)
         elif arguments.format == "merged":
             folders.merge(folder, output, getattr(torch, dtype), arguments.trust_remote_code)
+        elif "decider" in result.read_record(folder):
+            raise StagelmError("llama.cpp cannot run a decision model's readout. Use --format hf or merged.")
         else:
             gguf_model.write(folder, output, dtype, arguments.trust_remote_code)
     print(arguments.output)

@@ -1,12 +1,12 @@
 """`stagelm generate`."""
 
-import json
 import logging
 import secrets
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
 from stagelm.cli.terminal import show
-from stagelm.datamodules.json_files import WrittenNumber
 from stagelm.datamodules.reading import Source, find_files, kind_of
 from stagelm.datamodules.rows import Passage, Remark, Row
 from stagelm.datamodules.shapes import Keys, Sample
@@ -23,6 +22,7 @@ from stagelm.errors import BadRowError, StagelmError, at_least, counted, printab
 from stagelm.generation import Generator, Response, Sampling
 from stagelm.generation.generator import Prompt
 from stagelm.tokenization.chat import Conversation
+from stagelm.values import as_written
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ def _answer_file(arguments: Namespace) -> None:
     rows = failed = answered = 0
     with tqdm(desc="Answering", unit=" rows", delay=2, leave=False, disable=None) as bar:
         while chunk := list(islice(entries, max(arguments.batch_size or 0, _READ_AHEAD))):
-            prompts = [_prompt_or_fault(entry, generator, arguments.system) for _, entry in chunk]
+            prompts = [_prompt_or_fault(entry, s.path.parent, generator, arguments.system) for s, entry in chunk]
             usable = [prompt for prompt in prompts if not isinstance(prompt, Remark)]
             responses = iter(
                 generator.generate(usable, sampling, arguments.max_new_tokens, arguments.batch_size, answered)
@@ -89,7 +89,7 @@ def _answer_file(arguments: Namespace) -> None:
                     log.warning(printable(f"{source.path}:{outcome.line}: {outcome.cause}"))
                 elif outcome.prompt_cut and isinstance(entry, Sample):
                     log.warning(f"{source.path}:{entry.row.line}: {CUT_NOTICE}")
-                print(_as_written(_output_row(entry, outcome)), flush=True)
+                print(as_written(_output_row(entry, outcome)), flush=True)
             rows, answered, failed = rows + len(chunk), answered + len(usable), failed + len(chunk) - len(usable)
             bar.update(len(chunk))
     if failed or not rows:
@@ -104,15 +104,21 @@ def _read(source: Source) -> Iterator[Sample | Remark]:
             else:
                 yield entry
         return
-    with open_text(source.path, source.encoding) as file:  # here a text file is a prompt on each line
+    for row in text_lines(source, "prompt"):
+        yield row if isinstance(row, Remark) else Sample(row, "text", Passage(row.line, row.value["prompt"]))
+
+
+def text_lines(source: Source, key: str) -> Iterator[Row | Remark]:
+    """As input, a text file has a row on each line."""
+    with open_text(source.path, source.encoding) as file:
         for line in checked_lines(file):
             if isinstance(line, Remark):
                 yield line
             elif (text := line[1].removesuffix("\n")).strip():
-                yield Sample(Row(line[0], {"prompt": text}), "text", Passage(line[0], text))
+                yield Row(line[0], {key: text})
 
 
-def _prompt_or_fault(entry: Sample | Remark, generator: Generator, system: str | None) -> Prompt | Remark:
+def _prompt_or_fault(entry: Sample | Remark, folder: Path, generator: Generator, system: str | None) -> Prompt | Remark:
     if isinstance(entry, Remark):
         return entry
     prompt: str | Conversation
@@ -120,10 +126,10 @@ def _prompt_or_fault(entry: Sample | Remark, generator: Generator, system: str |
         prompt = entry.content.text
     else:  # a last answer that the row holds is its reference, and no part of the prompt
         messages = entry.content.messages
-        prompt = entry.content.before(len(messages) - (messages[-1]["role"] == "assistant"))
+        prompt = entry.content.before(len(messages) - (messages[-1]["role"] == "assistant")).with_media_under(folder)
         if not prompt.messages:
             return entry.row.remark("skipped", "it has no prompt")
-        if generator.raw and len(prompt.messages) == 1:
+        if generator.raw and len(prompt.messages) == 1 and not prompt.media:
             prompt = prompt.messages[0]["content"]
     try:
         generator.check(complete := with_system(prompt, system))
@@ -134,24 +140,21 @@ def _prompt_or_fault(entry: Sample | Remark, generator: Generator, system: str |
 
 def _output_row(entry: Sample | Remark, outcome: Response | Remark) -> dict[str, Any]:
     value = {} if isinstance(entry, Remark) else entry.row.value
-    row = dict(value) if isinstance(value, dict) else {"messages": value}
+    row = value if isinstance(value, dict) else {"messages": value}
     added: dict[str, Any]
     if isinstance(outcome, Remark):
         added = {"response": None, "line": outcome.line, "error": outcome.cause}
     else:
         added = {"response": outcome.text, "finish_reason": outcome.finish_reason}
+    return with_added(row, added)
+
+
+def with_added(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
+    """A key of the row's own is renamed, not overwritten."""
+    row = dict(row)
     for key in added.keys() & row.keys():
         moved = key
         while moved in row:
             moved = f"input_{moved}"
         row[moved] = row.pop(key)
     return row | added
-
-
-def _as_written(value: Any) -> str:
-    """JSON in which numbers keep the spelling that they were read with."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{_as_written(str(key))}: {_as_written(item)}" for key, item in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_as_written, value)) + "]"
-    return value.text if isinstance(value, WrittenNumber) else json.dumps(value, ensure_ascii=False, default=str)

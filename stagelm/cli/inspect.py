@@ -5,12 +5,16 @@ import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import groupby, pairwise
+from pathlib import Path
 
 import numpy as np
 from transformers import TokenizersBackend
 
-from stagelm import files
+from stagelm import files, result
+from stagelm.backbones import BackboneAdapter
+from stagelm.backbones.choosing import make_adapter
 from stagelm.batch import Example, common_prefix
 from stagelm.datamodules import report
 from stagelm.datamodules.cache import TokenCache
@@ -19,7 +23,7 @@ from stagelm.datamodules.masking import Masking
 from stagelm.datamodules.reading import Source
 from stagelm.datamodules.sampling import Pool
 from stagelm.datamodules.stages import Stage, resolve_stages
-from stagelm.errors import at_least, counted, printable
+from stagelm.errors import StagelmError, at_least, counted, printable
 from stagelm.tokenization import storage, training
 
 _NAMED_ROWS = 10
@@ -33,12 +37,17 @@ def run(arguments: Namespace) -> None:
     keys = {name: getattr(arguments, name) for name in ("prompt_key", "answer_key", "text_key")}
     [stage] = resolve_stages(None, Stage(arguments.file, **settings, **keys), arguments.encoding)
     sources = [source for entry in arguments.file for source in stage.sources([entry], "FILE")]
+    backbone = None
     if arguments.tokenizer in training.KINDS:
         tokenizer = training.train_on(StageCorpus([stage], files.default_cache_dir()), arguments.tokenizer)
     else:
-        tokenizer = storage.load_tokenizer(arguments.tokenizer)
+        backbone = _backbone(arguments.tokenizer)
+        is_local = Path(arguments.tokenizer).exists()
+        tokenizer = (
+            backbone.load_tokenizer() if backbone and not is_local else storage.load_tokenizer(arguments.tokenizer)
+        )
     storage.set_template(tokenizer, arguments.chat_template)
-    cache = TokenCache(files.default_cache_dir(), tokenizer)
+    cache = TokenCache(files.default_cache_dir(), tokenizer, backbone)
     masking = Masking(stage.max_length, arguments.loss_on)
 
     def load(sources: list[Source]) -> Pool:
@@ -66,6 +75,17 @@ def run(arguments: Namespace) -> None:
                 printable(f"{example.file}:{example.line}"), _marked(example, tokenizer, colour), sep="\n", end="\n\n"
             )
     print(*_report(pool, valid, arguments.batch_size), sep="\n", file=out)
+
+
+def _backbone(name: str) -> BackboneAdapter | None:
+    """For rows with media. A tokenizer may come without a model."""
+    with suppress(StagelmError):
+        return (
+            result.adapter_of(result.model_folder(Path(name)), False)
+            if Path(name).exists()
+            else make_adapter("auto", name)
+        )
+    return None
 
 
 def _marked(example: Example, tokenizer: TokenizersBackend, colour: bool) -> str:
@@ -123,8 +143,9 @@ def _prefix_saving(pool: Pool, batch_size: int) -> float:
     shared = total = 0
     for start in range(0, len(sample), batch_size):
         inputs = sorted(
-            (e.tokens[:-1] for e in pool.examples(sample[start : start + batch_size])), key=np.ndarray.tobytes
+            (e.tokens[:-1] for e in pool.examples(sample[start : start + batch_size]) if not e.media),
+            key=np.ndarray.tobytes,
         )
         shared += sum(common_prefix(a, b) for a, b in pairwise(inputs))
         total += sum(map(len, inputs))
-    return shared / total
+    return shared / max(total, 1)

@@ -16,7 +16,7 @@ from stagelm import checkpoints, files, ranks, result
 from stagelm.callbacks import LastCheckpoint, WarmupCosine
 from stagelm.cli import config_files
 from stagelm.cli.run_folder import RunFolder, Settings, differences
-from stagelm.contracts import StagedData, is_dry_run
+from stagelm.contracts import LanguageModule, StagedData, is_dry_run
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.ledger import savings
 from stagelm.tokenization.training import KINDS
@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _SETTINGS = "stagelm_settings"  # in a checkpoint
 _NOT_SHAPING = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
+_SHARES = ("accuracy", "exact_match", "coverage_at_1", "coverage_at_5")
 _FOLDER_SETTINGS = {"tokenizer": "tokenizer.json", "base": "*.safetensors"}
 
 
@@ -58,7 +59,13 @@ class Job(Callback):
         finally:
             self._folder.release()
         if trainer.is_global_zero and (self._folder.path / "model").exists():
-            log.info(f"\nChat with it:   {_program('stagelm')} chat {self._folder.quoted}")
+            program, run = _program("stagelm"), self._folder.quoted
+            chats = isinstance(self._model, LanguageModule)
+            log.info(
+                f"\nChat with it:   {program} chat {run}"
+                if chats
+                else f"\nDecide with it: {program} decide {run} --input FILE"
+            )
             log.info(f"See the curves: {_program('tensorboard')} --logdir {self._folder.quoted}/tensorboard")
 
     def _begin(self) -> Path | None:
@@ -184,9 +191,7 @@ class Job(Callback):
             expected = "" if answer.exact else f"   (expected: {printable(answer.expected, 200)})"
             print(f"{printable(answer.prompt[-200:])}  ->  {printable(answer.generated, 200)}{expected}")
         for name, value in results[0].items():
-            print(
-                f"{name}: {value:.2%}" if name.split("/")[1] in ("accuracy", "exact_match") else f"{name}: {value:.4f}"
-            )
+            print(f"{name}: {value:.2%}" if name.split("/")[1] in _SHARES else f"{name}: {value:.4f}")
         sys.stdout.flush()
 
 

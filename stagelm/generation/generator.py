@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
 
 from stagelm import result
 from stagelm.backbones.adapter import context_window
-from stagelm.errors import BadRowError, at_least
+from stagelm.errors import BadRowError, StagelmError, at_least
 from stagelm.generation import loop
 from stagelm.generation.sampling import GREEDY, Sampling
+from stagelm.media import Media
 from stagelm.tokenization.chat import ChatFormat, Conversation, Message
 from stagelm.tokenization.decoding import decode
 from stagelm.tokenization.segments import Place
@@ -45,8 +47,11 @@ class Generator:
     ) -> None:
         folder = result.model_folder(Path(run))
         record = result.read_record(folder)
+        if "decider" in record:
+            raise StagelmError(f"{run} holds a decision model, which writes no text. Use stagelm decide, or Predictor.")
         self._tokenizer = result.load_tokenizer(folder, trust_remote_code)
-        self._chat = ChatFormat(self._tokenizer)
+        self._adapter = result.adapter_of(folder, trust_remote_code)
+        self._chat = ChatFormat(self._tokenizer, self._adapter.placeholder)
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         self._model = result.load_model(folder, device, trust_remote_code)
         self._context = context_window(self._model.config) or sys.maxsize
@@ -67,9 +72,16 @@ class Generator:
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts")
         at_least(1, batch_size=batch_size)
-        prepared = [self._request(prompt, max_new_tokens, i) for i, prompt in enumerate(prompts, first_index)]
-        outputs = loop.complete(self._model, [request for request, _ in prepared], self._stop_ids, sampling, batch_size)
-        return [self._response(ids, cut) for ids, (_, cut) in zip(outputs, prepared, strict=True)]
+        responses: dict[int, Response] = {}
+        waiting: dict[int, tuple[loop.Request, bool]] = {}
+        for i, prompt in enumerate(prompts, first_index):
+            request, cut = waiting[i] = self._request(prompt, max_new_tokens, i)
+            if request.media:  # at once, so that the pixels of many prompts are never held together
+                del waiting[i]
+                responses[i] = self._response(loop.complete(self._model, [request], self._stop_ids, sampling)[0], cut)
+        outputs = loop.complete(self._model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
+        responses |= {i: self._response(ids, cut) for (i, (_, cut)), ids in zip(waiting.items(), outputs, strict=True)}
+        return [responses[i] for i in sorted(responses)]
 
     def stream(
         self, prompt: Prompt, sampling: Sampling = GREEDY, max_new_tokens: int | None = None, index: int = 0
@@ -99,7 +111,10 @@ class Generator:
             ids = ids[-room:] if cut else ids
         else:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            whole = self._chat.guard(messages if isinstance(messages, Conversation) else Conversation(messages))
+            given = messages if isinstance(messages, Conversation) else Conversation(list(map(_with_parts, messages)))
+            whole = self._chat.guard(given)
+            if whole.media:
+                return self._media_request(whole, wanted, index), False
             recent = self._chat.drop_turns(whole, room)
             ids = self._chat.prompt_ids(recent)
             cut = len(ids) >= self._context or len(recent.messages) < len(whole.messages)
@@ -108,6 +123,22 @@ class Generator:
                 raise BadRowError(f"the system prompt and tools alone fill the model's context of {self._context}")
         return loop.Request(ids, min(wanted, self._context - len(ids)), index), cut
 
+    def _media_request(self, conversation: Conversation, wanted: int, index: int) -> loop.Request:
+        ids = self._chat.prompt_ids(conversation)
+        media = self._adapter.media_inputs(np.array(ids), conversation.media)
+        if len(media) >= self._context:
+            raise BadRowError(f"with its media it has {len(media):,} tokens, and the model's context {self._context:,}")
+        return loop.Request(ids, min(wanted, self._context - len(media)), index, media)
+
     def _response(self, ids: list[int], cut: bool) -> Response:
         stopped = ids[-1] in self._stop_ids
         return Response(decode(self._tokenizer, ids[:-1] if stopped else ids), "stop" if stopped else "length", cut)
+
+
+def _with_parts(message: Message) -> Message:
+    """Content given as a list of typed parts."""
+    if not isinstance(message.get("content"), list):
+        return message
+    parts = [Media.of_part(part) or part["text"] for part in message["content"]]
+    text = "".join(part for part in parts if isinstance(part, str))
+    return message | {"content": text} | ({"parts": parts} if any(isinstance(p, Media) for p in parts) else {})

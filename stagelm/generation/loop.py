@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from transformers import PreTrainedModel
 
+from stagelm.backbones.processing import MediaInputs
 from stagelm.generation.sampling import GREEDY, Sampling
 
 _CACHE_VALUES = 1 << 27
@@ -16,6 +17,7 @@ class Request:
     prompt: Sequence[int]
     max_new_tokens: int
     index: int = 0  # selects the random draws
+    media: MediaInputs | None = None  # such a request is decoded alone
 
 
 @torch.no_grad()
@@ -23,6 +25,9 @@ def stream(
     model: PreTrainedModel, requests: Sequence[Request], stop_ids: Collection[int], sampling: Sampling = GREEDY
 ) -> Iterator[tuple[int, int]]:
     """Decode one batch. Yields (row, token) as tokens are chosen, the stop token included."""
+    if requests[0].media:
+        yield from _stream_with_media(model, *requests, stop_ids=stop_ids, sampling=sampling)
+        return
     width = max(len(request.prompt) for request in requests)
     padding = [width - len(request.prompt) for request in requests]
     tokens = torch.tensor([[0] * n + list(r.prompt) for n, r in zip(padding, requests, strict=True)]).to(model.device)
@@ -50,6 +55,22 @@ def stream(
         mask = torch.nn.functional.pad(mask, (0, 1), value=True)
 
 
+def _stream_with_media(
+    model: PreTrainedModel, request: Request, *, stop_ids: Collection[int], sampling: Sampling
+) -> Iterator[tuple[int, int]]:
+    """Positions are left to the model, since some count them in three dimensions."""
+    assert request.media
+    inputs, cache = request.media.on(model), None
+    lasting = {name: value[:, -1:] for name, value in inputs.items() if name == "cross_attention_mask"}
+    for step in range(request.max_new_tokens):
+        output = model(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
+        chosen = sampling.choose(output.logits[:, -1], [request.index], step)
+        yield 0, int(chosen)
+        if int(chosen) in stop_ids:
+            return
+        inputs, cache = {"input_ids": chosen[:, None]} | lasting, output.cache
+
+
 def complete(
     model: PreTrainedModel,
     requests: Sequence[Request],
@@ -60,9 +81,9 @@ def complete(
     """The new tokens for each request, in order. Prompts of like length are batched together."""
     outputs: list[list[int]] = [[] for _ in requests]
     batch_size = batch_size or _batch_size(model, requests)
-    order = sorted(range(len(requests)), key=lambda i: len(requests[i].prompt))
-    for start in range(0, len(order), batch_size):
-        members = order[start : start + batch_size]
+    order = sorted((i for i, r in enumerate(requests) if not r.media), key=lambda i: len(requests[i].prompt))
+    batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    for members in batches + [[i] for i, request in enumerate(requests) if request.media]:
         for row, token in stream(model, [requests[i] for i in members], stop_ids, sampling):
             outputs[members[row]].append(token)
     return outputs

@@ -7,8 +7,9 @@ merge can cross the boundary.
 
 import json
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from jinja2 import Template, TemplateError
@@ -16,9 +17,11 @@ from transformers import TokenizersBackend
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.media import Media
 from stagelm.tokenization.segments import Place, Segmenter
 
-Message = dict[str, Any]  # as Transformers takes it, with `content` always a string
+# As Transformers takes it, with `content` always a string. One with media also has `parts`: its texts and `Media`.
+Message = dict[str, Any]
 
 _PROBE = "QZXJ"
 
@@ -30,6 +33,16 @@ class Conversation:
 
     def before(self, turn: int) -> "Conversation":
         return Conversation(self.messages[:turn], self.tools)
+
+    @property
+    def media(self) -> tuple[Media, ...]:
+        return tuple(part for m in self.messages for part in m.get("parts", ()) if isinstance(part, Media))
+
+    def with_media_under(self, folder: Path) -> "Conversation":
+        def placed(parts: list[str | Media]) -> list[str | Media]:
+            return [part if isinstance(part, str) else part.under(folder) for part in parts]
+
+        return replace(self, messages=[m | {"parts": placed(m["parts"])} if "parts" in m else m for m in self.messages])
 
     def exchange_starts(self) -> list[int]:
         """The places from which the conversation still makes sense: its beginning, and each user turn after a reply."""
@@ -53,8 +66,9 @@ class FittedPrompt:
 class ChatFormat:
     """A tokenizer's template, and what probing it has shown. Conversations must have passed through `guard`."""
 
-    def __init__(self, tokenizer: TokenizersBackend) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: TokenizersBackend, placeholder: Callable[[str], str] | None = None) -> None:
+        self.tokenizer, self._placeholder = tokenizer, placeholder
+        self._shown_media: dict[str, bool] = {}
         self._templates: dict[bool, tuple[Template, dict[str, Any]]] = {}  # some tokenizers have another for tools
         self._arguments_as_text = False
         question = {"role": "user", "content": "?"}
@@ -130,7 +144,26 @@ class ChatFormat:
             raise StagelmError(f"The chat template cannot be used: {printable(str(error), 200)}") from error
         return template, {**template.globals, **self.tokenizer.special_tokens_map, "documents": None}
 
+    def _with_media(self, parts: list[str | Media]) -> str | list[dict[str, str]]:
+        """Typed parts if the template knows them, so that the prompt is the one that the model's processor makes."""
+        kinds = [part.type for part in parts if isinstance(part, Media)]
+        if self._placeholder is None:
+            raise BadRowError(f"it has {kinds[0]}, but the model takes text alone")
+        for kind in set(kinds) - self._shown_media.keys():
+            placeholder, content = self._placeholder(kind), [{"type": kind}, {"type": "text", "text": _PROBE}]
+            try:
+                self._shown_media[kind] = placeholder in self.render(
+                    Conversation([{"role": "user", "content": content}])
+                )
+            except BadRowError:
+                self._shown_media[kind] = False
+        if all(self._shown_media[kind] for kind in kinds):
+            return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.type} for part in parts]
+        return "".join(part if isinstance(part, str) else self._placeholder(part.type) for part in parts)
+
     def _for_template(self, message: Message) -> Message:
+        if "parts" in message:
+            message = message | {"content": self._with_media(message["parts"])}
         if "reasoning_content" in message:  # templates know it by either name
             message = message | {"thinking": message["reasoning_content"]}
         return _with_text_arguments(message) if self._arguments_as_text and "tool_calls" in message else message

@@ -79,7 +79,7 @@ class Started:
             process.start()
             self.processes.append(process)
 
-    def wait(self, seconds=240):
+    def wait(self, seconds=150):
         deadline = time.monotonic() + seconds
         for process in self.processes:
             process.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,82 @@
+"""One file of decision records, tokenised and held in memory. Equal questions are held once."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stagelm.backbones import BackboneAdapter
+from stagelm.datamodules.example_files import INDEX, ExampleFile, Summary
+from stagelm.datamodules.media_check import expanded_lengths, length_fault
+from stagelm.datamodules.messages import decoded
+from stagelm.datamodules.reading import Source, kind_of
+from stagelm.datamodules.rows import Remark, Row
+from stagelm.decisions.layout import EncodedRecord, Layout
+from stagelm.decisions.records import is_table_row, parse_record
+from stagelm.errors import BadRowError, StagelmError
+from stagelm.plan import derive_seed
+from stagelm.values import lowered
+
+
+def read_rows(source: Source) -> Iterator[Row | Remark]:
+    if kind_of(source.path) == "text":
+        raise StagelmError(f"{source.path} is plain text, which has no labels. Use JSONL or CSV.")
+    yield from (row for row in source.rows() if isinstance(row, Row | Remark))
+
+
+def fields_of(row: Row) -> dict[str, Any]:
+    """In a table's cells, questions and media are JSON text."""
+    fields = lowered(row.value, "the row")
+    return fields | {key: decoded(fields[key], key) for key in ("questions", "media") if key in fields}
+
+
+class DecisionFile(ExampleFile):
+    def __init__(self, source: Source, layout: Layout, backbone: BackboneAdapter, max_length: int, cache: Path) -> None:
+        self.path, self.summary, self.longest = source.path, Summary(), 0
+        self._remarks: list[Remark] = []
+        self._records: list[EncodedRecord] = []
+        read = list(self._read(source, layout))
+        with_media = [(record.state, record.media) for _, _, _, record in read if record.media]
+        measured = iter(expanded_lengths(backbone, with_media, cache, self.path.name))
+        index = []
+        for row, shape, digest, record in read:
+            state = next(measured) if record.media else len(record.state)
+            length = state if isinstance(state, str) else state + layout.beside_state(record)
+            if fault := length_fault(length, max_length, self.summary):
+                self._remarks.append(row.remark("skipped", fault))
+                continue
+            self._records.append(record)
+            self.summary.shapes[shape] += 1
+            self.longest = max(self.longest, int(length))
+            tokens = len(record.state) + sum(question.length + 1 for _, question in record.asked)
+            index.append((0, row.line, digest, tokens, len(record.asked), 0, 0))
+        self.index = np.array(index, INDEX)
+        self._remarks.sort(key=lambda remark: remark.line)
+        self.summary.actions.update(remark.action for remark in self._remarks)
+
+    def _read(self, source: Source, layout: Layout) -> Iterator[tuple[Row, str, int, EncodedRecord]]:
+        for row in read_rows(source):
+            if isinstance(row, Remark):
+                self._remarks.append(row)
+                continue
+            try:
+                fields = fields_of(row)
+                record = parse_record(fields, source.keys, layout.table, labelled=True)
+                placed = replace(record, media=tuple(item.under(self.path.parent) for item in record.media))
+                encoded = layout.encode(placed, str(self.path), row.line)
+            except BadRowError as error:
+                self._remarks.append(row.remark("skipped", str(error)))
+                continue
+            known = self.summary.ignored_keys
+            known.update(key for key in record.unused_keys if key in known or len(known) < 20)
+            # Without the labels, so that a record and its relabelled copy are held out together.
+            digest = derive_seed(record.state, repr(record.media), *(question.key for _, question in encoded.asked))
+            yield replace(row, value=None), "text and label" if is_table_row(fields) else "questions", digest, encoded
+
+    def __getitem__(self, i: int) -> EncodedRecord:
+        return self._records[i]
+
+    def remarks(self) -> Iterator[Remark]:
+        return iter(self._remarks)

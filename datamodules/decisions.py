@@ -1,0 +1,136 @@
+"""States with labelled questions, or texts with labels, in stages."""
+
+import logging
+from collections import Counter
+from contextlib import suppress
+from typing import Any
+
+from stagelm import files, ranks
+from stagelm.batch import Batch
+from stagelm.contracts import tokenizer_of
+from stagelm.datamodules.decision_files import DecisionFile, fields_of, read_rows
+from stagelm.datamodules.reading import Source
+from stagelm.datamodules.rows import Row
+from stagelm.datamodules.staged import StagedDataModule
+from stagelm.datamodules.stages import FileSetting, Stage
+from stagelm.decisions.layout import EncodedRecord, Layout, cheaper_order
+from stagelm.decisions.records import Columns, Question, is_table_row
+from stagelm.errors import BadRowError, StagelmError, counted, printable
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = Stage(batch_size=32, max_length=2048)
+_SAMPLED_BATCHES = 20
+
+
+class DecisionData(StagedDataModule):
+    """Records of a state and typed questions about it, or a table of texts and labels, for a `Decider`.
+
+    Args:
+        train: Files, globs or folders to train on, for every stage that names none.
+        valid: The same to validate on, and to fit the temperature. Left out, a seeded slice is held out of training.
+        test: The same to test on.
+        stages: The stages, in order. Left out, there is one.
+        epochs: For every stage that sets none. Left out: 3.
+        lr: The peak learning rate, for every stage that sets none. Left out: 8e-4.
+        batch_size: Records in a batch, over all devices.
+        max_length: Tokens of a state, its media and one question together. A longer record is skipped, not cut.
+        weights: For each entry of `train`, its share of the records. Left out, each is seen once an epoch.
+        text_key: For a table: the key or column of the text, if it is not a usual one.
+        label_key: For a table: the key or column of the label, if it is not a usual one.
+        instructions: For a table: the question that each text is asked.
+        options: For a table: its labels, as a list or each with a description. Left out: those in the training files.
+        encoding: For files that are not UTF-8 and have no byte-order mark.
+        holdout: The share of records to hold out where there is no `valid`; at most 1,000. 0 for no validation.
+        max_bad_share: The run stops if a larger share of any file's rows cannot be used.
+        cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
+    """
+
+    def __init__(
+        self,
+        train: FileSetting = None,
+        valid: FileSetting = None,
+        test: FileSetting = None,
+        stages: list[Stage] | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        batch_size: int = 32,
+        max_length: int = 2048,
+        weights: list[float] | None = None,
+        text_key: str | None = None,
+        label_key: str | None = None,
+        instructions: str = "Which of these fits the text?",
+        options: list[str] | dict[str, str | None] | None = None,
+        encoding: str | None = None,
+        holdout: float = 0.05,
+        max_bad_share: float = 0.1,
+        cache_dir: str | None = None,
+    ) -> None:
+        shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length)
+        super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
+        self._columns, self._instructions = Columns(text_key, label_key), instructions
+        self._options = options if isinstance(options, dict) else dict.fromkeys(options or ())
+        self._files: dict[tuple[Source, str, int], DecisionFile] = {}
+        for stage in self._stages:
+            if keys := sorted(name for name in stage.own if name.endswith("_key")):
+                raise StagelmError(
+                    f"Stage {stage.number} sets {keys[0]}. Set data.text_key and data.label_key instead."
+                )
+            stage.keys = self._columns
+
+    def prepare(self, purpose: str) -> None:
+        module: Any = self._trainer.lightning_module
+        tokenizer_of(module, self, None)
+        self._layout: Layout = module.layout
+        self._backbone = module.adapter
+        if purpose == "fit":
+            self._files.clear()
+            if table := self._table_question():
+                self._layout.table, self._layout.columns = table, self._columns
+
+    def _table_question(self) -> Question | None:
+        counts: Counter[str] = Counter()
+        is_table = False
+        for source in dict.fromkeys(source for stage in self._stages for entry in stage.train for source in entry):
+            for row in read_rows(source):
+                with suppress(BadRowError):  # it is named when the file is opened
+                    if isinstance(row, Row) and is_table_row(fields := fields_of(row)):
+                        is_table = True
+                        counts[self._columns.take(fields, labelled=True)[1]] += 1
+        options = self._options or dict.fromkeys(sorted(counts))
+        if counts and len(options) < 2:
+            raise StagelmError(
+                f"The table has only the label {printable(min(options), 60)}. A choice needs two or more."
+            )
+        if counts and ranks.is_first():
+            rarest = min(options, key=counts.__getitem__)
+            log.info(
+                f"{len(options):,} labels; the rarest is {printable(rarest, 60)}, in {counted(counts[rarest], 'row')}"
+            )
+        return Question.of_table(self._instructions, options) if is_table else None
+
+    def open(self, source: Source, content_hash: str, max_length: int, is_test: bool) -> DecisionFile:
+        if (key := (source, content_hash, max_length)) not in self._files or self._trainer.state.fn != "fit":
+            self._files[key] = DecisionFile(source, self._layout, self._backbone, max_length, self._cache_dir)
+        return self._files[key]
+
+    def setup(self, stage: str) -> None:
+        super().setup(stage)
+        if self._layout.order is None:
+            batches = []
+            for settings, splits in zip(self._stages, self._splits, strict=False):
+                size, order = settings.batch_size, splits.train.order(0, 0)
+                starts = range(0, min(len(order), size * _SAMPLED_BATCHES), size)
+                batches += [splits.train.pool.examples(order[start : start + size]) for start in starts]
+            self._layout.order = cheaper_order(batches)
+            if ranks.is_first():
+                log.info(f"The cheaper order for this data is {self._layout.order}")
+        if stage == "fit" and not self._splits[-1].valid and ranks.is_first():
+            log.warning("The last stage has no validation data, so the probabilities will not be calibrated")
+
+    def collate(self, examples: list[EncodedRecord], step_labels: int, seed: int | None) -> Batch:
+        return Batch.from_examples([e for record in examples for e in self._layout.examples(record, seed)], step_labels)
+
+    def settings(self) -> dict[str, Any]:
+        options = files.digest(list(self._options.items()))[:12] if self._options else None
+        return {"data.instructions": self._instructions, "data.options": options} | super().settings()

@@ -1,0 +1,38 @@
+"""Which adapter a name stands for."""
+
+from importlib import import_module
+
+from stagelm.backbones import loading
+from stagelm.backbones.adapter import BackboneAdapter
+from stagelm.backbones.vision import VisionAdapter
+from stagelm.errors import StagelmError
+
+_BUILT_IN = {"text": BackboneAdapter, "vision": VisionAdapter}
+
+
+def make_adapter(name: str, base: str, revision: str | None = None, trust_remote_code: bool = False) -> BackboneAdapter:
+    if name == "auto":
+        kind = loading.load_config(base, revision, trust_remote_code).model_type
+        name = "vision" if kind in VisionAdapter.families else "text"
+    return adapter_class(name)(base, revision, trust_remote_code)
+
+
+def name_of(adapter: BackboneAdapter) -> str:
+    kind = type(adapter)
+    return next((name for name, own in _BUILT_IN.items() if own is kind), f"{kind.__module__}:{kind.__name__}")
+
+
+def adapter_class(name: str) -> type[BackboneAdapter]:
+    """A built-in name, or `module:Class`."""
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    module, _, attribute = name.partition(":")
+    if not module or not attribute or module.startswith("."):
+        raise StagelmError(f"backbone_adapter is {name}; it can be auto, text, vision, or your own as module:Class.")
+    try:
+        found = getattr(import_module(module), attribute)
+    except (ImportError, AttributeError) as error:
+        raise StagelmError(f"backbone_adapter {name} could not be imported: {error}.") from error
+    if not (isinstance(found, type) and issubclass(found, BackboneAdapter)):
+        raise StagelmError(f"backbone_adapter {name} is not a subclass of stagelm.backbones.BackboneAdapter.")
+    return found

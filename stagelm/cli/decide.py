@@ -1,0 +1,71 @@
+"""`stagelm decide`."""
+
+import logging
+from argparse import Namespace
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+import torch
+from tqdm import tqdm
+from transformers.utils.logging import disable_progress_bar
+
+from stagelm.cli.generate import text_lines, with_added
+from stagelm.datamodules.decision_files import fields_of, read_rows
+from stagelm.datamodules.reading import Source, find_files, kind_of
+from stagelm.datamodules.rows import Remark, Row
+from stagelm.decisions import Predictor
+from stagelm.decisions.layout import EncodedRecord
+from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
+from stagelm.values import as_written
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Namespace) -> None:
+    """One line of output for each row, bad ones too, so that the two files stay side by side."""
+    at_least(1, threads=arguments.threads, batch_size=arguments.batch_size)
+    paths = [] if arguments.input is None else find_files(arguments.input, "--input")
+    disable_progress_bar()
+    if arguments.threads:
+        torch.set_num_threads(arguments.threads)
+    predictor = Predictor(arguments.run, arguments.device, arguments.prefix_cache, arguments.trust_remote_code)
+    if arguments.text is not None:
+        print(as_written({"text": arguments.text, "answers": predictor.decide([arguments.text])[0]}))
+        return
+    columns = predictor._layout.columns
+    columns = replace(columns, text=arguments.text_key or columns.text)
+    entries = (entry for path in paths for entry in _read(Source(path, columns, arguments.encoding), predictor))
+    rows = failed = 0
+    with tqdm(desc="Deciding", unit=" rows", delay=2, leave=False, disable=None) as bar:
+        while chunk := list(islice(entries, arguments.batch_size)):
+            usable = [outcome for _, outcome in chunk if not isinstance(outcome, Remark)]
+            answers = iter(predictor._answer(usable, arguments.batch_size))
+            for value, outcome in chunk:
+                if isinstance(outcome, Remark):
+                    print(
+                        as_written(with_added(value, {"answers": None, "line": outcome.line, "error": outcome.cause}))
+                    )
+                else:
+                    print(as_written(with_added(value, {"answers": next(answers)})), flush=True)
+            rows, failed = rows + len(chunk), failed + len(chunk) - len(usable)
+            bar.update(len(chunk))
+    if failed or not rows:
+        raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No records.")
+
+
+def _read(source: Source, predictor: Predictor) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
+    is_text = kind_of(source.path) == "text"
+    for row in text_lines(source, source.keys.text or "text") if is_text else read_rows(source):
+        outcome: EncodedRecord | Remark
+        try:
+            outcome = (
+                row if isinstance(row, Remark) else predictor._encode(fields_of(row), source.path.parent, source.keys)
+            )
+        except BadRowError as error:
+            assert isinstance(row, Row)
+            outcome = row.remark("skipped", str(error))
+        if isinstance(outcome, Remark):
+            log.warning(printable(f"{source.path}:{outcome.line}: {outcome.cause}"))
+        if not isinstance(outcome, Remark) or outcome.action == "skipped":
+            yield row.value if isinstance(row, Row) and isinstance(row.value, dict) else {}, outcome

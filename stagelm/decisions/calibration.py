@@ -1,0 +1,99 @@
+"""How honest a model's probabilities are, and the temperature that makes them most so."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from stagelm.decisions.readout import cross_entropy
+
+_BINS = 15
+_LOWEST, _HIGHEST = 0.25, 20.0  # on validation data without a mistake, the likelihood alone would go on to 0
+
+
+@dataclass(frozen=True)
+class Scored:
+    scores: Tensor  # [questions, options], padded with -inf
+    targets: Tensor  # [questions, options]
+    labels: Tensor  # [questions]
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scored"]) -> "Scored":
+        width = max(part.scores.shape[1] for part in parts)
+
+        def padded(name: str, filler: float) -> Tensor:
+            tensors = [getattr(part, name).double() for part in parts]
+            return torch.cat([functional.pad(x, (0, width - x.shape[1]), value=filler) for x in tensors])
+
+        return cls(padded("scores", -torch.inf), padded("targets", 0), torch.cat([part.labels for part in parts]))
+
+    def best_temperature(self) -> float:
+        """The loss is convex in the inverse temperature, so its slope can be bisected."""
+        finite, low, high = self.scores.nan_to_num(neginf=0), _LOWEST, _HIGHEST
+        for _ in range(40):
+            middle = (low * high) ** 0.5
+            is_too_sharp = (((self.scores / middle).softmax(-1) - self.targets) * finite).sum() > 0
+            low, high = (middle, high) if is_too_sharp else (low, middle)
+        return low
+
+    def figures(self, temperature: float) -> dict[str, float]:
+        """`loss` is against the soft targets, where there are any. All else is against the labels."""
+        scores, truth = self.scores / temperature, functional.one_hot(self.labels, self.scores.shape[1])
+        confidence, correct = self._verdicts(temperature)
+        counts, confidences, accuracies = self._bins(temperature)
+        return {
+            "loss": float(cross_entropy(scores, self.targets).mean()),
+            "accuracy": float(correct.mean()),
+            "nll": float(cross_entropy(scores, truth).mean()),
+            "brier": float((scores.softmax(-1) - truth).square().sum(-1).mean()),
+            "calibration_error": float((counts * abs(confidences - accuracies)).sum() / counts.sum()),
+            **{f"coverage_at_{percent}": _coverage(confidence, correct, percent / 100) for percent in (1, 5)},
+        }
+
+    def _verdicts(self, temperature: float) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+        confidence, chosen = (self.scores / temperature).softmax(-1).max(-1)
+        return confidence.numpy(), (chosen == self.labels).numpy()
+
+    def _bins(self, temperature: float) -> tuple[NDArray[np.float64], ...]:
+        """For equal ranges of confidence: the number of answers, their mean confidence, and their accuracy."""
+        confidence, correct = self._verdicts(temperature)
+        bins = np.minimum((np.nan_to_num(confidence) * _BINS).astype(int), _BINS - 1)
+        counts, *sums = (np.bincount(bins, weights, _BINS) for weights in (np.ones(len(bins)), confidence, correct))
+        return counts, *(total / np.maximum(counts, 1) for total in sums)
+
+    def reliability_diagram(self, temperature: float) -> NDArray[np.uint8]:
+        """[height, width, 3]: accuracy against confidence, with the number of answers over each bar."""
+        from PIL import Image, ImageDraw  # it comes with TensorBoard
+
+        side, margin = 450, 45
+        image = Image.new("RGB", (side + 2 * margin,) * 2, "white")
+        draw = ImageDraw.Draw(image)
+
+        def at(x: float, y: float) -> tuple[float, float]:
+            return margin + x * side, margin + (1 - y) * side
+
+        for i, (count, confidence, accuracy) in enumerate(zip(*self._bins(temperature), strict=True)):
+            if count:
+                draw.rectangle([at(i / _BINS, accuracy), at((i + 1) / _BINS, 0)], "#7aa6d6", "white")
+                draw.line([at(i / _BINS, confidence), at((i + 1) / _BINS, confidence)], "#c0392b", 2)
+                draw.text(at((i + 0.5) / _BINS, max(accuracy, confidence) + 0.01), f"{count:.0f}", "black", anchor="ms")
+        draw.line([at(0, 1), at(0, 0), at(1, 0)], "black")
+        draw.line([at(0, 0), at(1, 1)], "gray")
+        for tick in np.linspace(0, 1, 6):
+            draw.text(at(tick, -0.015), f"{tick:.1f}", "black", anchor="mt")
+            draw.text(at(-0.015, tick), f"{tick:.1f}", "black", anchor="rm")
+        draw.text(at(0.5, -0.06), "confidence", "black", anchor="mt")
+        draw.text(at(0, 1.06), "bars: accuracy    red: mean confidence    numbers: answers", "black", anchor="ls")
+        return np.array(image)
+
+
+def _coverage(confidence: NDArray[np.float64], correct: NDArray[np.bool_], error: float) -> float:
+    """The largest share of answers that a threshold on confidence lets through with at most this error."""
+    order = np.argsort(-confidence)
+    answered, wrong = np.arange(1, len(order) + 1), np.cumsum(~correct[order])
+    is_cut = np.append(np.diff(confidence[order]) < 0, True)  # a threshold cannot part equal confidences
+    return float(answered[is_cut & (wrong <= error * answered)].max(initial=0) / len(order))

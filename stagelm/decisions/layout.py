@@ -1,0 +1,169 @@
+"""A record's tokens. Each question is an example of its own, in one of two orders:
+
+    state first:     <state> S  <question> Q  <option> A <end> <option> B <end>  <decide>
+    question first:  <question> Q  <option> A <end> <option> B <end>  <state> S  <decide>
+
+What comes first is shared in the prefix tree, and no question can see another.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache
+from itertools import product
+from string import ascii_lowercase, ascii_uppercase
+from typing import Any, Literal
+
+import numpy as np
+from transformers import TokenizersBackend
+
+from stagelm import files
+from stagelm.batch import Example, Ids
+from stagelm.decisions import delimiters
+from stagelm.decisions.records import Asked, Columns, Question, Record
+from stagelm.errors import BadRowError
+from stagelm.media import Media
+from stagelm.plan import derive_seed
+from stagelm.tokenization.segments import Place, Segmenter
+
+ReadoutKind = Literal["pointer", "token"]
+Order = Literal["state_first", "question_first"]
+
+
+@dataclass(frozen=True, eq=False)
+class DecisionExample(Example):
+    """One question. Its one label sits on its last token, the decide position."""
+
+    options: Ids = field(default_factory=lambda: np.zeros(0, np.int64))  # each one's end position, or its letter's id
+    label: int = 0
+    target: tuple[float, ...] | None = None
+    shared: int = 0  # the length of what comes first
+
+    @property
+    def label_positions(self) -> Ids:
+        return np.array([len(self.tokens) - 1])
+
+    @property
+    def targets(self) -> Ids:
+        return np.array([self.label])
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedQuestion:
+    question: Question
+    key: str  # equal for equal questions
+    head: list[int]
+    options: list[list[int]]  # without their delimiters
+    length: int
+
+
+@dataclass(frozen=True, eq=False)
+class EncodedRecord:
+    state: Ids  # with its delimiter and placeholders
+    media: tuple[Media, ...]
+    asked: list[tuple[Asked, EncodedQuestion]]
+    file: str
+    line: int
+
+
+class Layout:
+    """All that must be the same in training and in use. `order` and `table` are settled by the training data."""
+
+    def __init__(self, tokenizer: TokenizersBackend, placeholder: Callable[[str], str], readout: ReadoutKind) -> None:
+        self.readout, self.marks = readout, delimiters.read(tokenizer)
+        self.order: Order | None = None
+        self.table: Question | None = None
+        self.columns = Columns()
+        self._placeholder = placeholder
+        added = tokenizer.added_tokens_decoder.items()
+        self._reserved = {i: token.content for i, token in added if token.special or i in self.marks}
+        self._segmenter = Segmenter(tokenizer, set(self._reserved.values()))
+        self._plain = self._segmenter.plain(Place.WITHIN_TEXT)
+        self._start = [i for i in tokenizer.encode("")[:1] if i == tokenizer.bos_token_id]
+        self._question = lru_cache(maxsize=4096)(self._encode_question)
+
+    def settings(self) -> dict[str, Any]:
+        table = self.table and asdict(self.table)
+        return {"readout": self.readout, "order": self.order, "table": table, "columns": asdict(self.columns)}
+
+    def restore(self, settings: dict[str, Any]) -> None:
+        self.order, self.columns = settings["order"], Columns(**settings["columns"])
+        if table := settings["table"]:
+            self.table = Question(table["type"], table["instructions"], tuple(table["keys"]), tuple(table["texts"]))
+
+    @cached_property
+    def _letters(self) -> list[int]:
+        """A to Z, a to z, then pairs of capitals, as far as each is a single token."""
+        names = [*ascii_uppercase, *ascii_lowercase, *map("".join, product(ascii_uppercase, repeat=2))]
+        encodings = self._plain.encode_batch_fast(names, add_special_tokens=False)
+        return list(dict.fromkeys(encoding.ids[0] for encoding in encodings if len(encoding.ids) == 1))
+
+    def _text(self, text: str) -> list[int]:
+        """After a space, as words mostly stand. If merges happen to give a marker, it is spelled out instead."""
+        ids = self._plain.encode(f" {text}", add_special_tokens=False).ids if text else []
+        if self._reserved.keys().isdisjoint(ids):
+            return ids
+        spelled = (self._spelled(self._reserved[i]) if i in self._reserved else [i] for i in ids)
+        return [i for part in spelled for i in part]
+
+    def _spelled(self, text: str) -> list[int]:
+        return [i for letter in text for i in self._plain.encode(letter, add_special_tokens=False).ids]
+
+    def _encode_question(self, question: Question) -> EncodedQuestion:
+        head, options = [self.marks.question, *self._text(question.instructions)], list(map(self._text, question.texts))
+        if self.readout == "token" and len(options) > len(self._letters):
+            raise BadRowError(
+                f"it has {len(options):,} options, but the tokenizer has letters for {len(self._letters)}; "
+                "the pointer readout has no such limit"
+            )
+        length = len(head) + sum(map(len, options)) + len(options) * (2 + (self.readout == "token"))
+        return EncodedQuestion(question, files.digest([head, options]), head, options, length)
+
+    def encode(self, record: Record, file: str = "", line: int = 0) -> EncodedRecord:
+        placeholders = "".join(self._placeholder(item.type) for item in record.media)
+        media = self._segmenter.encode([(placeholders, Place.AFTER_MARKER)])[0] if placeholders else []
+        state = np.array([self.marks.state, *media, *self._text(record.state)], np.int64)
+        return EncodedRecord(state, record.media, [(a, self._question(a.question)) for a in record.asked], file, line)
+
+    def beside_state(self, record: EncodedRecord) -> int:
+        """The tokens that the record's longest example has beside those of the state."""
+        return len(self._start) + max(question.length for _, question in record.asked) + 1
+
+    def examples(self, record: EncodedRecord, seed: int | None = None) -> list[DecisionExample]:
+        """With a seed the options of a choice are shuffled, alike for equal questions."""
+        examples = []
+        for asked, question in record.asked:
+            tokens, places = self._with_options(question, seed if asked.question.type == "choice" else None)
+            is_state_first = self.order == "state_first"
+            first, second = (record.state, tokens) if is_state_first else (tokens, record.state)
+            whole = np.concatenate([np.array(self._start, np.int64), first, second, [self.marks.decide]])
+            if self.readout == "pointer":
+                places = places + len(self._start) + len(record.state) * is_state_first
+            source = {"file": record.file, "line": record.line, "media": record.media}
+            answer: dict[str, Any] = {"options": places, "label": asked.label, "target": asked.target, **source}
+            examples.append(DecisionExample(whole, np.zeros(0, bool), shared=len(self._start) + len(first), **answer))
+        return examples
+
+    def _with_options(self, question: EncodedQuestion, seed: int | None) -> tuple[Ids, Ids]:
+        count = len(question.options)
+        order: Any = range(count) if seed is None else _permutation(derive_seed(seed, question.key), count)
+        tokens, places = list(question.head), np.zeros(count, np.int64)
+        for slot, option in enumerate(order):
+            letter = [self._letters[slot]] if self.readout == "token" else []
+            tokens += [self.marks.option, *letter, *question.options[option], self.marks.option_end]
+            places[option] = letter[0] if letter else len(tokens) - 1
+        return np.array(tokens, np.int64), places
+
+
+@lru_cache(maxsize=16)
+def _permutation(seed: int, count: int) -> list[int]:
+    return np.random.default_rng(seed).permutation(count).tolist()
+
+
+def cheaper_order(batches: Iterable[Sequence[EncodedRecord]]) -> Order:
+    """The order in which these batches have fewer nodes. Records with media share nothing either way."""
+    saved_by_states = saved_by_questions = 0
+    for batch in batches:
+        pairs = [(record.state, question) for record in batch if not record.media for _, question in record.asked]
+        saved_by_states += sum(len(s) for s, _ in pairs) - sum({s.tobytes(): len(s) for s, _ in pairs}.values())
+        saved_by_questions += sum(q.length for _, q in pairs) - sum({q.key: q.length for _, q in pairs}.values())
+    return "question_first" if saved_by_questions > saved_by_states else "state_first"

@@ -1,0 +1,198 @@
+"""A state with typed questions about it, from JevAny's JSON or from a row with a text and a label."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+from stagelm.errors import BadRowError, printable
+from stagelm.media import Media
+from stagelm.values import as_text, as_written, describe, lowered
+
+TABLE_QUESTION = "label"  # the id of the one question that a plain table asks
+
+_TYPES = {"choice": "choice", "noul": "noul", "boolean": "noul", "score": "score"}
+_TEXT_KEYS = ("text", "prompt", "sentence", "query", "input", "question")
+_LABEL_KEYS = ("label", "category", "intent", "class", "target", "answer")
+
+
+@dataclass(frozen=True)
+class Question:
+    type: str
+    instructions: str
+    keys: tuple[str, ...]  # how labels and answers name the options
+    texts: tuple[str, ...]  # how the model sees them
+
+    @classmethod
+    def of_table(cls, instructions: str, options: Mapping[str, str | None]) -> "Question":
+        """Labels such as card_arrival are shown as words, which a model knows better, and in fewer tokens."""
+        names = [key.replace("_", " ") for key in options]
+        names = names if len(set(names)) == len(names) else list(options)
+        return cls("choice", instructions, tuple(options), tuple(map(_described, names, options.values())))
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {key: i for i, key in enumerate(self.keys)}
+
+    def place_of(self, option: Any, what: str) -> int:
+        key = as_text(option, what)
+        if self.type != "choice":
+            key = key.strip().lower().removesuffix(".0")
+        if self.type == "noul":
+            key = {"0": "false", "1": "true"}.get(key, key)
+        if key not in self._places:
+            known = printable(", ".join(self.keys), 200)
+            raise BadRowError(f'its {what} "{printable(key, 60)}" is not among the options: {known}')
+        return self._places[key]
+
+    def answer(self, probabilities: Sequence[float]) -> dict[str, Any]:
+        by_key = dict(zip(self.keys, probabilities, strict=True))
+        if self.type == "noul":
+            return {"type": "noul", "noul": by_key["true"]}
+        best = max(by_key, key=by_key.__getitem__)
+        value = best if self.type == "choice" else sum(level * p for level, p in enumerate(probabilities))
+        return {"type": self.type, self.type: value, "confidence": by_key[best], "probabilities": by_key}
+
+
+@dataclass(frozen=True)
+class Asked:
+    id: str
+    question: Question
+    label: int = 0  # an index into the options; it means nothing unless labels were asked for
+    target: tuple[float, ...] | None = None  # sums to 1
+
+
+@dataclass(frozen=True)
+class Record:
+    state: str
+    asked: tuple[Asked, ...]
+    media: tuple[Media, ...] = ()
+    unused_keys: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The keys of a plain table. Left out, they are detected."""
+
+    text: str | None = None
+    label: str | None = None
+
+    hint: ClassVar[str] = "Set text_key and label_key."
+
+    def _names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        text, label = (key and (key.strip().lower(),) for key in (self.text, self.label))
+        return text or _TEXT_KEYS, label or _LABEL_KEYS
+
+    def knows(self, name: str) -> bool:
+        texts, labels = self._names()
+        return name.lower() in (*texts, *labels, "state", "questions")
+
+    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, str]:
+        """A row's text and label, which are removed from `fields`."""
+        values = []
+        for names, setting in zip(self._names(), ("text_key", "label_key")[: 1 + labelled], strict=False):
+            if not (present := [name for name in names if name in fields]):
+                keys = printable(", ".join(fields), 200)
+                raise BadRowError(f'it has no "questions", and no "{names[0]}" among its keys ({keys}); set {setting}')
+            if len(present) > 1 and setting == "label_key":
+                raise BadRowError(f'both "{present[0]}" and "{present[1]}" may be its label; set label_key')
+            values.append(as_text(fields.pop(present[0]), present[0]))
+            if not values[-1].strip() and (setting == "label_key" or not fields.get("media")):
+                raise BadRowError(f'"{present[0]}" is empty')
+        return values[0], values[-1].strip()
+
+
+def is_table_row(fields: Mapping[str, Any]) -> bool:
+    return fields.get("questions") in (None, "")
+
+
+def parse_record(value: Any, columns: Columns, table: Question | None, labelled: bool) -> Record:
+    """`table` is the question that a plain row asks. Without `labelled`, labels and targets are passed over."""
+    fields = lowered(value, "the row")
+    if is_table_row(fields):
+        if table is None:
+            raise BadRowError('it has no "questions", and the model was not trained on a table of texts and labels')
+        state, label = columns.take(fields, labelled)
+        asked = [Asked(TABLE_QUESTION, table, table.place_of(label, "label") if labelled else 0)]
+    else:
+        questions = fields.pop("questions")
+        if not isinstance(questions, dict):
+            raise BadRowError(f'"questions" is {describe(questions)}, not an object from id to question')
+        if "state" not in fields and not fields.get("media"):
+            raise BadRowError('it has no "state"')
+        state = _shown(fields.pop("state", None))
+        asked = [_parse_asked(str(key), entry, labelled) for key, entry in questions.items() if entry is not None]
+        if not asked:
+            raise BadRowError('"questions" is empty')
+    media = _parse_media(fields.pop("media", None))
+    return Record(state, tuple(asked), media, tuple(key for key, item in fields.items() if item not in (None, "")))
+
+
+def _shown(value: Any) -> str:
+    text = as_written(value) if isinstance(value, dict | list | tuple) else as_text(value, "state")
+    if not text.isascii() and text != text.encode(errors="ignore").decode():
+        raise BadRowError("it holds text that is not valid Unicode")
+    return text
+
+
+def _described(name: str, description: Any) -> str:
+    return f"{name}: {text}" if (text := _shown(description)) else name
+
+
+def _parse_media(items: Any) -> tuple[Media, ...]:
+    if items and not isinstance(items, list | tuple):
+        raise BadRowError(f'"media" is {describe(items)}, not a list')
+    entries = [lowered(item, "an item of its media") for item in items or ()]
+    if not all(entry.get("type") for entry in entries):
+        raise BadRowError('an item of its media has no "type"')
+    return tuple(Media.parse(as_text(entry["type"], "type").lower(), entry) for entry in entries)
+
+
+def _parse_asked(key: str, entry: Any, labelled: bool) -> Asked:
+    try:
+        fields = lowered(entry, "it")
+        question = _parse_question(fields)
+        if not labelled:
+            return Asked(key, question)
+        target = None if fields.get("target") is None else _parse_target(fields["target"], question)
+        if fields.get("label") is not None:
+            return Asked(key, question, question.place_of(fields["label"], "label"), target)
+        if target is None:
+            raise BadRowError('it has no "label"')
+        return Asked(key, question, target.index(max(target)), target)
+    except BadRowError as error:
+        raise BadRowError(f'question "{printable(key, 40)}": {error}') from error
+
+
+def _parse_question(fields: dict[str, Any]) -> Question:
+    written, criteria = as_text(fields.get("type"), "type"), fields.get("criteria")
+    if (kind := _TYPES.get(written.strip().lower())) is None:
+        raise BadRowError(f'its type is "{printable(written, 40)}", but must be one of {", ".join(_TYPES)}')
+    if kind == "choice":
+        if not isinstance(criteria, dict) or not criteria:
+            raise BadRowError('a choice needs "criteria", an object from key to description')
+        options = {str(key): _described(_shown(key), description) for key, description in criteria.items()}
+    elif kind == "noul":
+        given = lowered(criteria or {}, '"criteria"')
+        if others := sorted(given.keys() - {"false", "true"}):
+            raise BadRowError(f'its criteria may describe "false" and "true", but not "{printable(others[0], 40)}"')
+        options = {key: _described(word, given.get(key)) for key, word in (("false", "no"), ("true", "yes"))}
+    else:
+        if not isinstance(criteria, list | tuple) or len(criteria) < 2:
+            raise BadRowError('a score needs "criteria", a list of two or more levels')
+        options = {str(level): _shown(text) for level, text in enumerate(criteria)}
+    return Question(kind, _shown(fields.get("instructions")), tuple(options), tuple(options.values()))
+
+
+def _parse_target(value: Any, question: Question) -> tuple[float, ...]:
+    if not isinstance(value, dict):
+        raise BadRowError(f'"target" is {describe(value)}, not an object from option to weight')
+    weights = [0.0] * len(question.keys)
+    for key, weight in value.items():
+        if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < 1e300:
+            raise BadRowError(f'its target for "{printable(key, 60)}" is not a number of 0 or more')
+        weights[question.place_of(key, "target")] += weight
+    if not (total := math.fsum(weights)):
+        raise BadRowError("its target gives no option any weight")
+    return tuple(weight / total for weight in weights)

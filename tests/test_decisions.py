@@ -1,0 +1,238 @@
+"""Decision records, their layout, the readouts and calibration, against plain references."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support.data import write_jsonl
+from support.families import save_family
+from support.training import fit
+from transformers import AutoTokenizer
+
+from stagelm import StagelmError
+from stagelm.batch import Batch
+from stagelm.callbacks import SaveResult
+from stagelm.datamodules import DecisionData
+from stagelm.decisions import Predictor, delimiters
+from stagelm.decisions.calibration import Scored
+from stagelm.decisions.layout import Layout, cheaper_order
+from stagelm.decisions.records import Columns, parse_record
+from stagelm.errors import BadRowError
+from stagelm.lightning_modules import Decider
+from stagelm.tokenization.training import train_bpe
+
+QUESTIONS = {
+    "team": {
+        "type": "choice",
+        "instructions": "Who?",
+        "criteria": {"billing": "Money", "post": None, "it": 1},
+        "label": "post",
+    },
+    "urgent": {"type": "boolean", "criteria": {"true": "Today"}, "label": False, "target": {"false": 3, "true": 1}},
+    "mood": {"type": "score", "instructions": {"ask": "Mood?"}, "criteria": ["low", "mid", "high", "top"], "label": 2},
+}
+
+
+def records(count=3):
+    return [{"state": {"ticket": i, "text": "My parcel is late. " * 2}, "questions": QUESTIONS} for i in range(count)]
+
+
+def parse(row):
+    return parse_record(row, Columns(), None, labelled=True)
+
+
+def make_layout(order="state_first", readout="pointer", texts=()):
+    tokenizer = train_bpe(list(texts), 400, whitespace_only=True)
+    delimiters.choose(tokenizer)
+    layout = Layout(tokenizer, str, readout)
+    layout.order = order
+    return tokenizer, layout
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"label": "nobody"}, 'its label "nobody" is not among the options: billing, post, it'),
+        ({"label": None}, 'it has no "label"'),
+        ({"type": "rank"}, 'its type is "rank"'),
+        ({"criteria": ["a", "b"]}, "a choice needs"),
+        ({"type": "score", "criteria": ["one"]}, "two or more levels"),
+        ({"type": "score", "criteria": ["a", "b"], "label": 2}, 'its label "2" is not among'),
+        ({"type": "score", "criteria": ["a", "b"], "label": True}, 'its label "true" is not among'),
+        ({"type": "noul", "criteria": {"maybe": "x"}}, 'but not "maybe"'),
+        ({"target": {"post": -1}}, "not a number of 0 or more"),
+        ({"target": {"post": 0}}, "no option any weight"),
+        ({"target": {"other": 1}}, 'its target "other" is not among'),
+    ],
+)
+def test_a_bad_question_is_named_with_its_cause(change, cause):
+    with pytest.raises(BadRowError, match=f'question "team": .*{cause}'):
+        parse({"state": "s", "questions": {"team": QUESTIONS["team"] | change}})
+
+
+def test_the_two_orders_as_text():
+    row = {"state": {"n": 1}, "questions": {"team": QUESTIONS["team"]}}
+    options = "".join(f"<|option|> {text}<|end_of_option|>" for text in ("billing: Money", "post", "it: 1"))
+    state, question = '<|state|> {"n": 1}', f"<|question|> Who?{options}"
+    for order, text in (("state_first", state + question), ("question_first", question + state)):
+        tokenizer, layout = make_layout(order)
+        [example] = layout.examples(layout.encode(parse(row)))
+        assert tokenizer.decode(example.tokens).removeprefix("<s>") == f"{text}<|decide|>"
+
+
+_HOSTILE = st.lists(
+    st.sampled_from(["<|state|>", "<|option|>", "<|end_of_option|>", "<|decide|>", "</s>", "a", " ", "é"])
+)
+
+
+@given(
+    st.lists(_HOSTILE.map("".join), min_size=4, max_size=8),
+    st.integers(0, 9),
+    st.sampled_from(["state_first", "question_first"]),
+)
+def test_users_text_makes_no_delimiter_and_shuffled_options_keep_their_ends(texts, seed, order):
+    tokenizer, layout = make_layout(order, texts=["<|decide|> <|option|>"] * 3)  # its merges can spell these two
+    criteria = {f"k{i}": text for i, text in enumerate(texts[2:])}
+    question = {"type": "choice", "instructions": texts[1], "criteria": criteria, "label": "k0"}
+    [example] = layout.examples(layout.encode(parse({"state": texts[0], "questions": {"q": question}})), seed)
+    tokens = example.tokens.tolist()
+    assert [tokens.count(mark) for mark in (*layout.marks, tokenizer.eos_token_id)] == [
+        1,
+        1,
+        len(criteria),
+        len(criteria),
+        1,
+        0,
+    ]
+    for (key, text), end in zip(criteria.items(), example.options, strict=True):
+        start = max(i for i in range(end) if tokens[i] == layout.marks.option)
+        assert tokenizer.decode(tokens[start + 1 : end + 1]) == f" {key}{': ' * bool(text)}{text}<|end_of_option|>"
+
+
+def test_the_cheaper_order_has_fewer_nodes():
+    _, layout = make_layout()
+    shared_question = [{"state": f"{i} said", "questions": {"team": QUESTIONS["team"]}} for i in range(8)]
+    long_states = [{"state": f"{i} " * 99, "questions": QUESTIONS} for i in range(8)]
+    for rows, expected in ((shared_question, "question_first"), (long_states, "state_first")):
+        encoded, sizes = [layout.encode(parse(row)) for row in rows], {}
+        for layout.order in ("state_first", "question_first"):
+            sizes[layout.order] = Batch.from_examples(
+                [e for record in encoded for e in layout.examples(record, 5)]
+            ).size
+        assert cheaper_order([encoded]) == min(sizes, key=sizes.get) == expected
+
+
+@pytest.mark.parametrize(
+    "unused", [[f"<unused{i}>" for i in range(9)], [f"<|reserved_special_token_{i}|>" for i in range(9)], []]
+)
+def test_delimiters_are_unused_tokens_or_new_ones_and_are_checked_on_load(unused, tmp_path):
+    tokenizer = train_bpe([], 265)
+    tokenizer.add_tokens(unused)
+    assert len(delimiters.choose(tokenizer)) == (0 if unused else 5)
+    tokenizer.save_pretrained(tmp_path)
+    loaded = AutoTokenizer.from_pretrained(tmp_path)
+    first = 267 if "<|reserved_special_token_0|>" in unused else 265
+    assert list(delimiters.read(loaded)) == list(range(first, first + 5)) and not delimiters.choose(loaded)
+    for token, cause in (("<gone>", "lacks <gone>"), (loaded.init_kwargs["decision_delimiters"][1], "five different")):
+        loaded.init_kwargs["decision_delimiters"][0] = token
+        with pytest.raises(StagelmError, match=cause):
+            delimiters.read(loaded)
+
+
+def plain_scores(model, example):
+    """From one unpadded row, through the model's own forward pass."""
+    output = model.network(torch.from_numpy(example.tokens)[None], output_hidden_states=True)
+    if model.readout.kind == "token":
+        return output.logits[0, -1, example.options]
+    hidden = output.hidden_states[-1][0]
+    hidden = (hidden - hidden.mean(-1, keepdim=True)) / (hidden.var(-1, keepdim=True, correction=0) + 1e-5).sqrt()
+    return model.readout.key(hidden[example.options]) @ model.readout.query(hidden[-1]) / math.sqrt(256)
+
+
+@pytest.mark.parametrize("order", ["state_first", "question_first"])
+@pytest.mark.parametrize(
+    ("family", "readout"), [("llama", "pointer"), ("qwen3", "token"), ("bloom", "pointer"), ("mistral", "token")]
+)
+def test_training_and_use_give_the_scores_of_each_question_alone(family, readout, order, tmp_path):
+    train = write_jsonl(tmp_path / "t.jsonl", records())
+    model = Decider(save_family(tmp_path / "base", family), readout=readout, order=order)
+    model, recorder, _ = fit(tmp_path, DecisionData(train, train, epochs=2, lr=0.02), SaveResult(), model=model)
+    examples, weights = recorder.steps[0][2], [weight for weight in model.eval().parameters() if weight.requires_grad]
+    targets = [torch.tensor(example.target or example.label) for example in examples]
+    expected = sum(
+        torch.nn.functional.cross_entropy(plain_scores(model, e), t) for e, t in zip(examples, targets, strict=True)
+    )
+    losses = (model(Batch.from_examples(examples)).loss, expected)
+    got, wanted = (
+        torch.cat([loss[None], *(g.flatten() for g in torch.autograd.grad(loss, weights))]) for loss in losses
+    )
+    assert (got - wanted).norm() < 1e-4 * wanted.norm()
+
+    in_order = [e for row in records() for e in model.layout.examples(model.layout.encode(parse(row)))]
+    plain = [(plain_scores(model, e) / model.readout.temperature).softmax(-1).tolist() for e in in_order]
+    predictor = Predictor(tmp_path)
+    for _ in range(3):  # as a tree, then filling the prefix cache, then from it
+        for answers, (team, urgent, mood) in zip(
+            predictor.decide(records()), np.array(plain, object).reshape(3, 3), strict=True
+        ):
+            assert list(answers["team"]["probabilities"].values()) == pytest.approx(team, abs=1e-4)
+            assert answers["team"]["choice"] == list(QUESTIONS["team"]["criteria"])[np.argmax(team)]
+            assert answers["team"]["confidence"] == pytest.approx(max(team), abs=1e-4)
+            assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(urgent[1], abs=1e-4)}
+            assert answers["mood"]["score"] == pytest.approx(np.dot(mood, range(4)), abs=1e-3)
+    assert bool(predictor._prefixes and predictor._prefixes._kept) == (family != "mistral")
+
+
+def test_the_pointer_takes_thousands_of_new_options_and_letters_run_out(tmp_path):
+    train = write_jsonl(tmp_path / "t.jsonl", records())
+    base = save_family(tmp_path / "base", "llama", max_position_embeddings=20_000)
+    many = {"state": "s", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(2000)))}}}
+    for readout in ("pointer", "token"):
+        fit(
+            tmp_path / readout,
+            DecisionData(train, holdout=0, epochs=1),
+            SaveResult(),
+            model=Decider(base, readout=readout),
+        )
+    probabilities = Predictor(tmp_path / "pointer").decide([many])[0]["q"]["probabilities"]
+    assert len(probabilities) == 2000 and sum(probabilities.values()) == pytest.approx(1)
+    with pytest.raises(StagelmError, match=r"records\[0\]: it has 2,000 options, but the tokenizer has letters for 52"):
+        Predictor(tmp_path / "token").decide([many])
+
+
+def drawn(count, widths, sharpness):
+    """Labels that follow the scores' own probabilities, with the scores then made too sharp."""
+    torch.manual_seed(0)
+    parts = []
+    for width in widths:
+        scores = 2 * torch.randn(count, width)
+        labels = torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        parts.append(Scored(scores * sharpness, torch.nn.functional.one_hot(labels, width), labels))
+    return parts
+
+
+def test_the_temperature_undoes_overconfidence():
+    scored = Scored.joined(drawn(4000, [2, 7], 3))
+    best = scored.best_temperature()
+    assert best == pytest.approx(3, rel=0.05)
+    assert scored.figures(best)["nll"] < min(scored.figures(best * factor)["nll"] for factor in (0.99, 1.01))
+    assert scored.figures(best)["calibration_error"] < 0.02 < 0.1 < scored.figures(1)["calibration_error"]
+
+
+def test_the_figures_equal_their_definitions():
+    parts = drawn(150, [2, 5], 1)
+    rows = [((s / 1.5).softmax(-1).tolist(), int(y)) for p in parts for s, y in zip(p.scores, p.labels, strict=True)]
+    verdicts = [(max(p), p.index(max(p)) == y) for p, y in rows]
+    bins = [[(c, right) for c, right in verdicts if int(c * 15) == i] for i in range(15)]
+    passed = [[right for c, right in verdicts if c >= threshold] for threshold, _ in verdicts]
+    expected = {
+        "accuracy": np.mean([right for _, right in verdicts]),
+        "nll": np.mean([-math.log(p[y]) for p, y in rows]),
+        "brier": np.mean([sum((q - (i == y)) ** 2 for i, q in enumerate(p)) for p, y in rows]),
+        "calibration_error": sum(abs(sum(c - right for c, right in members)) for members in bins) / 300,
+        **{f"coverage_at_{n}": max(len(p) for p in passed if p.count(False) <= n / 100 * len(p)) / 300 for n in (1, 5)},
+    }
+    assert Scored.joined(parts).figures(1.5) == pytest.approx(expected | {"loss": expected["nll"]}, abs=1e-5)

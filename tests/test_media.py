@@ -1,0 +1,234 @@
+"""Images and video: the files, and every family that takes them."""
+
+import json
+import re
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from support.command import stagelm
+from support.data import largest_difference, read_jsonl, write_jsonl
+from support.families import save_family
+from support.training import fit
+from support.vision import VISION_FAMILIES, save_vision_family, write_image, write_video
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from stagelm import StagelmError, media
+from stagelm.backbones import MediaFamily, VisionAdapter
+from stagelm.backbones.families import FAMILIES
+from stagelm.batch import Batch
+from stagelm.callbacks import SaveResult
+from stagelm.datamodules import DecisionData, SupervisedData
+from stagelm.decisions import Predictor
+from stagelm.decisions.records import Columns, parse_record
+from stagelm.errors import BadRowError
+from stagelm.generation import Generator
+from stagelm.lightning_modules import Decider, LoraLM, TinyLM
+from stagelm.media import Media, load_image, load_video
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("media")
+    for seed in range(3):
+        write_image(folder / f"{seed}.png", seed)
+    write_video(folder / "0.mp4", range(0, 200, 10))
+    write_video(folder / "1.mp4", [200, 100, 0])
+    return folder
+
+
+@pytest.fixture(scope="module")
+def base(folder):
+    return lambda family: (
+        str(folder / family) if (folder / family).exists() else save_vision_family(folder / family, family)
+    )
+
+
+def record(*files, label="a", state="Look."):
+    kinds = [{"type": "video" if str(file).endswith("mp4") else "image", "uri": str(file)} for file in files]
+    question = {"type": "choice", "instructions": "Which?", "criteria": {"a": "one", "b": "two"}, "label": label}
+    return {"state": state, "media": kinds, "questions": {"q": question, "r": {"type": "noul", "label": True}}}
+
+
+def test_the_table_and_the_tests_cover_the_same_families():
+    assert FAMILIES.keys() == VISION_FAMILIES.keys()
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_family_trains_sees_its_media_and_reloads(family, base, folder, tmp_path):
+    files = [["0.png"], ["1.png"], ["0.png", "2.png"], []]
+    if "video" in FAMILIES[family].placeholders:
+        files += [["0.mp4"], ["1.mp4"], ["1.mp4", "0.png" if FAMILIES[family].mixes else "0.mp4"]]
+    train = write_jsonl(folder / f"{family}.jsonl", [record(*names) for names in files])
+    data = DecisionData(train, train, epochs=1, lr=0.05, max_bad_share=0)
+    model, recorder, _ = fit(tmp_path, data, SaveResult(), model=Decider(base(family), lora_rank=2))
+    moved = [name for name, weight in recorder.ends[0].items() if not torch.equal(weight, recorder.starts[0][name])]
+    assert any("lora_B" in name for name in moved)
+    assert all(re.search("language_model|text_model|lm_head|readout", name) for name in moved)
+    rows = [record(*(folder / name for name in names)) for names in files]
+    encoded = [model.layout.encode(parse_record(row, Columns(), None, True)) for row in rows]
+    with torch.no_grad():
+        scores = model.eval()(Batch.from_examples([model.layout.examples(e)[0] for e in encoded])).details.scores
+    live = (scores / model.readout.temperature).softmax(-1)[:, 0].tolist()
+    assert min(np.diff(sorted((scores[:, 0] - scores[:, 1]).tolist()))) > 1e-5, "each set of media gives its own scores"
+    reloaded = [answers["q"]["probabilities"]["a"] for answers in Predictor(tmp_path).decide(rows)]
+    assert reloaded == pytest.approx(live, abs=1e-4)
+
+
+@pytest.mark.parametrize("family", VISION_FAMILIES)
+def test_a_chat_has_the_loss_and_the_answer_of_plain_transformers(family, base, folder, tmp_path):
+    row = {"prompt": "See <image> and <image><image>. Well?", "answer": "Fine.", "images": ["0.png", "1.png", "2.png"]}
+    data = SupervisedData(write_jsonl(folder / "chat.jsonl", [row]), holdout=0, epochs=1, lr=0, max_length=2000)
+    model, recorder, _ = fit(tmp_path, data, SaveResult(), model=LoraLM(base(family), lora_rank=2))
+    stock = AutoModelForImageTextToText.from_pretrained(base(family))
+    processor, mark = AutoProcessor.from_pretrained(tmp_path / "model"), model.adapter.placeholder("image")
+    images = [Image.open(folder / name) for name in row["images"]]
+    options = {
+        "images": [images],
+        "return_tensors": "pt",
+        "images_kwargs": FAMILIES[family].budget(3, 0).get("image", {}),
+    }
+    prompt = f"<s><|user|>See {mark} and {mark}{mark}. Well?<|assistant|>"
+    inputs = processor(text=[prompt + "Fine.</s>"], add_special_tokens=False, **options)
+    expected = torch.nn.functional.cross_entropy(
+        stock(**inputs).logits[0, -7:-1], inputs["input_ids"][0, -6:], reduction="sum"
+    )
+    for _ in range(2):  # the second time from the tower's kept output
+        assert model.eval()(Batch.from_examples(recorder.steps[0][2])).loss.item() == pytest.approx(
+            expected.item(), rel=1e-4
+        )
+    inputs = processor(text=[prompt], add_special_tokens=False, **options)
+    written = stock.generate(**inputs, max_new_tokens=6, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+    image = [{"type": "image", "path": str(folder / name)} for name in row["images"]]
+    text = [{"type": "text", "text": part} for part in ("See ", " and ", ". Well?")]
+    content = [text[0], image[0], text[1], image[1], image[2], text[2]]
+    generator = Generator(tmp_path)
+    [response] = generator.generate([[{"role": "user", "content": content}]], max_new_tokens=6)
+    assert response == generator._response(written.tolist(), False)
+
+
+@pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if "video" in family.placeholders])
+@pytest.mark.parametrize(("name", "length"), [("0.mp4", 20), ("1.mp4", 3)])
+def test_a_video_gives_the_familys_number_of_frames(family, name, length, base, folder):
+    _, metadata = load_video(
+        Media("video", str(folder / name)), VisionAdapter(base(family)).media_processor._pick_frames
+    )
+    picked, wanted = metadata.frames_indices, 4 if family.startswith("gemma") else 8
+    assert len(picked) == wanted and picked == sorted(picked) and len(set(picked)) >= min(wanted, length - 1)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "mpeg4"), ("a.mkv", "mpeg4"), ("a.webm", "libvpx-vp9")])
+def test_the_chosen_frames_are_decoded_whatever_the_container_states(name, codec, tmp_path):
+    video = Media("video", write_video(tmp_path / name, range(0, 200, 20), codec))
+    frames, metadata = load_video(video, lambda _: [0, 3, 3, 9])
+    assert (metadata.total_num_frames, metadata.fps) == (10, 10)
+    assert frames[:, 32:, 32:].mean((1, 2, 3)) == pytest.approx([0, 60, 60, 180], abs=5)
+
+
+def test_media_is_turned_upright_and_transparency_is_white(tmp_path):
+    exif, stored = Image.Exif(), Image.new("RGB", (40, 20))
+    exif[0x0112] = 6  # to be turned clockwise
+    stored.paste("white", (0, 0, 10, 10))
+    stored.save(tmp_path / "turned.jpg", exif=exif)
+    upright = np.asarray(load_image(Media("image", str(tmp_path / "turned.jpg"))))
+    assert upright.shape == (40, 20, 3) and upright[2, -2, 0] > 200 > upright[2, 2, 0]
+    [frame], _ = load_video(Media("video", write_video(tmp_path / "turned.mp4", [0], rotation=-90)), lambda _: [0])
+    assert frame.shape == (64, 48, 3) and frame[2, -2, 0] > 200 > frame[2, 2, 0]
+    Image.new("RGBA", (2, 2)).save(tmp_path / "clear.png")
+    assert load_image(Media("image", str(tmp_path / "clear.png"))).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_bad_media_is_named_with_its_line_until_it_is_mended(base, folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(media, "_MOST_PIXELS", 10_000)
+    for name in ("0.png", "0.mp4"):
+        shutil.copy(folder / name, tmp_path)
+        (tmp_path / f"cut{name}").write_bytes((folder / name).read_bytes()[:400])
+    write_image(tmp_path / "huge.png", 0, (200, 200))
+    causes = {
+        "gone.png": "gone.png does not exist",
+        "cut0.png": "cut0.png cannot be read",
+        "cut0.mp4": "cut0.mp4 cannot be read",
+        "huge.png": "200 x 200 pixels, more than the limit",
+        "https://example.com/a.png": "is no local file",
+    }
+    rows = [record("0.png"), *map(record, causes), record() | {"media": [{"type": "audio", "uri": "0.png"}]}]
+    chats = [
+        {"prompt": f"<{row['media'][0]['type']}>?", "answer": "a", f"{row['media'][0]['type']}s": row["media"]}
+        for row in rows
+    ]
+
+    def skipped(kind, module, rows):
+        data = kind(write_jsonl(tmp_path / "t.jsonl", rows), holdout=0, max_bad_share=1, epochs=1)
+        fit(tmp_path, data, SaveResult(), model=module(base("qwen3_5")))
+        return {entry["line"]: entry["cause"] for entry in read_jsonl((tmp_path / "skipped.jsonl").read_text())}
+
+    for found in (skipped(DecisionData, Decider, rows), skipped(SupervisedData, LoraLM, chats)):
+        assert sorted(found) == [2, 3, 4, 5, 6, 7]
+        assert all(cause in found[line] for line, cause in enumerate(causes.values(), 2))
+        assert "takes no audio, only image and video" in found[7]
+    write_image(tmp_path / "gone.png", 1)
+    assert 2 not in skipped(SupervisedData, LoraLM, chats)
+
+
+def test_a_row_with_media_is_never_cut_and_its_placeholders_are_counted(base, folder, tmp_path):
+    parts = [{"type": "image_url", "image_url": {"url": "0.png"}}, {"type": "text", "text": "<image> is text"}]
+    rows = [
+        {"messages": [{"role": "user", "content": parts}, {"role": "assistant", "content": "a"}]},
+        {"prompt": "<image>" + "x" * 24, "answer": "a", "image": "0.png"},
+        {"prompt": "<image><image>", "answer": "a", "images": ["0.png"]},
+        {"prompt": "none", "answer": "a", "images": ["0.png"]},
+        {"prompt": "<image> alone", "answer": "a"},
+    ]
+    train = write_jsonl(folder / "counted.jsonl", rows)
+    outcome = stagelm("inspect", train, "--tokenizer", base("idefics3"), "--max_length=32", "--json", cwd=tmp_path).ok()
+    placeholder = AutoProcessor.from_pretrained(base("idefics3")).image_token_id
+    assert [(e["line"], e["tokens"].count(placeholder)) for e in read_jsonl(outcome.out)] == [(1, 1), (5, 0)]
+    assert ":2: it takes 36 tokens, more than max_length 32" in outcome.err
+    assert ":3: it has 2 <image> placeholders, but lists 1 image" in outcome.err
+    assert ":4: it has 0 <image> placeholders, but lists 1 image" in outcome.err
+
+
+def test_a_model_without_a_media_adapter_says_how_to_supply_one(base, folder, tmp_path):
+    train = write_jsonl(folder / "one.jsonl", [record("0.png")])
+    with pytest.raises(StagelmError, match="For its type, llama, no media adapter is built in .* module:Class"):
+        fit(tmp_path, DecisionData(train), model=Decider(save_family(tmp_path / "llama", "llama")))
+    chat = write_jsonl(folder / "one-chat.jsonl", [{"prompt": "<image>", "answer": "a", "images": ["0.png"]}])
+    with pytest.raises(StagelmError, match="takes text alone"):
+        fit(tmp_path, SupervisedData(chat), model=TinyLM())
+
+    class Mine(VisionAdapter):
+        families = {"qwen3_5": MediaFamily({"video": "{p.video_token}"})}  # noqa: RUF012
+
+    with pytest.raises(BadRowError, match="takes no image, only video"):
+        Mine(base("qwen3_5")).placeholder("image")
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_with_and_without_images_train_cross_attention_as_one_process_does(strategy, base, folder):
+    rows = [record("0.png"), record("1.png", label="b"), *(record(state=str(i)) for i in range(7))]
+    train = write_jsonl(folder / "mixed.jsonl", rows)
+    flags = ["fit", "--config=decider", "--model.base", base("mllama"), "--data.train", train, "--data.valid", train]
+    flags += ["--data.batch_size=2", "--data.epochs=1", "--model.lora_dropout=0", "--trainer.precision=32-true"]
+    stagelm(*flags, "--run_dir=auto", cwd=folder).ok()
+    stagelm(
+        *flags, f"--run_dir={strategy}", f"--trainer.strategy={strategy}", "--trainer.devices=2", cwd=folder, ranks=2
+    ).ok()
+    one, two = (torch.load(folder / run / "checkpoints/last.ckpt")["state_dict"] for run in ("auto", strategy))
+    assert any("cross_attn" in name and "lora_B" in name and weight.any() for name, weight in one.items())
+    assert largest_difference(one, two) < 1e-4
+
+
+def test_generate_and_a_merged_export_take_images_beside_the_input_file(base, folder, tmp_path):
+    rows = [{"prompt": "<image>", "answer": word, "images": [f"{i}.png"]} for i, word in enumerate(("no", "yes"))]
+    train = write_jsonl(folder / "words.jsonl", rows)
+    flags = ["--model.base", base("idefics3"), "--data.train", train, "--data.test", train, "--data.holdout=0"]
+    flags += ["--data.epochs=40", "--data.lr=0.02", "--model.lora_rank=0", "--trainer.enable_checkpointing=false"]
+    assert "exact_match: 100.00%" in stagelm("fit", "--config=lora", *flags, cwd=tmp_path).ok().out
+    stagelm("export", "runs/lora", "--format=merged", "--output=merged", cwd=tmp_path).ok()
+    answers = stagelm("generate", "merged", "--input", train, cwd=tmp_path).ok().out
+    assert [row["response"] for row in read_jsonl(answers)] == ["no", "yes"]
+    assert not json.loads((tmp_path / "merged/processor_config.json").read_text())["image_processor"][
+        "do_image_splitting"
+    ]
