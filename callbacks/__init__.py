@@ -3,6 +3,7 @@
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
 from stagelm.callbacks.full_optimizer_state import FullOptimizerState
 from stagelm.callbacks.last_checkpoint import LastCheckpoint
+from stagelm.callbacks.log_rollouts import LogRollouts
 from stagelm.callbacks.progress import Progress
 from stagelm.callbacks.sample_answers import SampleAnswers
 from stagelm.callbacks.save_result import SaveResult
@@ -13,6 +14,7 @@ __all__ = [
     "BestCheckpoint",
     "FullOptimizerState",
     "LastCheckpoint",
+    "LogRollouts",
     "Progress",
     "SampleAnswers",
     "SaveResult",

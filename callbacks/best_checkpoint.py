@@ -88,7 +88,7 @@ class BestCheckpoint(Checkpoint):
             raise StagelmError(f"BestCheckpoint monitors {self.monitor}, but the module logs only: {logged}.")
         stage = stage_number(trainer)
         loss = ranks.gather(float(trainer.callback_metrics[self.monitor]))[0]
-        if loss < self._scores.get(stage, (0, math.inf))[1]:
+        if math.isfinite(loss) and loss <= self._scores.get(stage, (0, math.inf))[1]:  # of equals, the later
             self._scores[stage] = (trainer.global_step, loss)
             checkpoints.save(trainer, self._path(stage))
 

@@ -24,9 +24,9 @@ from stagelm import __version__, files
 from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Example
 from stagelm.datamodules.encoding import Encoded, Encoder
-from stagelm.datamodules.example_files import INDEX, ExampleFile, Summary
+from stagelm.datamodules.example_files import INDEX, ExampleFile, Summary, length_fault
 from stagelm.datamodules.masking import Masking
-from stagelm.datamodules.media_check import expanded_lengths, length_fault
+from stagelm.datamodules.media_check import expanded_lengths
 from stagelm.datamodules.reading import Source, kind_of
 from stagelm.datamodules.rows import Masked, Passage, Remark
 from stagelm.errors import StagelmError

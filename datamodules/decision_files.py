@@ -5,11 +5,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from stagelm.backbones import BackboneAdapter
-from stagelm.datamodules.example_files import INDEX, ExampleFile, Summary
-from stagelm.datamodules.media_check import expanded_lengths, length_fault
+from stagelm.datamodules.example_files import HeldFile
+from stagelm.datamodules.media_check import expanded_lengths
 from stagelm.datamodules.messages import decoded
 from stagelm.datamodules.reading import Source, kind_of
 from stagelm.datamodules.rows import Remark, Row
@@ -23,7 +21,7 @@ from stagelm.values import lowered
 def read_rows(source: Source) -> Iterator[Row | Remark]:
     if kind_of(source.path) == "text":
         raise StagelmError(f"{source.path} is plain text, which has no labels. Use JSONL or CSV.")
-    yield from (row for row in source.rows() if isinstance(row, Row | Remark))
+    yield from source.rows_or_lines("text")
 
 
 def fields_of(row: Row) -> dict[str, Any]:
@@ -32,29 +30,18 @@ def fields_of(row: Row) -> dict[str, Any]:
     return fields | {key: decoded(fields[key], key) for key in ("questions", "media") if key in fields}
 
 
-class DecisionFile(ExampleFile):
+class DecisionFile(HeldFile):
     def __init__(self, source: Source, layout: Layout, backbone: BackboneAdapter, max_length: int, cache: Path) -> None:
-        self.path, self.summary, self.longest = source.path, Summary(), 0
-        self._remarks: list[Remark] = []
-        self._records: list[EncodedRecord] = []
+        super().__init__(source.path)
         read = list(self._read(source, layout))
         with_media = [(record.state, record.media) for _, _, _, record in read if record.media]
         measured = iter(expanded_lengths(backbone, with_media, cache, self.path.name))
-        index = []
         for row, shape, digest, record in read:
             state = next(measured) if record.media else len(record.state)
-            length = state if isinstance(state, str) else state + layout.beside_state(record)
-            if fault := length_fault(length, max_length, self.summary):
-                self._remarks.append(row.remark("skipped", fault))
-                continue
-            self._records.append(record)
-            self.summary.shapes[shape] += 1
-            self.longest = max(self.longest, int(length))
-            tokens = len(record.state) + sum(question.length + 1 for _, question in record.asked)
-            index.append((0, row.line, digest, tokens, len(record.asked), 0, 0))
-        self.index = np.array(index, INDEX)
-        self._remarks.sort(key=lambda remark: remark.line)
-        self.summary.actions.update(remark.action for remark in self._remarks)
+            if self.admits(row, state if isinstance(state, str) else state + layout.beside_state(record), max_length):
+                tokens = len(record.state) + sum(question.length + 1 for _, question in record.asked)
+                self.hold(record, row.line, shape, digest, tokens, len(record.asked))
+        self.close()
 
     def _read(self, source: Source, layout: Layout) -> Iterator[tuple[Row, str, int, EncodedRecord]]:
         for row in read_rows(source):
@@ -74,9 +61,3 @@ class DecisionFile(ExampleFile):
             # Without the labels, so that a record and its relabelled copy are held out together.
             digest = derive_seed(record.state, repr(record.media), *(question.key for _, question in encoded.asked))
             yield replace(row, value=None), "text and label" if is_table_row(fields) else "questions", digest, encoded
-
-    def __getitem__(self, i: int) -> EncodedRecord:
-        return self._records[i]
-
-    def remarks(self) -> Iterator[Remark]:
-        return iter(self._remarks)

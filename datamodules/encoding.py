@@ -9,9 +9,10 @@ from tokenizers import Encoding
 
 from stagelm.datamodules.masking import Masker, Masking, Rendered
 from stagelm.datamodules.rows import Masked, Passage, Remark
-from stagelm.datamodules.shapes import Sample
+from stagelm.datamodules.saved_rollouts import as_sampled, why_left_out
+from stagelm.datamodules.shapes import Parsed
 from stagelm.errors import BadRowError
-from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.chat import ChatFormat, Conversation
 from stagelm.tokenization.segments import Place
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 500, 1_000_000
@@ -21,7 +22,7 @@ _CHUNK_ROWS, _CHUNK_CHARACTERS = 500, 1_000_000
 class Encoded:
     """What became of one row. If it was left out, it has no sample."""
 
-    sample: Sample | None
+    sample: Parsed | None
     remarks: list[Remark] = field(default_factory=list)
     sequences: list[Masked] = field(default_factory=list)
     rendered: Rendered | None = None
@@ -34,12 +35,12 @@ class Encoded:
 
 class Encoder:
     def __init__(self, chat: ChatFormat, masking: Masking) -> None:
-        self._chat, self._max_length = chat, masking.max_length
+        self._chat, self._masking, self._max_length = chat, masking, masking.max_length
         self._masker = Masker(chat, masking)
         self._window: list[int] = []  # the unfinished window of the document being read
         self._window_line = 0
 
-    def encode(self, entries: Iterable[Sample | Remark]) -> Iterator[Encoded]:
+    def encode(self, entries: Iterable[Parsed | Remark]) -> Iterator[Encoded]:
         chunk: list[Encoded] = []
         size = 0
         for entry in entries:
@@ -57,11 +58,25 @@ class Encoder:
         if isinstance(row.sample.content, Passage):
             return len(row.sample.content.text)
         try:
+            if self._settles_rollout(row, row.sample, row.sample.content):
+                return 0
             row.rendered = self._masker.render(row.sample.content)
         except BadRowError as error:
             row.skip(error)
             return 0
         return sum(len(text) for text, _ in row.rendered.texts)
+
+    def _settles_rollout(self, row: Encoded, parsed: Parsed, conversation: Conversation) -> bool:
+        """Whether the row is a saved rollout that needs no tokenising: one that is left out, or has its tokens."""
+        if parsed.rollout is None:
+            return False
+        if cause := why_left_out(parsed.rollout, self._masking):
+            row.sample, row.remarks = None, [parsed.row.remark("filtered", cause)]
+            return True
+        if sequence := as_sampled(parsed.rollout, self._chat, self._max_length):
+            sequence.line, sequence.digest, sequence.media = parsed.row.line, _digest(conversation), conversation.media
+            row.sequences = [sequence]
+        return sequence is not None
 
     def _tokenise(self, chunk: list[Encoded]) -> list[Encoded]:
         ids = iter(self._chat.segmenter.encode([text for row in chunk if row.rendered for text in row.rendered.texts]))

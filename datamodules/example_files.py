@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from stagelm.datamodules.rows import Remark
+from stagelm.datamodules.rows import Remark, Row
 from stagelm.errors import StagelmError
 
 INDEX = np.dtype(
@@ -57,6 +57,10 @@ class ExampleFile:
         rows = max(self.summary.shapes.total(), self.summary.lines) + bad
         if len(self) and bad <= max_bad_share * rows:
             return
+        if filtered := self.summary.actions["filtered"] and not bad and next(self.remarks()):
+            raise StagelmError(
+                f"Every rollout in {self.path} is filtered out; at line {filtered.line}, {filtered.cause}."
+            )
         if not bad:
             raise StagelmError(f"{self.path} has no rows.")
         skipped = (remark for remark in self.remarks() if remark.action == "skipped")
@@ -69,3 +73,44 @@ class ExampleFile:
             f"{bad:,} of {rows:,} rows in {self.path} are bad, which is more than max_bad_share ({max_bad_share:g}). "
             f"Mend them, or raise max_bad_share to go on without them. They begin with:{named}"
         )
+
+
+class HeldFile(ExampleFile):
+    """Its examples are objects in memory. None is ever cut: one that is too long is skipped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.summary, self.longest = path, Summary(), 0
+        self._remarks: list[Remark] = []
+        self._examples: list[Any] = []
+        self._index: list[tuple[int, ...]] = []
+
+    def admits(self, row: Row, length: int | str, max_length: int) -> bool:
+        if fault := length_fault(length, max_length, self.summary):
+            self._remarks.append(row.remark("skipped", fault))
+        else:
+            self.longest = max(self.longest, int(length))
+        return not fault
+
+    def hold(self, example: Any, line: int, shape: str, digest: int, tokens: int, labels: int) -> None:
+        self._examples.append(example)
+        self._index.append((0, line, digest, tokens, labels, 0, 0))
+        self.summary.shapes[shape] += 1
+
+    def close(self) -> None:
+        self.index, self._index = np.array(self._index, INDEX), []
+        self._remarks.sort(key=lambda remark: remark.line)
+        self.summary.actions.update(remark.action for remark in self._remarks)
+
+    def __getitem__(self, i: int) -> Any:
+        return self._examples[i]
+
+    def remarks(self) -> Iterator[Remark]:
+        return iter(self._remarks)
+
+
+def length_fault(length: int | str, max_length: int, summary: Summary) -> str | None:
+    """Why a row that cannot be cut is of no use, if it is not."""
+    if isinstance(length, str):
+        return length
+    summary.needed = max(summary.needed, length)
+    return f"it takes {length:,} tokens, more than max_length {max_length:,}" if length > max_length else None

@@ -29,6 +29,8 @@ class Masking:
     max_length: int
     loss_on: LossOn = "assistant"
     keep_prompts: bool = False  # for a test: a prompt is never cut for its answer's sake, since `generate` cannot
+    min_reward: float | None = None  # for saved rollouts
+    reward_key: str | None = None
 
 
 class Masker:
@@ -82,13 +84,10 @@ class Masker:
 
     def _check_template(self, rendered: Rendered) -> None:
         chat, conversation = self._chat, rendered.conversation
-        for message in conversation.messages:
-            if "tool_calls" in message and not chat.shows_calls:
-                raise BadRowError(f"the chat template cannot show its tool calls; {_OTHER_TEMPLATE}")
-            if message["role"] == "tool" and not chat.shows_results:
-                raise BadRowError(f"the chat template cannot show its tool results; {_OTHER_TEMPLATE}")
-            if message["role"] == "system" and not chat.shows_system:
-                rendered.losses["part left out"] = "the chat template does not show its system prompt"
+        if hidden := chat.hidden_part(conversation):
+            raise BadRowError(f"the chat template cannot show its {hidden}; {_OTHER_TEMPLATE}")
+        if not chat.shows_system and any(message["role"] == "system" for message in conversation.messages):
+            rendered.losses["part left out"] = "the chat template does not show its system prompt"
         if conversation.tools and not chat.shows_tools:
             rendered.losses["part left out"] = "the chat template does not show its list of tools"
 

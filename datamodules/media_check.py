@@ -8,7 +8,6 @@ from tqdm import tqdm
 from stagelm import __version__, files
 from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Ids
-from stagelm.datamodules.example_files import Summary
 from stagelm.errors import BadRowError
 from stagelm.media import Media
 
@@ -34,11 +33,3 @@ def expanded_lengths(
     stamps = [files.digest([tokens.tolist(), [item.stamp() for item in media]]) for tokens, media in rows]
     folder = files.cached(cache_dir / "media" / files.digest([__version__, model, stamps]), build)
     return files.read_json(folder / "lengths.json")
-
-
-def length_fault(length: int | str, max_length: int, summary: Summary) -> str | None:
-    """Why a row that cannot be cut is of no use, if it is not."""
-    if isinstance(length, str):
-        return length
-    summary.needed = max(summary.needed, length)
-    return f"it takes {length:,} tokens, more than max_length {max_length:,}" if length > max_length else None

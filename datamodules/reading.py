@@ -10,8 +10,8 @@ from typing import Any
 from stagelm import ranks
 from stagelm.datamodules import json_files, shapes, tables
 from stagelm.datamodules.rows import Passage, Remark, Row
-from stagelm.datamodules.shapes import Keys, Sample
-from stagelm.datamodules.text_files import open_text, read_passages
+from stagelm.datamodules.shapes import Keys, Parsed
+from stagelm.datamodules.text_files import checked_lines, open_text, read_passages
 from stagelm.errors import BadRowError, StagelmError, counted
 
 log = logging.getLogger(__name__)
@@ -53,13 +53,25 @@ class Source:
             else:
                 yield from json_files.read_json(file, self.path)
 
-    def samples(self, answered: bool = True) -> Iterator[Sample | Remark]:
+    def rows_or_lines(self, key: str) -> Iterator[Row | Remark]:
+        """Where rows are prompts, a text file has one on each line."""
+        if kind_of(self.path) != "text":
+            yield from (row for row in self.rows() if not isinstance(row, Passage))
+            return
+        with open_text(self.path, self.encoding) as file:
+            for line in checked_lines(file):
+                if isinstance(line, Remark):
+                    yield line
+                elif (text := line[1].removesuffix("\n")).strip():
+                    yield Row(line[0], {key: text})
+
+    def samples(self, answered: bool = True) -> Iterator[Parsed | Remark]:
         """Each row in its detected shape. Without `answered`, a row may be a prompt alone."""
         for row in self.rows():
             if isinstance(row, Remark):
                 yield row
             elif isinstance(row, Passage):
-                yield Sample(Row(row.line, None), "text", row)
+                yield Parsed(Row(row.line, None), "text", row)
             else:
                 try:
                     yield shapes.parse(row, self.keys, answered)

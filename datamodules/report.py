@@ -19,7 +19,7 @@ def overview(tokenized: Sequence[ExampleFile]) -> str:
     kinds = ", ".join(shapes) if len(shapes) == 1 else ", ".join(f"{n:,} {shape}" for shape, n in shapes.most_common())
     return printable(
         f"{names}: {counted(shapes.total(), 'row')} ({kinds}), {counted(sum(map(len, tokenized)), 'example')}, "
-        f"{tokens:,} tokens, {labels:,} with loss"
+        f"{tokens:,} tokens" + f", {labels:,} with loss" * bool(labels)
     )
 
 

@@ -31,7 +31,9 @@ class Passage:
     spans_lines: bool = False  # its newlines are lines of the file
 
 
-Action = Literal["skipped", "ignored", "ambiguous", "turns dropped", "prompt cut", "answer cut", "part left out"]
+Action = Literal[
+    "skipped", "ignored", "filtered", "ambiguous", "turns dropped", "prompt cut", "answer cut", "part left out"
+]
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,12 @@ from stagelm.datamodules.attachments import attach_media
 from stagelm.datamodules.messages import as_items, parse_messages, parse_tools, to_json
 from stagelm.datamodules.rows import Passage, Row
 from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.rollouts.sample import Sample
 from stagelm.tokenization.chat import Conversation, Message
 from stagelm.values import as_text, lowered
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
+_ROLLOUT_KEYS = {"prompt", "response", "response_length", "status"}
 _PROMPT_KEYS = ("prompt", "instruction", "question")
 _ANSWER_KEYS = ("answer", "completion", "response", "output")
 _LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *_ANSWER_KEYS)
@@ -48,11 +50,12 @@ class Keys:
 
 
 @dataclass(frozen=True, slots=True)
-class Sample:
+class Parsed:
     row: Row
     shape: str
     content: Conversation | Passage
     ignored_keys: tuple[str, ...] = ()
+    rollout: Sample | None = None
 
     def texts(self) -> list[str]:
         """All the text that a tokenizer would meet in it."""
@@ -64,11 +67,13 @@ class Sample:
         return prose + [to_json(value) for value in structured]
 
 
-def parse(row: Row, keys: Keys, answered: bool = True) -> Sample:
+def parse(row: Row, keys: Keys, answered: bool = True) -> Parsed:
     """Each step takes the keys that it uses out of `fields`; what is left is reported as ignored."""
     fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
     content: Conversation | Passage
     pair_wanted = keys.prompt or keys.answer
+    if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not pair_wanted:
+        return _rollout(row, fields, answered)
     if keys.text:
         shape, content = "text", _passage(row, fields, keys.text.strip().lower())
     elif not pair_wanted and (key := _filled(fields, CHAT_KEYS)):
@@ -91,7 +96,15 @@ def parse(row: Row, keys: Keys, answered: bool = True) -> Sample:
         )
     else:
         raise BadRowError(f"its keys ({_listed(fields)}) fit no known shape. {HINT}")
-    return Sample(row, shape, content, tuple(key for key, value in fields.items() if value not in (None, "")))
+    return Parsed(row, shape, content, tuple(key for key, value in fields.items() if value not in (None, "")))
+
+
+def _rollout(row: Row, fields: dict[str, Any], answered: bool) -> Parsed:
+    rollout = Sample.from_dict(fields)
+    given = {"prompt": rollout.prompt, "tools": rollout.metadata.get("tools")}
+    _, messages = _pair(given, Keys(), answered=False)
+    answer = [{"role": "assistant", "content": rollout.response}] * answered
+    return Parsed(row, "rollout", _conversation(given, messages + answer), (), rollout)
 
 
 def _filled(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:

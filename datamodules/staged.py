@@ -99,16 +99,16 @@ class StagedDataModule(LightningDataModule):
             return split.order(seed, epoch), done, derive_seed(seed, "steps", epoch)
 
         return replace(
-            self._batches(split, stage), accumulation=planned.accumulation, limit=planned.batches, resume=resume
+            self.batches(split, stage, True), accumulation=planned.accumulation, limit=planned.batches, resume=resume
         )
 
     def val_dataloader(self) -> list[Batches]:
         i = self._stage_index()
-        return [self._batches(split, self._stages[i]) for split in self._splits[i].valid]
+        return [self.batches(split, self._stages[i], False) for split in self._splits[i].valid]
 
     def test_dataloader(self) -> Batches:
         assert self._test_split
-        return self._batches(self._test_split, self._stages[-1])
+        return self.batches(self._test_split, self._stages[-1], False)
 
     def longest_example(self) -> int:
         return max(file.longest for file in self._opened.values())
@@ -197,7 +197,7 @@ class StagedDataModule(LightningDataModule):
         interval = trainer.val_check_interval if trainer.check_val_every_n_epoch else None
         planned: list[PlannedStage] = []
         for stage, splits in zip(self._stages, self._splits, strict=True):
-            batches = len(self._batches(splits.train, stage))
+            batches = len(self.batches(splits.train, stage, True))
             batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
             if not batches:
                 raise StagelmError(f"trainer.limit_train_batches leaves stage {stage.number} no batch.")
@@ -216,5 +216,5 @@ class StagedDataModule(LightningDataModule):
         fitting = self.plan and self._trainer.state.fn == "fit"
         return self.plan.stage_at(self._trainer.current_epoch).number - 1 if self.plan and fitting else -1
 
-    def _batches(self, split: Split, stage: StageFiles) -> Batches:
+    def batches(self, split: Split, stage: StageFiles, training: bool) -> Batches:
         return Batches(split, stage.batch_size, self._trainer.global_rank, self._trainer.world_size, self.collate)

@@ -37,6 +37,8 @@ class SupervisedData(StagedDataModule):
         answer_key: The key or column of the answer, if it is not a usual one.
         text_key: The key or column of plain text, if it is not "text".
         loss_on: Each assistant turn, only the last, or all tokens.
+        min_reward: Of rows that are saved rollouts, learn only those with at least this reward.
+        reward_key: Picks the number out of a reward that is a dict.
         chat_template: A Jinja file, or plain or chatml, in place of the tokenizer's own. It is saved with the model.
         encoding: For files that are not UTF-8 and have no byte-order mark.
         holdout: The share of rows to hold out where there is no `valid`; at most 1,000 rows. 0 for no validation.
@@ -59,6 +61,8 @@ class SupervisedData(StagedDataModule):
         answer_key: str | None = None,
         text_key: str | None = None,
         loss_on: LossOn = "assistant",
+        min_reward: float | None = None,
+        reward_key: str | None = None,
         chat_template: str | None = None,
         encoding: str | None = None,
         holdout: float = 0.05,
@@ -70,7 +74,7 @@ class SupervisedData(StagedDataModule):
         keys: dict[str, Any] = {"prompt_key": prompt_key, "answer_key": answer_key, "text_key": text_key}
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, **keys)
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
-        self._loss_on = loss_on
+        self._loss_on, self._filter = loss_on, (min_reward, reward_key)
         self._template = None if chat_template is None else resolve_template(str(chat_template))
 
     def prepare(self, purpose: str) -> None:
@@ -80,14 +84,15 @@ class SupervisedData(StagedDataModule):
         self._cache = TokenCache(self._cache_dir, tokenizer, backbone_of(module))
 
     def open(self, source: Source, content_hash: str, max_length: int, is_test: bool) -> TokenizedFile:
-        return self._cache.open(source, content_hash, Masking(max_length, self._loss_on, is_test))
+        return self._cache.open(source, content_hash, Masking(max_length, self._loss_on, is_test, *self._filter))
 
     def collate(self, examples: list[Example], step_labels: int, seed: int | None) -> Batch:
         return Batch.from_examples(examples, step_labels)
 
     def settings(self) -> dict[str, Any]:
         template = self._template and files.digest(self._template)[:12]
-        return {"data.loss_on": self._loss_on, "data.chat_template": template} | super().settings()
+        rewards = dict(zip(("data.min_reward", "data.reward_key"), self._filter, strict=True))
+        return {"data.loss_on": self._loss_on, "data.chat_template": template} | rewards | super().settings()
 
     def describe(self) -> dict[str, Any]:
         """Adds how the model expects to be prompted."""

@@ -1,7 +1,9 @@
 """What is optimised."""
 
 from stagelm.lightning_modules.decider import Decider
+from stagelm.lightning_modules.distiller import Distiller
+from stagelm.lightning_modules.grpo import GRPO
 from stagelm.lightning_modules.lora import LoraLM
 from stagelm.lightning_modules.tiny import TinyLM
 
-__all__ = ["Decider", "LoraLM", "TinyLM"]
+__all__ = ["GRPO", "Decider", "Distiller", "LoraLM", "TinyLM"]

@@ -2,19 +2,17 @@
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
-from torch.distributed.fsdp import FSDPModule
 from transformers import GenerationConfig, PreTrainedModel
 
-from stagelm import ranks
 from stagelm.backbones.adapter import BackboneAdapter, context_window
 from stagelm.batch import Batch, Example
 from stagelm.contracts import Answer, backbone_of
+from stagelm.generation.lockstep import in_step_with_other_ranks
 from stagelm.generation.loop import Request, complete
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode
@@ -26,6 +24,7 @@ _SHOWN_ANSWERS = 5
 class Answering:
     """A mixin for a `BaseModule`: it generates answers, and adds exact match to the test."""
 
+    root_methods: tuple[str, ...] = ("answer",)
     network: Any
     tokenizer: Any
     test_answers: Sequence[Answer] = ()  # the first few
@@ -48,11 +47,12 @@ class Answering:
         self._means["test/{}"].add("exact_match", exact, len(answers))
         self.test_answers = [*(self.test_answers if batch_idx else ()), *answers][:_SHOWN_ANSWERS]
 
-    def generation_config(self) -> GenerationConfig:
-        """So that plain Transformers stops where the model was taught to."""
-        bos, pad = self.tokenizer.bos_token_id, self.tokenizer.pad_token_id
-        pad = self.tokenizer.eos_token_id if pad is None else pad
-        return GenerationConfig(bos_token_id=bos, eos_token_id=sorted(self._chat.stop_ids), pad_token_id=pad)
+
+def generation_config(chat: ChatFormat) -> GenerationConfig:
+    """So that plain Transformers stops where the model was taught to."""
+    bos, pad = chat.tokenizer.bos_token_id, chat.tokenizer.pad_token_id
+    pad = chat.tokenizer.eos_token_id if pad is None else pad
+    return GenerationConfig(bos_token_id=bos, eos_token_id=sorted(chat.stop_ids), pad_token_id=pad)
 
 
 def _answer(
@@ -71,8 +71,8 @@ def _answer(
         requests.append(Request(tokens[:split], min(limit, context - (len(media) if media else split)), media=media))
         references.append(reference)
     # Without autocast, so that these are the answers that `stagelm generate` gives.
-    with _in_step_with_other_ranks(network), torch.autocast(network.device.type, enabled=False):
-        outputs = complete(network, requests, chat.stop_ids, batch_size=max(len(requests), 1))
+    with in_step_with_other_ranks(network), torch.autocast(network.device.type, enabled=False):
+        outputs = [own.tokens for own in complete(network, requests, chat.stop_ids, batch_size=max(len(requests), 1))]
 
     def text(ids: Sequence[int]) -> str:
         return decode(chat.tokenizer, ids[:-1] if ids[-1] in chat.stop_ids else ids)
@@ -83,19 +83,3 @@ def _answer(
         exact = ended and text(output).strip() == text(reference).strip()
         answers.append(Answer(decode(chat.tokenizer, request.prompt), text(reference), text(output), exact))
     return answers
-
-
-@contextmanager
-def _in_step_with_other_ranks(network: PreTrainedModel) -> Iterator[None]:
-    """Under FSDP a forward pass needs every rank, so those that have finished keep making idle ones."""
-    if not any(isinstance(module, FSDPModule) for module in network.modules()):
-        yield
-        return
-
-    def announce(*_: object) -> None:
-        ranks.largest(True)
-
-    with network.register_forward_pre_hook(announce):
-        yield
-    while ranks.largest(False):
-        network(input_ids=torch.zeros(1, 1, dtype=torch.long, device=network.device), use_cache=False)

@@ -15,7 +15,7 @@ from transformers import TokenizersBackend
 
 from stagelm import checkpoints, kernels
 from stagelm.batch import Batch
-from stagelm.contracts import LanguageModule, data_of, plan_of, stage_number
+from stagelm.contracts import data_of, plan_of, stage_number
 from stagelm.errors import StagelmError, at_least, check_format
 from stagelm.ledger import Ledger, savings
 from stagelm.lightning_modules.optimizers import OptimizerFactory, make_optimizer
@@ -29,6 +29,7 @@ class BaseModule(LightningModule):
 
     kind: ClassVar[str]  # names the module in its checkpoints
     takes: ClassVar[str] = "SupervisedData"
+    root_methods: tuple[str, ...] = ()  # those that run the network, other than `forward`
     takes_trees = True
 
     def __init__(self, optimizer: OptimizerFactory | None, weight_decay: float, betas: Sequence[float]) -> None:
@@ -41,6 +42,7 @@ class BaseModule(LightningModule):
         self.tokenizer: TokenizersBackend | None = None
         self._inputs: dict[str, Any] = {"seed": global_seed(), "data": []}
         self.ledger = Ledger()
+        self.step_figures: dict[str, float] = {}  # to log with the step, beside the means of its `Outcome`s
         self._step, self._finished_steps = Step(), StepQueue()
         self._stopwatch = Stopwatch()
         self._unlogged_tokens, self._unlogged_seconds = 0.0, 0.0
@@ -77,8 +79,8 @@ class BaseModule(LightningModule):
                 self.settle(block)
                 if self.device_mesh is not None:
                     fully_shard(block, mesh=self.device_mesh["data_parallel"])
-            if isinstance(self, LanguageModule):
-                register_fsdp_forward_method(self, "answer")
+            for name in self.root_methods:
+                register_fsdp_forward_method(self, name)
 
     def check_context(self, window: int | None) -> None:
         data = data_of(self.trainer) if self._trainer else None
@@ -116,11 +118,14 @@ class BaseModule(LightningModule):
         self.ledger.epoch, self.ledger.batch = self.current_epoch, 0
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        return self.learn_from(batch, batch_idx)
+
+    def learn_from(self, batch: Batch, batch_idx: int, *more: Any) -> Tensor:
         seed = derive_seed(global_seed(), "batch", self.current_epoch, batch_idx, self.global_rank)
         torch.default_generator.manual_seed(seed)
         if self.device.type != "cpu":
             torch.get_device_module(self.device).manual_seed(seed)
-        outcome = self(batch)
+        outcome = self(batch, *more)
         self._step.add(batch, outcome)
         # Lightning averages over accumulated batches, and the strategies over ranks. We want the plain sum.
         averaged_over = self.trainer.accumulate_grad_batches * self.trainer.world_size
@@ -142,7 +147,7 @@ class BaseModule(LightningModule):
         step.grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).float()
         self._finished_steps.append(step)
         self.ledger.batch = self.trainer.fit_loop.batch_idx + 1
-        if self.device.type == "cpu" or self._is_logged(step) or self.trainer.is_last_batch:
+        if self.device.type == "cpu" or self.is_logged(step.number) or self.trainer.is_last_batch:
             self._record_steps()
 
     def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
@@ -154,8 +159,8 @@ class BaseModule(LightningModule):
         if self.ledger.batch >= self.trainer.num_training_batches:  # else the epoch was stopped, and can be resumed
             self.ledger.close_epoch()
 
-    def _is_logged(self, step: Step) -> bool:
-        return step.number == 1 or step.number % max(self.trainer.log_every_n_steps, 1) == 0  # type: ignore[attr-defined]
+    def is_logged(self, step: int) -> bool:
+        return step == 1 or step % max(self.trainer.log_every_n_steps, 1) == 0  # type: ignore[attr-defined]
 
     def _record_steps(self) -> None:
         if not (steps := self._finished_steps.drain(overflow_expected=self._scales_gradients)):
@@ -173,12 +178,13 @@ class BaseModule(LightningModule):
             self._unlogged_tokens += step.totals["tokens"]
         step = steps[-1]
         figures = self.derive(step.means()) | {"lr": step.lr, "grad_norm": float(step.grad_norm), "stage": totals.stage}
+        figures |= self.step_figures
         if self.takes_trees:
             figures |= savings(step.totals["padded"], step.totals["tokens"], step.totals["computed"])
         figures["tokens_per_second"] = self._unlogged_tokens / self._unlogged_seconds
         figures = {f"train/{name}": value for name, value in figures.items()}
         self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
-        if self._is_logged(step):
+        if self.is_logged(step.number):
             self._unlogged_tokens, self._unlogged_seconds = 0.0, 0.0
             self._write(figures, step.number)
 

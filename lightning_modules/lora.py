@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from stagelm.batch import Batch
-from stagelm.lightning_modules.answering import Answering
+from stagelm.lightning_modules.answering import Answering, generation_config
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.loss import next_token_outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
@@ -68,5 +68,5 @@ class LoraLM(Answering, Pretrained, BaseModule):
         return next_token_outcome(hidden, lambda states: adapter.logits(core, states), weights, vocab_size, batch)
 
     def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
-        self._core.generation_config = self.generation_config()
+        self._core.generation_config = generation_config(self._chat)
         self.save_backbone(folder, step, valid_loss, {})

@@ -6,11 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagelm.batch import Batch
+from stagelm.batch import Batch, labels_in_a_chunk
 from stagelm.lightning_modules.tallies import Outcome
-
-_CHUNK_LOGITS = 1 << 23
-_FEWEST_LABELS = 256  # in a chunk; with fewer, the head's matmul is slow
 
 
 def next_token_outcome(
@@ -20,7 +17,7 @@ def next_token_outcome(
     labelled = hidden.index_select(0, batch.label_nodes)
     learning = torch.is_grad_enabled()
     trained = [weight for weight in head_weights if learning and weight.requires_grad]
-    size = max(_CHUNK_LOGITS // vocab_size, _FEWEST_LABELS)
+    size = labels_in_a_chunk(vocab_size)
     loss, correct = hidden.new_zeros(2, dtype=torch.float32)
     state_gradients, weight_gradients = [], [torch.zeros_like(weight) for weight in trained]
     chunks = (tensor.split(size) for tensor in (labelled.detach(), batch.targets[:, None], batch.weights[:, None]))

@@ -165,10 +165,14 @@ class Pretrained(BaseModule if TYPE_CHECKING else object):  # type: ignore[misc]
     def blocks(self) -> Iterable[nn.Module]:
         return self.adapter.blocks(self._core)
 
-    def settle(self, block: nn.Module) -> None:
+    @property
+    def frozen_dtype(self) -> torch.dtype:
         mixed = self._trainer is not None and str(self.trainer.precision).startswith("bf16")
         wanted = self.hparams["dtype"]
-        frozen = torch.bfloat16 if wanted == "bfloat16" or (wanted == "auto" and mixed) else torch.float32
+        return torch.bfloat16 if wanted == "bfloat16" or (wanted == "auto" and mixed) else torch.float32
+
+    def settle(self, block: nn.Module) -> None:
+        frozen = self.frozen_dtype
         loading.cast(self._core, (weight for weight in block.parameters() if weight.requires_grad), torch.float32)
         loading.cast(self._core, (weight for weight in block.parameters() if not weight.requires_grad), frozen)
 

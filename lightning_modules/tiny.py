@@ -12,7 +12,7 @@ from stagelm.attention import TREE_ATTENTION, hidden_states
 from stagelm.batch import Batch
 from stagelm.contracts import Corpus, data_of
 from stagelm.errors import StagelmError, at_least
-from stagelm.lightning_modules.answering import Answering
+from stagelm.lightning_modules.answering import Answering, generation_config
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.loss import next_token_outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
@@ -132,7 +132,7 @@ class TinyLM(Answering, BaseModule):
         source = self.hparams["tokenizer"]
         source = Path(source).name if Path(source).exists() else source
         record = self.record("trained from scratch", source, step, valid_loss)
-        self.network.generation_config = self.generation_config()
+        self.network.generation_config = generation_config(self._chat)
         ranks.on_first(lambda: result.save(folder, self.network, self.tokenizer, record, state_dict=weights))
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:

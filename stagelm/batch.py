@@ -22,6 +22,8 @@ from stagelm.media import Media
 Ids = NDArray[np.int64]
 
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 32, 512
+_CHUNK_LOGITS = 1 << 23
+_FEWEST_LABELS = 256  # in a chunk; with fewer, the head's matmul is slow
 _STEP = 32  # keys and labels are rounded up to this, since a CPU plans each new matmul shape afresh
 
 
@@ -55,6 +57,7 @@ class Batch:
     label_nodes: Tensor  # [labels]
     targets: Tensor  # [labels]
     weights: Tensor  # [labels], how many examples carry that label; 0 for filler
+    label_places: Tensor  # [label_count], the label that each example's loss-bearing tokens came to, in order
     examples: tuple[Example, ...]
     example_nodes: tuple[Ids, ...]  # for each example, the node of each position up to its last with a label
     label_count: int  # the sum of the weights
@@ -75,7 +78,7 @@ class Batch:
                 nodes[i] = np.arange(first, first := first + len(example.tokens))
         pairs = [own[e.label_positions] << 32 | e.targets for own, e in zip(nodes, examples, strict=True)]
         labels = np.concatenate([np.zeros(0, np.int64), *pairs])
-        merged, weights = np.unique(labels, return_counts=True)
+        merged, places, weights = np.unique(labels, return_inverse=True, return_counts=True)
         merged, weights = (np.pad(x, (0, -len(x) % _STEP)) for x in (merged, weights))
         return cls(
             size=size,
@@ -87,6 +90,7 @@ class Batch:
             label_nodes=torch.from_numpy(merged >> 32),
             targets=torch.from_numpy(merged & 0xFFFFFFFF),
             weights=torch.from_numpy(weights).float(),
+            label_places=torch.from_numpy(places),
             examples=tuple(examples),
             example_nodes=tuple(nodes),
             label_count=len(labels),
@@ -113,6 +117,11 @@ class Batch:
             if isinstance(value, Tensor):
                 values[name] = value.to(device, non_blocking=non_blocking)
         return replace(self, **values)
+
+
+def labels_in_a_chunk(vocab_size: int) -> int:
+    """For how many labels to hold logits at once."""
+    return max(_CHUNK_LOGITS // vocab_size, _FEWEST_LABELS)
 
 
 def common_prefix(a: Ids, b: Ids) -> int:

@@ -17,8 +17,16 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def count() -> int:
+    return dist.get_world_size() if is_distributed() else 1
+
+
+def own() -> int:
+    return dist.get_rank() if is_distributed() else 0
+
+
 def is_first() -> bool:
-    return not is_distributed() or dist.get_rank() == 0
+    return own() == 0
 
 
 @lru_cache(maxsize=1)

@@ -62,7 +62,7 @@ def test_a_family_trains_and_exports(family, base, data, tmp_path, caplog):
 
     merged = result.load_model(tmp_path / "merged", "cpu")
     requests = [Request(TOKENS[0, :length].tolist(), new) for length, new in ((9, 2), (3, 7), (6, 5))]
-    for request, output in zip(requests, complete(merged, requests, ()), strict=True):
+    for request, output in zip(requests, [own.tokens for own in complete(merged, requests, ())], strict=True):
         sequence = torch.tensor([[*request.prompt, *output]])
         assert output == logits(merged, sequence)[0, len(request.prompt) - 1 : -1].argmax(-1).tolist()
 

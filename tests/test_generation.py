@@ -26,8 +26,8 @@ REQUESTS = [Request([(i * j + j) % 11 for j in range(1 + i % 7)], 1 + (i + 4) % 
 def test_batched_decoding_equals_transformers_one_by_one(model, attention):
     ours = copy.deepcopy(model)
     ours.set_attn_implementation(attention)
-    stop = complete(model, REQUESTS[:1], ())[0][2]
-    outputs = complete(ours, REQUESTS, {stop}, batch_size=7)
+    stop = complete(model, REQUESTS[:1], ())[0].tokens[2]
+    outputs = [own.tokens for own in complete(ours, REQUESTS, {stop}, batch_size=7)]
     for request, output in zip(REQUESTS, outputs, strict=True):
         prompt = torch.tensor([request.prompt])
         options = {
@@ -41,7 +41,7 @@ def test_batched_decoding_equals_transformers_one_by_one(model, attention):
 
 def test_samples_depend_on_the_seed_and_not_on_the_batches(model):
     def sample(seed, batch_size):
-        return complete(model, REQUESTS, {3}, Sampling(1.0, seed=seed), batch_size)
+        return [own.tokens for own in complete(model, REQUESTS, {3}, Sampling(1.0, seed=seed), batch_size)]
 
     assert sample(1, 1) == sample(1, 16) != sample(2, 16)
 

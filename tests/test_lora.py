@@ -129,8 +129,8 @@ def test_under_fsdp_no_rank_ever_holds_the_whole_base(project):
 def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
     from test_batch import example
 
-    monkeypatch.setattr("stagelm.lightning_modules.loss._CHUNK_LOGITS", 1)
-    monkeypatch.setattr("stagelm.lightning_modules.loss._FEWEST_LABELS", 3)
+    monkeypatch.setattr("stagelm.batch._CHUNK_LOGITS", 1)
+    monkeypatch.setattr("stagelm.batch._FEWEST_LABELS", 3)
     batch = Batch.from_examples([example([1, 2, 3, 4, 5, 6, 0, 1]), example([1, 2, 3, 0, 0])])
     hidden, head, sizes = torch.randn(32, 5, requires_grad=True), torch.nn.Linear(5, 7), []
     head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))

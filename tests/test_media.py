@@ -25,6 +25,7 @@ from stagelm.decisions import Predictor
 from stagelm.decisions.records import Columns, parse_record
 from stagelm.errors import BadRowError
 from stagelm.generation import Generator
+from stagelm.generation.loop import Completion
 from stagelm.lightning_modules import Decider, LoraLM, TinyLM
 from stagelm.media import Media, load_image, load_video
 
@@ -106,7 +107,7 @@ def test_a_chat_has_the_loss_and_the_answer_of_plain_transformers(family, base, 
     content = [text[0], image[0], text[1], image[1], image[2], text[2]]
     generator = Generator(tmp_path)
     [response] = generator.generate([[{"role": "user", "content": content}]], max_new_tokens=6)
-    assert response == generator._response(written.tolist(), False)
+    assert response == generator._response(Completion(written.tolist()), False)
 
 
 @pytest.mark.parametrize("family", [name for name, family in FAMILIES.items() if "video" in family.placeholders])

@@ -1,11 +1,10 @@
 """Which adapter a name stands for."""
 
-from importlib import import_module
-
 from stagelm.backbones import loading
 from stagelm.backbones.adapter import BackboneAdapter
 from stagelm.backbones.vision import VisionAdapter
 from stagelm.errors import StagelmError
+from stagelm.importing import import_object
 
 _BUILT_IN = {"text": BackboneAdapter, "vision": VisionAdapter}
 
@@ -26,13 +25,7 @@ def adapter_class(name: str) -> type[BackboneAdapter]:
     """A built-in name, or `module:Class`."""
     if name in _BUILT_IN:
         return _BUILT_IN[name]
-    module, _, attribute = name.partition(":")
-    if not module or not attribute or module.startswith("."):
-        raise StagelmError(f"backbone_adapter is {name}; it can be auto, text, vision, or your own as module:Class.")
-    try:
-        found = getattr(import_module(module), attribute)
-    except (ImportError, AttributeError) as error:
-        raise StagelmError(f"backbone_adapter {name} could not be imported: {error}.") from error
+    found = import_object(name, "backbone_adapter", "auto, text, vision, or your own as module:Class")
     if not (isinstance(found, type) and issubclass(found, BackboneAdapter)):
         raise StagelmError(f"backbone_adapter {name} is not a subclass of stagelm.backbones.BackboneAdapter.")
     return found

@@ -62,6 +62,8 @@ def _inspect(parser: ArgumentParser) -> None:
     flag("--examples", int, 3, "how many examples to show")
     flag("--batch_size", int, 64, "for the estimate of what common prefixes save")
     flag("--loss_on", str, "assistant", "which tokens bear loss", choices=["assistant", "last", "all"])
+    flag("--min_reward", float, None, "of saved rollouts, only those with at least this reward")
+    flag("--reward_key", str, None, "picks the number out of a reward that is a dict")
     flag("--chat_template", str, None, "a Jinja file, or plain or chatml, in place of the tokenizer's own")
     parser.add_argument("--json", action="store_true", help="print every example as JSON, and the report to stderr")
     _reading(parser)

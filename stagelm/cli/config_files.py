@@ -15,7 +15,7 @@ from stagelm.tokenization.templates import TEMPLATES
 from stagelm.tokenization.training import KINDS
 
 _PATHS = ("run_dir", "ckpt_path", "train", "valid", "test", "cache_dir")
-_PATHS_OR_NAMES = ("tokenizer", "chat_template", "base")
+_PATHS_OR_NAMES = ("tokenizer", "chat_template", "base", "teacher")
 _SECTIONS = ("model", "data", "trainer")
 
 
@@ -97,7 +97,7 @@ def for_run_folder(config: dict[str, Any]) -> str:
 
 def _map_paths(value: Any, change: Callable[[str], str], base: Path, key: str = "") -> Any:
     """Change every path. A value that may also be a name counts as a path only if it exists under `base`."""
-    if isinstance(value, dict) and key != "trainer":
+    if isinstance(value, dict) and key not in ("trainer", "options", "rewards", "media_options"):
         return {name: _map_paths(item, change, base, str(name).rpartition(".")[2]) for name, item in value.items()}
     if isinstance(value, list):
         return [_map_paths(item, change, base, key) for item in value]

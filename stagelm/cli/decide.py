@@ -10,9 +10,9 @@ import torch
 from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
-from stagelm.cli.generate import text_lines, with_added
-from stagelm.datamodules.decision_files import fields_of, read_rows
-from stagelm.datamodules.reading import Source, find_files, kind_of
+from stagelm.cli.generate import with_added
+from stagelm.datamodules.decision_files import fields_of
+from stagelm.datamodules.reading import Source, find_files
 from stagelm.datamodules.rows import Remark, Row
 from stagelm.decisions import Predictor
 from stagelm.decisions.layout import EncodedRecord
@@ -55,8 +55,7 @@ def run(arguments: Namespace) -> None:
 
 
 def _read(source: Source, predictor: Predictor) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
-    is_text = kind_of(source.path) == "text"
-    for row in text_lines(source, source.keys.text or "text") if is_text else read_rows(source):
+    for row in source.rows_or_lines(source.keys.text or "text"):
         outcome: EncodedRecord | Remark
         try:
             outcome = (

@@ -15,9 +15,8 @@ from transformers.utils.logging import disable_progress_bar
 
 from stagelm.cli.terminal import show
 from stagelm.datamodules.reading import Source, find_files, kind_of
-from stagelm.datamodules.rows import Passage, Remark, Row
-from stagelm.datamodules.shapes import Keys, Sample
-from stagelm.datamodules.text_files import checked_lines, open_text
+from stagelm.datamodules.rows import Passage, Remark
+from stagelm.datamodules.shapes import Keys, Parsed
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.generation import Generator, Response, Sampling
 from stagelm.generation.generator import Prompt
@@ -87,7 +86,7 @@ def _answer_file(arguments: Namespace) -> None:
                 outcome = prompt if isinstance(prompt, Remark) else next(responses)
                 if isinstance(outcome, Remark):
                     log.warning(printable(f"{source.path}:{outcome.line}: {outcome.cause}"))
-                elif outcome.prompt_cut and isinstance(entry, Sample):
+                elif outcome.prompt_cut and isinstance(entry, Parsed):
                     log.warning(f"{source.path}:{entry.row.line}: {CUT_NOTICE}")
                 print(as_written(_output_row(entry, outcome)), flush=True)
             rows, answered, failed = rows + len(chunk), answered + len(usable), failed + len(chunk) - len(usable)
@@ -96,7 +95,7 @@ def _answer_file(arguments: Namespace) -> None:
         raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No prompts.")
 
 
-def _read(source: Source) -> Iterator[Sample | Remark]:
+def _read(source: Source) -> Iterator[Parsed | Remark]:
     if kind_of(source.path) != "text":
         for entry in source.samples(answered=False):
             if isinstance(entry, Remark) and entry.action != "skipped":
@@ -104,21 +103,11 @@ def _read(source: Source) -> Iterator[Sample | Remark]:
             else:
                 yield entry
         return
-    for row in text_lines(source, "prompt"):
-        yield row if isinstance(row, Remark) else Sample(row, "text", Passage(row.line, row.value["prompt"]))
+    for row in source.rows_or_lines("prompt"):
+        yield row if isinstance(row, Remark) else Parsed(row, "text", Passage(row.line, row.value["prompt"]))
 
 
-def text_lines(source: Source, key: str) -> Iterator[Row | Remark]:
-    """As input, a text file has a row on each line."""
-    with open_text(source.path, source.encoding) as file:
-        for line in checked_lines(file):
-            if isinstance(line, Remark):
-                yield line
-            elif (text := line[1].removesuffix("\n")).strip():
-                yield Row(line[0], {key: text})
-
-
-def _prompt_or_fault(entry: Sample | Remark, folder: Path, generator: Generator, system: str | None) -> Prompt | Remark:
+def _prompt_or_fault(entry: Parsed | Remark, folder: Path, generator: Generator, system: str | None) -> Prompt | Remark:
     if isinstance(entry, Remark):
         return entry
     prompt: str | Conversation
@@ -138,7 +127,7 @@ def _prompt_or_fault(entry: Sample | Remark, folder: Path, generator: Generator,
     return complete
 
 
-def _output_row(entry: Sample | Remark, outcome: Response | Remark) -> dict[str, Any]:
+def _output_row(entry: Parsed | Remark, outcome: Response | Remark) -> dict[str, Any]:
     value = {} if isinstance(entry, Remark) else entry.row.value
     row = value if isinstance(value, dict) else {"messages": value}
     added: dict[str, Any]

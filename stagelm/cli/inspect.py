@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import groupby, pairwise
@@ -48,7 +49,7 @@ def run(arguments: Namespace) -> None:
         )
     storage.set_template(tokenizer, arguments.chat_template)
     cache = TokenCache(files.default_cache_dir(), tokenizer, backbone)
-    masking = Masking(stage.max_length, arguments.loss_on)
+    masking = Masking(stage.max_length, arguments.loss_on, False, arguments.min_reward, arguments.reward_key)
 
     def load(sources: list[Source]) -> Pool:
         pool = Pool([cache.open(source, stage.content_hash(source), masking) for source in sources])
@@ -74,7 +75,7 @@ def run(arguments: Namespace) -> None:
             print(
                 printable(f"{example.file}:{example.line}"), _marked(example, tokenizer, colour), sep="\n", end="\n\n"
             )
-    print(*_report(pool, valid, arguments.batch_size), sep="\n", file=out)
+    print(*_report(pool, valid, arguments.batch_size, arguments.reward_key), sep="\n", file=out)
 
 
 def _backbone(name: str) -> BackboneAdapter | None:
@@ -103,7 +104,7 @@ def _marked(example: Example, tokenizer: TokenizersBackend, colour: bool) -> str
     return shown
 
 
-def _report(pool: Pool, valid: Pool | None, batch_size: int) -> Iterator[str]:
+def _report(pool: Pool, valid: Pool | None, batch_size: int, reward_key: str | None) -> Iterator[str]:
     yield report.overview(pool.files)
     lengths = pool.column("length")
     yield f"\nTokens in an example: least {lengths.min():,}, median {int(np.median(lengths)):,}, most {lengths.max():,}"
@@ -115,6 +116,9 @@ def _report(pool: Pool, valid: Pool | None, batch_size: int) -> Iterator[str]:
     rows = np.flatnonzero(pool.column("part") == 0)
     digests = pool.column("digest")[rows]
     repeats = np.delete(rows, np.unique(digests, return_index=True)[1])
+    yield from (
+        line for file in pool.files if "rollout" in file.summary.shapes for line in _rollouts(file.path, reward_key)
+    )
     yield f"Duplicates: {counted(len(repeats), 'row')}{_first(pool, repeats)}"
     yield f"Common prefixes save {_prefix_saving(pool, batch_size):.0%} of the tokens, in batches of {batch_size}"
     if valid:
@@ -123,6 +127,19 @@ def _report(pool: Pool, valid: Pool | None, batch_size: int) -> Iterator[str]:
         yield f"\nValidation, {report.overview(valid.files)}"
         yield from report.losses(valid.files, _NAMED_ROWS)
         yield f"Overlap: {len(seen):,} of {counted(len(valid_rows), 'row')} also in training{_first(valid, seen)}"
+
+
+def _rollouts(path: Path, reward_key: str | None) -> Iterator[str]:
+    """Of all the rollouts in a file, learned or not."""
+    statuses, rewards = Counter[str](), []
+    for entry in Source(path).samples():
+        if sample := getattr(entry, "rollout", None):
+            statuses[sample.status] += 1
+            with suppress(StagelmError):
+                rewards.append(sample.reward_value(reward_key))
+    yield printable(f"Rollouts in {path.name}: {', '.join(f'{n:,} {status}' for status, n in statuses.most_common())}")
+    if rewards:
+        yield f"Rewards: least {min(rewards):g}, mean {np.mean(rewards):.3g}, most {max(rewards):g}"
 
 
 def _first(pool: Pool, numbers: np.ndarray) -> str:

@@ -24,9 +24,10 @@ from stagelm.tokenization.training import KINDS
 log = logging.getLogger(__name__)
 
 _SETTINGS = "stagelm_settings"  # in a checkpoint
-_NOT_SHAPING = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
+_NOT_SHAPING: tuple[str, ...] = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
+_NOT_SHAPING += ("server_url", "server_concurrency", "server_timeout", "server_retries")
 _SHARES = ("accuracy", "exact_match", "coverage_at_1", "coverage_at_5")
-_FOLDER_SETTINGS = {"tokenizer": "tokenizer.json", "base": "*.safetensors"}
+_FOLDER_SETTINGS = {"tokenizer": "tokenizer.json", "base": "*.safetensors", "teacher": "*.safetensors"}
 
 
 def _may_change_on_resume(name: str) -> bool:

@@ -11,7 +11,16 @@ from stagelm import files
 from stagelm.errors import StagelmError, check_format
 
 FORMAT = 1
-_OURS = ("config.yaml", "history.json", "skipped.jsonl", "checkpoints", "model", "tensorboard")
+_OURS = (
+    "config.yaml",
+    "history.json",
+    "skipped.jsonl",
+    "checkpoints",
+    "model",
+    "tensorboard",
+    "rollouts",
+    "server-weights",
+)
 
 Settings = dict[str, Any]
 

@@ -30,6 +30,7 @@ _SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
     "warmup_cosine": callbacks.WarmupCosine,
     "last_checkpoint": callbacks.LastCheckpoint,
     "sample_answers": callbacks.SampleAnswers,
+    "log_rollouts": callbacks.LogRollouts,
 }
 _TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
@@ -158,7 +159,7 @@ class _Command(LightningCLI):
         own = own if isinstance(own, list) else [own]
         settable = {key: self._get(self.config_init, key) for key in _SETTABLE_CALLBACKS}
         standard = [callbacks.FullOptimizerState(), callbacks.StageSwitch(), settable["warmup_cosine"]]
-        standard += [settable["sample_answers"], callbacks.SaveResult()]
+        standard += [settable["sample_answers"], settable["log_rollouts"], callbacks.SaveResult()]
         if config["enable_checkpointing"] is not False:
             standard += [callbacks.BestCheckpoint(), settable["last_checkpoint"]]
         if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in own):

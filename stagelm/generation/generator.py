@@ -80,7 +80,7 @@ class Generator:
                 del waiting[i]
                 responses[i] = self._response(loop.complete(self._model, [request], self._stop_ids, sampling)[0], cut)
         outputs = loop.complete(self._model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
-        responses |= {i: self._response(ids, cut) for (i, (_, cut)), ids in zip(waiting.items(), outputs, strict=True)}
+        responses |= {i: self._response(own, cut) for (i, (_, cut)), own in zip(waiting.items(), outputs, strict=True)}
         return [responses[i] for i in sorted(responses)]
 
     def stream(
@@ -88,10 +88,8 @@ class Generator:
     ) -> Iterator[Response]:
         """Yield the response so far after each token. Its text only ever grows."""
         request, cut = self._request(prompt, max_new_tokens, index)
-        ids = []
-        for _, token in loop.stream(self._model, [request], self._stop_ids, sampling):
-            ids.append(token)
-            yield self._response(ids, cut)
+        for [completion] in loop.stream(self._model, [request], self._stop_ids, sampling):
+            yield self._response(completion, cut)
 
     def check(self, prompt: Prompt) -> None:
         """Raise a `StagelmError` if this prompt cannot be answered, as when the chat template refuses it."""
@@ -130,7 +128,8 @@ class Generator:
             raise BadRowError(f"with its media it has {len(media):,} tokens, and the model's context {self._context:,}")
         return loop.Request(ids, min(wanted, self._context - len(media)), index, media)
 
-    def _response(self, ids: list[int], cut: bool) -> Response:
+    def _response(self, completion: loop.Completion, cut: bool) -> Response:
+        ids = completion.tokens
         stopped = ids[-1] in self._stop_ids
         return Response(decode(self._tokenizer, ids[:-1] if stopped else ids), "stop" if stopped else "length", cut)
 

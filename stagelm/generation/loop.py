@@ -1,9 +1,11 @@
-"""The decoding loop: a KV cache, left padding, and no work for rows that have finished."""
+"""The decoding loop: a KV cache, left padding, no work for rows that have finished, and none twice for equal rows."""
 
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from stagelm.backbones.processing import MediaInputs
@@ -18,57 +20,99 @@ class Request:
     max_new_tokens: int
     index: int = 0  # selects the random draws
     media: MediaInputs | None = None  # such a request is decoded alone
+    is_done: Callable[[Sequence[int]], bool] | None = None  # given the new tokens, besides the stop tokens
+
+    def ends_with(self, tokens: Sequence[int], stop_ids: Collection[int]) -> bool:
+        return (
+            tokens[-1] in stop_ids or len(tokens) >= self.max_new_tokens or bool(self.is_done and self.is_done(tokens))
+        )
+
+
+@dataclass
+class Completion:
+    tokens: list[int] = field(default_factory=list)  # with the stop token
+    log_probs: list[float] = field(default_factory=list)  # if they were asked for
 
 
 @torch.no_grad()
 def stream(
-    model: PreTrainedModel, requests: Sequence[Request], stop_ids: Collection[int], sampling: Sampling = GREEDY
-) -> Iterator[tuple[int, int]]:
-    """Decode one batch. Yields (row, token) as tokens are chosen, the stop token included."""
-    if requests[0].media:
-        yield from _stream_with_media(model, *requests, stop_ids=stop_ids, sampling=sampling)
-        return
-    width = max(len(request.prompt) for request in requests)
-    padding = [width - len(request.prompt) for request in requests]
-    tokens = torch.tensor([[0] * n + list(r.prompt) for n, r in zip(padding, requests, strict=True)]).to(model.device)
-    mask = (torch.arange(width) >= torch.tensor(padding)[:, None]).to(model.device)
-    positions = (mask.cumsum(1) - 1).clamp(min=0)
-    rows, cache = list(range(len(requests))), None
+    model: PreTrainedModel,
+    requests: Sequence[Request],
+    stop_ids: Collection[int],
+    sampling: Sampling = GREEDY,
+    log_probs: bool = False,
+) -> Iterator[list[Completion]]:
+    """Decode one batch. After each step it yields the completions so far, which go on growing.
+
+    Rows that are equal so far, as the samples of one prompt are at first, share a slot of the cache.
+    """
+    completions = [Completion() for _ in requests]
+    decoder = _WithMedia(model, *requests) if requests[0].media else _Padded(model, requests)
+    rows, slots = list(range(len(requests))), decoder.first_slots
     for step in range(max(request.max_new_tokens for request in requests)):
-        output = model(
-            input_ids=tokens, attention_mask=mask, position_ids=positions, cache=cache, use_cache=True, logits_to_keep=1
+        logits = decoder.logits()
+        logits = logits if len(logits) == len(slots) else logits[slots]
+        chosen = sampling.choose(logits, [requests[row].index for row in rows], step)
+        if log_probs:
+            for row, value in zip(rows, sampling.log_probs(logits, chosen).tolist(), strict=True):
+                completions[row].log_probs.append(value)
+        continued: dict[tuple[int, int], int] = {}  # from slot and token to the next slot
+        going, rows, slots = zip(rows, slots, chosen.tolist(), strict=True), [], []
+        for row, slot, token in going:
+            completions[row].tokens.append(token)
+            if not requests[row].ends_with(completions[row].tokens, stop_ids):
+                rows.append(row)
+                slots.append(continued.setdefault((slot, token), len(continued)))
+        yield completions
+        if not rows:
+            return
+        decoder.advance([slot for slot, _ in continued], [token for _, token in continued])
+
+
+class _Padded:
+    def __init__(self, model: PreTrainedModel, requests: Sequence[Request]) -> None:
+        prompts: dict[tuple[int, ...], int] = {}
+        self.first_slots = [prompts.setdefault(tuple(request.prompt), len(prompts)) for request in requests]
+        width = max(map(len, prompts))
+        self._model = model
+        self._cache: Any = None
+        self._tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]).to(model.device)
+        self._mask = (torch.arange(width, 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])).to(
+            model.device
         )
-        chosen = sampling.choose(output.logits[:, -1], [requests[row].index for row in rows], step)
-        unfinished = []
-        for slot, (row, token) in enumerate(zip(rows, chosen.tolist(), strict=True)):
-            yield row, token
-            if token not in stop_ids and step + 1 < requests[row].max_new_tokens:
-                unfinished.append(slot)
-        if not unfinished:
-            return
-        cache = output.cache
-        if len(unfinished) < len(rows):
-            keep = torch.tensor(unfinished, device=model.device)
-            cache.reorder_cache(keep)
-            rows, chosen, mask, positions = [rows[i] for i in unfinished], chosen[keep], mask[keep], positions[keep]
-        tokens, positions = chosen[:, None], positions[:, -1:] + 1
-        mask = torch.nn.functional.pad(mask, (0, 1), value=True)
+        self._positions = (self._mask.cumsum(1) - 1).clamp(min=0)
+
+    def logits(self) -> Tensor:
+        inputs = {"input_ids": self._tokens, "attention_mask": self._mask, "position_ids": self._positions}
+        output = self._model(**inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
+        self._cache = output.cache
+        return output.logits[:, -1]
+
+    def advance(self, sources: list[int], tokens: list[int]) -> None:
+        """Each new slot continues one of the old with a token."""
+        if sources != list(range(len(self._mask))):
+            keep = self._tokens.new_tensor(sources)
+            self._cache.reorder_cache(keep)
+            self._mask, self._positions = self._mask[keep], self._positions[keep]
+        self._tokens, self._positions = self._tokens.new_tensor(tokens)[:, None], self._positions[:, -1:] + 1
+        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=True)
 
 
-def _stream_with_media(
-    model: PreTrainedModel, request: Request, *, stop_ids: Collection[int], sampling: Sampling
-) -> Iterator[tuple[int, int]]:
-    """Positions are left to the model, since some count them in three dimensions."""
-    assert request.media
-    inputs, cache = request.media.on(model), None
-    lasting = {name: value[:, -1:] for name, value in inputs.items() if name == "cross_attention_mask"}
-    for step in range(request.max_new_tokens):
-        output = model(**inputs, cache=cache, use_cache=True, logits_to_keep=1)
-        chosen = sampling.choose(output.logits[:, -1], [request.index], step)
-        yield 0, int(chosen)
-        if int(chosen) in stop_ids:
-            return
-        inputs, cache = {"input_ids": chosen[:, None]} | lasting, output.cache
+class _WithMedia:
+    """One row. Positions are left to the model, since some count them in three dimensions."""
+
+    def __init__(self, model: PreTrainedModel, request: Request) -> None:
+        assert request.media
+        self._model, self._inputs, self._cache, self.first_slots = model, request.media.on(model), None, [0]
+
+    def logits(self) -> Tensor:
+        output = self._model(**self._inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
+        self._cache = output.cache
+        return output.logits[:, -1]
+
+    def advance(self, sources: list[int], tokens: list[int]) -> None:
+        lasting = {name: value[:, -1:] for name, value in self._inputs.items() if name == "cross_attention_mask"}
+        self._inputs = {"input_ids": self._inputs["input_ids"].new_tensor([tokens])} | lasting
 
 
 def complete(
@@ -77,16 +121,17 @@ def complete(
     stop_ids: Collection[int],
     sampling: Sampling = GREEDY,
     batch_size: int | None = None,
-) -> list[list[int]]:
-    """The new tokens for each request, in order. Prompts of like length are batched together."""
-    outputs: list[list[int]] = [[] for _ in requests]
+    log_probs: bool = False,
+) -> list[Completion]:
+    """For each request, in order. Prompts of like length are batched together."""
     batch_size = batch_size or _batch_size(model, requests)
     order = sorted((i for i, r in enumerate(requests) if not r.media), key=lambda i: len(requests[i].prompt))
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
+    completions: dict[int, Completion] = {}
     for members in batches + [[i] for i, request in enumerate(requests) if request.media]:
-        for row, token in stream(model, [requests[i] for i in members], stop_ids, sampling):
-            outputs[members[row]].append(token)
-    return outputs
+        *_, finished = stream(model, [requests[i] for i in members], stop_ids, sampling, log_probs)
+        completions.update(zip(members, finished, strict=True))
+    return [completions[i] for i in range(len(requests))]
 
 
 def _batch_size(model: PreTrainedModel, requests: Sequence[Request]) -> int:

@@ -158,7 +158,7 @@ class ChatFormat:
             except BadRowError:
                 self._shown_media[kind] = False
         if all(self._shown_media[kind] for kind in kinds):
-            return [{"type": "text", "text": part} if isinstance(part, str) else {"type": part.type} for part in parts]
+            return typed_parts(parts)
         return "".join(part if isinstance(part, str) else self._placeholder(part.type) for part in parts)
 
     def _for_template(self, message: Message) -> Message:
@@ -187,6 +187,25 @@ class ChatFormat:
             if found >= 0:
                 return found + length
         return content_start
+
+    def between_answers(self, messages: list[Message]) -> list[int]:
+        """What the template puts after an answer's end token to show these messages, and to ask for the next."""
+        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
+        conversation = Conversation([*before, *self.guard(Conversation(messages)).messages])
+        if hidden := self.hidden_part(conversation):
+            raise BadRowError(f"the chat template cannot show {hidden}")
+        text = self.prompt_text(conversation).partition(_PROBE)[2]
+        return self.segmenter.encode(
+            [(text.partition(self._end)[2] if self._end in text else text, Place.AFTER_MARKER)]
+        )[0]
+
+    def hidden_part(self, conversation: Conversation) -> str | None:
+        """What of its tool use the template would leave out."""
+        if not self.shows_calls and any("tool_calls" in message for message in conversation.messages):
+            return "tool calls"
+        if not self.shows_results and any(message["role"] == "tool" for message in conversation.messages):
+            return "tool results"
+        return None
 
     def answer_place(self, prompt: str) -> Place:
         return Place.AFTER_MARKER if self.segmenter.ends_with_marker(prompt) else Place.WITHIN_TEXT
@@ -221,6 +240,13 @@ class ChatFormat:
         """What precedes a plain document, so that its first token can be predicted too."""
         bos = self.tokenizer.bos_token_id
         return [self.tokenizer.eos_token_id if bos is None else bos]
+
+
+def typed_parts(parts: list[str | Media], with_files: bool = False) -> list[dict[str, str]]:
+    def typed(part: Media) -> dict[str, str]:
+        return {"type": part.type} | ({"path": part.uri} if with_files else {})
+
+    return [{"type": "text", "text": part} if isinstance(part, str) else typed(part) for part in parts]
 
 
 def _shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:

@@ -1,0 +1,113 @@
+"""One file of prompts with labels, tokenised and held in memory."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stagelm.backbones import BackboneAdapter
+from stagelm.datamodules import shapes
+from stagelm.datamodules.example_files import HeldFile
+from stagelm.datamodules.media_check import expanded_lengths
+from stagelm.datamodules.reading import Source
+from stagelm.datamodules.rows import Passage, Remark, Row
+from stagelm.errors import BadRowError
+from stagelm.media import TYPES
+from stagelm.plan import derive_seed
+from stagelm.rollouts.prompts import Prompt
+from stagelm.tokenization.chat import ChatFormat, Conversation, typed_parts
+from stagelm.values import as_written, lowered
+
+_PLACEHOLDER = re.compile(f"<({'|'.join(TYPES)})>")
+
+
+class PromptFile(HeldFile):
+    def __init__(
+        self,
+        source: Source,
+        chat: ChatFormat,
+        backbone: BackboneAdapter,
+        needs_labels: bool,
+        max_length: int,
+        cache: Path,
+    ) -> None:
+        super().__init__(source.path)
+        self._chat, self._keys, self._needs_labels = chat, source.keys, needs_labels
+        read = list(self._read(source))
+        with_media = [(np.array(prompt.tokens), prompt.media) for _, _, prompt in read if prompt.media]
+        measured = iter(expanded_lengths(backbone, with_media, cache, self.path.name))
+        for row, shape, prompt in read:
+            length = next(measured) if prompt.media else prompt.length
+            if self.admits(row, length, max_length):
+                digest = derive_seed(repr(prompt.tokens), repr([Path(item.uri).name for item in prompt.media]))
+                self.hold(replace(prompt, length=int(length)), row.line, shape, digest, int(length), 0)
+        self.close()
+
+    def _read(self, source: Source) -> Iterator[tuple[Row, str, Prompt]]:
+        for row in source.rows_or_lines("prompt"):
+            if isinstance(row, Remark):
+                self._remarks.append(row)
+                continue
+            try:
+                yield replace(row, value=None), *self._parse(row)
+            except BadRowError as error:
+                self._remarks.append(row.remark("skipped", str(error)))
+
+    def _parse(self, row: Row) -> tuple[str, Prompt]:
+        """The label is what `answer_key` or "label" names, whatever its type; or else the row's last answer."""
+        fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
+        label = fields.pop(self._keys.answers[0] if self._keys.answer else "label", None)
+        parsed = shapes.parse(replace(row, value=fields), replace(self._keys, answer=None), answered=False)
+        metadata = {key: fields[key] for key in parsed.ignored_keys if key in fields}
+        if isinstance(own := metadata.pop("metadata", {}), dict):
+            metadata |= own
+        else:
+            metadata["metadata"] = own
+        whole = parsed.content
+        if isinstance(whole, Passage):
+            whole = Conversation([{"role": "user", "content": whole.text}])
+        if (last := whole.messages[-1])["role"] == "assistant":
+            whole, answer = whole.before(len(whole.messages) - 1), last.get("tool_calls") or last["content"]
+            label = answer if label in (None, "") and not self._keys.answer else label
+        if label in (None, "") and (self._needs_labels or self._keys.answer):
+            raise BadRowError("it has no label or answer for the reward to compare with; answer_key can name one")
+        self._check(whole, label)
+        whole = whole.with_media_under(self.path.parent)
+        tokens = self._chat.prompt_ids(self._chat.guard(whole))
+        self.summary.multi_turn += len(whole.exchange_starts()) > 1
+        metadata |= {"tools": whole.tools} if whole.tools else {}
+        label = None if label == "" else label
+        return parsed.shape, Prompt(
+            _shown(whole), tokens, len(tokens), whole.media, label, metadata, str(self.path), row.line
+        )
+
+    def _check(self, prompt: Conversation, label: Any) -> None:
+        if not prompt.messages:
+            raise BadRowError("it has no prompt")
+        if self._needs_labels and isinstance(label, dict | list):
+            raise BadRowError(f"its label is not text, which the built-in rewards need: {as_written(label)[:60]}")
+        if (prompt.tools and not self._chat.shows_tools) or (
+            prompt.messages[0]["role"] == "system" and not self._chat.shows_system
+        ):
+            raise BadRowError(
+                "the chat template cannot show its tools or system prompt; set chat_template to one that can"
+            )
+        for message in prompt.messages:
+            if found := _PLACEHOLDER.search(message["content"]):
+                raise BadRowError(f'it has the placeholder {found[0]}, but no "{found[1]}s" that lists the file')
+        if hidden := self._chat.hidden_part(prompt):
+            raise BadRowError(f"the chat template cannot show its {hidden}; set chat_template to one that can")
+
+
+def _shown(prompt: Conversation) -> str | list[dict[str, Any]]:
+    [first, *others] = messages = [
+        {key: value for key, value in message.items() if key not in ("weight", "parts")}
+        | ({"content": typed_parts(message["parts"], with_files=True)} if "parts" in message else {})
+        for message in prompt.messages
+    ]
+    return (
+        first["content"] if first["role"] == "user" and isinstance(first["content"], str) and not others else messages
+    )

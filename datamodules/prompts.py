@@ -1,0 +1,126 @@
+"""Prompts with labels, in stages, for a module that generates its own responses."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from stagelm import files
+from stagelm.contracts import tokenizer_of
+from stagelm.datamodules.prompt_files import PromptFile
+from stagelm.datamodules.reading import Source
+from stagelm.datamodules.sampling import Batches, Split
+from stagelm.datamodules.staged import StagedDataModule
+from stagelm.datamodules.stages import FileSetting, Stage, StageFiles
+from stagelm.errors import at_least
+from stagelm.plan import derive_seed
+from stagelm.rollouts.prompts import PromptBatch
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.storage import set_template
+from stagelm.tokenization.templates import resolve_template
+
+_DEFAULTS = Stage(batch_size=32, max_length=1024)
+_USUAL_EPOCHS, _USUAL_RATE = 1, 1e-5
+_GREEDY_FACTOR = 8  # a validation batch has this many times the prompts, since each gets one response
+
+
+class PromptData(StagedDataModule):
+    """Prompts in any shape that `SupervisedData` reads, each with its label, for `GRPO` and `Distiller`.
+
+    Args:
+        train: Files, globs or folders to train on, for every stage that names none.
+        valid: The same to validate on, with a curve for each file. Left out, a seeded slice is held out of training.
+        test: The same to test on.
+        stages: The stages, in order. Left out, there is one.
+        epochs: For every stage that sets none. Left out: 1.
+        lr: The peak learning rate, for every stage that sets none. Left out: 1e-5.
+        batch_size: Prompts in a batch, over all devices.
+        max_length: Tokens in a prompt. A longer one is skipped, not cut.
+        updates: Optimizer steps on each rollout. With 1, every sample is on-policy and nothing is ever clipped.
+        weights: For each entry of `train`, its share of the prompts. Left out, each row is seen once an epoch.
+        prompt_key: The key or column of the prompt, if it is not a usual one.
+        answer_key: The key or column of the label. Left out: "label", or else the row's last answer.
+        chat_template: A Jinja file, or plain or chatml, in place of the tokenizer's own. It is saved with the model.
+        encoding: For files that are not UTF-8 and have no byte-order mark.
+        holdout: The share of rows to hold out where there is no `valid`; at most 1,000 rows. 0 for no validation.
+        max_bad_share: The run stops if a larger share of any file's rows cannot be used.
+        cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
+    """
+
+    def __init__(
+        self,
+        train: FileSetting = None,
+        valid: FileSetting = None,
+        test: FileSetting = None,
+        stages: list[Stage] | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        batch_size: int = 32,
+        max_length: int = 1024,
+        updates: int = 1,
+        weights: list[float] | None = None,
+        prompt_key: str | None = None,
+        answer_key: str | None = None,
+        chat_template: str | None = None,
+        encoding: str | None = None,
+        holdout: float = 0.05,
+        max_bad_share: float = 0.1,
+        cache_dir: str | None = None,
+    ) -> None:
+        at_least(1, updates=updates)
+        shared = Stage(
+            train, epochs, lr, valid, weights, batch_size, max_length, prompt_key=prompt_key, answer_key=answer_key
+        )
+        super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
+        for stage in self._stages:
+            stage.epochs = _USUAL_EPOCHS if epochs is None and "epochs" not in stage.own else stage.epochs
+            stage.lr = _USUAL_RATE if lr is None and "lr" not in stage.own else stage.lr
+        self._updates = updates
+        self._template = None if chat_template is None else resolve_template(str(chat_template))
+
+    def prepare(self, purpose: str) -> None:
+        module: Any = self._trainer.lightning_module
+        tokenizer = tokenizer_of(module, self, None)
+        set_template(tokenizer, self._template)
+        self._reading = ChatFormat(tokenizer, module.adapter.placeholder), module.adapter, module.needs_labels
+
+    def open(self, source: Source, content_hash: str, max_length: int, is_test: bool) -> PromptFile:
+        return PromptFile(source, *self._reading, max_length, self._cache_dir)
+
+    def batches(self, split: Split, stage: StageFiles, training: bool) -> Batches:
+        size, trainer = stage.batch_size * (1 if training else _GREEDY_FACTOR), self._trainer
+        accumulation, updates = (trainer.accumulate_grad_batches, self._updates) if training else (1, 1)
+        return _PromptBatches(
+            split, size, trainer.global_rank, trainer.world_size, self.collate, accumulation, updates=updates
+        )
+
+    def settings(self) -> dict[str, Any]:
+        template = self._template and files.digest(self._template)[:12]
+        return {"data.updates": self._updates, "data.chat_template": template} | super().settings()
+
+    def describe(self) -> dict[str, Any]:
+        multi_turn = any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files)
+        return super().describe() | {"multi_turn": multi_turn}
+
+
+@dataclass
+class _PromptBatches(Batches):
+    """Each step has all its accumulated batches, empty or not, and comes `updates` times in a row."""
+
+    updates: int = 1
+
+    def __len__(self) -> int:
+        return math.ceil(len(self.split) / (self.batch_size * self.accumulation)) * self.accumulation * self.updates
+
+    def __iter__(self) -> Iterator[PromptBatch]:
+        order, first, seed = self.resume() if self.resume else (self.split.members(), 0, 0)
+        size, limit = self.batch_size, self.limit or len(self)
+        for number in range(first, limit):
+            step, part = divmod(number, self.accumulation)
+            rollout, update = divmod(step, self.updates)
+            start, parts = rollout * size * self.accumulation, min(self.accumulation, limit - step * self.accumulation)
+            prompts = self.split.pool.examples(order[start : start + size * (self.accumulation if update else parts)])
+            shares = [
+                range(len(prompts))[i * size : (i + 1) * size][self.rank :: self.world_size] for i in range(parts)
+            ]
+            yield PromptBatch(prompts, shares, part, derive_seed(seed, rollout), update, self.updates)

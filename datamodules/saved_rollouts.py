@@ -1,0 +1,41 @@
+"""Saved rollouts as supervised data: which of them to learn, and from their tokens or their text."""
+
+from itertools import groupby
+
+from stagelm.datamodules.masking import Masking
+from stagelm.datamodules.rows import Masked
+from stagelm.errors import BadRowError
+from stagelm.rollouts.sample import Sample, Status
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.decoding import decode
+
+
+def why_left_out(sample: Sample, masking: Masking) -> str | None:
+    """These are no faults of the file, so they do not count as bad rows."""
+    if not sample.is_usable:
+        return "remove_sample is set" if sample.remove_sample else f"its status is {sample.status}"
+    if masking.min_reward is not None and (reward := sample.reward_value(masking.reward_key)) < masking.min_reward:
+        return f"its reward, {reward:g}, is below min_reward"
+    return None
+
+
+def as_sampled(sample: Sample, chat: ChatFormat, max_length: int) -> Masked | None:
+    """Its very tokens and mask, if they are this tokenizer's. Otherwise None: it is to be learned as text."""
+    tokens, start, size = sample.tokens, len(sample.tokens) - sample.response_length, len(chat.tokenizer)
+    is_ours = 0 < start < len(tokens) and all(type(token) is int and 0 <= token < size for token in tokens)
+    if is_ours:
+        ends = (len(tokens), len(tokens) - (tokens[-1] in chat.stop_ids))
+        is_ours = sample.response.strip() in (decode(chat.tokenizer, tokens[start:end]).strip() for end in ends)
+    if not is_ours:
+        if sample.effective_response_length < sample.response_length or sample.status == Status.TRUNCATED:
+            raise BadRowError("its tokens are not this tokenizer's, and as text it would lose its mask or gain an end")
+        return None
+    if len(tokens) > max_length:
+        raise BadRowError(f"it takes {len(tokens):,} tokens, more than max_length {max_length:,}")
+    mask = [1] * sample.response_length if sample.loss_mask is None else sample.loss_mask
+    runs = [
+        list(run) for bears_loss, run in groupby(range(start, len(tokens)), lambda i: mask[i - start]) if bears_loss
+    ]
+    if not runs:
+        raise BadRowError("its loss_mask leaves nothing to learn")
+    return Masked(tokens, [(run[0], run[-1] + 1) for run in runs], start)

@@ -1,0 +1,51 @@
+"""What `PromptData` hands to a module that generates its own training data."""
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, Self
+
+from stagelm.media import Media
+from stagelm.rollouts.sample import Sample
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    shown: str | list[dict[str, Any]]  # as a sample records it
+    tokens: list[int]
+    length: int  # with its media expanded
+    media: tuple[Media, ...]
+    label: Any
+    metadata: dict[str, Any]
+    file: str
+    line: int
+
+    def sample(self, group_index: int, index: int) -> Sample:
+        """Each gets copies, since a user's function may change them."""
+        media = {f"{item.type}s": [own.uri for own in self.media if own.type == item.type] for item in self.media}
+        shown, label, metadata = deepcopy((self.shown, self.label, self.metadata))
+        return Sample(
+            group_index,
+            index,
+            shown,
+            list(self.tokens),
+            media or None,
+            label=label,
+            metadata=metadata,
+            session_id=f"group-{group_index}",
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class PromptBatch:
+    """All prompts of an optimizer step, on every rank: its token count is known only once all are answered."""
+
+    prompts: list[Prompt]
+    shares: list[range]  # for each accumulated batch, the prompts that are this rank's
+    part: int = 0  # which of those batches this is
+    seed: int = 0  # the same for all batches that train on one rollout
+    update: int = 0  # the optimizer steps that were made on that rollout before this one
+    updates: int = 1
+
+    def to(self, *_: Any, **__: Any) -> Self:
+        """So that Lightning does not look for tensors inside."""
+        return self

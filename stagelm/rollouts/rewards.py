@@ -1,0 +1,92 @@
+"""Rewards: the built-in ones, the user's, and their weighted sum."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from functools import partial
+from typing import Any
+
+from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.importing import import_object
+from stagelm.rollouts.sample import Sample, Status, as_reward
+from stagelm.values import as_text
+
+RewardSetting = str | list[str] | dict[str, float] | None
+
+_NEED_LABELS = ("exact_match", "final_number")
+# A minus between two terms is an operator, and a comma counts only before exactly three digits.
+_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?\$?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+
+
+def exact_match(sample: Sample, normalize: Callable[[str], str] = str) -> bool:
+    """The model must have stopped by itself."""
+    response, label = (normalize(text.strip()) for text in (sample.response, as_text(sample.label, "label")))
+    return sample.status == Status.COMPLETED and response == label
+
+
+def last_number(text: str) -> Decimal | None:
+    found = _NUMBER.findall(text)
+    return Decimal(re.sub("[,$]", "", found[-1]).replace("−", "-")) if found else None
+
+
+def final_number(sample: Sample) -> bool:
+    if (expected := last_number(as_text(sample.label, "label"))) is None:
+        raise BadRowError("the label holds no number")
+    return sample.status == Status.COMPLETED and last_number(sample.response) == expected
+
+
+def valid_json(sample: Sample) -> bool:
+    try:
+        json.loads(sample.response, parse_constant=int)  # which refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        return False
+    return sample.status == Status.COMPLETED
+
+
+class Rewards:
+    def __init__(self, setting: RewardSetting, key: str | None, normalize: Callable[[str], str]) -> None:
+        names: Sequence[str] | Mapping[str, float] = [setting] if isinstance(setting, str) else setting or ()
+        self._weights = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, 1.0)
+        if not all(map(math.isfinite, self._weights.values())):
+            raise StagelmError(f"The weights of rewards must be finite, but are {self._weights}.")
+        self.exact_match, self._key = partial(exact_match, normalize=normalize), key
+        self._functions = {name: self._function(name) for name in self._weights}
+        self.needs_labels = any(name in _NEED_LABELS for name in self._weights)
+
+    def __bool__(self) -> bool:
+        return bool(self._weights)
+
+    def _function(self, name: str) -> Callable[[Sample], Any]:
+        built_in: dict[str, Any] = {"exact_match": self.exact_match, "final_number": final_number, "json": valid_json}
+        if name in built_in:
+            return built_in[name]
+        if name.startswith("regex:"):
+            try:
+                pattern = re.compile(name.removeprefix("regex:"))
+            except re.error as error:
+                raise StagelmError(f"rewards: {name} is no regular expression: {error}.") from error
+            return lambda sample: bool(pattern.search(sample.response))
+        return import_object(name, "rewards", f"{', '.join(built_in)}, regex:PATTERN, or your own as module:function")
+
+    def give(self, sample: Sample) -> None:
+        """Unless a generate function has given a reward already. Whatever goes wrong fails this sample alone."""
+        began, name = time.perf_counter(), "of the generate function"
+        try:
+            if sample.is_usable and sample.reward is None and self:
+                parts = {}
+                for name, function in self._functions.items():
+                    parts[name] = as_reward(function(sample), self._key)
+                sample.reward = sum(self._weights[name] * part for name, part in parts.items())
+                sample.train_metadata = (sample.train_metadata or {}) | {"rewards": parts}
+            elif sample.is_usable and sample.reward is not None:
+                sample.reward_value(self._key)
+        except Exception as error:
+            sample.fail(f"the reward {name}: {explained(error)}")
+        sample.non_generation_time += time.perf_counter() - began
+
+
+def explained(error: Exception) -> str:
+    return printable(str(error) if isinstance(error, StagelmError) else f"{type(error).__name__}: {error}", 300)

@@ -1,0 +1,97 @@
+"""The samples of one optimizer step, from all ranks, and what training takes from them."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from stagelm.batch import Batch
+from stagelm.rollouts.objective import Tokens, advantages
+from stagelm.rollouts.prompts import Prompt
+from stagelm.rollouts.sample import Sample, Status, to_json
+from stagelm.rollouts.scoring import example_of, response_mask
+
+
+def notes(sample: Sample) -> dict[str, Any]:
+    if sample.train_metadata is None:
+        sample.train_metadata = {}
+    return sample.train_metadata
+
+
+def mark_for_training(group: Sequence[Sample], reward_key: str | None, drop_flat: bool, has_teacher: bool) -> None:
+    """The samples that will be trained on are those with an advantage."""
+    found = advantages(group, reward_key)
+    if has_teacher:  # a response teaches something whatever its reward, and without one
+        found = {i: found.get(i, 0.0) for i, sample in enumerate(group) if sample.is_usable}
+    for i, advantage in found.items() if has_teacher or not drop_flat or any(found.values()) else ():
+        if group[i].effective_response_length:
+            notes(group[i])["advantage"] = advantage
+
+
+def is_trained(sample: Sample) -> bool:
+    return "advantage" in (sample.train_metadata or ())
+
+
+def tree_of(groups: Iterable[tuple[Prompt, Sequence[Sample]]], step_labels: int = 0) -> tuple[list[Sample], Batch]:
+    pairs = [(sample, prompt) for prompt, group in groups for sample in group if is_trained(sample)]
+    return [sample for sample, _ in pairs], Batch.from_examples([example_of(*pair) for pair in pairs], step_labels)
+
+
+@dataclass(eq=False)
+class Rollout:
+    seed: int  # names it
+    groups: list[list[Sample]]
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for group in self.groups for sample in group]
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        return [sample.effective_response_length for sample in self.samples if is_trained(sample)]
+
+    @property
+    def labels(self) -> int:
+        return sum(self._lengths)
+
+    def tokens(self, samples: Sequence[Sample], by_sample: bool, kinds: set[str], device: torch.device) -> Tokens:
+        """For some of its samples. The weights of all its tokens sum to `labels`, by which the loss is divided."""
+        masks = [response_mask(sample) for sample in samples]
+
+        def column(of: Callable[[Sample], Any]) -> torch.Tensor:
+            parts = [np.broadcast_to(of(sample), mask.shape)[mask] for sample, mask in zip(samples, masks, strict=True)]
+            return torch.from_numpy(np.concatenate([np.zeros(0), *parts])).float().to(device)
+
+        mean_length = self.labels / max(len(self._lengths), 1)
+        return Tokens(
+            weights=column(lambda sample: mean_length / sample.effective_response_length if by_sample else 1),
+            advantages=column(lambda sample: notes(sample)["advantage"]),
+            rollout=column(lambda sample: sample.rollout_log_probs),
+            old=column(lambda sample: notes(sample)["old_log_probs"]) if "old" in kinds else None,
+            reference=column(lambda sample: notes(sample)["reference_log_probs"]) if "reference" in kinds else None,
+            teacher=column(lambda sample: sample.teacher_log_probs) if "teacher" in kinds else None,
+        )
+
+    def figures(self, reward_key: str | None) -> dict[str, float]:
+        samples = self.samples
+        statuses = Counter(sample.status for sample in samples)
+        figures = {f"status/{s}": statuses[s] / len(samples) for s in Status if s != Status.PENDING}
+        figures["response_length"] = fmean(sample.response_length for sample in samples)
+        figures["trained_share"] = len(self._lengths) / len(samples)
+        if rewarded := [sample for sample in samples if sample.is_usable and sample.reward is not None]:
+            figures["reward"] = fmean(sample.reward_value(reward_key) for sample in rewarded)
+        parts = [own for sample in rewarded if len(own := notes(sample).get("rewards", ())) > 1]
+        return figures | {f"reward/{name}": fmean(own[name] for own in parts) for name in (parts[0] if parts else ())}
+
+    def state(self) -> dict[str, Any]:
+        return {"seed": self.seed, "groups": [list(map(to_json, group)) for group in self.groups]}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        return cls(state["seed"], [[Sample.from_dict(json.loads(line)) for line in group] for group in state["groups"]])

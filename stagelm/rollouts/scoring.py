@@ -1,0 +1,92 @@
+"""The log-probs that a model gives to the tokens of some responses. A group is one prefix tree."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft.tuners.tuners_utils import BaseTunerLayer
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from stagelm import kernels, result
+from stagelm.backbones import BackboneAdapter
+from stagelm.backbones.adapter import context_window
+from stagelm.backbones.choosing import make_adapter
+from stagelm.batch import Batch, Example, labels_in_a_chunk
+from stagelm.rollouts.prompts import Prompt
+from stagelm.rollouts.sample import Sample
+
+
+def response_mask(sample: Sample) -> np.ndarray:
+    return np.array([1] * sample.response_length if sample.loss_mask is None else sample.loss_mask, bool)
+
+
+def example_of(sample: Sample, prompt: Prompt) -> Example:
+    start = len(sample.tokens) - sample.response_length
+    mask = np.concatenate([np.zeros(start, bool), response_mask(sample)])
+    return Example(np.array(sample.tokens, np.int64), mask, start, prompt.file, prompt.line, prompt.media)
+
+
+def log_probs(adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float) -> tuple[Tensor, Tensor]:
+    """Log-prob and entropy at each loss-bearing token, example after example. Shared tokens are computed once."""
+
+    def of_chunk(states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        every = (adapter.logits(model, states).float() / temperature).log_softmax(-1)
+        with torch.no_grad():
+            entropy = torch.special.entr(every.exp()).sum(-1)
+        return every.gather(1, targets[:, None])[:, 0], entropy
+
+    labelled = adapter.hidden_states(model, batch).index_select(0, batch.label_nodes)
+    size = labels_in_a_chunk(model.config.get_text_config().vocab_size)
+    chunks = list(zip(labelled.split(size), batch.targets.split(size), strict=True))
+    # The logits of several chunks are not kept for the backward pass, but computed again.
+    parts = [
+        checkpoint(of_chunk, *chunk, use_reentrant=False) if len(chunks) > 1 else of_chunk(*chunk) for chunk in chunks
+    ]
+    chosen, entropy = (torch.cat(column).index_select(0, batch.label_places) for column in zip(*parts, strict=True))
+    return chosen, entropy
+
+
+def by_response(values: Tensor, samples: Sequence[Sample]) -> list[list[float]]:
+    """From `log_probs` to a list for each sample, with 0 at tokens that bear no loss."""
+    flat, lists = iter(values.tolist()), []
+    for sample in samples:
+        lists.append([next(flat) if bears_loss else 0.0 for bears_loss in response_mask(sample)])
+    return lists
+
+
+@contextmanager
+def without_lora(model: Any) -> Iterator[None]:
+    """PEFT's own switch also changes `requires_grad`, behind the back of FSDP."""
+    layers = [layer for layer in model.modules() if isinstance(layer, BaseTunerLayer)]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
+
+
+class FrozenModel:
+    """A teacher, or the starting model. It is no part of the module, so it is neither saved nor sharded."""
+
+    def __init__(self, name: str, revision: str | None, backbone_adapter: str, trust_remote_code: bool) -> None:
+        self._folder = result.model_folder(Path(name)) if Path(name).is_absolute() or Path(name).exists() else None
+        if self._folder:
+            self.adapter = result.adapter_of(self._folder, trust_remote_code, backbone_adapter)
+            self.tokenizer = result.load_tokenizer(self._folder, trust_remote_code)
+        else:
+            self.adapter = make_adapter(backbone_adapter, name, revision, trust_remote_code)
+            self.tokenizer = self.adapter.load_tokenizer()
+        self.context = context_window(self.adapter.load_config())
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.model: Any = self.adapter.load_model(dtype)
+        if self._folder and result.is_lora(self._folder):
+            self.model = result.attach_lora(self.model, self._folder, len(self.tokenizer)).get_base_model()
+        self.adapter.probe(self.model.eval().requires_grad_(False))
+        kernels.speed_up(self.model.to(device))

@@ -1,0 +1,120 @@
+"""An SGLang server as the engine: `/generate` on token ids, and `/update_weights_from_disk`."""
+
+import json
+import threading
+import time
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.rollouts.episodes import Episode
+from stagelm.rollouts.sample import Status
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.25, 10.0
+_LOADING_SECONDS = 1800
+
+
+class SGLangEngine:
+    def __init__(self, url: str, concurrency: int, timeout: float, retries: int, stop_ids: Collection[int]) -> None:
+        self._url, self._concurrency, self._timeout, self._retries = url.rstrip("/"), concurrency, timeout, retries
+        self._stop_ids = sorted(stop_ids)
+        self.version: str | None = None
+
+    def load_weights(self, folder: Path, version: str) -> None:
+        """The server flushes its prefix cache as it loads."""
+        body = {"model_path": str(folder.resolve()), "weight_version": version}
+        try:
+            reply = self._post("/update_weights_from_disk", body, timeout=max(self._timeout, _LOADING_SECONDS))
+            if not reply.get("success"):
+                raise BadRowError(printable(str(reply.get("message")), 300))
+        except BadRowError as error:
+            raise StagelmError(
+                f"The SGLang server at {self._url} did not load {folder}: {error}. It must be running, serve the same "
+                "architecture, and see that folder under the same path."
+            ) from error
+
+    def extend(self, episodes: Sequence[Episode], temperature: float) -> None:
+        answered, failures = threading.Event(), list[str]()
+
+        def work(episode: Episode) -> None:
+            if len(failures) >= self._concurrency and not answered.is_set():  # the server is evidently gone
+                return
+            try:
+                self._generate(episode, temperature)
+                answered.set()
+            except BadRowError as error:
+                failures.append(str(error))
+                episode.sample.fail(f"the server: {error}")
+
+        pool = ThreadPoolExecutor(self._concurrency)
+        try:
+            list(pool.map(work, episodes))
+        finally:
+            pool.shutdown(cancel_futures=True)
+        if failures and not any(
+            episode.sample.weight_versions or episode.sample.response_length for episode in episodes
+        ):
+            raise StagelmError(f"The SGLang server at {self._url} answered no request: {failures[0]}.")
+        for episode in episodes:
+            if episode.sample.status == Status.PENDING:
+                episode.sample.fail(f"the server: {failures[0] if failures else 'it gave no finish reason'}")
+
+    def _generate(self, episode: Episode, temperature: float) -> None:
+        """A sample that the server aborts goes on from where it stands."""
+        sample = episode.sample
+        end, headers = sample.response_length + episode.max_new_tokens, {"X-SMG-Routing-Key": sample.session_id or ""}
+        sampling = {"temperature": temperature, "top_p": 1.0, "top_k": -1, "stop_token_ids": self._stop_ids}
+        sampling |= {"stop": list(episode.stop) or None, "no_stop_trim": True, "skip_special_tokens": False}
+        for attempt in range(self._retries + 1):
+            limit = {"max_new_tokens": end - sample.response_length}
+            body = {"input_ids": sample.tokens, "sampling_params": sampling | limit, "return_logprob": True}
+            reply = self._post("/generate", body, self._timeout, headers)
+            try:
+                meta_info = reply["meta_info"]
+                entries = meta_info.get("output_token_logprobs") or []  # each is [log-prob, id, text]
+                tokens, log_probs = [int(entry[1]) for entry in entries], [float(entry[0]) for entry in entries]
+                if len(tokens) != meta_info.get("completion_tokens", len(tokens)):
+                    raise ValueError("not every token has a log-prob")
+            except (LookupError, TypeError, ValueError, AttributeError) as error:
+                raise BadRowError(f"its reply is not SGLang's ({printable(repr(error), 100)})") from error
+            if (version := meta_info.get("weight_version", self.version)) != self.version:
+                raise StagelmError(
+                    f"The SGLang server at {self._url} answered with weight version {printable(str(version), 40)}, not "
+                    f"{self.version}. It was restarted, or serves another run too. Run the same command to resume."
+                )
+            sample.append(tokens, log_probs)
+            sample.update_from_meta_info(meta_info)
+            if sample.status == Status.ABORTED and sample.response_length >= end:
+                sample.status = Status.TRUNCATED
+            if sample.status != Status.ABORTED or attempt == self._retries:
+                return
+            _wait(attempt)
+
+    def _post(self, path: str, body: Any, timeout: float, headers: dict[str, str] | None = None) -> dict[str, Any]:
+        """Tried again after a timeout, a broken connection or a busy server, but not after a refusal."""
+        request = Request(
+            self._url + path, json.dumps(body).encode(), {"Content-Type": "application/json"} | (headers or {})
+        )
+        attempt = 0
+        while True:
+            try:
+                with urlopen(request, timeout=timeout) as response:
+                    return dict(json.load(response))
+            except HTTPError as error:
+                cause = f"HTTP {error.code} {printable(error.read(300).decode(errors='replace'))}"
+                is_final = error.code < 500 and error.code not in (408, 429)
+            except (OSError, HTTPException, ValueError, TypeError) as error:
+                cause, is_final = printable(str(getattr(error, "reason", error)), 200), False
+            if is_final or attempt == self._retries:
+                raise BadRowError(cause)
+            _wait(attempt)
+            attempt += 1
+
+
+def _wait(attempt: int) -> None:
+    time.sleep(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT))

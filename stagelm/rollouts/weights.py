@@ -1,0 +1,107 @@
+"""Write the live weights as a Transformers folder for a server to load, gathering a bounded amount at a time."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft.tuners.lora import LoraLayer
+from peft.tuners.trainable_tokens import TrainableTokensLayer
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from stagelm import files, ranks
+from stagelm.errors import StagelmError
+
+BUCKET_BYTES = 512 << 20
+
+_OF_ADAPTERS = re.compile(r"\.lora_|\.trainable_tokens_")
+_WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
+
+
+@dataclass(frozen=True)
+class ParamInfo:
+    name: str  # as in the model without its adapter
+    dtype: torch.dtype
+    shape: torch.Size
+    size: int  # in bytes
+    attrs: dict[str, Any]  # `source`: its name in the live model; `sharded`; `adapted`
+    src_rank: int  # the rank that keeps it once it is gathered, and writes it
+
+
+def manifest(model: Any, bucket_bytes: int) -> list[list[ParamInfo]]:
+    """Every weight, tied ones once, in buckets that the ranks own in turn. One too large for a bucket has its own."""
+    buckets: list[list[ParamInfo]] = []
+    seen, used = set(), 0
+    for source, weight in model.state_dict(keep_vars=True).items():
+        if id(weight) in seen or _OF_ADAPTERS.search(source):
+            continue
+        seen.add(id(weight))
+        size = weight.numel() * weight.element_size()
+        if not buckets or used + size > bucket_bytes:
+            buckets.append([])
+            used = 0
+        used += size
+        attrs = {
+            "source": source,
+            "sharded": isinstance(weight, DTensor),
+            "adapted": source.endswith(".base_layer.weight"),
+        }
+        owner = (len(buckets) - 1) % ranks.count()
+        buckets[-1].append(ParamInfo(_WRAPPERS.sub("", source), weight.dtype, weight.shape, size, attrs, owner))
+    return buckets
+
+
+@torch.no_grad()
+def write_weights(model: Any, folder: Path, bucket_bytes: int) -> None:
+    """All ranks must call it, with their weights resharded. An adapter is folded in."""
+    buckets, state, places = manifest(model, bucket_bytes), model.state_dict(), {}
+    ranks.on_first(lambda: _begin(model, folder))
+    for number, bucket in enumerate(buckets, 1):
+        if tensors := dict(_gathered(model, state, bucket)):
+            name = f"model-{number:05}-of-{len(buckets):05}.safetensors"
+            tensors = {key: value.contiguous() for key, value in revert_weight_conversion(model, tensors).items()}
+            try:
+                save_file(tensors, folder / name, {"format": "pt"})
+            except SafetensorError as error:
+                raise StagelmError(f"Could not write {folder / name}: {error}") from error
+            places |= dict.fromkeys(tensors, name)
+    index = {
+        "metadata": {"total_size": sum(info.size for bucket in buckets for info in bucket)},
+        "weight_map": {key: name for share in ranks.gather(places) for key, name in share.items()},
+    }
+    ranks.on_first(lambda: files.write_json(folder / "model.safetensors.index.json", index))
+
+
+def _begin(model: Any, folder: Path) -> None:
+    files.remove(folder)
+    model.config.save_pretrained(folder)
+
+
+def _gathered(model: Any, state: dict[str, Tensor], bucket: Sequence[ParamInfo]) -> Iterator[tuple[str, Tensor]]:
+    for info in bucket:
+        weight = _whole(state[info.attrs["source"]])
+        if info.attrs["adapted"]:
+            weight = _folded(model.get_submodule(info.attrs["source"].removesuffix(".base_layer.weight")), weight)
+        if info.src_rank == ranks.own():
+            yield info.name, weight.to("cpu", info.dtype)
+
+
+def _whole(weight: Tensor) -> Tensor:
+    return weight.full_tensor() if isinstance(weight, DTensor) else weight
+
+
+def _folded(layer: Any, weight: Tensor) -> Tensor:
+    if isinstance(layer, TrainableTokensLayer):
+        rows = torch.tensor(layer.token_indices["default"], device=weight.device)
+        return weight.index_copy(0, rows, _whole(layer.trainable_tokens_delta["default"]).to(weight.dtype))
+    if not isinstance(layer, LoraLayer) or layer.lora_variant or "default" not in layer.lora_A:
+        raise StagelmError(f"Only plain LoRA can be sent to a server, but the base holds a {type(layer).__name__}.")
+    lora: Any = layer
+    change = _whole(lora.lora_B["default"].weight) @ _whole(lora.lora_A["default"].weight) * lora.scaling["default"]
+    return weight.float() + (change.T if lora.fan_in_fan_out else change)
