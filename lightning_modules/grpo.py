@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -130,9 +131,7 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
             self.frozen["reference"] = FrozenModel(*names, self.hparams["trust_remote_code"])
         for frozen in self.frozen.values():
             frozen.adapter.media_options = self.adapter.media_options
-            ranks.first_then_rest(
-                lambda frozen=frozen: frozen.load(self.trainer.strategy.root_device, self.frozen_dtype)
-            )
+            ranks.first_then_rest(partial(frozen.load, self.trainer.strategy.root_device, self.frozen_dtype))
 
     def check_context(self, window: int | None) -> None:
         super().check_context(self.context - 1)  # a response needs room

@@ -183,7 +183,7 @@ class Pretrained(BaseModule if TYPE_CHECKING else object):  # type: ignore[misc]
         trained = {name for name, weight in self.named_parameters(remove_duplicate=False) if weight.requires_grad}
         return {name for name in super().state_dict() if name.startswith("network.")} - trained
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         frozen = self._frozen_names()
         return {name: value for name, value in super().state_dict(*args, **kwargs).items() if name not in frozen}
 

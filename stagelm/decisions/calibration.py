@@ -58,7 +58,7 @@ class Scored:
         confidence, chosen = (self.scores / temperature).softmax(-1).max(-1)
         return confidence.numpy(), (chosen == self.labels).numpy()
 
-    def _bins(self, temperature: float) -> tuple[NDArray[np.float64], ...]:
+    def _bins(self, temperature: float) -> tuple[np.ndarray, ...]:
         """For equal ranges of confidence: the number of answers, their mean confidence, and their accuracy."""
         confidence, correct = self._verdicts(temperature)
         bins = np.minimum((np.nan_to_num(confidence) * _BINS).astype(int), _BINS - 1)

@@ -43,4 +43,4 @@ def read(tokenizer: TokenizersBackend) -> Delimiters:
         raise StagelmError(f"The tokenizer lacks {tokens[ids.index(None)]}, one of its {_SETTING}.")
     if len(set(ids)) < 5:
         raise StagelmError(f"The tokenizer's {_SETTING} must be five different tokens, but are {tokens}.")
-    return Delimiters(*ids)
+    return Delimiters._make(ids)

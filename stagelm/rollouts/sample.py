@@ -184,7 +184,8 @@ class Sample:
             values[name] = counters(*(values.get(name, {}).get(counter.name, 0) for counter in fields(counters)))
         extra = {key: value for key, value in stored.items() if key not in _FIELDS}
         check_format(extra.pop(_FORMAT_KEY, FORMAT), FORMAT, "A sample")
-        return cls(**values | {"status": Status(status)}, extra=extra)
+        values["status"] = Status(status)
+        return cls(**values, extra=extra)
 
 
 _Status = Status  # within the class, that name is its attribute

@@ -60,7 +60,7 @@ def manifest(model: Any, bucket_bytes: int) -> list[list[ParamInfo]]:
 @torch.no_grad()
 def write_weights(model: Any, folder: Path, bucket_bytes: int) -> None:
     """All ranks must call it, with their weights resharded. An adapter is folded in."""
-    buckets, state, places = manifest(model, bucket_bytes), model.state_dict(), {}
+    buckets, state, places = manifest(model, bucket_bytes), model.state_dict(), dict[str, str]()
     ranks.on_first(lambda: _begin(model, folder))
     for number, bucket in enumerate(buckets, 1):
         if tensors := dict(_gathered(model, state, bucket)):
