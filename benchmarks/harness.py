@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import statistics
 import subprocess
 import sys
@@ -79,6 +80,11 @@ def fit(
     probing = ["--trainer.callbacks+=" + json.dumps(callback, default=str)] if probe else []
     run_dir = run_dir or Path(tempfile.mkdtemp(dir=setup.scratch))
     return measure(setup, "-m", "stagelm", "fit", "--config", recipe, "--run_dir", run_dir, *flags, *probing)
+
+
+def figures_of(measured: Measured) -> dict[str, str]:
+    """What a test printed."""
+    return dict(re.findall(r"^test/(\w+): (\S+)$", measured.output, re.MULTILINE))
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

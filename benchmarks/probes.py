@@ -45,6 +45,21 @@ class Steps(Callback):
         report(times=self._times, losses=self._losses, matmul_seconds=flops / peak)
 
 
+class Clock(Callback):
+    """Time the steps of a module that learns from rollouts."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+        self._rewards: list[float] = []
+
+    def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
+        self._times.append(time.perf_counter())
+        self._rewards.append(float(trainer.callback_metrics["train/reward"]))
+
+    def on_train_end(self, *_: Any) -> None:
+        report(times=self._times, reward=statistics.mean(self._rewards))
+
+
 def _matmul_peak(dtype: torch.dtype) -> float:
     """The best rate of a large matmul, in operations a second."""
     a, b = torch.randn(2, 2048, 2048, dtype=dtype)

@@ -1,5 +1,6 @@
 """Learn from rewards on the model's own responses."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -26,7 +27,9 @@ from stagelm.rollouts.rollout import Rollout, mark_for_training, notes, tree_of
 from stagelm.rollouts.sample import Sample
 from stagelm.rollouts.scoring import FrozenModel, by_response, log_probs, without_lora
 
-_SHOWN_ANSWERS = 5
+log = logging.getLogger(__name__)
+
+_SHOWN_ANSWERS, _PATIENCE = 5, 10
 
 
 class GRPO(SamplingPolicy, Pretrained, BaseModule):
@@ -120,7 +123,7 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
         self.objective = Objective(clip_high, kl_weight, importance_cap)
         self.rollout: Rollout | None = None
         self.frozen: dict[str, FrozenModel] = {}
-        self._is_reused = False
+        self._is_reused, self._flat_rollouts = False, 0
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -154,6 +157,13 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
         self.step_figures = self.rollout.figures(self.hparams["reward_key"])
         for prompt, group in zip(batch.prompts, self.rollout.groups, strict=True):
             self.tell_failures(prompt, group)
+        learns = "teacher" in self.frozen or any(notes(sample).get("advantage") for sample in self.rollout.samples)
+        self._flat_rollouts = 0 if learns else self._flat_rollouts + 1
+        if self._flat_rollouts == _PATIENCE and ranks.is_first():
+            log.warning(
+                f"In {_PATIENCE} rollouts no group had rewards that differ, so nothing is learned. The task may be too "
+                "hard or too easy, or the reward may not fit the responses: see train/samples in TensorBoard."
+            )
 
     def sample_share(self, batch: PromptBatch) -> dict[int, list[Sample]]:
         """This rank's groups, with all that their loss will need."""

@@ -183,7 +183,7 @@ def test_training_and_use_give_the_scores_of_each_question_alone(family, readout
             assert answers["team"]["confidence"] == pytest.approx(max(team), abs=1e-4)
             assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(urgent[1], abs=1e-4)}
             assert answers["mood"]["score"] == pytest.approx(np.dot(mood, range(4)), abs=1e-3)
-    assert bool(predictor._prefixes and predictor._prefixes._kept) == (family != "mistral")
+    assert bool(predictor._decider._prefixes and predictor._decider._prefixes._kept) == (family != "mistral")
 
 
 def test_the_pointer_takes_thousands_of_new_options_and_letters_run_out(tmp_path):

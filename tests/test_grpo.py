@@ -175,10 +175,10 @@ def test_a_stop_text_ends_a_turn(trained, tmp_path):
 
 
 @pytest.mark.parametrize("drop", [False, True])
-def test_a_step_of_equal_rewards_changes_nothing(folder, tmp_path, drop):
+def test_a_step_of_equal_rewards_changes_nothing(folder, tmp_path, drop, caplog):
     module = GRPO(folder / "base", **UNEVEN | {"rewards": "support.policies:constant"}, drop_flat_groups=drop)
-    _, recorder, trainer = fit(tmp_path, data(folder, lr=0.1), model=module)
-    assert largest_difference(recorder.starts[0], recorder.ends[0]) == 0
+    _, recorder, trainer = fit(tmp_path, data(folder, lr=0.1, epochs=5), model=module)
+    assert largest_difference(recorder.starts[0], recorder.ends[-1]) == 0 and "nothing is learned" in caplog.text
     assert trainer.callback_metrics["train/trained_share"] == (not drop)
 
 

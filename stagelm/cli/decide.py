@@ -5,6 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from pathlib import Path
 
 import torch
 from tqdm import tqdm
@@ -14,7 +15,7 @@ from stagelm.cli.generate import with_added
 from stagelm.datamodules.decision_files import fields_of
 from stagelm.datamodules.reading import Source, find_files
 from stagelm.datamodules.rows import Remark, Row
-from stagelm.decisions import Predictor
+from stagelm.decisions.inference import LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.values import as_written
@@ -29,37 +30,38 @@ def run(arguments: Namespace) -> None:
     disable_progress_bar()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    predictor = Predictor(arguments.run, arguments.device, arguments.prefix_cache, arguments.trust_remote_code)
+    decider = LoadedDecider(arguments.run, arguments.device, arguments.prefix_cache, arguments.trust_remote_code)
     if arguments.text is not None:
-        print(as_written({"text": arguments.text, "answers": predictor.decide([arguments.text])[0]}))
+        [answers] = decider.answer([decider.encode(arguments.text, Path())], 1)
+        print(as_written({"text": arguments.text, "answers": answers}))
         return
-    columns = predictor._layout.columns
+    columns = decider.layout.columns
     columns = replace(columns, text=arguments.text_key or columns.text)
-    entries = (entry for path in paths for entry in _read(Source(path, columns, arguments.encoding), predictor))
+    entries = (entry for path in paths for entry in _read(Source(path, columns, arguments.encoding), decider))
     rows = failed = 0
     with tqdm(desc="Deciding", unit=" rows", delay=2, leave=False, disable=None) as bar:
         while chunk := list(islice(entries, arguments.batch_size)):
             usable = [outcome for _, outcome in chunk if not isinstance(outcome, Remark)]
-            answers = iter(predictor._answer(usable, arguments.batch_size))
+            found = iter(decider.answer(usable, arguments.batch_size))
             for value, outcome in chunk:
                 if isinstance(outcome, Remark):
                     print(
                         as_written(with_added(value, {"answers": None, "line": outcome.line, "error": outcome.cause}))
                     )
                 else:
-                    print(as_written(with_added(value, {"answers": next(answers)})), flush=True)
+                    print(as_written(with_added(value, {"answers": next(found)})), flush=True)
             rows, failed = rows + len(chunk), failed + len(chunk) - len(usable)
             bar.update(len(chunk))
     if failed or not rows:
         raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No records.")
 
 
-def _read(source: Source, predictor: Predictor) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
+def _read(source: Source, decider: LoadedDecider) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
     for row in source.rows_or_lines(source.keys.text or "text"):
         outcome: EncodedRecord | Remark
         try:
             outcome = (
-                row if isinstance(row, Remark) else predictor._encode(fields_of(row), source.path.parent, source.keys)
+                row if isinstance(row, Remark) else decider.encode(fields_of(row), source.path.parent, source.keys)
             )
         except BadRowError as error:
             assert isinstance(row, Row)

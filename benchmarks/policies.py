@@ -1,0 +1,113 @@
+"""GRPO and distillation on a half-trained SCAN model, and GRPO's speed against TRL's GRPOTrainer."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Setup, call, figures_of, fit, measure, report, speed_table, step_seconds, table
+
+_STEPS = {"grpo": 150, "distill": 100}
+_PROMPTS, _GROUP, _NEW_TOKENS, _TIMED_STEPS = 32, 8, 64, 12
+
+
+def _exact_match(setup: Setup, run_dir: Path, data: Path) -> float:
+    tested = measure(setup, "-m", "stagelm", "test", run_dir, "--data.test", data, "--data.batch_size=256")
+    return float(figures_of(tested)["exact_match"].removesuffix("%"))
+
+
+def _student(setup: Setup, train: Path, valid: Path) -> Path:
+    """The `scan` recipe, stopped once it answers 40% of the validation prompts."""
+    run_dir, files = setup.scratch / "student", [f"--data.train={train}", f"--data.valid={valid}"]
+    for steps in range(400, 2000, 50):
+        fit(setup, "scan", *files, f"--trainer.max_steps={steps}", run_dir=run_dir)
+        if _exact_match(setup, run_dir, valid) >= 43:
+            break
+    return run_dir
+
+
+def train_with_trl(student: str, train: str, bf16: bool) -> None:
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    rows = [json.loads(line) for line in Path(train).read_text().splitlines()]
+    dataset = Dataset.from_list([row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows])
+    times, rewards = [], []
+
+    def exact_match(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
+        given = [float(own[0]["content"].strip() == label) for own, label in zip(completions, answer, strict=True)]
+        rewards.extend(given)
+        return given
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            times.append(time.perf_counter())
+
+    config = GRPOConfig(
+        f"{student}-trl",
+        per_device_train_batch_size=_PROMPTS * _GROUP // 4,  # faster than all at once, since it pads less
+        gradient_accumulation_steps=4,
+        num_generations=_GROUP,
+        max_completion_length=_NEW_TOKENS,
+        max_steps=_TIMED_STEPS,
+        learning_rate=1e-4,
+        warmup_steps=10,
+        adam_beta2=0.95,
+        beta=0.0,
+        gradient_checkpointing=False,
+        bf16=bf16,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+    )
+    GRPOTrainer(f"{student}/model", exact_match, config, train_dataset=dataset, callbacks=[Clock()]).train()
+    report(times=times, reward=sum(rewards) / len(rewards))
+
+
+def _speed(setup: Setup, student: Path, train: Path) -> str:
+    """With every group trained on, as TRL does."""
+    flags = [f"--model.base={student}", f"--data.train={train}", f"--data.batch_size={_PROMPTS}"]
+    flags += [f"--model.group_size={_GROUP}", f"--model.max_new_tokens={_NEW_TOKENS}", "--model.drop_flat_groups=false"]
+    results = {}
+    for name, _, bf16 in setup.runs({"GRPO, 32 SCAN prompts of 8 samples": None}):
+        own = [
+            *flags,
+            f"--trainer.max_steps={_TIMED_STEPS}",
+            f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}",
+        ]
+        results[name] = [
+            (
+                fit(setup, "grpo", *own, probe="Clock"),
+                call(setup, train_with_trl, student=student, train=train, bf16=bf16),
+            )
+            for _ in range(setup.rounds)
+        ]
+    rewards = [
+        f"{ours.report['reward']:.2f} / {theirs.report['reward']:.2f}" for (ours, theirs), *_ in results.values()
+    ]
+    return f"{speed_table('TRL', results, step_seconds)}\n\nMean reward, ours / theirs: {', '.join(rewards)}"
+
+
+def run(setup: Setup) -> str:
+    rows = (setup.data / "scan/train.jsonl").read_text().splitlines(keepends=True)
+    train, valid, test = setup.scratch / "train.jsonl", setup.scratch / "valid.jsonl", setup.data / "scan/test.jsonl"
+    train.write_text("".join(rows[:-1000]))
+    valid.write_text("".join(rows[-1000:]))
+    files, teacher = [f"--data.train={train}", f"--data.valid={valid}"], setup.scratch / "teacher"
+    fit(setup, "scan", *files, "--data.epochs=4", run_dir=teacher)
+    student = _student(setup, train, valid)
+    results = [
+        [name, "", f"{_exact_match(setup, run, test):.2f}%", ""]
+        for name, run in (("student", student), ("teacher", teacher))
+    ]
+    for recipe, steps in _STEPS.items():
+        flags = [*files, f"--data.test={test}", f"--model.base={student}", f"--trainer.limit_train_batches={steps}"]
+        flags += [f"--model.teacher={teacher}"] * (recipe == "distill")
+        for seed in range(3):
+            trained = fit(setup, recipe, *flags, f"--seed_everything={seed}")
+            results.append(
+                [f"{recipe}, {steps} steps", str(seed), figures_of(trained)["exact_match"], f"{trained.seconds:.0f}"]
+            )
+    gains = table(["Model", "Seed", "Exact match", "Seconds, with the test"], results)
+    return f"{gains}\n\n{_speed(setup, student, train)}"

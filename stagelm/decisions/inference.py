@@ -1,0 +1,85 @@
+"""A saved Decider, and the passes that give its probabilities."""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagelm import result
+from stagelm.batch import Batch, Ids
+from stagelm.decisions.layout import DecisionExample, EncodedRecord, Layout
+from stagelm.decisions.prefixes import PrefixCache
+from stagelm.decisions.readout import Readout
+from stagelm.decisions.records import Columns, parse_record
+from stagelm.errors import BadRowError, StagelmError, at_least
+
+Answers = dict[str, dict[str, Any]]
+
+
+class LoadedDecider:
+    """Encoding is apart from answering, so that a caller can name a bad record and go on."""
+
+    def __init__(self, run: str | Path, device: str | None, prefix_cache: bool, trust_remote_code: bool) -> None:
+        folder = result.model_folder(Path(run))
+        if not (settings := result.read_record(folder).get("decider")):
+            raise StagelmError(f"{run} holds no decision model. For a language model, use stagelm generate.")
+        self._adapter = result.adapter_of(folder, trust_remote_code)
+        tokenizer = result.load_tokenizer(folder, trust_remote_code)
+        self.layout = Layout(tokenizer, self._adapter.placeholder, settings["readout"])
+        self.layout.restore(settings)
+        self._model = result.load_model(
+            folder, device or ("cuda" if torch.cuda.is_available() else "cpu"), trust_remote_code
+        )
+        capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
+        self._context = capabilities.context_window or sys.maxsize
+        can_keep = prefix_cache and capabilities.prefix_cache
+        self._prefixes = PrefixCache(decoder, capabilities.tree_batches) if can_keep else None
+        self._readout = Readout(settings["readout"], self._model.get_output_embeddings().weight.shape[1])
+        self._readout.load(folder)
+        self._readout.to(self._model.device)
+
+    def encode(self, value: Any, folder: Path, columns: Columns | None = None) -> EncodedRecord:
+        columns = columns or self.layout.columns
+        value = {columns.text or "text": value} if isinstance(value, str) else value
+        record = parse_record(value, columns, self.layout.table, labelled=False)
+        encoded = self.layout.encode(replace(record, media=tuple(item.under(folder) for item in record.media)))
+        state = self._adapter.media_inputs(encoded.state, encoded.media) if encoded.media else encoded.state
+        if (length := len(state) + self.layout.beside_state(encoded)) > self._context:
+            raise BadRowError(f"it takes {length:,} tokens, more than the model's context of {self._context:,}")
+        return encoded
+
+    def answer(self, records: Sequence[EncodedRecord], batch_size: int) -> list[Answers]:
+        at_least(1, batch_size=batch_size)
+        answers = []
+        for start in range(0, len(records), batch_size):
+            batch = records[start : start + batch_size]
+            found = iter(self._probabilities([example for record in batch for example in self.layout.examples(record)]))
+            answers += [{asked.id: asked.question.answer(next(found)) for asked, _ in record.asked} for record in batch]
+        return answers
+
+    @torch.no_grad()
+    def _probabilities(self, examples: list[DecisionExample]) -> list[list[float]]:
+        groups: dict[bytes, list[DecisionExample]] = defaultdict(list)
+        for example in examples:
+            groups[b"" if example.media else example.tokens[: example.shared].tobytes()].append(example)
+        found: dict[DecisionExample, list[float]] = {}
+        for key, group in groups.items():
+            prefix = group[0].tokens[: group[0].shared]
+            if key and self._prefixes and self._prefixes.is_worth_keeping(prefix):
+                found |= self._read(group, *self._prefixes.hidden_states(prefix, [e.tokens[e.shared :] for e in group]))
+        if rest := [example for example in examples if example not in found]:
+            batch = Batch.from_examples(rest).to(self._model.device)
+            found |= self._read(rest, self._adapter.hidden_states(self._model, batch), batch.example_nodes)
+        return [found[example] for example in examples]
+
+    def _read(
+        self, examples: list[DecisionExample], hidden: Tensor, nodes: Sequence[Ids]
+    ) -> dict[DecisionExample, list[float]]:
+        scores = self._readout(hidden, examples, nodes, lambda states: self._adapter.logits(self._model, states))
+        rows = (scores / self._readout.temperature).cpu().double().softmax(-1).tolist()
+        return {example: row[: len(example.options)] for example, row in zip(examples, rows, strict=True)}
