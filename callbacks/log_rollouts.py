@@ -17,7 +17,7 @@ class LogRollouts(Callback):
     """Show a group of samples on TensorBoard's Text tab at each logged step, and save rollouts if asked.
 
     Args:
-        save_every: Write every n-th rollout of an epoch to `rollouts/step-N.jsonl`. Left out: none.
+        save_every: Write every n-th rollout to `rollouts/step-N.jsonl`. Left out: none.
     """
 
     def __init__(self, save_every: int | None = None) -> None:
@@ -31,8 +31,7 @@ class LogRollouts(Callback):
             return
         module: Any = pl_module
         rollout, step = module.rollout, trainer.global_step
-        number = batch_idx // trainer.accumulate_grad_batches // batch.updates
-        if self._save_every and batch.update == 0 and number % self._save_every == 0:
+        if self._save_every and batch.update == 0 and (step - 1) // batch.updates % self._save_every == 0:
             path = Path(trainer.default_root_dir, "rollouts", f"step-{step:06}.jsonl")
             ranks.on_first(lambda: write_samples(path, rollout.samples))
         if trainer.is_global_zero and module.is_logged(step):

@@ -24,10 +24,17 @@ def read_rows(source: Source) -> Iterator[Row | Remark]:
     yield from source.rows_or_lines("text")
 
 
-def fields_of(row: Row) -> dict[str, Any]:
+def fields_of(row: Row, source: Source) -> dict[str, Any]:
     """In a table's cells, questions and media are JSON text."""
     fields = lowered(row.value, "the row")
-    return fields | {key: decoded(fields[key], key) for key in ("questions", "media") if key in fields}
+    if isinstance(questions := fields.get("questions"), dict) and kind_of(source.path) == "parquet":
+        asked = [entry for entry in questions.values() if isinstance(entry, dict) and entry.get("type") == "choice"]
+        if any(isinstance(own := entry.get("criteria"), dict) and None in own.values() for entry in asked):
+            raise BadRowError(
+                'a null among its criteria may be an option of another row; store "questions" as JSON text'
+            )
+    is_listed = isinstance(fields.get("media"), str) and fields["media"].lstrip().startswith(("[", "{"))
+    return fields | {key: decoded(fields[key], key) for key in ("questions", "media")[: 1 + is_listed] if key in fields}
 
 
 class DecisionFile(HeldFile):
@@ -49,15 +56,14 @@ class DecisionFile(HeldFile):
                 self._remarks.append(row)
                 continue
             try:
-                fields = fields_of(row)
+                fields = fields_of(row, source)
                 record = parse_record(fields, source.keys, layout.table, labelled=True)
                 placed = replace(record, media=tuple(item.under(self.path.parent) for item in record.media))
                 encoded = layout.encode(placed, str(self.path), row.line)
             except BadRowError as error:
                 self._remarks.append(row.remark("skipped", str(error)))
                 continue
-            known = self.summary.ignored_keys
-            known.update(key for key in record.unused_keys if key in known or len(known) < 20)
+            self.note_unused(record.unused_keys)
             # Without the labels, so that a record and its relabelled copy are held out together.
             digest = derive_seed(record.state, repr(record.media), *(question.key for _, question in encoded.asked))
             yield replace(row, value=None), "text and label" if is_table_row(fields) else "questions", digest, encoded

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from stagelm import files, ranks
@@ -16,6 +17,7 @@ from stagelm.datamodules.stages import FileSetting, Stage
 from stagelm.decisions.layout import EncodedRecord, Layout, cheaper_order
 from stagelm.decisions.records import Columns, Question, is_table_row
 from stagelm.errors import BadRowError, StagelmError, counted, printable
+from stagelm.values import as_text
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +71,8 @@ class DecisionData(StagedDataModule):
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length)
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
         self._columns, self._instructions = Columns(text_key, label_key), instructions
-        self._options = options if isinstance(options, dict) else dict.fromkeys(options or ())
+        described = options if isinstance(options, dict) else dict.fromkeys(options or ())
+        self._options = {as_text(label, "options"): text for label, text in described.items()}
         self._files: dict[tuple[Source, str, int], DecisionFile] = {}
         for stage in self._stages:
             if keys := sorted(name for name in stage.own if name.endswith("_key")):
@@ -85,29 +88,28 @@ class DecisionData(StagedDataModule):
         self._backbone = module.adapter
         if purpose == "fit":
             self._files.clear()
-            if table := self._table_question():
-                self._layout.table, self._layout.columns = table, self._columns
+            self._find_table()
 
-    def _table_question(self) -> Question | None:
-        counts: Counter[str] = Counter()
-        is_table = False
+    def _find_table(self) -> None:
+        """If the training files have rows of a text and a label, those make the layout's table."""
+        counts, text_keys = Counter[str](), Counter[str]()
         for source in dict.fromkeys(source for stage in self._stages for entry in stage.train for source in entry):
             for row in read_rows(source):
                 with suppress(BadRowError):  # it is named when the file is opened
-                    if isinstance(row, Row) and is_table_row(fields := fields_of(row)):
-                        is_table = True
-                        counts[self._columns.take(fields, labelled=True)[1]] += 1
-        options = self._options or dict.fromkeys(sorted(counts))
-        if counts and len(options) < 2:
+                    if isinstance(row, Row) and is_table_row(fields := fields_of(row, source)):
+                        _, label, key = self._columns.take(fields, labelled=True)
+                        counts[label] += 1
+                        text_keys[key] += 1
+        if not counts:
+            return
+        if len(options := self._options or dict.fromkeys(sorted(counts))) < 2:
             raise StagelmError(
                 f"The table has only the label {printable(min(options), 60)}. A choice needs two or more."
             )
-        if counts and ranks.is_first():
-            rarest = min(options, key=counts.__getitem__)
-            log.info(
-                f"{len(options):,} labels; the rarest is {printable(rarest, 60)}, in {counted(counts[rarest], 'row')}"
-            )
-        return Question.of_table(self._instructions, options) if is_table else None
+        self._layout.table = Question.of_table(self._instructions, options)
+        self._layout.columns = replace(self._columns, usual_text=text_keys.most_common(1)[0][0])
+        if ranks.is_first():
+            _describe_labels({label: counts[label] for label in options})
 
     def open(self, source: Source, content_hash: str, max_length: int, is_test: bool) -> DecisionFile:
         if (key := (source, content_hash, max_length)) not in self._files or self._trainer.state.fn != "fit":
@@ -134,3 +136,12 @@ class DecisionData(StagedDataModule):
     def settings(self) -> dict[str, Any]:
         options = files.digest(list(self._options.items()))[:12] if self._options else None
         return {"data.instructions": self._instructions, "data.options": options} | super().settings()
+
+
+def _describe_labels(counts: dict[str, int]) -> None:
+    rarest = min(counts, key=counts.__getitem__)
+    log.info(f"{len(counts):,} labels; the rarest is {printable(rarest, 60)}, in {counted(counts[rarest], 'row')}")
+    spellings: dict[str, str] = {}
+    for label in counts:
+        if (other := spellings.setdefault(label.casefold().removesuffix(".0").replace("_", " "), label)) != label:
+            log.warning(printable(f'The labels "{other}" and "{label}" are learned as two. Is that meant?', 200))

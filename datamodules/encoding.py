@@ -73,7 +73,7 @@ class Encoder:
         if cause := why_left_out(parsed.rollout, self._masking):
             row.sample, row.remarks = None, [parsed.row.remark("filtered", cause)]
             return True
-        if sequence := as_sampled(parsed.rollout, self._chat, self._max_length):
+        if sequence := as_sampled(parsed.rollout, conversation.before(-1), self._chat, self._max_length):
             sequence.line, sequence.digest, sequence.media = parsed.row.line, _digest(conversation), conversation.media
             row.sequences = [sequence]
         return sequence is not None

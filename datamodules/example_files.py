@@ -1,7 +1,7 @@
 """What any datamodule makes of one file: numbered examples, and an account of the rows that gave none."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -53,14 +53,10 @@ class ExampleFile:
 
     def check(self, max_bad_share: float) -> None:
         """Stop if no row is usable, or too many are bad."""
-        bad = self.summary.actions["skipped"]
-        rows = max(self.summary.shapes.total(), self.summary.lines) + bad
-        if len(self) and bad <= max_bad_share * rows:
+        bad, filtered = self.summary.actions["skipped"], self.summary.actions["filtered"]
+        rows = max(self.summary.shapes.total(), self.summary.lines) + bad + filtered
+        if (len(self) or filtered) and bad <= max_bad_share * rows:
             return
-        if filtered := self.summary.actions["filtered"] and not bad and next(self.remarks()):
-            raise StagelmError(
-                f"Every rollout in {self.path} is filtered out; at line {filtered.line}, {filtered.cause}."
-            )
         if not bad:
             raise StagelmError(f"{self.path} has no rows.")
         skipped = (remark for remark in self.remarks() if remark.action == "skipped")
@@ -73,6 +69,15 @@ class ExampleFile:
             f"{bad:,} of {rows:,} rows in {self.path} are bad, which is more than max_bad_share ({max_bad_share:g}). "
             f"Mend them, or raise max_bad_share to go on without them. They begin with:{named}"
         )
+
+
+def check_all(files: Sequence[ExampleFile], max_bad_share: float) -> None:
+    """One file of rollouts may have none that is wanted, but not all of them."""
+    for file in files:
+        file.check(max_bad_share)
+    if files and not any(map(len, files)):
+        first = next(remark for remark in files[0].remarks() if remark.action == "filtered")
+        raise StagelmError(f"Every rollout is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
 
 
 class HeldFile(ExampleFile):
@@ -95,6 +100,10 @@ class HeldFile(ExampleFile):
         self._examples.append(example)
         self._index.append((0, line, digest, tokens, labels, 0, 0))
         self.summary.shapes[shape] += 1
+
+    def note_unused(self, keys: Sequence[str]) -> None:
+        known = self.summary.ignored_keys
+        known.update(key for key in keys if key in known or len(known) < 20)
 
     def close(self) -> None:
         self.index, self._index = np.array(self._index, INDEX), []

@@ -1,7 +1,7 @@
 """One file of prompts with labels, tokenised and held in memory."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,14 @@ from stagelm.backbones import BackboneAdapter
 from stagelm.datamodules import shapes
 from stagelm.datamodules.example_files import HeldFile
 from stagelm.datamodules.media_check import expanded_lengths
+from stagelm.datamodules.messages import parse_messages
 from stagelm.datamodules.reading import Source
 from stagelm.datamodules.rows import Passage, Remark, Row
 from stagelm.errors import BadRowError
 from stagelm.media import TYPES
 from stagelm.plan import derive_seed
 from stagelm.rollouts.prompts import Prompt
-from stagelm.tokenization.chat import ChatFormat, Conversation, typed_parts
+from stagelm.tokenization.chat import ChatFormat, Conversation, Message, typed_parts
 from stagelm.values import as_written, lowered
 
 _PLACEHOLDER = re.compile(f"<({'|'.join(TYPES)})>")
@@ -57,29 +58,32 @@ class PromptFile(HeldFile):
                 self._remarks.append(row.remark("skipped", str(error)))
 
     def _parse(self, row: Row) -> tuple[str, Prompt]:
-        """The label is what `answer_key` or "label" names, whatever its type; or else the row's last answer."""
+        """The label is what `answer_key` or "label" names, whatever its type; or else the row's answer."""
         fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
-        label = fields.pop(self._keys.answers[0] if self._keys.answer else "label", None)
-        parsed = shapes.parse(replace(row, value=fields), replace(self._keys, answer=None), answered=False)
-        metadata = {key: fields[key] for key in parsed.ignored_keys if key in fields}
-        if isinstance(own := metadata.pop("metadata", {}), dict):
-            metadata |= own
-        else:
-            metadata["metadata"] = own
-        whole = parsed.content
+        answers = self._keys.answers if "response_length" not in fields else ()  # a rollout's response is no reference
+        named = answers if self._keys.answer else ("label", *answers)
+        taken = next((key for key in named if not _is_blank(fields.get(key))), "")
+        rest = {key: value for key, value in fields.items() if key not in named}
+        parsed = shapes.parse(replace(row, value=rest), replace(self._keys, answer=None), answered=False)
+        label, whole = fields.get(taken), parsed.content
         if isinstance(whole, Passage):
             whole = Conversation([{"role": "user", "content": whole.text}])
+        if taken != "label" and isinstance(label, list) and all(isinstance(m, dict) and "role" in m for m in label):
+            label = _answer_of(parse_messages(label, {})[-1])
         if (last := whole.messages[-1])["role"] == "assistant":
-            whole, answer = whole.before(len(whole.messages) - 1), last.get("tool_calls") or last["content"]
-            label = answer if label in (None, "") and not self._keys.answer else label
-        if label in (None, "") and (self._needs_labels or self._keys.answer):
+            whole = whole.before(-1)
+            label = label if taken or self._keys.answer else _answer_of(last)
+        if (label := None if _is_blank(label) else label) is None and (self._needs_labels or self._keys.answer):
             raise BadRowError("it has no label or answer for the reward to compare with; answer_key can name one")
+        unused = {key for key in fields if key in (*parsed.ignored_keys, *named) or _is_blank(fields[key])} - {taken}
+        metadata = {key: value for key, value in _items(row.value) if key.strip().lower() in unused}
+        metadata |= metadata.pop("metadata") if isinstance(metadata.get("metadata"), dict) else {}
+        self.note_unused([f"{key} (but in metadata)" for key in parsed.ignored_keys if key != "metadata"])
         self._check(whole, label)
         whole = whole.with_media_under(self.path.parent)
         tokens = self._chat.prompt_ids(self._chat.guard(whole))
         self.summary.multi_turn += len(whole.exchange_starts()) > 1
         metadata |= {"tools": whole.tools} if whole.tools else {}
-        label = None if label == "" else label
         return parsed.shape, Prompt(
             _shown(whole), tokens, len(tokens), whole.media, label, metadata, str(self.path), row.line
         )
@@ -100,6 +104,18 @@ class PromptFile(HeldFile):
                 raise BadRowError(f'it has the placeholder {found[0]}, but no "{found[1]}s" that lists the file')
         if hidden := self._chat.hidden_part(prompt):
             raise BadRowError(f"the chat template cannot show its {hidden}; set chat_template to one that can")
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _items(value: Any) -> Iterable[tuple[str, Any]]:
+    return value.items() if isinstance(value, dict) else ()
+
+
+def _answer_of(message: Message) -> Any:
+    return message.get("tool_calls") or message["content"]
 
 
 def _shown(prompt: Conversation) -> str | list[dict[str, Any]]:

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule, Trainer
 from stagelm import files, ranks
 from stagelm.batch import Ids
 from stagelm.datamodules import report
-from stagelm.datamodules.example_files import ExampleFile
+from stagelm.datamodules.example_files import ExampleFile, check_all
 from stagelm.datamodules.reading import Source, as_list
 from stagelm.datamodules.sampling import Batches, Split
 from stagelm.datamodules.stages import FileSetting, Stage, StageFiles, resolve_stages
@@ -143,8 +143,7 @@ class StagedDataModule(LightningDataModule):
             is_test = use == "Test"
             length = self.context_length if is_test else stage.max_length
             loaded = [self.open(source, stage.content_hash(source), length, is_test) for source in sources]
-            for file in loaded:
-                file.check(self._max_bad_share)
+            check_all(loaded, self._max_bad_share)
             entries = {(source, length, is_test): file for source, file in zip(sources, loaded, strict=True)}
             if not entries.keys() <= self._opened.keys() and ranks.is_first():
                 log.info(f"{use}: {report.overview(loaded)}")

@@ -50,7 +50,7 @@ def _find_header(lines: list[str], known: Callable[[str], bool], path: Path, hin
         first = max((c for c in candidates if c[1] > -5), key=lambda candidate: candidate[2])[4]
         raise StagelmError(f"{path} has no header with known columns; found {printable(', '.join(first), 200)}. {hint}")
     lowered = [name.lower() for name in names]
-    if twice := next((name for name in lowered if known(name) and lowered.count(name) > 1), None):
+    if twice := next((name for name in lowered if (known(name) or name == "label") and lowered.count(name) > 1), None):
         raise StagelmError(f'{path}:{1 - at}: two columns are named "{printable(twice)}". Rename one.')
     if len(names) == 1 and path.name.lower().removesuffix(".gz").endswith(".tsv"):
         separator = "\t"

@@ -111,10 +111,20 @@ class Decider(Pretrained, BaseModule):
         return {name: list(self.layout.marks) for name in tables if model.get_submodule(name) is not head}
 
     def build(self) -> None:
+        if self._folder and result.is_lora(self._folder) and not self._earlier:
+            raise StagelmError(
+                f"{self._source} holds an adapter, to which a Decider cannot add its delimiters. Use "
+                "`stagelm export --format merged` as the base."
+            )
         super().build()
         self.readout = Readout(self.hparams["readout"], self._core.get_output_embeddings().weight.shape[1])
         if self._earlier and self._folder:
             self.readout.load(self._folder)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.global_step == 0:  # that of an earlier Decider was fitted for other weights
+            self.readout.temperature.fill_(1)
 
     def forward(self, batch: Batch) -> Outcome:
         core, adapter = self._core, self.adapter

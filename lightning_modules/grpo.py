@@ -123,7 +123,7 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
         self.objective = Objective(clip_high, kl_weight, importance_cap)
         self.rollout: Rollout | None = None
         self.frozen: dict[str, FrozenModel] = {}
-        self._is_reused, self._flat_rollouts = False, 0
+        self._is_reused, self._flat_rollouts, self._failed_rollouts = False, 0, 0
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -155,14 +155,30 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
             groups = {i: group for share in ranks.gather(self.sample_share(batch)) for i, group in share.items()}
         self.rollout = Rollout(batch.seed, [groups[i] for i in range(len(batch.prompts))])
         self.step_figures = self.rollout.figures(self.hparams["reward_key"])
-        for prompt, group in zip(batch.prompts, self.rollout.groups, strict=True):
+        self._watch(batch, self.rollout)
+
+    def _watch(self, batch: PromptBatch, rollout: Rollout) -> None:
+        """Speak up if rollouts teach nothing."""
+        for prompt, group in zip(batch.prompts, rollout.groups, strict=True):
             self.tell_failures(prompt, group)
-        learns = "teacher" in self.frozen or any(notes(sample).get("advantage") for sample in self.rollout.samples)
+        has_failed = all(sample.status == Sample.Status.FAILED for sample in rollout.samples)
+        self._failed_rollouts = self._failed_rollouts + 1 if has_failed else 0
+        if self._failed_rollouts >= (_PATIENCE if self.global_step else 1):
+            cause = rollout.samples[0].metadata.get("error")
+            raise StagelmError(f"Every sample fails, the first of step {self.global_step + 1} with: {cause}")
+        learns = "teacher" in self.frozen or any(notes(sample).get("advantage") for sample in rollout.samples)
         self._flat_rollouts = 0 if learns else self._flat_rollouts + 1
         if self._flat_rollouts == _PATIENCE and ranks.is_first():
             log.warning(
                 f"In {_PATIENCE} rollouts no group had rewards that differ, so nothing is learned. The task may be too "
                 "hard or too easy, or the reward may not fit the responses: see train/samples in TensorBoard."
+            )
+
+    def settle_sample(self, sample: Sample) -> None:
+        super().settle_sample(sample)
+        if sample.is_usable and sample.reward is None and "teacher" not in self.frozen:
+            sample.fail(
+                "the generate function gave it no reward. Set that in a `finally`, which runs at the length limit too"
             )
 
     def sample_share(self, batch: PromptBatch) -> dict[int, list[Sample]]:

@@ -81,7 +81,7 @@ class Pretrained(BaseModule if TYPE_CHECKING else object):  # type: ignore[misc]
         if self.tokenizer is None:
             adapter, folder = self.adapter, self._folder
             self.tokenizer = ranks.first_then_rest(
-                lambda: result.load_tokenizer(folder, adapter.trust_remote_code) if folder else adapter.load_tokenizer()
+                lambda: result.load_tokenizer(folder, adapter=adapter) if folder else adapter.load_tokenizer()
             )
             self._new_ids = self.add_tokens()
         return self.tokenizer

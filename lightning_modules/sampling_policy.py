@@ -112,9 +112,9 @@ class SamplingPolicy(Pretrained if TYPE_CHECKING else object):  # type: ignore[m
     ) -> dict[int, list[Sample]]:
         """`size` rewarded samples for each prompt. Its draws follow from its number, whichever rank it is on."""
         groups = {i: [prompt.sample(i, i * size + k) for k in range(size)] for i, prompt in prompts.items()}
-        episodes = []
+        episodes = []  # SGLang refuses a request that could fill its context to the last token
         for i, group in groups.items():
-            limit = min(self.hparams["max_new_tokens"], self.context - prompts[i].length)
+            limit = min(self.hparams["max_new_tokens"], self.context - prompts[i].length - self._uses_server)
             if prompts[i].media and self._uses_server:
                 place = f"{prompts[i].file}:{prompts[i].line}"
                 raise StagelmError(f"{place} has media, which is not sent to a server. Leave server_url out.")
@@ -127,8 +127,11 @@ class SamplingPolicy(Pretrained if TYPE_CHECKING else object):  # type: ignore[m
         with self.evaluating(), in_step_with_other_ranks(self._core), torch.autocast(self.device.type, enabled=False):
             play(episodes, self.generate_function, engine, self.chat, temperature)
         for episode in episodes:
-            self.rewards.give(episode.sample)
+            self.settle_sample(episode.sample)
         return groups
+
+    def settle_sample(self, sample: Sample) -> None:
+        self.rewards.give(sample)
 
     def tell_failures(self, prompt: Prompt, group: Sequence[Sample]) -> None:
         """The first few causes; the rest show in the curve of statuses."""

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,7 @@ class Media:
             status = Path(self.uri).stat()
         except OSError:
             return self.type, self.uri, -1, -1
-        return self.type, self.uri, status.st_size, status.st_mtime_ns
+        return self.type, self.uri, status.st_size, max(status.st_mtime_ns, status.st_ctime_ns)
 
 
 @contextmanager
@@ -91,9 +92,21 @@ def load_image(media: Media) -> Any:
         with Image.open(path, formats=["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"]) as file:
             _check_pixels(*file.size)
             image = ImageOps.exif_transpose(file)
-        if image.mode.startswith("I;16"):  # `convert` would clip these, not scale them
+        # `convert` would clip deep greys, not scale them.
+        if image.mode.startswith("I;16") or (image.mode, file.format) == ("I", "PPM"):
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise BadRowError("has 32 bits a pixel, whose range is not known; save it with 8 or 16")
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+
+
+def _count_frames(packets: Iterator[Any]) -> int:
+    """Many containers state no number, or a wrong one. In a clip that was cut out of a longer video, frames from before
+    the first key frame cannot be decoded."""
+    whole = dropwhile(lambda packet: not packet.is_keyframe, (packet for packet in packets if packet.size))
+    times = [(packet.pts, packet.is_discard) for packet in whole]
+    start = times[0][0] if times else None
+    return sum(not is_discarded and (time is None or start is None or time >= start) for time, is_discarded in times)
 
 
 def load_video(media: Media, pick: Callable[[VideoMetadata], Sequence[int]]) -> tuple[NDArray[np.uint8], VideoMetadata]:
@@ -107,8 +120,7 @@ def load_video(media: Media, pick: Callable[[VideoMetadata], Sequence[int]]) -> 
                 raise BadRowError("has no video stream")
             stream = container.streams.video[0]
             _check_pixels(stream.width, stream.height)
-            # Counted, since many containers state no number of frames, or a wrong one.
-            count = sum(1 for packet in container.demux(stream) if packet.size and not packet.is_discard)
+            count = _count_frames(container.demux(stream))
             if not 0 < count <= _MOST_FRAMES:
                 raise BadRowError(f"has {count:,} frames, but may have from 1 to {_MOST_FRAMES:,}")
             fps = float(stream.average_rate or stream.guessed_rate or 24)

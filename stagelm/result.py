@@ -58,12 +58,14 @@ def _is_for_a_composite(folder: Path) -> bool:
     return False
 
 
-def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> TokenizersBackend:
-    """With a chat template. A PEFT folder from elsewhere may leave the tokenizer to its base."""
-    if (folder / "tokenizer.json").exists():
-        tokenizer = storage.load_tokenizer(folder, None, trust_remote_code)
+def load_tokenizer(
+    folder: Path, trust_remote_code: bool = False, adapter: BackboneAdapter | None = None
+) -> TokenizersBackend:
+    """With a chat template. A result has its own as it was trained; a PEFT folder may leave it to its base."""
+    if (folder / "tokenizer.json").exists() and (is_lora(folder) or read_record(folder)):
+        tokenizer = storage.load_tokenizer(folder, None, adapter.trust_remote_code if adapter else trust_remote_code)
     else:
-        tokenizer = adapter_of(folder, trust_remote_code).load_tokenizer()
+        tokenizer = (adapter or adapter_of(folder, trust_remote_code)).load_tokenizer()
     storage.set_template(tokenizer, None)
     return tokenizer
 

@@ -30,11 +30,11 @@ def lowered(value: Any, what: str) -> dict[str, Any]:
     """An object with its keys in lower case."""
     if not isinstance(value, dict):
         raise BadRowError(f"{what} is {describe(value)}, not an object")
-    fields = {key.strip().lower(): item for key, item in value.items()}
+    fields = {str(key).strip().lower(): item for key, item in value.items()}
     if len(fields) < len(value):
         fields = {}
         for key, item in value.items():  # tables fill a row's unused spellings with null
-            if item is not None and fields.setdefault(key.strip().lower(), item) != item:
+            if item is not None and fields.setdefault(str(key).strip().lower(), item) != item:
                 raise BadRowError(f'{what} has the key "{printable(key, 40)}" twice, in different letter case')
     return fields
 

@@ -236,3 +236,39 @@ def test_the_figures_equal_their_definitions():
         **{f"coverage_at_{n}": max(len(p) for p in passed if p.count(False) <= n / 100 * len(p)) / 300 for n in (1, 5)},
     }
     assert Scored.joined(parts).figures(1.5) == pytest.approx(expected | {"loss": expected["nll"]}, abs=1e-5)
+
+
+def test_stray_rows_and_keys_are_named_and_make_no_table(tmp_path, caplog):
+    caplog.set_level("INFO")
+    mistyped = {"state": "s", "questions": {"q": {"type": "noul", "instruction": "Late?", "label": 1}}}
+    train = write_jsonl(tmp_path / "t.jsonl", [*records(9), mistyped, {"state": "s", "question": {}}])
+    fit(tmp_path, DecisionData(train, epochs=1), SaveResult(), model=Decider(save_family(tmp_path / "base", "llama")))
+    assert "t.jsonl:11:" in caplog.text and "keys not used: instruction (in a question)" in caplog.text
+    predictor = Predictor(tmp_path)
+    for record, cause in (("text", "not trained on a table"), (None, "is null"), ("\udc80", "not valid Unicode")):
+        with pytest.raises(StagelmError, match=rf"records\[0\]: .*{cause}"):
+            predictor.decide([record])
+    predictor.decide([records()[0] | {"images": ["a.png"]}])
+    assert "does not see the key images" in caplog.text
+
+
+def test_a_table_keeps_to_its_text_column(tmp_path, caplog):
+    rows = [{"query": f"q{i}", "media": "mail", "label": ["Yes", "yes", 0][i % 3]} for i in range(9)]
+    data = DecisionData(write_jsonl(tmp_path / "t.jsonl", rows), epochs=1)
+    fit(tmp_path, data, SaveResult(), model=Decider(save_family(tmp_path / "base", "llama")))
+    assert '"Yes" and "yes" are learned as two' in caplog.text
+    noted, plain, other = Predictor(tmp_path).decide([{"query": "a", "text": "note"}, "a", {"text": "note"}])
+    assert noted == plain != other
+    with pytest.raises(BadRowError, match='both "input" and "question"; set text_key'):
+        parse({"question": "a", "input": "b", "label": "c"})
+
+
+def test_under_long_rope_a_record_does_not_depend_on_its_neighbours(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4, "factor": 2.0}
+    base = save_family(tmp_path / "base", "phi3", rope_parameters=rope, original_max_position_embeddings=128)
+    data = DecisionData(write_jsonl(tmp_path / "t.jsonl", records()), holdout=0, epochs=1)
+    fit(tmp_path, data, SaveResult(), model=Decider(base, order="question_first"))
+    predictor, rows = Predictor(tmp_path), [{"state": "x" * n, "questions": {"q": QUESTIONS["team"]}} for n in (5, 150)]
+    alone = [predictor.decide([row])[0]["q"]["confidence"] for row in rows]
+    for _ in range(2):
+        assert [answers["q"]["confidence"] for answers in predictor.decide(rows)] == pytest.approx(alone, abs=1e-4)

@@ -167,11 +167,11 @@ def test_samples_record_what_happened_and_a_tools_tokens_are_masked(folder, tmp_
         assert (sample.label, sample.generate_function_path) == ("a", "support.policies:with_tools")
 
 
-def test_a_stop_text_ends_a_turn(trained, tmp_path):
+def test_a_stop_text_ends_a_turn_and_the_limit_closes_the_function(trained, tmp_path):
     train = write_jsonl(tmp_path / "t.jsonl", [{"prompt": "abc"}])
-    module = GRPO(trained / "run", generate_function="support.policies:until_b", temperature=0.1)
+    module = GRPO(trained / "run", generate_function="support.policies:until_b", rewards=None, temperature=0.1)
     fit(tmp_path, PromptData(train, holdout=0), model=module)
-    assert {(s.response, s.status, s.reward - s.index) for s in module.rollout.samples} == {("cb", "completed", 0)}
+    assert {(s.response, s.status, s.reward - s.index) for s in module.rollout.samples} == {("cb", "truncated", 0)}
 
 
 @pytest.mark.parametrize("drop", [False, True])
@@ -189,6 +189,18 @@ def test_a_reward_that_raises_fails_its_sample_and_is_counted(folder, tmp_path, 
     assert caplog.text.count("support.policies:brittle: KeyError: 'no luck'") == 1
 
 
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"reward_key": None}, "set reward_key"),
+        ({"rewards": None, "generate_function": "support.policies:with_tools"}, "no reward"),
+    ],
+)
+def test_a_run_whose_every_sample_fails_stops(folder, tmp_path, settings, cause):
+    with pytest.raises(StagelmError, match=f"Every sample fails.*{cause}"):
+        fit(tmp_path, data(folder), model=GRPO(folder / "base", **UNEVEN | settings))
+
+
 def test_another_vocabulary_is_refused_at_the_start(folder, trained, tmp_path):
     with pytest.raises(StagelmError, match="another vocabulary"):
         fit(tmp_path, data(folder), model=Distiller(folder / "base", trained / "run"))
@@ -198,10 +210,10 @@ def test_prompts_in_every_shape_with_their_labels_and_media(tmp_path):
     write_image(tmp_path / "a.png", 0)
     chat = [{"from": "human", "value": "1"}, {"from": "gpt", "value": "2"}, {"from": "human", "value": "3"}]
     rows = [
-        {"question": "q", "answer": "007", "level": 3},
+        {"question": "q", "answer": "007", "testCases": 3, "note": ""},
         {"instruction": "i", "input": "x", "output": "o"},
         {"conversations": [*chat, {"from": "gpt", "value": "4"}]},
-        {"text": "t", "label": 1.5},
+        {"text": "t", "answer": 1.5},
         {"prompt": "<image>?", "label": "l", "images": ["a.png"]},
         {"prompt": "no label"},
         {"prompt": "<video>", "label": "l"},
@@ -215,7 +227,11 @@ def test_prompts_in_every_shape_with_their_labels_and_media(tmp_path):
     _, _, trainer = fit(tmp_path, prompts, SaveResult(), model=module)
     first = {str(group[0].label): group[0] for group in module.rollout.groups}
     assert first.keys() == {"007", "o", "4", "1.5", "l"} and trainer.callback_metrics["train/rollout_gap"] < 1e-4
-    assert (first["007"].metadata, first["o"].prompt, len(first["4"].prompt)) == ({"level": 3}, "i\n\nx", 3)
+    assert (first["007"].metadata, first["o"].prompt, len(first["4"].prompt)) == (
+        {"testCases": 3, "note": ""},
+        "i\n\nx",
+        3,
+    )
     assert first["l"].multimodal_inputs == {"images": [str(tmp_path / "a.png")]}
     causes = [entry["cause"] for entry in read_jsonl((tmp_path / "skipped.jsonl").read_text())]
     expected = ["no label", 'no "videos"', "takes no audio, only image", "more than max_length 50"]

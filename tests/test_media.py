@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 
+import av
 import numpy as np
 import pytest
 import torch
@@ -233,3 +234,25 @@ def test_generate_and_a_merged_export_take_images_beside_the_input_file(base, fo
     assert not json.loads((tmp_path / "merged/processor_config.json").read_text())["image_processor"][
         "do_image_splitting"
     ]
+
+
+@pytest.mark.parametrize("options", [{"image": {"sise": 1}}, {"image": {"size": "big"}}, {"video": {"fps": 8}}])
+def test_a_mistake_in_media_options_is_named(options, base, folder, tmp_path):
+    data = DecisionData(write_jsonl(folder / "options.jsonl", [record("0.png")]))
+    with pytest.raises(StagelmError, match="media_options"):
+        fit(tmp_path, data, model=Decider(base("qwen3_5"), media_options=options))
+
+
+def test_a_clip_that_was_cut_out_at_a_key_frame_is_read_to_its_end(tmp_path):
+    with av.open(str(tmp_path / "whole.ts"), "w") as container:
+        stream = container.add_stream("mpeg2video", rate=25, width=64, height=48, options={"g": "9", "bf": "2"})
+        for shade in range(30):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((48, 64, 3), shade, np.uint8), "rgb24")))
+        container.mux(stream.encode())
+    with av.open(str(tmp_path / "whole.ts")) as whole, av.open(str(tmp_path / "cut.ts"), "w") as cut:
+        copied, packets = cut.add_stream_from_template(whole.streams.video[0]), [p for p in whole.demux() if p.size]
+        for packet in packets[[i for i, p in enumerate(packets) if p.is_keyframe][1] :]:
+            packet.stream = copied
+            cut.mux(packet)
+    [last], _ = load_video(Media("video", str(tmp_path / "cut.ts")), lambda metadata: [metadata.total_num_frames - 1])
+    assert last.mean() == pytest.approx(29, abs=3)

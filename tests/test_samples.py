@@ -55,6 +55,8 @@ def test_a_dict_as_slime_writes_it_is_taken(tmp_path):
     stored |= {"spec_info": {"spec_accept_token_num": 3, "spec_draft_token_num": 4}, "prefix_cache_info": {}}
     sample = Sample.from_dict(stored)
     assert (sample.status, sample.rollout_id, sample.effective_response_length) == (Status.TRUNCATED, 9, 2)
+    sample.rollout_id = 10
+    assert sample.to_dict()["rollout_id"] == 10
     assert (sample.reward_value("acc"), sample.spec_info.spec_accept_rate) == (0.5, 0.75)
     write_samples(tmp_path / "a.jsonl", [sample])
     assert next(read_samples(tmp_path / "a.jsonl")).rollout_routed_experts == [[[0, 0]]] * 2
@@ -113,6 +115,8 @@ def test_meta_info_adds_up_under_either_name_of_the_counters():
         ("final_number", "it is 10-3", "3", 1),
         ("final_number", "it is -3", "3", 0),
         ("final_number", "1,2,3", "3", 1),
+        ("final_number", "3/2", "1/2", 0),
+        ("final_number", "1/100000", "1e-05", 1),
         ("final_number", "none", "3", 0),
         ("json", '{"a": [1]}', None, 1),
         ("json", '{"a": NaN}', None, 0),
@@ -164,3 +168,8 @@ def test_saved_rollouts_are_learned_by_reward_with_their_own_masks(tokenizer, tm
     assert "5 completed" in outcome.err and "Rewards: least 0.4" in outcome.err
     write_samples(tmp_path / "r.jsonl", kept)
     stagelm(*flags, "--min_reward=2", cwd=tmp_path).refused("Every rollout", "below min_reward")
+    misread = sample(reward=3, tool="")
+    misread.tokens[2] += 1  # as if another tokenizer agreed on the response alone
+    write_samples(tmp_path / "s.jsonl", [misread])
+    [example] = read_jsonl(stagelm("inspect", "*.jsonl", *flags[2:], "--min_reward=2", "--json", cwd=tmp_path).ok().out)
+    assert tokenizer.decode(example["tokens"]) == "<s><|user|>q<|assistant|>ab</s>"

@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub.errors import StrictDataclassError
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from stagelm.backbones.families import MediaFamily, Options
 from stagelm.batch import Ids
-from stagelm.errors import BadRowError, printable
+from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.media import Media, load_image, load_video
 
 _BY_TOKEN = ("input_ids", "mm_token_type_ids", "token_type_ids", "cross_attention_mask")
@@ -40,6 +41,9 @@ class MediaInputs:
 class MediaProcessor:
     def __init__(self, processor: Any, family: MediaFamily, options: Options) -> None:
         self.processor, self._family, self._options = processor, family, options
+        frames = options.get("video", {}).get("num_frames", 1)
+        if type(frames) is not int or frames < 1 or "fps" in options.get("video", {}):
+            raise StagelmError("media_options: a video's frames are set by num_frames alone, which must be at least 1.")
         self.placeholders = {kind: text.format(p=processor) for kind, text in family.placeholders.items()}
         tokenizer = processor.tokenizer
         self._ids = {kind: tokenizer.encode(text, add_special_tokens=False) for kind, text in self.placeholders.items()}
@@ -87,6 +91,10 @@ class MediaProcessor:
         try:
             as_it_is = {"add_special_tokens": False, "sanitize_control_tokens": False}
             return self.processor(text=[skeleton], return_tensors="pt", **as_it_is, **arguments)
+        except (TypeError, StrictDataclassError) as error:
+            if not self._options:
+                raise
+            raise StagelmError(f"The model's processor refuses media_options: {printable(str(error), 300)}") from error
         except ValueError as error:  # as for an image that is too thin to cut into patches
             names = printable(", ".join(item.uri for item in media), 200)
             raise BadRowError(f"the model's processor refuses {names}: {printable(str(error), 200)}") from error

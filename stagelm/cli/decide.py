@@ -57,11 +57,13 @@ def run(arguments: Namespace) -> None:
 
 
 def _read(source: Source, decider: LoadedDecider) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
-    for row in source.rows_or_lines(source.keys.text or "text"):
+    for row in source.rows_or_lines(source.keys.text or source.keys.usual_text or "text"):
         outcome: EncodedRecord | Remark
         try:
             outcome = (
-                row if isinstance(row, Remark) else decider.encode(fields_of(row), source.path.parent, source.keys)
+                row
+                if isinstance(row, Remark)
+                else decider.encode(fields_of(row, source), source.path.parent, source.keys)
             )
         except BadRowError as error:
             assert isinstance(row, Row)

@@ -20,6 +20,7 @@ from stagelm.datamodules.shapes import Keys, Parsed
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.generation import Generator, Response, Sampling
 from stagelm.generation.generator import Prompt
+from stagelm.media import TYPES
 from stagelm.tokenization.chat import Conversation
 from stagelm.values import as_written
 
@@ -86,6 +87,9 @@ def _answer_file(arguments: Namespace) -> None:
                 outcome = prompt if isinstance(prompt, Remark) else next(responses)
                 if isinstance(outcome, Remark):
                     log.warning(printable(f"{source.path}:{outcome.line}: {outcome.cause}"))
+                elif isinstance(entry, Parsed) and (unseen := set(entry.ignored_keys) & set(TYPES)):
+                    kind = min(unseen)
+                    log.warning(f'{source.path}:{entry.row.line}: its "{kind}" is not used, since it has no <{kind}>')
                 elif outcome.prompt_cut and isinstance(entry, Parsed):
                     log.warning(f"{source.path}:{entry.row.line}: {CUT_NOTICE}")
                 print(as_written(_output_row(entry, outcome)), flush=True)

@@ -20,6 +20,7 @@ from stagelm.batch import Example, common_prefix
 from stagelm.datamodules import report
 from stagelm.datamodules.cache import TokenCache
 from stagelm.datamodules.corpus import StageCorpus
+from stagelm.datamodules.example_files import check_all
 from stagelm.datamodules.masking import Masking
 from stagelm.datamodules.reading import Source
 from stagelm.datamodules.sampling import Pool
@@ -43,18 +44,14 @@ def run(arguments: Namespace) -> None:
         tokenizer = training.train_on(StageCorpus([stage], files.default_cache_dir()), arguments.tokenizer)
     else:
         backbone = _backbone(arguments.tokenizer)
-        is_local = Path(arguments.tokenizer).exists()
-        tokenizer = (
-            backbone.load_tokenizer() if backbone and not is_local else storage.load_tokenizer(arguments.tokenizer)
-        )
+        tokenizer = _tokenizer(arguments.tokenizer, backbone)
     storage.set_template(tokenizer, arguments.chat_template)
     cache = TokenCache(files.default_cache_dir(), tokenizer, backbone)
     masking = Masking(stage.max_length, arguments.loss_on, False, arguments.min_reward, arguments.reward_key)
 
     def load(sources: list[Source]) -> Pool:
         pool = Pool([cache.open(source, stage.content_hash(source), masking) for source in sources])
-        for file in pool.files:
-            file.check(max_bad_share=1)
+        check_all(pool.files, max_bad_share=1)
         return pool
 
     pool = load(sources)
@@ -87,6 +84,12 @@ def _backbone(name: str) -> BackboneAdapter | None:
             else make_adapter("auto", name)
         )
     return None
+
+
+def _tokenizer(name: str, backbone: BackboneAdapter | None) -> TokenizersBackend:
+    if backbone and Path(name).exists():
+        return result.load_tokenizer(result.model_folder(Path(name)), adapter=backbone)
+    return backbone.load_tokenizer() if backbone else storage.load_tokenizer(name)
 
 
 def _marked(example: Example, tokenizer: TokenizersBackend, colour: bool) -> str:

@@ -1,5 +1,7 @@
 """A saved Decider, and the passes that give its probabilities."""
 
+import logging
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +18,11 @@ from stagelm.decisions.layout import DecisionExample, EncodedRecord, Layout
 from stagelm.decisions.prefixes import PrefixCache
 from stagelm.decisions.readout import Readout
 from stagelm.decisions.records import Columns, parse_record
-from stagelm.errors import BadRowError, StagelmError, at_least
+from stagelm.errors import BadRowError, StagelmError, at_least, printable
+
+log = logging.getLogger(__name__)
+
+_MEANT_FOR_THE_MODEL = re.compile(r"(image|video|audio)s?$|.*\(in a question\)$")
 
 Answers = dict[str, dict[str, Any]]
 
@@ -37,6 +43,10 @@ class LoadedDecider:
         )
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
+        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
+        is_long_rope = rope.get("rope_type") == "longrope"
+        self._shared_length = rope["original_max_position_embeddings"] if is_long_rope else sys.maxsize
+        self._told: set[str] = set()
         can_keep = prefix_cache and capabilities.prefix_cache
         self._prefixes = PrefixCache(decoder, capabilities.tree_batches) if can_keep else None
         self._readout = Readout(settings["readout"], self._model.get_output_embeddings().weight.shape[1])
@@ -45,8 +55,11 @@ class LoadedDecider:
 
     def encode(self, value: Any, folder: Path, columns: Columns | None = None) -> EncodedRecord:
         columns = columns or self.layout.columns
-        value = {columns.text or "text": value} if isinstance(value, str) else value
+        value = {columns.text or columns.usual_text or "text": value} if isinstance(value, str) else value
         record = parse_record(value, columns, self.layout.table, labelled=False)
+        for key in filter(_MEANT_FOR_THE_MODEL.match, set(record.unused_keys) - self._told):
+            self._told.add(key)
+            log.warning(f"The model does not see the key {printable(key, 60)}")
         encoded = self.layout.encode(replace(record, media=tuple(item.under(folder) for item in record.media)))
         state = self._adapter.media_inputs(encoded.state, encoded.media) if encoded.media else encoded.state
         if (length := len(state) + self.layout.beside_state(encoded)) > self._context:
@@ -64,18 +77,24 @@ class LoadedDecider:
 
     @torch.no_grad()
     def _probabilities(self, examples: list[DecisionExample]) -> list[list[float]]:
+        found: dict[DecisionExample, list[float]] = {}
         groups: dict[bytes, list[DecisionExample]] = defaultdict(list)
         for example in examples:
-            groups[b"" if example.media else example.tokens[: example.shared].tobytes()].append(example)
-        found: dict[DecisionExample, list[float]] = {}
-        for key, group in groups.items():
+            if len(example.tokens) > self._shared_length:  # LongRoPE would switch its factors for all of a pass
+                found |= self._as_tree([example])
+            elif not example.media:
+                groups[example.tokens[: example.shared].tobytes()].append(example)
+        for group in groups.values():
             prefix = group[0].tokens[: group[0].shared]
-            if key and self._prefixes and self._prefixes.is_worth_keeping(prefix):
+            if self._prefixes and self._prefixes.is_worth_keeping(prefix):
                 found |= self._read(group, *self._prefixes.hidden_states(prefix, [e.tokens[e.shared :] for e in group]))
         if rest := [example for example in examples if example not in found]:
-            batch = Batch.from_examples(rest).to(self._model.device)
-            found |= self._read(rest, self._adapter.hidden_states(self._model, batch), batch.example_nodes)
+            found |= self._as_tree(rest)
         return [found[example] for example in examples]
+
+    def _as_tree(self, examples: list[DecisionExample]) -> dict[DecisionExample, list[float]]:
+        batch = Batch.from_examples(examples).to(self._model.device)
+        return self._read(examples, self._adapter.hidden_states(self._model, batch), batch.example_nodes)
 
     def _read(
         self, examples: list[DecisionExample], hidden: Tensor, nodes: Sequence[Ids]

@@ -34,7 +34,7 @@ class Predictor:
         encoded = []
         for number, record in enumerate(records):
             try:
-                encoded.append(self._decider.encode(record if isinstance(record, str) else dict(record), Path()))
+                encoded.append(self._decider.encode(dict(record) if isinstance(record, Mapping) else record, Path()))
             except BadRowError as error:
                 raise StagelmError(f"records[{number}]: {error}") from error
         return self._decider.answer(encoded, batch_size)

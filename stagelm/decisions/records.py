@@ -13,6 +13,7 @@ from stagelm.values import as_text, as_written, describe, lowered
 TABLE_QUESTION = "label"  # the id of the one question that a plain table asks
 
 _TYPES = {"choice": "choice", "noul": "noul", "boolean": "noul", "score": "score"}
+_QUESTION_KEYS = {"type", "instructions", "criteria", "label", "target"}
 _TEXT_KEYS = ("text", "prompt", "sentence", "query", "input", "question")
 _LABEL_KEYS = ("label", "category", "intent", "class", "target", "answer")
 
@@ -77,6 +78,7 @@ class Columns:
 
     text: str | None = None
     label: str | None = None
+    usual_text: str | None = None  # the one that was detected in training, which then comes first
 
     hint: ClassVar[str] = "Set text_key and label_key."
 
@@ -88,19 +90,27 @@ class Columns:
         texts, labels = self._names()
         return name.lower() in (*texts, *labels, "state", "questions")
 
-    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, str]:
-        """A row's text and label, which are removed from `fields`."""
-        values = []
-        for names, setting in zip(self._names(), ("text_key", "label_key")[: 1 + labelled], strict=False):
-            if not (present := [name for name in names if name in fields]):
-                keys = printable(", ".join(fields), 200)
-                raise BadRowError(f'it has no "questions", and no "{names[0]}" among its keys ({keys}); set {setting}')
-            if len(present) > 1 and setting == "label_key":
-                raise BadRowError(f'both "{present[0]}" and "{present[1]}" may be its label; set label_key')
-            values.append(as_text(fields.pop(present[0]), present[0]))
-            if not values[-1].strip() and (setting == "label_key" or not fields.get("media")):
-                raise BadRowError(f'"{present[0]}" is empty')
-        return values[0], values[-1].strip()
+    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, str, str]:
+        """A row's text, its label and the text's key. They are removed from `fields`."""
+        texts, labels = self._names()
+        texts = (self.usual_text,) if self.usual_text in fields and not self.text else texts
+        key = _only(fields, texts, "text_key")
+        if not (text := _shown(fields.pop(key))).strip() and not fields.get("media"):
+            raise BadRowError(f'"{key}" is empty')
+        if not labelled:
+            return text, "", key
+        if not (label := as_text(fields.pop(name := _only(fields, labels, "label_key")), name).strip()):
+            raise BadRowError(f'"{name}" is empty')
+        return text, label, key
+
+
+def _only(fields: dict[str, Any], names: Sequence[str | None], setting: str) -> str:
+    if not (present := [name for name in names if name is not None and name in fields]):
+        keys = printable(", ".join(fields), 200)
+        raise BadRowError(f'it has no "questions", and no "{names[0]}" among its keys ({keys}); set {setting}')
+    if len(present) > 1:
+        raise BadRowError(f'it has both "{present[0]}" and "{present[1]}"; set {setting} to one')
+    return present[0]
 
 
 def is_table_row(fields: Mapping[str, Any]) -> bool:
@@ -110,10 +120,10 @@ def is_table_row(fields: Mapping[str, Any]) -> bool:
 def parse_record(value: Any, columns: Columns, table: Question | None, labelled: bool) -> Record:
     """`table` is the question that a plain row asks. Without `labelled`, labels and targets are passed over."""
     fields = lowered(value, "the row")
-    if is_table_row(fields):
+    if is_table := is_table_row(fields):
+        state, label, _ = columns.take(fields, labelled)
         if table is None:
             raise BadRowError('it has no "questions", and the model was not trained on a table of texts and labels')
-        state, label = columns.take(fields, labelled)
         asked = [Asked(TABLE_QUESTION, table, table.place_of(label, "label") if labelled else 0)]
     else:
         questions = fields.pop("questions")
@@ -122,14 +132,18 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
         if "state" not in fields and not fields.get("media"):
             raise BadRowError('it has no "state"')
         state = _shown(fields.pop("state", None))
-        asked = [_parse_asked(str(key), entry, labelled) for key, entry in questions.items() if entry is not None]
+        asked = [
+            _parse_asked(str(key), entry, labelled, fields) for key, entry in questions.items() if entry is not None
+        ]
         if not asked:
             raise BadRowError('"questions" is empty')
-    media = _parse_media(fields.pop("media", None))
+    is_a_word = isinstance(fields.get("media"), str) and is_table  # a table's own column, such as "mail"
+    media = () if is_a_word else _parse_media(fields.pop("media", None))
     return Record(state, tuple(asked), media, tuple(key for key, item in fields.items() if item not in (None, "")))
 
 
 def _shown(value: Any) -> str:
+    value = None if isinstance(value, float) and math.isnan(value) else value  # as pandas has a missing value
     text = as_written(value) if isinstance(value, dict | list | tuple) else as_text(value, "state")
     if not text.isascii() and text != text.encode(errors="ignore").decode():
         raise BadRowError("it holds text that is not valid Unicode")
@@ -149,9 +163,10 @@ def _parse_media(items: Any) -> tuple[Media, ...]:
     return tuple(Media.parse(as_text(entry["type"], "type").lower(), entry) for entry in entries)
 
 
-def _parse_asked(key: str, entry: Any, labelled: bool) -> Asked:
+def _parse_asked(key: str, entry: Any, labelled: bool, unused: dict[str, Any]) -> Asked:
     try:
         fields = lowered(entry, "it")
+        unused |= {f"{name} (in a question)": fields[name] for name in sorted(fields.keys() - _QUESTION_KEYS)}
         question = _parse_question(fields)
         if not labelled:
             return Asked(key, question)
@@ -190,8 +205,10 @@ def _parse_target(value: Any, question: Question) -> tuple[float, ...]:
         raise BadRowError(f'"target" is {describe(value)}, not an object from option to weight')
     weights = [0.0] * len(question.keys)
     for key, weight in value.items():
+        if weight is None:
+            continue
         if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < 1e300:
-            raise BadRowError(f'its target for "{printable(key, 60)}" is not a number of 0 or more')
+            raise BadRowError(f'its target for "{printable(str(key), 60)}" is not a number of 0 or more')
         weights[question.place_of(key, "target")] += weight
     if not (total := math.fsum(weights)):
         raise BadRowError("its target gives no option any weight")

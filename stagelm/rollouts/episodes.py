@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stagelm.errors import BadRowError, at_least
@@ -28,6 +28,8 @@ class Generate:
 
     def __post_init__(self) -> None:
         at_least(1, max_new_tokens=self.max_new_tokens)
+        if self.stop and not all(isinstance(text, str) and text for text in self.stop):
+            raise BadRowError(f"stop takes texts, but is {self.stop!r}")
 
 
 GenerateFunction = Callable[[Sample], Iterator[Any]]
@@ -46,7 +48,7 @@ class Episode:
     # The present request to the engine:
     stop: tuple[str, ...] = ()
     max_new_tokens: int = 0
-    steps: Iterator[Any] = field(default_factory=lambda: iter(()))
+    steps: Any = None  # the generate function, under way
 
 
 class Engine(Protocol):
@@ -80,6 +82,7 @@ def _advance(episode: Episode, chat: ChatFormat) -> bool:
             tokens = [] if isinstance(step, Generate) else _given_tokens(step, sample, chat)
             if (room := episode.limit - sample.response_length) < max(len(tokens), 1):
                 sample.status = Status.TRUNCATED
+                episode.steps.close()
                 break
             if isinstance(step, Generate):
                 episode.stop = (step.stop,) if isinstance(step.stop, str) else tuple(step.stop)

@@ -39,6 +39,8 @@ class LocalEngine:
                 ending = {"finish_reason": "stop" if has_stopped else "length", "weight_version": self.version}
                 episode.sample.update_from_meta_info(counts | ending | {"completion_tokens": len(tokens)})
                 seen.add(prompt)
+                if episode.media and not self.adapter.media_processor.marker_ids.isdisjoint(tokens):
+                    episode.sample.fail("the model wrote a placeholder for media")
 
     def _request(self, episode: Episode) -> loop.Request:
         tokens = episode.sample.tokens

@@ -6,6 +6,7 @@ import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -18,18 +19,25 @@ RewardSetting = str | list[str] | dict[str, float] | None
 
 _NEED_LABELS = ("exact_match", "final_number")
 # A minus between two terms is an operator, and a comma counts only before exactly three digits.
-_NUMBER = re.compile(r"(?:(?<![\w)])[-−])?\$?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII)
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])[-−])?\$?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b|/0*[1-9]\d*)?",
+    re.ASCII,
+)
 
 
 def exact_match(sample: Sample, normalize: Callable[[str], str] = str) -> bool:
     """The model must have stopped by itself."""
+    if sample.label is None:
+        raise BadRowError("the row has no label")
     response, label = (normalize(text.strip()) for text in (sample.response, as_text(sample.label, "label")))
     return sample.status == Status.COMPLETED and response == label
 
 
-def last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text)
-    return Decimal(re.sub("[,$]", "", found[-1]).replace("−", "-")) if found else None
+def last_number(text: str) -> Fraction | None:
+    if not (found := _NUMBER.findall(text)):
+        return None
+    above, _, below = re.sub("[,$]", "", found[-1]).replace("−", "-").partition("/")
+    return Fraction(Decimal(above)) / Fraction(Decimal(below or 1))
 
 
 def final_number(sample: Sample) -> bool:

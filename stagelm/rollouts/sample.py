@@ -80,7 +80,7 @@ class Sample:
     """One response to one prompt.
 
     `tokens` holds the prompt and then the response. The mask and both lists of log-probs have one entry for each
-    token of the response. Keys that `from_dict` does not know are kept in `extra`, and can be read as attributes.
+    token of the response. Other attributes, and keys that `from_dict` does not know, are kept in `extra`.
     """
 
     Status: ClassVar[type[Status]] = Status
@@ -118,6 +118,12 @@ class Sample:
         if name.startswith("_") or name not in vars(self).get("extra", ()):
             raise AttributeError(f"Sample has no attribute {name}")
         return self.extra[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self.__dataclass_fields__:
+            super().__setattr__(name, value)
+        else:
+            self.extra[name] = value
 
     @property
     def effective_response_length(self) -> int:
@@ -210,16 +216,14 @@ def as_reward(value: Any, key: str | None) -> float:
 
 def to_json(sample: Sample) -> str:
     def plain(value: Any) -> Any:
-        if hasattr(value, "tolist"):
-            return value.tolist()
-        raise StagelmError(f"A sample holds a {type(value).__name__}, which cannot be saved as JSON.")
+        return value.tolist() if hasattr(value, "tolist") else str(value)
 
     sample.check()
     return json.dumps({_FORMAT_KEY: FORMAT} | sample.to_dict(), default=plain)
 
 
 def write_samples(path: str | Path, samples: Iterable[Sample]) -> None:
-    """As JSONL, whole or not at all. Tensors become lists."""
+    """As JSONL, whole or not at all. Tensors become lists, and what else JSON cannot hold its text."""
     with files.atomic(Path(path)) as partial, partial.open("w", encoding="utf-8") as lines:
         lines.writelines(to_json(sample) + "\n" for sample in samples)
 

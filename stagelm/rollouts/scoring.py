@@ -78,7 +78,7 @@ class FrozenModel:
         self._folder = result.model_folder(Path(name)) if Path(name).is_absolute() or Path(name).exists() else None
         if self._folder:
             self.adapter = result.adapter_of(self._folder, trust_remote_code, backbone_adapter)
-            self.tokenizer = result.load_tokenizer(self._folder, trust_remote_code)
+            self.tokenizer = result.load_tokenizer(self._folder, adapter=self.adapter)
         else:
             self.adapter = make_adapter(backbone_adapter, name, revision, trust_remote_code)
             self.tokenizer = self.adapter.load_tokenizer()

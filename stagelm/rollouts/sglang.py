@@ -42,9 +42,9 @@ class SGLangEngine:
         answered, failures = threading.Event(), list[str]()
 
         def work(episode: Episode) -> None:
-            if len(failures) >= self._concurrency and not answered.is_set():  # the server is evidently gone
-                return
             try:
+                if len(failures) >= self._concurrency and not answered.is_set():  # the server is evidently gone
+                    raise BadRowError(failures[0])
                 self._generate(episode, temperature)
                 answered.set()
             except BadRowError as error:
@@ -56,13 +56,8 @@ class SGLangEngine:
             list(pool.map(work, episodes))
         finally:
             pool.shutdown(cancel_futures=True)
-        if failures and not any(
-            episode.sample.weight_versions or episode.sample.response_length for episode in episodes
-        ):
+        if len(failures) > 1 and not answered.is_set():
             raise StagelmError(f"The SGLang server at {self._url} answered no request: {failures[0]}.")
-        for episode in episodes:
-            if episode.sample.status == Status.PENDING:
-                episode.sample.fail(f"the server: {failures[0] if failures else 'it gave no finish reason'}")
 
     def _generate(self, episode: Episode, temperature: float) -> None:
         """A sample that the server aborts goes on from where it stands."""
@@ -78,6 +73,8 @@ class SGLangEngine:
                 meta_info = reply["meta_info"]
                 entries = meta_info.get("output_token_logprobs") or []  # each is [log-prob, id, text]
                 tokens, log_probs = [int(entry[1]) for entry in entries], [float(entry[0]) for entry in entries]
+                if meta_info["finish_reason"]["type"] not in ("stop", "length", "abort"):
+                    raise ValueError("its finish reason is unknown")
                 if len(tokens) != meta_info.get("completion_tokens", len(tokens)):
                     raise ValueError("not every token has a log-prob")
             except (LookupError, TypeError, ValueError, AttributeError) as error:

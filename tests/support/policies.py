@@ -28,5 +28,8 @@ def with_tools(sample):
 
 
 def until_b(sample):
-    yield Generate(stop="b")
-    sample.reward = sample.index
+    try:
+        yield Generate(stop="b")
+        yield "a text that is too long for the model's context"
+    finally:
+        sample.reward = sample.index

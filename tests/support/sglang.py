@@ -45,7 +45,8 @@ class Server(ThreadingHTTPServer):
             fault = self.faults.pop(0) if self.faults else None
             self.requests.append(body)
         settings, ids, entries, reason = body["sampling_params"], list(body["input_ids"]), [], "length"
-        if fault in ("busy", "refuse") or not settings.keys() <= _SAMPLING:
+        is_too_long = len(ids) + settings["max_new_tokens"] >= self.model.config.max_position_embeddings
+        if fault in ("busy", "refuse") or is_too_long or not settings.keys() <= _SAMPLING:
             return 503 if fault == "busy" else 400, {"error": {"message": fault}}
         time.sleep(1.5 if fault == "slow" else 0.005)
         while len(entries) < settings["max_new_tokens"] and reason == "length":
