@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.harness import Setup, call, figures_of, fit, measure, report, speed_table, step_seconds, table
 
-_STEPS = {"grpo": 150, "distill": 100}
+_STEPS = {"grpo": 100, "distill": 60}
 _PROMPTS, _GROUP, _NEW_TOKENS, _TIMED_STEPS = 32, 8, 64, 12
 
 
@@ -17,9 +17,9 @@ def _exact_match(setup: Setup, run_dir: Path, data: Path) -> float:
 
 
 def _student(setup: Setup, train: Path, valid: Path) -> Path:
-    """The `scan` recipe, stopped once it answers 40% of the validation prompts."""
+    """The `scan` recipe, stopped once it answers 43% of the validation prompts."""
     run_dir, files = setup.scratch / "student", [f"--data.train={train}", f"--data.valid={valid}"]
-    for steps in range(400, 2000, 50):
+    for steps in range(450, 2000, 25):
         fit(setup, "scan", *files, f"--trainer.max_steps={steps}", run_dir=run_dir)
         if _exact_match(setup, run_dir, valid) >= 43:
             break

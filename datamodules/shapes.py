@@ -148,7 +148,7 @@ def _pair(fields: dict[str, Any], keys: Keys, answered: bool) -> tuple[str, list
     if answer_key is not None:
         messages += _turns(fields, answer_key, "assistant")
     if prompt_key != "instruction":
-        return f"{prompt_key}/{answer_key}", messages
+        return f"{prompt_key}/{answer_key}" if answer_key else prompt_key, messages
     if extra_key := _filled(fields, ("input", "context")):
         messages[0]["content"] += "\n\n" + as_text(fields.pop(extra_key), extra_key)
     history = []
