@@ -10,8 +10,8 @@ from benchmarks.harness import SMOL, Measured, Setup, call, fit, report, speed_t
 
 _RATE, _DROPOUT = 3e-4, 0.05
 _CONSTANT_RATE = [f"--warmup_cosine.{name}" for name in ("min_warmup_steps=0", "warmup_share=0", "final_share=1")]
-# Larger micro-batches, and activation checkpointing, are slower still: they pad more, and fall out of the CPU's cache.
-_TUNINGS = [{"attention": "eager", "rows": 1}, {"attention": "sdpa", "rows": 1}, {"attention": "sdpa", "rows": 2}]
+# Whole batches, and activation checkpointing, are slower still: they pad more, and fall out of the CPU's cache.
+_TUNINGS = [{"attention": "eager", "rows": 1}, *({"attention": "sdpa", "rows": rows} for rows in (1, 2, 4))]
 
 
 def train_with_trl(folder: str, bf16: bool, steps: int, attention: str, rows: int) -> None:

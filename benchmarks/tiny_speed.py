@@ -48,10 +48,10 @@ def run(setup: Setup) -> str:
 
     cases = {  # with the steps to time in fp32
         "SCAN, batch 64": (scan, 12),
-        "context 512, batch 4": (text(512, 4), 8),
+        "context 512, batch 4": (text(512, 4), 12),
         "context 2,048, batch 1": (text(2048, 1), 8),
-        "context 2,048, batch 2": (text(2048, 2), 4),
-        "context 2,048, batch 4": (text(2048, 4), 3),
+        "context 2,048, batch 2": (text(2048, 2), 6),
+        "context 2,048, batch 4": (text(2048, 4), 4),
     }
     results = {
         name: [_pair(setup, flags, steps * (5 if bf16 and flags is scan else 1), bf16) for _ in range(setup.rounds)]

@@ -43,24 +43,17 @@ class TreeMask:
         self._key_rows: dict[int, _Rows] = {}
         self.causal_rows = self._as_causal_rows() if device.type == "cpu" else None
 
-    def _as_causal_rows(self) -> tuple["_Rows", "_Rows", int] | None:
+    def _as_causal_rows(self) -> "_CausalRows | None":
         """Long examples with little in common are faster as plain rows: causal SDPA needs no mask, and skips more."""
-        batch, nodes = self._batch, len(self._batch.tokens)
-        width = int(batch.positions.max()) + 1
-        if width <= _EXPLICIT_KEYS:
-            return None
+        batch, width = self._batch, int(self._batch.positions.max()) + 1
         leaves = int((batch.ends[: batch.size] == torch.arange(1, batch.size + 1)).sum())
-        if leaves * width**2 / 2 > sum(batch.key_counts) * nodes / len(batch.key_counts):
-            return None
-        paths, places = batch.paths()
-        return _Rows(paths.flatten(), nodes), _Rows(places, paths.numel()), width
+        scores_in_blocks = sum(batch.key_counts) * len(batch.tokens) / len(batch.key_counts)
+        return _CausalRows(batch) if width > _EXPLICIT_KEYS and leaves * width**2 / 2 <= scores_in_blocks else None
 
     def key_rows(self, heads: int) -> "_Rows":
-        """Picks from [nodes * heads] the rows of [blocks, heads, keys], for one group after another."""
+        """For one group after another."""
         if heads not in self._key_rows:
-            head = torch.arange(heads, device=self._batch.tokens.device)[:, None]
-            picks = [(keys[:, None] * heads + head).flatten() for _, keys in self._groups]
-            self._key_rows[heads] = _Rows(torch.cat(picks), len(self._batch.tokens) * heads)
+            self._key_rows[heads] = _by_head([keys for _, keys in self._groups], heads, len(self._batch.tokens))
         return self._key_rows[heads]
 
     def biases(self, window: int | None) -> list[Tensor]:
@@ -84,6 +77,34 @@ class _Rows:
         ordered, self.uses = picks.sort(stable=True)
         self.first_uses = torch.searchsorted(ordered, torch.arange(-1, count, device=picks.device).clamp(min=0))
         self.first_uses[:1].zero_()  # a first bag collects the padding
+
+
+def _by_head(groups: list[Tensor], heads: int, nodes: int) -> _Rows:
+    """Picks from [nodes * heads] the rows of [blocks, heads, keys], for groups of nodes [blocks, keys]."""
+    head = torch.arange(heads, device=groups[0].device)[:, None]
+    return _Rows(torch.cat([(keys[:, None] * heads + head).flatten() for keys in groups]), nodes * heads)
+
+
+class _CausalRows:
+    """A padded row for each leaf of the tree. On a CPU only."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._paths, places = batch.paths()
+        self.width, self._nodes = self._paths.shape[1], len(batch.tokens)
+        self._to_nodes = _Rows(places, self._paths.numel())
+        self._to_rows: dict[int, _Rows] = {}
+
+    def _spread(self, x: Tensor) -> Tensor:
+        _, heads, size = x.shape
+        if heads not in self._to_rows:
+            self._to_rows[heads] = _by_head([self._paths], heads, self._nodes)
+        return _Pick.apply(x.flatten(0, 1), self._to_rows[heads]).view(-1, heads, self.width, size).float()
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float) -> Tensor:
+        q, k, v = map(self._spread, (query, key, value))
+        mixed = functional.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=1.0, enable_gqa=True)
+        mixed = mixed.transpose(1, 2).flatten(0, 1).to(query.dtype)
+        return _Pick.apply(mixed.flatten(1), self._to_nodes).unflatten(1, mixed.shape[1:])
 
 
 class _Pick(torch.autograd.Function):
@@ -161,8 +182,8 @@ def attend(
 ) -> Tensor:
     """All are [nodes, heads, head size], as is the result. The queries are scaled already."""
     tree.is_used = True
-    if tree.causal_rows and not cap and tree.causal_rows[2] <= (window or tree.causal_rows[2]):
-        return _attend_rows(query, key, value, *tree.causal_rows, dropout)
+    if (rows := tree.causal_rows) and not cap and rows.width <= (window or rows.width):
+        return rows.attend(query, key, value, dropout)
     biases, heads = tree.biases(window), key.shape[1]
     blocks, width = [len(bias) for bias in biases], biases[0].shape[2]
     queries = _parts(query.unflatten(0, (-1, width)).transpose(1, 2).contiguous(), blocks)
@@ -173,18 +194,6 @@ def attend(
         shape = (len(bias), heads, -1)
         outputs.append(_attend_group(q, k.unflatten(0, shape), v.unflatten(0, shape), bias, dropout, cap))
     return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).transpose(1, 2).flatten(0, 1)
-
-
-def _attend_rows(
-    query: Tensor, key: Tensor, value: Tensor, to_rows: _Rows, to_nodes: _Rows, width: int, dropout: float
-) -> Tensor:
-    q, k, v = (
-        _Pick.apply(x.flatten(1), to_rows).view(-1, width, *x.shape[1:]).transpose(1, 2).float()
-        for x in (query, key, value)
-    )
-    mixed = functional.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=1.0, enable_gqa=True)
-    mixed = mixed.transpose(1, 2).flatten(0, 1).to(query.dtype)
-    return _Pick.apply(mixed.flatten(1), to_nodes).unflatten(1, mixed.shape[1:])
 
 
 def _parts(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
