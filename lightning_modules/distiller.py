@@ -66,7 +66,7 @@ class Distiller(GRPO):
 
     @property
     def context(self) -> int:
-        return min(super().context, self.frozen["teacher"].context or super().context)
+        return min([super().context, *(frozen.context for frozen in self.frozen.values() if frozen.context)])
 
     def settle_sample(self, sample: Sample) -> None:
         """Two models with one tokenizer may pad their tables to different sizes."""

@@ -52,7 +52,7 @@ def test_a_family_trains_and_exports(family, base, data, tmp_path, caplog):
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
     reloaded = PeftModel.from_pretrained(plain(family, folder), tmp_path / "model")
-    [batch] = data._batches(data._splits[0].train, data._stages[0])
+    [batch] = data.batches(data._splits[0].train, data._stages[0], False)
     expected, _ = summed_loss(reloaded, batch.examples)
     assert model.eval()(batch).loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (logits(reloaded) - logits(plain(family, folder))).abs().max() > 0.01

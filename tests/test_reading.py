@@ -165,7 +165,7 @@ BAD_ROWS = [
     (b'{"in": "q", "out\\u001b": "a"}', "keys (in, out\\x1b) fit no known shape. Set prompt_key"),
     (b'{"text": "q", "category": "a"}', "may be plain text or a pair"),
     (b'{"messages": [{"role": "narrator", "content": "q"}]}', 'message 1: the role "narrator" is unknown'),
-    (b'{"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}', 'type "image_url"'),
+    (b'{"messages": [{"role": "user", "content": [{"type": "file"}]}]}', 'type "file"'),
     (b'{"messages": [{"role": "gpt", "content": "a", "weight": 0.5}]}', "must be 0 or 1"),
     (b'{"messages": [{"role": "gpt", "tool_calls": [{"name": "f", "kwargs": {}}]}]}', 'but has "kwargs"'),
     (b'{"data": [{}]}', "save that list as the file"),
