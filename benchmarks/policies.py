@@ -46,7 +46,7 @@ def train_with_trl(student: str, train: str, bf16: bool) -> None:
 
     config = GRPOConfig(
         f"{student}-trl",
-        per_device_train_batch_size=_PROMPTS * _GROUP // 4,  # faster than all at once, since it pads less
+        per_device_train_batch_size=_PROMPTS * _GROUP // 4,
         gradient_accumulation_steps=4,
         num_generations=_GROUP,
         max_completion_length=_NEW_TOKENS,

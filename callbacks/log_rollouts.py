@@ -2,10 +2,9 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
 from stagelm import ranks
-from stagelm.contracts import is_dry_run
+from stagelm.contracts import boards_of, is_dry_run
 from stagelm.errors import at_least, printable
 from stagelm.rollouts import Sample, write_samples
 from stagelm.rollouts.prompts import PromptBatch
@@ -35,7 +34,7 @@ class LogRollouts(Callback):
             path = Path(trainer.default_root_dir, "rollouts", f"step-{step:06}.jsonl")
             ranks.on_first(lambda: write_samples(path, rollout.samples))
         if trainer.is_global_zero and module.is_logged(step):
-            for board in (logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)):
+            for board in boards_of(trainer):
                 board.experiment.add_text("train/samples", _markdown(rollout.groups[0]), step)
 
 

@@ -1,7 +1,6 @@
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.loggers import TensorBoardLogger
 
-from stagelm.contracts import Answer, LanguageModule, data_of
+from stagelm.contracts import Answer, LanguageModule, boards_of, data_of
 from stagelm.errors import at_least, printable
 
 
@@ -17,7 +16,7 @@ class SampleAnswers(Callback):
         self._count = count
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        boards = [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+        boards = boards_of(trainer)
         data = data_of(trainer)
         if not (self._count and boards and data and isinstance(pl_module, LanguageModule)) or trainer.sanity_checking:
             return

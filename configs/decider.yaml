@@ -1,4 +1,4 @@
-# A decision model, tuned on Banking77: stagelm fit --config decider --data.train train.csv --data.test test.csv
+# A decision model, as run on Banking77: stagelm fit --config decider --data.train train.csv --data.test test.csv
 # For images or video, set --model.base to a model that takes them, such as HuggingFaceTB/SmolVLM-256M-Instruct.
 run_dir: runs/decider
 model:

@@ -159,9 +159,7 @@ def _count(summary: Summary, row: Encoded) -> None:
     else:
         summary.shapes[row.sample.shape] += 1
         summary.multi_turn += len(content.messages) > 2 and len(content.exchange_starts()) > 1
-    for key in row.sample.ignored_keys:
-        if key in summary.ignored_keys or len(summary.ignored_keys) < 20:
-            summary.ignored_keys[key] += 1
+    summary.note_unused(row.sample.ignored_keys)
 
 
 def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:

@@ -63,7 +63,7 @@ class DecisionFile(HeldFile):
             except BadRowError as error:
                 self._remarks.append(row.remark("skipped", str(error)))
                 continue
-            self.note_unused(record.unused_keys)
+            self.summary.note_unused(record.unused_keys)
             # Without the labels, so that a record and its relabelled copy are held out together.
             digest = derive_seed(record.state, repr(record.media), *(question.key for _, question in encoded.asked))
             yield replace(row, value=None), "text and label" if is_table_row(fields) else "questions", digest, encoded

@@ -35,6 +35,11 @@ class Summary:
     needed: int = 0  # the `max_length` for the longest conversation
     lost_prompts: int = 0
 
+    def note_unused(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            if key in self.ignored_keys or len(self.ignored_keys) < 20:
+                self.ignored_keys[key] += 1
+
 
 class ExampleFile:
     path: Path
@@ -100,10 +105,6 @@ class HeldFile(ExampleFile):
         self._examples.append(example)
         self._index.append((0, line, digest, tokens, labels, 0, 0))
         self.summary.shapes[shape] += 1
-
-    def note_unused(self, keys: Sequence[str]) -> None:
-        known = self.summary.ignored_keys
-        known.update(key for key in keys if key in known or len(known) < 20)
 
     def close(self) -> None:
         self.index, self._index = np.array(self._index, INDEX), []

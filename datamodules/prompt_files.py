@@ -78,7 +78,7 @@ class PromptFile(HeldFile):
         unused = {key for key in fields if key in (*parsed.ignored_keys, *named) or _is_blank(fields[key])} - {taken}
         metadata = {key: value for key, value in _items(row.value) if key.strip().lower() in unused}
         metadata |= metadata.pop("metadata") if isinstance(metadata.get("metadata"), dict) else {}
-        self.note_unused([f"{key} (but in metadata)" for key in parsed.ignored_keys if key != "metadata"])
+        self.summary.note_unused([f"{key} (but in metadata)" for key in parsed.ignored_keys if key != "metadata"])
         self._check(whole, label)
         whole = whole.with_media_under(self.path.parent)
         tokens = self._chat.prompt_ids(self._chat.guard(whole))

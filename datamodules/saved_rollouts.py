@@ -6,6 +6,7 @@ from stagelm.datamodules.masking import Masking
 from stagelm.datamodules.rows import Masked
 from stagelm.errors import BadRowError
 from stagelm.rollouts.sample import Sample, Status
+from stagelm.rollouts.scoring import response_mask
 from stagelm.tokenization.chat import ChatFormat, Conversation
 from stagelm.tokenization.decoding import decode
 from stagelm.tokenization.segments import Place
@@ -34,7 +35,7 @@ def as_sampled(sample: Sample, prompt: Conversation, chat: ChatFormat, max_lengt
         return None
     if len(tokens) > max_length:
         raise BadRowError(f"it takes {len(tokens):,} tokens, more than max_length {max_length:,}")
-    mask = [1] * sample.response_length if sample.loss_mask is None else sample.loss_mask
+    mask = response_mask(sample)
     runs = [
         list(run) for bears_loss, run in groupby(range(start, len(tokens)), lambda i: mask[i - start]) if bears_loss
     ]

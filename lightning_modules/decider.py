@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from lightning.pytorch.loggers import TensorBoardLogger
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 
 from stagelm import checkpoints, ranks, result
 from stagelm.batch import Batch
+from stagelm.contracts import boards_of
 from stagelm.decisions import delimiters
 from stagelm.decisions.calibration import Scored
 from stagelm.decisions.layout import Layout, ReadoutKind
@@ -150,8 +150,7 @@ class Decider(Pretrained, BaseModule):
         figures = {}
         if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
             figures["valid/temperature"] = float(temperature.fill_(scored["valid/{}"].best_temperature()))
-            boards = [logger for logger in self.loggers if isinstance(logger, TensorBoardLogger)]
-            for board in boards if self.trainer.is_global_zero else ():
+            for board in boards_of(self.trainer) if self.trainer.is_global_zero else ():
                 diagram = scored["valid/{}"].reliability_diagram(float(temperature))
                 board.experiment.add_image("valid/reliability", diagram, self.global_step, dataformats="HWC")
         for tags, part in scored.items():

@@ -203,10 +203,7 @@ class Pretrained(BaseModule if TYPE_CHECKING else object):  # type: ignore[misc]
         *extras: Callable[[Path], object],
     ) -> None:
         """Called on all ranks, since sharded weights are gathered. `facts` add to the record, `extras` to the files."""
-        weights = checkpoints.full_state(self)
-        options: dict[str, Any] = {
-            "state_dict": {name[len("network.") :]: w for name, w in weights.items() if name.startswith("network.")}
-        }
+        options: dict[str, Any] = {"state_dict": checkpoints.full_state(self, "network.")}
         adapter, base, revision = self.adapter, self.adapter.base, self.adapter.revision
         method = "LoRA on" if isinstance(self.network, PeftModel) else "fully fine-tuned from"
         origin = f"{method} {base}" + (f" at {revision}" if revision else "")

@@ -15,6 +15,7 @@ from stagelm import checkpoints, files, ranks
 from stagelm.contracts import Answer
 from stagelm.errors import StagelmError, printable
 from stagelm.generation.lockstep import in_step_with_other_ranks
+from stagelm.generation.loop import declared_stop_ids
 from stagelm.importing import import_object
 from stagelm.lightning_modules.pretrained import Pretrained
 from stagelm.plan import derive_seed
@@ -39,8 +40,8 @@ class SamplingPolicy(Pretrained if TYPE_CHECKING else object):  # type: ignore[m
 
     @cached_property
     def chat(self) -> ChatFormat:
-        chat, declared = ChatFormat(self.tokenizer, self.adapter.placeholder), self._core.generation_config.eos_token_id
-        chat.stop_ids |= set([declared] if isinstance(declared, int) else declared or [])
+        chat = ChatFormat(self.tokenizer, self.adapter.placeholder)
+        chat.stop_ids |= declared_stop_ids(self._core)
         return chat
 
     @cached_property
@@ -80,9 +81,14 @@ class SamplingPolicy(Pretrained if TYPE_CHECKING else object):  # type: ignore[m
         """A finished run is tested without one."""
         return self.hparams["server_url"] is not None and self.trainer.state.fn == "fit"
 
+    @property
+    def _weight_version(self) -> str:
+        """A stage may begin with earlier weights, so the epoch counts too."""
+        return f"{self.current_epoch}-{self.global_step}"
+
     def update_server(self) -> None:
-        """On all ranks, outside any forward pass. A stage may begin with earlier weights, so the epoch counts too."""
-        version = f"{self.current_epoch}-{self.global_step}"
+        """On all ranks, outside any forward pass."""
+        version = self._weight_version
         if not self._uses_server or self._server.version == version:
             return
         folder = Path(self.trainer.default_root_dir, "server-weights")
@@ -121,7 +127,7 @@ class SamplingPolicy(Pretrained if TYPE_CHECKING else object):  # type: ignore[m
             for sample in group:
                 sample.generate_function_path = self.hparams["generate_function"]
                 episodes.append(Episode(sample, limit, derive_seed(seed, sample.index or 0), prompts[i].media))
-        local = LocalEngine(self._core, self.adapter, self.chat, f"{self.current_epoch}-{self.global_step}")
+        local = LocalEngine(self._core, self.adapter, self.chat, self._weight_version)
         engine: Engine = self._server if self._uses_server else local
         # Without autocast, so that these are the answers that `stagelm generate` gives.
         with self.evaluating(), in_step_with_other_ranks(self._core), torch.autocast(self.device.type, enabled=False):

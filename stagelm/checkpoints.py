@@ -110,7 +110,7 @@ def is_sharded(weight: torch.Tensor) -> bool:
 def full_state(module: nn.Module, prefix: str = "") -> dict[str, Any]:
     """A module's weights, whole and on the CPU. All ranks must call it; of sharded weights only rank 0 keeps any."""
     reshard(module)
-    state = module.state_dict(keep_vars=True)
+    state = {name: value for name, value in module.state_dict(keep_vars=True).items() if name.startswith(prefix)}
     whole = {id(value): value for value in state.values()}  # tied weights are gathered, and stored, once
     whole = {key: to_whole(value.detach()) for key, value in whole.items()}
     return {name.removeprefix(prefix): whole[id(value)] for name, value in state.items()}

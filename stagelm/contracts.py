@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
 from lightning.pytorch import Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
 from transformers import TokenizersBackend
 
 from stagelm.backbones import BackboneAdapter
@@ -82,6 +83,10 @@ def tokenizer_of(module: Any, data: object, corpus: Corpus | None) -> Tokenizers
 def backbone_of(module: Any) -> BackboneAdapter | None:
     adapter = getattr(module, "adapter", None)
     return adapter if isinstance(adapter, BackboneAdapter) else None
+
+
+def boards_of(trainer: Trainer) -> list[TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
 
 
 def data_of(trainer: Trainer) -> StagedData | None:

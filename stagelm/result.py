@@ -84,8 +84,9 @@ def attach_lora(model: Any, folder: Path, tokens: int, trainable: bool = False) 
     return lora
 
 
-def load_model(folder: Path, device: str, trust_remote_code: bool = False) -> PreTrainedModel:
+def load_model(folder: Path, device: str | None, trust_remote_code: bool = False) -> PreTrainedModel:
     """For inference: in fp32 on a CPU, else as stored. The device `auto` spreads the model over all there are."""
+    device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         torch.empty(0, device="cpu" if device == "auto" else device)
     except (RuntimeError, AssertionError) as error:

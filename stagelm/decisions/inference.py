@@ -38,9 +38,7 @@ class LoadedDecider:
         tokenizer = result.load_tokenizer(folder, trust_remote_code)
         self.layout = Layout(tokenizer, self._adapter.placeholder, settings["readout"])
         self.layout.restore(settings)
-        self._model = result.load_model(
-            folder, device or ("cuda" if torch.cuda.is_available() else "cpu"), trust_remote_code
-        )
+        self._model = result.load_model(folder, device, trust_remote_code)
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}

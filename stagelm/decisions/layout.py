@@ -49,7 +49,6 @@ class DecisionExample(Example):
 
 @dataclass(frozen=True, eq=False)
 class EncodedQuestion:
-    question: Question
     key: str  # equal for equal questions
     head: list[int]
     options: list[list[int]]  # without their delimiters
@@ -116,7 +115,7 @@ class Layout:
                 "the pointer readout has no such limit"
             )
         length = len(head) + sum(map(len, options)) + len(options) * (2 + (self.readout == "token"))
-        return EncodedQuestion(question, files.digest([head, options]), head, options, length)
+        return EncodedQuestion(files.digest([head, options]), head, options, length)
 
     def encode(self, record: Record, file: str = "", line: int = 0) -> EncodedRecord:
         placeholders = "".join(self._placeholder(item.type) for item in record.media)

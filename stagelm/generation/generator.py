@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import torch
 
 from stagelm import result
 from stagelm.backbones.adapter import context_window
@@ -52,11 +51,9 @@ class Generator:
         self._tokenizer = result.load_tokenizer(folder, trust_remote_code)
         self._adapter = result.adapter_of(folder, trust_remote_code)
         self._chat = ChatFormat(self._tokenizer, self._adapter.placeholder)
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         self._model = result.load_model(folder, device, trust_remote_code)
         self._context = context_window(self._model.config) or sys.maxsize
-        declared = self._model.generation_config.eos_token_id
-        self._stop_ids = self._chat.stop_ids | set([declared] if isinstance(declared, int) else declared or [])
+        self._stop_ids = self._chat.stop_ids | loop.declared_stop_ids(self._model)
         self.raw = not record.get("answers", True) if raw is None else raw
         self.multi_turn: bool = record.get("multi_turn", True)
 
