@@ -35,7 +35,8 @@ def run(setup: Setup) -> str:
     from stagelm.rollouts.sample import SpecInfo
 
     rows = (setup.data / "gsm8k/train.jsonl").read_text().splitlines(keepends=True)[:_ROWS]
-    (train := setup.scratch / "gsm8k.jsonl").write_text("".join(rows))
+    train = setup.scratch / "gsm8k.jsonl"
+    train.write_text("".join(rows))
     draft, test = setup.scratch / "draft", setup.data / "gsm8k/test.jsonl"
     trained = fit(setup, "eagle3", "--model.base", SMOL, "--data.train", train, *_FOR_TWO_CORES, run_dir=draft)
     pairs = [
@@ -45,7 +46,7 @@ def run(setup: Setup) -> str:
     drafted = call(setup, answer, path=test, count=_PROMPTS, draft=draft, batch_size=1).report
     plain = call(setup, answer, path=test, count=_PROMPTS, draft=None, batch_size=64).report
     counts = SpecInfo(**drafted["counts"])
-    figures = {
+    metrics = {
         "Training, min": f"{trained.seconds / 60:.0f}",
         "Accept length": f"{counts.spec_accept_length:.2f}",
         "Accept rate": f"{counts.spec_accept_rate:.1%}",
@@ -54,4 +55,4 @@ def run(setup: Setup) -> str:
         "Plain, in batches of 64": f"{counts.completion_token_num / plain['seconds']:.1f}",
     }
     speeds = speed_table("Plain", {f"{_TIMED} questions, one at a time": pairs}, lambda side: side.report["seconds"])
-    return f"{table(list(figures), [list(figures.values())])}\n\n{speeds}"
+    return f"{table(list(metrics), [list(metrics.values())])}\n\n{speeds}"

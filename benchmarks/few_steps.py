@@ -8,8 +8,10 @@ from benchmarks.harness import Setup, fit, table
 def run(setup: Setup) -> str:
     text = (setup.data / "shakespeare/input.txt").read_text(encoding="utf-8")
     cut = len(text) * 9 // 10
-    (train := setup.scratch / "train.txt").write_text(text[:cut], encoding="utf-8")
-    (valid := setup.scratch / "valid.txt").write_text(text[cut:], encoding="utf-8")
+    train = setup.scratch / "train.txt"
+    train.write_text(text[:cut], encoding="utf-8")
+    valid = setup.scratch / "valid.txt"
+    valid.write_text(text[cut:], encoding="utf-8")
     rows = []
     for seed in range(setup.rounds):
         run_dir = setup.scratch / f"seed{seed}"

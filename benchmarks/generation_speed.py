@@ -4,7 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from benchmarks.harness import Setup, call, figures_of, fit, report, speed_table
+from benchmarks.harness import Setup, call, fit, metrics_of, report, speed_table
 
 _PROMPTS, _BATCH, _NEW_TOKENS = 1000, 64, 64
 
@@ -45,7 +45,7 @@ def run(setup: Setup) -> str:
     pairs = [tuple(call(setup, side, run_dir=run_dir, path=test) for side in sides) for _ in range(setup.rounds)]
     same = sum(a == b for a, b in zip(*(side.report["answers"] for side in pairs[0]), strict=True))
     results = {f"generate, {_PROMPTS:,} SCAN prompts": pairs}
-    exact = figures_of(trained)["exact_match"]
+    exact = metrics_of(trained)["exact_match"]
     return (
         f"{speed_table('Transformers', results, lambda side: side.report['seconds'])}\n\n"
         f"{same:,} answers are the same. The recipe took {trained.seconds:.0f} s, and reached {exact} exact match"

@@ -41,9 +41,9 @@ class Measured:
     report: dict[str, Any] = field(default_factory=dict)  # what it passed to `report`
 
 
-def report(**figures: Any) -> None:
-    """Hand figures from a measured process to the benchmark."""
-    Path(os.environ["BENCHMARK_REPORT"]).write_text(json.dumps(figures))
+def report(**metrics: Any) -> None:
+    """Hand metrics from a measured process to the benchmark."""
+    Path(os.environ["BENCHMARK_REPORT"]).write_text(json.dumps(metrics))
 
 
 def measure(setup: Setup, *arguments: object) -> Measured:
@@ -82,7 +82,7 @@ def fit(
     return measure(setup, "-m", "stagelm", "fit", "--config", recipe, "--run_dir", run_dir, *flags, *probing)
 
 
-def figures_of(measured: Measured) -> dict[str, str]:
+def metrics_of(measured: Measured) -> dict[str, str]:
     """What a test printed."""
     return dict(re.findall(r"^test/(\w+): (\S+)$", measured.output, re.MULTILINE))
 

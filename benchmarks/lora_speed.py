@@ -62,7 +62,8 @@ def _banking(setup: Setup) -> Path:
         rows = list(csv.DictReader(file))
     system = "Name the customer's intent, out of: " + ", ".join(sorted({row["category"] for row in rows}))
     made = ({"system": system, "prompt": row["text"], "answer": row["category"]} for row in rows)
-    (path := setup.scratch / "banking.jsonl").write_text("".join(json.dumps(row) + "\n" for row in made))
+    path = setup.scratch / "banking.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in made))
     return path
 
 

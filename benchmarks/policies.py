@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Setup, call, figures_of, fit, measure, report, speed_table, step_seconds, table
+from benchmarks.harness import Setup, call, fit, measure, metrics_of, report, speed_table, step_seconds, table
 
 _STEPS = {"grpo": 100, "distill": 60}
 _PROMPTS, _GROUP, _NEW_TOKENS, _TIMED_STEPS = 32, 8, 64, 12
@@ -13,7 +13,7 @@ _PROMPTS, _GROUP, _NEW_TOKENS, _TIMED_STEPS = 32, 8, 64, 12
 
 def _exact_match(setup: Setup, run_dir: Path, data: Path) -> float:
     tested = measure(setup, "-m", "stagelm", "test", run_dir, "--data.test", data, "--data.batch_size=256")
-    return float(figures_of(tested)["exact_match"].removesuffix("%"))
+    return float(metrics_of(tested)["exact_match"].removesuffix("%"))
 
 
 def _student(setup: Setup, train: Path, valid: Path) -> Path:
@@ -107,7 +107,7 @@ def run(setup: Setup) -> str:
         for seed in range(3):
             trained = fit(setup, recipe, *flags, f"--seed_everything={seed}")
             results.append(
-                [f"{recipe}, {steps} steps", str(seed), figures_of(trained)["exact_match"], f"{trained.seconds:.0f}"]
+                [f"{recipe}, {steps} steps", str(seed), metrics_of(trained)["exact_match"], f"{trained.seconds:.0f}"]
             )
     gains = table(["Model", "Seed", "Exact match", "Seconds, with the test"], results)
     return f"{gains}\n\n{_speed(setup, student, train)}"

@@ -12,6 +12,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from benchmarks.harness import report
 from stagelm import ranks
+from stagelm.lightning_modules import BaseModule
 
 
 class Steps(Callback):
@@ -30,7 +31,7 @@ class Steps(Callback):
         self._losses.append(float(outputs["loss"]))
         self._batches.append(batch)
 
-    def on_train_end(self, trainer: Trainer, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: BaseModule) -> None:
         rows = [[(e.tokens.tolist(), e.loss_mask.tolist()) for e in batch.examples] for batch in self._batches]
         (self._folder / "batches.json").write_text(json.dumps(rows))
         pl_module.network.config.save_pretrained(self._folder)

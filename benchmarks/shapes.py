@@ -6,7 +6,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw
 
-from benchmarks.harness import Setup, figures_of, fit, table
+from benchmarks.harness import Setup, fit, metrics_of, table
 
 _CORNERS = {"triangle": 3, "square": 4, "hexagon": 6, "circle": 90}
 _SIZES = {"train": 96, "valid": 24, "test": 100}
@@ -30,12 +30,14 @@ def _write(folder: Path, use: str) -> Path:
             "label": shape,
         }
         rows.append({"media": [{"type": "image", "uri": f"{use}{i}.png"}], "questions": {"shape": question}})
-    (path := folder / f"{use}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    path = folder / f"{use}.jsonl"
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
 
 
 def run(setup: Setup) -> str:
     flags = [f"--data.{use}={_write(setup.scratch, use)}" for use in _SIZES]
     flags += ["--model.base=HuggingFaceTB/SmolVLM-256M-Instruct", "--data.batch_size=4", "--data.lr=3e-4"]
-    figures = figures_of(trained := fit(setup, "decider", *flags))
-    return table([*figures, "Minutes, with the test"], [[*figures.values(), f"{trained.seconds / 60:.0f}"]])
+    trained = fit(setup, "decider", *flags)
+    metrics = metrics_of(trained)
+    return table([*metrics, "Minutes, with the test"], [[*metrics.values(), f"{trained.seconds / 60:.0f}"]])

@@ -3,14 +3,16 @@ import math
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from stagelm import checkpoints, files, ranks
-from stagelm.contracts import VALID_LOSS, is_dry_run, stage_number
-from stagelm.errors import StagelmError
+from stagelm import files, ranks
+from stagelm.errors import StagelmError, did_you_mean
+from stagelm.training import checkpoints
+from stagelm.training.interfaces import VALID_LOSS
+from stagelm.training.trainers import is_dry_run, is_fitting, stage_number
 
 log = logging.getLogger(__name__)
 
@@ -19,27 +21,34 @@ log = logging.getLogger(__name__)
 class Best:
     path: Path
     step: int
-    loss: float
+    value: float  # of the monitored metric
 
 
 class BestCheckpoint(Checkpoint):
-    """Keep each stage's checkpoint with the lowest validation loss, as `checkpoints/stageN-best.ckpt`.
+    """Keep each stage's best checkpoint, as `checkpoints/stageN-best.ckpt`.
 
     Args:
-        monitor: The logged figure to minimise. Ours is the mean over all loss-bearing validation tokens.
+        monitor: The logged metric to go by. `valid/loss` is the mean over all loss-bearing validation tokens.
+        mode: Whether its lowest or its highest value is the best.
     """
 
-    def __init__(self, monitor: str = VALID_LOSS) -> None:
-        self.monitor = monitor
+    def __init__(self, monitor: str = VALID_LOSS, mode: Literal["min", "max"] = "min") -> None:
+        if mode not in ("min", "max"):
+            raise StagelmError(f"BestCheckpoint's mode is {mode}; it can be min or max.")
+        self.monitor, self.mode = monitor, mode
+        self._sign = 1 if mode == "min" else -1
         self._folder = Path()
-        self._scores: dict[int, tuple[int, float]] = {}  # by stage: step and loss
+        self._scores: dict[int, tuple[int, float]] = {}  # by stage: the step, and the metric times the sign
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self | None:
         return next((callback for callback in trainer.checkpoint_callbacks if isinstance(callback, cls)), None)
 
     def best(self, stage: int) -> Best | None:
-        return Best(self._path(stage), *self._scores[stage]) if stage in self._scores else None
+        if stage not in self._scores:
+            return None
+        step, score = self._scores[stage]
+        return Best(self._path(stage), step, self._sign * score)
 
     @property
     def best_model_path(self) -> str:
@@ -54,13 +63,13 @@ class BestCheckpoint(Checkpoint):
         self._folder = checkpoints.folder_of(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._settle(trainer)
+        self._drop_missing(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.strategy.restore_checkpoint_after_setup:  # then there were no scores yet at the fit's start
-            self._settle(trainer)
+            self._drop_missing(trainer)
 
-    def _settle(self, trainer: Trainer) -> None:
+    def _drop_missing(self, trainer: Trainer) -> None:
         """After a resume, keep the scores whose weights can still be had."""
         origin = Path(trainer.ckpt_path).parent if trainer.ckpt_path else self._folder
         self._scores = ranks.on_first(lambda: {n: s for n, s in self._scores.items() if self._fetch(n, origin)})
@@ -81,19 +90,27 @@ class BestCheckpoint(Checkpoint):
         return False
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if trainer.state.fn != "fit" or trainer.sanity_checking or is_dry_run(trainer):
+        if not is_fitting(trainer) or is_dry_run(trainer):
             return
         if self.monitor not in trainer.callback_metrics:
             logged = ", ".join(trainer.callback_metrics)
-            raise StagelmError(f"BestCheckpoint monitors {self.monitor}, but the module logs only: {logged}.")
+            raise StagelmError(
+                f"BestCheckpoint monitors {self.monitor}, but the module logs only: {logged}."
+                + did_you_mean(self.monitor, trainer.callback_metrics)
+            )
         stage = stage_number(trainer)
-        loss = ranks.gather(float(trainer.callback_metrics[self.monitor]))[0]
-        if math.isfinite(loss) and loss <= self._scores.get(stage, (0, math.inf))[1]:  # of equals, the later
-            self._scores[stage] = (trainer.global_step, loss)
+        score = self._sign * ranks.gather(float(trainer.callback_metrics[self.monitor]))[0]
+        if math.isfinite(score) and score <= self._scores.get(stage, (0, math.inf))[1]:  # of equals, the later
+            self._scores[stage] = (trainer.global_step, score)
             checkpoints.save(trainer, self._path(stage))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scores": dict(self._scores)}
+        return {"scores": dict(self._scores), "monitor": [self.monitor, self.mode]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._scores = dict(state_dict["scores"])
+        # Without a monitor, the scores are of a loss, which for a policy was minus its reward.
+        is_loss = self.mode == "min" or self.monitor == "valid/reward"
+        stored = state_dict.get("monitor", [self.monitor, self.mode] if is_loss else [VALID_LOSS, "min"])
+        self._scores = dict(state_dict["scores"]) if stored == [self.monitor, self.mode] else {}
+        if state_dict["scores"] and not self._scores and ranks.is_first():
+            log.warning(f"The best checkpoints so far went by {stored[0]}; from here on they go by {self.monitor}")

@@ -4,8 +4,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
-from stagelm import checkpoints
 from stagelm.errors import StagelmError
+from stagelm.training import checkpoints
 
 _HOW_NOT_WHAT = ("fused", "foreach", "capturable")  # these suit a machine, and are no part of the run
 
@@ -34,7 +34,8 @@ class FullOptimizerState(Callback):
         checkpoint, self._loaded = self._loaded, None
         if checkpoint is None or "optimizer_states" not in checkpoint:
             return
-        if len(stored := checkpoint["optimizer_states"]) != len(trainer.optimizers):
+        stored = checkpoint["optimizer_states"]
+        if len(stored) != len(trainer.optimizers):
             raise StagelmError(f"The checkpoint has {len(stored)} optimizers, the model {len(trainer.optimizers)}.")
         pairs = zip(stored, trainer.optimizers, strict=True)
         checkpoint["optimizer_states"] = [_sharded(state, opt, _names(opt, pl_module)) for state, opt in pairs]
@@ -66,14 +67,17 @@ def _sharded(stored: dict[str, Any], optimizer: Optimizer, names: list[list[str]
     for group, live, live_names in zip(groups, optimizer.param_groups, names, strict=True):
         # A checkpoint saved without this callback may have no names; then only the order can tell.
         stored_names = group.get("param_names") or (live_names + ["?"] * len(group["params"]))[: len(group["params"])]
-        if differing := sorted(set(stored_names) ^ set(live_names)):
+        differing = sorted(set(stored_names) ^ set(live_names))
+        if differing:
             raise StagelmError(
                 f"The checkpoint's optimizer state is for other parameters. In only one of the two: {differing[:5]}"
             )
         stored_ids = dict(zip(stored_names, group["params"], strict=True))
-        ids = list(range(next_id, next_id := next_id + len(live_names)))
+        ids = list(range(next_id, next_id + len(live_names)))
+        next_id += len(ids)
         for i, name, weight in zip(ids, live_names, live["params"], strict=True):
-            if entry := stored["state"].get(stored_ids[name]):
+            entry = stored["state"].get(stored_ids[name])
+            if entry:
                 state[i] = {key: _placed(key, value, name, weight) for key, value in entry.items()}
         kept = {key: live[key] for key in _HOW_NOT_WHAT if key in live}
         placed_groups.append(group | kept | {"params": ids, "param_names": live_names})

@@ -8,9 +8,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from stagelm import checkpoints, files, ranks
-from stagelm.contracts import is_dry_run
+from stagelm import files, ranks
 from stagelm.errors import at_least
+from stagelm.training import checkpoints
+from stagelm.training.trainers import is_dry_run
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class LastCheckpoint(Checkpoint):
 
         folder = Path(run_dir) / "checkpoints"
         present = [path for name in ("last", "previous", "stage*-best") for path in sorted(folder.glob(f"{name}.ckpt"))]
-        steps = {path: step for path in present if (step := step_of(path, verify=False)) is not None}
+        found = {path: step_of(path, verify=False) for path in present}
+        steps = {path: step for path, step in found.items() if step is not None}
         newest_first = sorted(steps, key=lambda path: -steps[path])
         return next((path for path in newest_first if step_of(path, verify=True) is not None), None)
 
@@ -92,7 +94,8 @@ class LastCheckpoint(Checkpoint):
         self._position = position
         checkpoints.save(trainer, last, keep_as=last.with_name("previous.ckpt"))
         self._position, self._saved_step, self._saved_at = None, trainer.global_step, time.monotonic()
-        if number := ranks.largest(self._signal):
+        number = ranks.largest(self._signal)
+        if number:
             if trainer.is_global_zero:
                 name = signal.Signals(number).name
                 log.warning(f"Stopped by {name}. Step {trainer.global_step} is saved in {last}, to be resumed")

@@ -1,13 +1,17 @@
+import logging
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import ranks
-from stagelm.contracts import boards_of, is_dry_run
 from stagelm.errors import at_least, printable
 from stagelm.rollouts import Sample, write_samples
 from stagelm.rollouts.prompts import PromptBatch
+from stagelm.training.interfaces import RolloutModule
+from stagelm.training.trainers import is_dry_run, is_logged, tensorboards_of
+
+log = logging.getLogger(__name__)
 
 _SHOWN_SAMPLES = 4
 
@@ -21,21 +25,26 @@ class LogRollouts(Callback):
 
     def __init__(self, save_every: int | None = None) -> None:
         at_least(1, save_every=save_every)
-        self._save_every = save_every
+        self.save_every = save_every
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit" and not isinstance(pl_module, RolloutModule) and trainer.is_global_zero:
+            log.warning("LogRollouts shows and saves nothing, since it needs a module with rollouts: GRPO or Distiller")
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if not isinstance(batch, PromptBatch) or batch.part + 1 < len(batch.shares) or is_dry_run(trainer):
             return
-        module: Any = pl_module
-        rollout, step = module.rollout, trainer.global_step
-        if self._save_every and batch.update == 0 and (step - 1) // batch.updates % self._save_every == 0:
+        rollout, step = pl_module.rollout if isinstance(pl_module, RolloutModule) else None, trainer.global_step
+        if rollout is None:
+            return
+        if self.save_every and batch.update == 0 and (step - 1) // batch.updates % self.save_every == 0:
             path = Path(trainer.default_root_dir, "rollouts", f"step-{step:06}.jsonl")
             ranks.on_first(lambda: write_samples(path, rollout.samples))
-        if trainer.is_global_zero and module.is_logged(step):
-            for board in boards_of(trainer):
-                board.experiment.add_text("train/samples", _markdown(rollout.groups[0]), step)
+        if trainer.is_global_zero and is_logged(trainer, step):
+            for logger in tensorboards_of(trainer):
+                logger.experiment.add_text("train/samples", _markdown(rollout.groups[0]), step)
 
 
 def _markdown(group: list[Sample]) -> str:

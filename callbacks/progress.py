@@ -6,19 +6,23 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
-from stagelm.contracts import VALID_LOSS, plan_of
+from stagelm.training.interfaces import VALID_LOSS
+from stagelm.training.trainers import is_fitting, plan_of
 
 _LINE_EVERY = 50
 
 
 class Progress(ProgressBar):
-    """On stderr: a bar over the whole run on a terminal, or else a line every 50 steps; and one for each validation."""
+    """On stderr: a bar over the whole run on a terminal, or else a line every 50 steps; and one for each validation.
+
+    Each has the loss, and whatever the module logs with `prog_bar=True`.
+    """
 
     def __init__(self) -> None:
         super().__init__()
         self._enabled = True
         self._bar: Any = None
-        self._steps = self._first_step = self._step = 0
+        self._steps = self._first_step = self._step = self._shown_step = 0
         self._began = 0.0
 
     def disable(self) -> None:
@@ -33,8 +37,8 @@ class Progress(ProgressBar):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         plan = plan_of(trainer)
-        if plan:
-            epochs = range(min(plan.epochs, trainer.max_epochs or plan.epochs))
+        if plan and trainer.max_epochs != -1:
+            epochs = range(trainer.max_epochs or 0)
             steps: float = sum(plan.stage_at(epoch).steps_per_epoch for epoch in epochs)
         else:
             steps = trainer.estimated_stepping_batches
@@ -47,17 +51,21 @@ class Progress(ProgressBar):
                 total=self._steps, initial=self._step, bar_format=layout, dynamic_ncols=True, smoothing=0, leave=False
             )
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
-        if trainer.global_step == self._step:
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
+    ) -> None:
+        if trainer.global_step == self._step or not self._enabled:
             return
         self._step = trainer.global_step
-        loss = trainer.callback_metrics.get("train/loss")
-        shown = "" if loss is None else f"loss {float(loss):.4f}"
+        if self._bar is None and self._step % _LINE_EVERY:
+            return
+        loss = trainer.callback_metrics.get("train/loss", outputs.get("loss") if isinstance(outputs, dict) else None)
+        shown = ", ".join([*([] if loss is None else [f"loss {float(loss):.4f}"]), *_own_metrics(trainer)])
         if self._bar is not None:
             self._bar.set_description_str(_place(trainer), refresh=False)
             self._bar.set_postfix_str(shown, refresh=False)
             self._bar.update()
-        elif self._step % _LINE_EVERY == 0:
+        else:
             pace = (time.monotonic() - self._began) / (self._step - self._first_step)
             left = tqdm.format_interval(pace * max(self._steps - self._step, 0))
             self.print(
@@ -66,11 +74,15 @@ class Progress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loss = trainer.callback_metrics.get(VALID_LOSS)
-        if trainer.state.fn == "fit" and not trainer.sanity_checking and loss is not None:
-            self.print(f"{_place(trainer)}: validation loss {float(loss):.4f}")
+        shown = [*([] if loss is None else [f"validation loss {float(loss):.4f}"]), *_own_metrics(trainer)]
+        if is_fitting(trainer) and shown:
+            self.print(f"{_place(trainer)}: {', '.join(shown)}")
+            self._shown_step = trainer.global_step
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
+        if _own_metrics(trainer) and self._shown_step != trainer.global_step:
+            self.print(f"Step {trainer.global_step}: {', '.join(_own_metrics(trainer))}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
@@ -81,8 +93,15 @@ class Progress(ProgressBar):
             self._bar = None
 
 
+def _own_metrics(trainer: Trainer) -> list[str]:
+    """Those that were logged with `prog_bar=True`, but for the two losses."""
+    metrics = trainer.progress_bar_metrics
+    return [f"{name} {value:.4g}" for name, value in metrics.items() if name not in ("train/loss", VALID_LOSS)]
+
+
 def _place(trainer: Trainer) -> str:
-    if (plan := plan_of(trainer)) is None:
+    plan = plan_of(trainer)
+    if plan is None:
         return f"Epoch {trainer.current_epoch + 1}"
     stage = plan.stage_at(trainer.current_epoch)
     return (

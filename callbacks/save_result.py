@@ -3,10 +3,13 @@ from pathlib import Path
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stagelm import checkpoints, files, ranks
+from stagelm import files, ranks
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
-from stagelm.contracts import ResultModule, data_of, is_dry_run
 from stagelm.errors import StagelmError
+from stagelm.training import checkpoints
+from stagelm.training.history import History
+from stagelm.training.interfaces import Module
+from stagelm.training.trainers import data_of, is_dry_run, module_of, plan_of
 
 log = logging.getLogger(__name__)
 
@@ -19,34 +22,46 @@ class SaveResult(Callback):
     """
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        _module(trainer)
         data = data_of(trainer)
-        if data is None or not isinstance(pl_module, ResultModule):
-            raise StagelmError("SaveResult needs a stagelm module and datamodule.")
-        if not is_dry_run(trainer):
+        if data and not is_dry_run(trainer):
             ranks.on_first(lambda: data.write_skipped(Path(trainer.default_root_dir) / "skipped.jsonl"))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, ResultModule) and not is_dry_run(trainer):
-            history = [totals.record() for totals in pl_module.ledger.totals]
-            ranks.on_first(lambda: files.write_json(Path(trainer.default_root_dir) / "history.json", history))
+        _write_history(trainer)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Not `on_train_end`, which Lightning skips when it resumes a run that has no step left."""
-        data = data_of(trainer)
-        if not (data and data.plan and isinstance(pl_module, ResultModule)) or is_dry_run(trainer):
+        module, plan = _module(trainer), plan_of(trainer)
+        history = module.history
+        if is_dry_run(trainer) or not history.totals:
             return
-        ledger = pl_module.ledger
-        if not ledger.totals:
-            return
-        self.on_train_epoch_end(trainer, pl_module)
-        stage, keeper = ledger.totals[-1].stage, BestCheckpoint.of(trainer)
-        is_validated = ledger.validated_step == trainer.global_step
-        best = keeper.best(stage) if keeper and (is_validated or ledger.epoch >= data.plan.epochs) else None
-        if best and best.step != trainer.global_step:
-            checkpoints.load_weights(trainer, best.path)
+        _write_history(trainer)
+        stage, keeper = history.totals[-1].stage, BestCheckpoint.of(trainer)
+        has_finished = history.epoch >= plan.epochs if plan else history.epoch == trainer.max_epochs
+        best = (
+            keeper.best(stage) if keeper and (history.validated_step == trainer.global_step or has_finished) else None
+        )
         step = best.step if best else trainer.global_step
-        loss = best.loss if best else ledger.totals[-1].valid_loss if is_validated else None
+        if best and step != trainer.global_step:
+            history = History.from_dict(checkpoints.load_weights(trainer, best.path)[checkpoints.STATE]["ledger"])
         folder = Path(trainer.default_root_dir) / "model"
-        pl_module.save_model(folder, step, loss)
+        module.save_model(folder, step, history.valid_loss_at(step))
         if trainer.is_global_zero:
             log.info(f"Saved the {'best' if best else 'latest'} weights of stage {stage} (step {step:,}) in {folder}")
+
+
+def _module(trainer: Trainer) -> Module:
+    module = module_of(trainer)
+    if module is None:
+        raise StagelmError(
+            "SaveResult needs a stagelm module, such as a subclass of BaseModule. For a plain LightningModule, "
+            "BestCheckpoint keeps the best weights."
+        )
+    return module
+
+
+def _write_history(trainer: Trainer) -> None:
+    if not is_dry_run(trainer):
+        records = [totals.record() for totals in _module(trainer).history.totals]
+        ranks.on_first(lambda: files.write_json(Path(trainer.default_root_dir) / "history.json", records))

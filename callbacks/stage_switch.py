@@ -4,18 +4,16 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stagelm import checkpoints
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
-from stagelm.contracts import plan_of
 from stagelm.errors import StagelmError
+from stagelm.training import checkpoints
+from stagelm.training.trainers import LIGHTNINGS_MAX_EPOCHS, limit_epochs, peak_lr, plan_of
 
 log = logging.getLogger(__name__)
 
-_NO_LIMIT = (None, -1, 1000)  # Lightning puts in 1000 where `max_epochs` was left out
-
 
 class StageSwitch(Callback):
-    """Run all of the datamodule's stages in one `fit`, each with its own data, rate and fresh optimizer state.
+    """Run all of the datamodule's stages in one `fit`, each with its own data, learning rate and fresh optimizer state.
 
     The plan sets the number of epochs. A smaller `max_epochs` or `max_steps` stops early and changes nothing else.
     """
@@ -26,12 +24,14 @@ class StageSwitch(Callback):
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage != "fit":
             return
-        if (plan := plan_of(trainer)) is None:
+        plan = plan_of(trainer)
+        if plan is None:
             raise StagelmError("StageSwitch needs a datamodule with stages, such as SupervisedData.")
         if any(stage.start_from_best for stage in plan.stages) and not BestCheckpoint.of(trainer):
             raise StagelmError("A stage is to start from the best weights, which needs the callback BestCheckpoint.")
         limit = trainer.max_epochs
-        trainer.fit_loop.max_epochs = plan.epochs if limit is None or limit in _NO_LIMIT else min(limit, plan.epochs)
+        is_open = limit is None or limit in (-1, LIGHTNINGS_MAX_EPOCHS)
+        limit_epochs(trainer, plan.epochs if is_open else min(limit or 0, plan.epochs))
         trainer.reload_dataloaders_every_n_epochs = 1  # type: ignore[attr-defined]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -44,13 +44,16 @@ class StageSwitch(Callback):
         stage = plan.stage_at(trainer.current_epoch)
         if trainer.current_epoch != stage.first_epoch:
             return
+        lr = peak_lr(trainer, stage)
         for optimizer, fresh in zip(trainer.optimizers, self._fresh_states, strict=True):
             optimizer.state.clear()
             optimizer.state.update(_copy(fresh))
-            for group in optimizer.param_groups:
-                group["lr"] = stage.lr
-        if stage.start_from_best and (keeper := BestCheckpoint.of(trainer)):
-            if best := keeper.best(stage.number - 1):
+            for group in optimizer.param_groups if lr is not None else ():
+                group["lr"] = lr
+        keeper = BestCheckpoint.of(trainer)
+        if stage.start_from_best and keeper:
+            best = keeper.best(stage.number - 1)
+            if best:
                 checkpoints.load_weights(trainer, best.path)
             elif trainer.is_global_zero:
                 log.warning(

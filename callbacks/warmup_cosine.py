@@ -3,20 +3,20 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from stagelm.contracts import plan_of
 from stagelm.errors import StagelmError, at_least
+from stagelm.training.trainers import peak_lr, plan_of
 
 
 class WarmupCosine(Callback):
-    """Within each stage, raise the rate linearly to the stage's peak, then lower it along a cosine.
+    """Within each stage, raise the learning rate linearly to the stage's peak, then lower it along a cosine.
 
-    The rate follows from the step alone, so there is no state to save. With data that has no stages, the whole fit
-    is one stage, and the optimizer's own rate is its peak.
+    It follows from the step alone, so there is no state to save. With data that has no stages, the whole fit is one
+    stage, and the optimizer's own learning rate is its peak.
 
     Args:
         min_warmup_steps: The warm-up lasts at least this many optimizer steps.
         warmup_share: Otherwise it lasts this share of the stage's steps, rounded down.
-        final_share: The rate on the stage's last step, as a share of the peak.
+        final_share: The learning rate on the stage's last step, as a share of the peak.
     """
 
     def __init__(self, min_warmup_steps: int = 10, warmup_share: float = 0.03, final_share: float = 0.15) -> None:
@@ -27,7 +27,7 @@ class WarmupCosine(Callback):
         self._steps_without_plan = 0
 
     def factor(self, step: int, steps: int) -> float:
-        """The share of the peak rate at `step` of `steps`, counted from 1."""
+        """The share of the peak at `step` of `steps`, counted from 1."""
         warmup = max(self.min_warmup_steps, math.floor(round(self.warmup_share * steps, 9)))
         if step <= warmup:
             return step / warmup
@@ -42,12 +42,15 @@ class WarmupCosine(Callback):
             self._steps_without_plan = int(steps)
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:
-        groups = [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-        if plan := plan_of(trainer):
+        plan = plan_of(trainer)
+        if plan:
             stage = plan.stage_at(trainer.current_epoch)
-            for group in groups:
-                group["lr"] = stage.lr * self.factor(stage.step_at(trainer.current_epoch, batch_idx), stage.steps)
+            peak, factor = (
+                peak_lr(trainer, stage),
+                self.factor(stage.step_at(trainer.current_epoch, batch_idx), stage.steps),
+            )
         else:
-            for group in groups:
-                peak = group.setdefault("initial_lr", group["lr"])
-                group["lr"] = peak * self.factor(trainer.global_step + 1, self._steps_without_plan)
+            peak, factor = None, self.factor(trainer.global_step + 1, self._steps_without_plan)
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = (group.setdefault("initial_lr", group["lr"]) if peak is None else peak) * factor

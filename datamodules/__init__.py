@@ -1,9 +1,9 @@
 """From files to batches."""
 
-from stagelm.datamodules.conversations import read_conversations
 from stagelm.datamodules.decisions import DecisionData
 from stagelm.datamodules.prompts import PromptData
 from stagelm.datamodules.stages import Stage
 from stagelm.datamodules.supervised import SupervisedData
+from stagelm.reading.as_dicts import read_conversations
 
 __all__ = ["DecisionData", "PromptData", "Stage", "SupervisedData", "read_conversations"]

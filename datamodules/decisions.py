@@ -6,18 +6,21 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from transformers import TokenizersBackend
+
 from stagelm import files, ranks
-from stagelm.batch import Batch
-from stagelm.contracts import tokenizer_of
-from stagelm.datamodules.decision_files import DecisionFile, fields_of, read_rows
-from stagelm.datamodules.reading import Source
-from stagelm.datamodules.rows import Row
-from stagelm.datamodules.staged import StagedDataModule
-from stagelm.datamodules.stages import FileSetting, Stage
-from stagelm.decisions.layout import EncodedRecord, Layout, cheaper_order
+from stagelm.datamodules.base import StagedDataModule, Use
+from stagelm.datamodules.stages import DataSetting, Stage
+from stagelm.datamodules.tokens.decision_files import DecisionFile, fields_of, read_rows
+from stagelm.decisions import delimiters
+from stagelm.decisions.layout import DecisionBatch, EncodedRecord, Layout, cheaper_order
 from stagelm.decisions.records import Columns, Question, is_table_row
 from stagelm.errors import BadRowError, StagelmError, counted, printable
-from stagelm.values import as_text
+from stagelm.reading.json_values import as_text
+from stagelm.reading.rows import Row
+from stagelm.reading.sources import Source
+from stagelm.training import trainers
+from stagelm.training.interfaces import DecisionModule
 
 log = logging.getLogger(__name__)
 
@@ -29,9 +32,10 @@ class DecisionData(StagedDataModule):
     """Records of a state and typed questions about it, or a table of texts and labels, for a `Decider`.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
+        train: Files, globs or folders to train on, for every stage that names none. In Python, also a list of dicts or
+            a datasets.Dataset.
         valid: The same to validate on, and to fit the temperature. Left out, a seeded slice is held out of training.
-        test: The same to test on.
+        test: The same to test on, and to predict.
         stages: The stages, in order. Left out, there is one.
         epochs: For every stage that sets none. Left out: 3.
         lr: The peak learning rate, for every stage that sets none. Left out: 8e-4.
@@ -48,11 +52,13 @@ class DecisionData(StagedDataModule):
         cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
     """
 
+    batch_type = DecisionBatch
+
     def __init__(
         self,
-        train: FileSetting = None,
-        valid: FileSetting = None,
-        test: FileSetting = None,
+        train: DataSetting = None,
+        valid: DataSetting = None,
+        test: DataSetting = None,
         stages: list[Stage] | None = None,
         epochs: int | None = None,
         lr: float | None = None,
@@ -69,23 +75,30 @@ class DecisionData(StagedDataModule):
         cache_dir: str | None = None,
     ) -> None:
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length)
-        super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
         self._columns, self._instructions = Columns(text_key, label_key), instructions
+        super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir, self._columns)
+        self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
         self._options = {as_text(label, "options"): text for label, text in described.items()}
         self._files: dict[tuple[Source, str, int], DecisionFile] = {}
         for stage in self._stages:
-            if keys := sorted(name for name in stage.own if name.endswith("_key")):
+            keys = sorted(name for name in stage.own if name.endswith("_key"))
+            if keys:
                 raise StagelmError(
                     f"Stage {stage.number} sets {keys[0]}. Set data.text_key and data.label_key instead."
                 )
-            stage.keys = self._columns
 
-    def prepare(self, purpose: str) -> None:
-        module: Any = self._trainer.lightning_module
-        tokenizer_of(module, self, None)
-        self._layout: Layout = module.layout
-        self._backbone = module.adapter
+    def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
+        module = self._trainer.lightning_module
+        if trainers.module_of(self._trainer) and isinstance(module, DecisionModule):
+            self._layout = module.layout
+        elif tokenizer is not self._tokenizer:
+            if delimiters.choose(tokenizer) and ranks.is_first():
+                log.warning(
+                    f"The tokenizer gained five delimiters. The model needs embeddings for {len(tokenizer):,} ids"
+                )
+            self._layout = Layout(tokenizer, self._adapter.placeholder, "pointer")
+        self._tokenizer = tokenizer
         if purpose == "fit":
             self._files.clear()
             self._find_table()
@@ -96,13 +109,15 @@ class DecisionData(StagedDataModule):
         for source in dict.fromkeys(source for stage in self._stages for entry in stage.train for source in entry):
             for row in read_rows(source):
                 with suppress(BadRowError):  # it is named when the file is opened
-                    if isinstance(row, Row) and is_table_row(fields := fields_of(row, source)):
+                    fields = fields_of(row, source) if isinstance(row, Row) else None
+                    if fields is not None and is_table_row(fields):
                         _, label, key = self._columns.take(fields, labelled=True)
                         counts[label] += 1
                         text_keys[key] += 1
         if not counts:
             return
-        if len(options := self._options or dict.fromkeys(sorted(counts))) < 2:
+        options = self._options or dict.fromkeys(sorted(counts))
+        if len(options) < 2:
             raise StagelmError(
                 f"The table has only the label {printable(min(options), 60)}. A choice needs two or more."
             )
@@ -111,9 +126,11 @@ class DecisionData(StagedDataModule):
         if ranks.is_first():
             _describe_labels({label: counts[label] for label in options})
 
-    def open(self, source: Source, content_hash: str, max_length: int, is_test: bool) -> DecisionFile:
-        if (key := (source, content_hash, max_length)) not in self._files or self._trainer.state.fn != "fit":
-            self._files[key] = DecisionFile(source, self._layout, self._backbone, max_length, self._cache_dir)
+    def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> DecisionFile:
+        key = source, content_hash, max_length
+        if key not in self._files or self._trainer.state.fn != "fit":
+            labelled = use != "predict"
+            self._files[key] = DecisionFile(source, self._layout, self._adapter, max_length, self._cache_dir, labelled)
         return self._files[key]
 
     def setup(self, stage: str) -> None:
@@ -130,8 +147,9 @@ class DecisionData(StagedDataModule):
         if stage == "fit" and not self._splits[-1].valid and ranks.is_first():
             log.warning("The last stage has no validation data, so the probabilities will not be calibrated")
 
-    def collate(self, examples: list[EncodedRecord], step_labels: int, seed: int | None) -> Batch:
-        return Batch.from_examples([e for record in examples for e in self._layout.examples(record, seed)], step_labels)
+    def collate(self, examples: list[EncodedRecord], step_labels: int, seed: int | None) -> DecisionBatch:
+        questions = [question for record in examples for question in self._layout.examples(record, seed)]
+        return replace(DecisionBatch.from_examples(questions, step_labels, self._pad_id), records=tuple(examples))
 
     def settings(self) -> dict[str, Any]:
         options = files.digest(list(self._options.items()))[:12] if self._options else None
@@ -143,5 +161,6 @@ def _describe_labels(counts: dict[str, int]) -> None:
     log.info(f"{len(counts):,} labels; the rarest is {printable(rarest, 60)}, in {counted(counts[rarest], 'row')}")
     spellings: dict[str, str] = {}
     for label in counts:
-        if (other := spellings.setdefault(label.casefold().removesuffix(".0").replace("_", " "), label)) != label:
+        other = spellings.setdefault(label.casefold().removesuffix(".0").replace("_", " "), label)
+        if other != label:
             log.warning(printable(f'The labels "{other}" and "{label}" are learned as two. Is that meant?', 200))

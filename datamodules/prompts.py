@@ -5,19 +5,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import TokenizersBackend
+
 from stagelm import files
-from stagelm.contracts import tokenizer_of
-from stagelm.datamodules.prompt_files import PromptFile
-from stagelm.datamodules.reading import Source
-from stagelm.datamodules.sampling import Batches, Split
-from stagelm.datamodules.staged import StagedDataModule
-from stagelm.datamodules.stages import FileSetting, Stage, StageFiles
+from stagelm.datamodules.base import StagedDataModule, Use
+from stagelm.datamodules.sampler import Batches, Split
+from stagelm.datamodules.stages import DataSetting, Stage, StageFiles
+from stagelm.datamodules.tokens.prompt_files import PromptFile
 from stagelm.errors import at_least
 from stagelm.plan import derive_seed
+from stagelm.reading.sources import Source
 from stagelm.rollouts.prompts import PromptBatch
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.storage import set_template
 from stagelm.tokenization.templates import resolve_template
+from stagelm.training.interfaces import RolloutModule
 
 _DEFAULTS = Stage(epochs=1, lr=1e-5, batch_size=32, max_length=1024)
 _GREEDY_FACTOR = 8  # a validation batch has this many times the prompts, since each gets one response
@@ -27,9 +29,10 @@ class PromptData(StagedDataModule):
     """Prompts in any shape that `SupervisedData` reads, each with its label, for `GRPO` and `Distiller`.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
+        train: Files, globs or folders to train on, for every stage that names none. In Python, also a list of dicts or
+            a datasets.Dataset.
         valid: The same to validate on, with a curve for each file. Left out, a seeded slice is held out of training.
-        test: The same to test on.
+        test: The same to test on, and to predict.
         stages: The stages, in order. Left out, there is one.
         epochs: For every stage that sets none. Left out: 1.
         lr: The peak learning rate, for every stage that sets none. Left out: 1e-5.
@@ -46,11 +49,13 @@ class PromptData(StagedDataModule):
         cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
     """
 
+    batch_type = PromptBatch
+
     def __init__(
         self,
-        train: FileSetting = None,
-        valid: FileSetting = None,
-        test: FileSetting = None,
+        train: DataSetting = None,
+        valid: DataSetting = None,
+        test: DataSetting = None,
         stages: list[Stage] | None = None,
         epochs: int | None = None,
         lr: float | None = None,
@@ -74,20 +79,28 @@ class PromptData(StagedDataModule):
         self._updates = updates
         self._template = None if chat_template is None else resolve_template(str(chat_template))
 
-    def prepare(self, purpose: str) -> None:
-        module: Any = self._trainer.lightning_module
-        tokenizer = tokenizer_of(module, self, None)
+    def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
         set_template(tokenizer, self._template)
-        self._reading = ChatFormat(tokenizer, module.adapter.placeholder), module.adapter, module.needs_labels
+        module = self._trainer.lightning_module
+        self._chat = ChatFormat(tokenizer, self._adapter.placeholder)
+        self._needs_labels = isinstance(module, RolloutModule) and module.needs_labels()
 
-    def open(self, source: Source, content_hash: str, max_length: int, is_test: bool) -> PromptFile:
-        return PromptFile(source, *self._reading, max_length, self._cache_dir)
+    def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> PromptFile:
+        needs_labels = self._needs_labels and use != "predict"
+        return PromptFile(source, self._chat, self._adapter, needs_labels, max_length, self._cache_dir)
 
     def batches(self, split: Split, stage: StageFiles, training: bool) -> Batches:
         size, trainer = stage.batch_size * (1 if training else _GREEDY_FACTOR), self._trainer
         accumulation, updates = (trainer.accumulate_grad_batches, self._updates) if training else (1, 1)
         return _PromptBatches(
-            split, size, trainer.global_rank, trainer.world_size, self.collate, accumulation, updates=updates
+            split,
+            size,
+            trainer.global_rank,
+            trainer.world_size,
+            self.collate,
+            accumulation,
+            updates=updates,
+            pad_id=self._pad_id,
         )
 
     def settings(self) -> dict[str, Any]:
@@ -104,6 +117,7 @@ class _PromptBatches(Batches):
     """Each step has all its accumulated batches, empty or not, and comes `updates` times in a row."""
 
     updates: int = 1
+    pad_id: int = 0
 
     def __len__(self) -> int:
         return math.ceil(len(self.split) / (self.batch_size * self.accumulation)) * self.accumulation * self.updates
@@ -119,4 +133,4 @@ class _PromptBatches(Batches):
             shares = [
                 range(len(prompts))[i * size : (i + 1) * size][self.rank :: self.world_size] for i in range(parts)
             ]
-            yield PromptBatch(prompts, shares, part, derive_seed(seed, rollout), update, self.updates)
+            yield PromptBatch(prompts, shares, part, derive_seed(seed, rollout), update, self.updates, self.pad_id)

@@ -2,19 +2,22 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from stagelm import files, ranks
-from stagelm.datamodules.reading import Source, as_list, find_files
-from stagelm.datamodules.shapes import Keys
-from stagelm.errors import StagelmError, at_least
+from stagelm import ranks
+from stagelm.errors import StagelmError, at_least, did_you_mean
+from stagelm.reading.shapes import Keys
+from stagelm.reading.sources import ColumnNames, Entry, Source, as_entries, find_sources
 
 log = logging.getLogger(__name__)
 
-FileSetting = str | list[str] | None
+if TYPE_CHECKING:
+    DataSetting = Any  # in Python also a list of dicts or a datasets.Dataset, alone or among the paths
+else:
+    DataSetting = str | list[str] | None  # what a config can hold
 
 
 @dataclass
@@ -22,10 +25,10 @@ class Stage:
     """One stage of training. What it leaves out comes from the datamodule's setting of the same name.
 
     Args:
-        train: Files, globs or folders to train on.
+        train: Files, globs or folders to train on; in Python also a list of dicts, or a datasets.Dataset.
         epochs: Passes over them.
         lr: The peak learning rate.
-        valid: Files, globs or folders to validate on.
+        valid: The same to validate on.
         weights: For each entry of `train`, its share of the examples.
         batch_size: Examples in a batch, over all devices.
         max_length: Tokens in an example.
@@ -36,10 +39,10 @@ class Stage:
         text_key: The key or column of plain text.
     """
 
-    train: FileSetting = None
+    train: DataSetting = None
     epochs: int | None = None
     lr: float | None = None
-    valid: FileSetting = None
+    valid: DataSetting = None
     weights: list[float] | None = None
     batch_size: int | None = None
     max_length: int | None = None
@@ -53,18 +56,26 @@ class Stage:
 class StageFiles:
     """A stage with nothing left out. Its files are looked for only when they are needed."""
 
-    def __init__(self, number: int, stage: Stage, shared: Stage, encoding: str | None, test: Sequence[str]) -> None:
-        self.own = {name for name, value in asdict(stage).items() if value is not None}
-        own_keys = stage.prompt_key or stage.answer_key or stage.text_key
-        keyed = stage if own_keys else shared
-        self.keys: Any = Keys(keyed.prompt_key, keyed.answer_key, keyed.text_key)
-        self.weights = stage.weights or (None if stage.train else shared.weights)
-        stage = _over(shared, stage)
+    def __init__(
+        self,
+        number: int,
+        stage: Stage,
+        shared: Stage,
+        encoding: str | None,
+        test: Sequence[Entry],
+        keys: ColumnNames | None,
+    ) -> None:
+        self.own = set(given(stage))
+        keyed = stage if stage.prompt_key or stage.answer_key or stage.text_key else shared
+        self.keys = keys or Keys(keyed.prompt_key, keyed.answer_key, keyed.text_key)
+        self.weights = stage.weights or (None if "train" in self.own else shared.weights)
+        stage = replace(shared, **given(stage))
         self.number, self.encoding, self.seed, self.start_from = number, encoding, stage.seed, stage.start_from
         self.epochs, self.lr = stage.epochs or 0, stage.lr or 0.0
         self.batch_size, self.max_length = stage.batch_size or 0, stage.max_length or 0
-        self._train, self._valid, self._test = as_list(stage.train), as_list(stage.valid), test
-        self._hashes: dict[Path, str] = {}
+        self._train = as_entries(stage.train, f"stage {number} train")
+        self._valid, self._test = as_entries(stage.valid, f"stage {number} valid"), test
+        self._hashes: dict[Source, str] = {}
         try:
             self._check()
         except StagelmError as error:
@@ -86,14 +97,15 @@ class StageFiles:
             raise StagelmError(f"Stage {self.number} has no training data. Set data.train, as in --data.train FILE.")
         return [self._training_files(entry) for entry in self._train]
 
-    def _training_files(self, entry: str) -> list[Source]:
+    def _training_files(self, entry: Entry) -> list[Source]:
         """A folder or glob often takes in the validation and test files too. One that is named outright is meant."""
         found = self.sources([entry], f"Stage {self.number}, train")
-        reserved = {source.path.resolve() for source in self.valid} | {Path(name).resolve() for name in self._test}
+        reserved = {source.path.resolve() for source in self.valid}
+        reserved |= {Path(entry).resolve() for entry in self._test if isinstance(entry, str)}
         others = [source for source in found if source.path.resolve() not in reserved]
         for source in found if ranks.is_first() else ():
             if source.path.resolve() in reserved:
-                fate = "is left out of training" if others else "is trained on too, so its figures will flatter"
+                fate = "is left out of training" if others else "is trained on too, so its metrics will flatter"
                 log.warning(f"Stage {self.number}: {source.path} is for validation or testing, and {fate}")
         return others or found
 
@@ -101,47 +113,56 @@ class StageFiles:
     def valid(self) -> list[Source]:
         return self.sources(self._valid, f"Stage {self.number}, valid")
 
-    def sources(self, entries: list[str], setting: str) -> list[Source]:
-        return [Source(path, self.keys, self.encoding) for entry in entries for path in find_files(entry, setting)]
+    def sources(self, entries: list[Entry], setting: str) -> list[Source]:
+        return [source for entry in entries for source in find_sources(entry, setting, self.keys, self.encoding)]
 
     def uses(self) -> list[tuple[str, Source]]:
         return [("train", s) for entry in self.train for s in entry] + [("valid", s) for s in self.valid]
 
     def content_hash(self, source: Source) -> str:
-        if source.path not in self._hashes:
-            try:
-                self._hashes[source.path] = files.sha256(source.path)
-            except OSError as error:
-                raise StagelmError(f"Could not read {source.path}: {error.strerror}.") from error
-        return self._hashes[source.path]
+        if source not in self._hashes:
+            self._hashes[source] = source.sha256()
+        return self._hashes[source]
 
     def settings(self) -> dict[str, Any]:
         """All that shapes this stage. Files count by their content, so they may be moved or renamed."""
         plain = ("epochs", "lr", "weights", "batch_size", "max_length", "seed", "start_from")
         train = [self.content_hash(source)[:12] for entry in self.train for source in entry]
         valid = [self.content_hash(source)[:12] for source in self.valid]
-        keys = {f"{name}_key": key for name, key in asdict(self.keys).items()}
+        keys = {f"{name}_key": key for name, key in vars(self.keys).items()}
         return {"train (SHA-256)": train, "valid (SHA-256)": valid} | {n: getattr(self, n) for n in plain} | keys
 
 
-def _over(defaults: Stage, stage: Stage) -> Stage:
-    return replace(defaults, **{name: value for name, value in asdict(stage).items() if value is not None})
+def given(stage: Stage) -> dict[str, Any]:
+    """The settings that are not left out."""
+    return {name: value for name, value in vars(stage).items() if value is not None}
 
 
 def resolve_stages(
-    stages: list[Stage] | None, shared: Stage, defaults: Stage, encoding: str | None, test: Sequence[str] = ()
+    stages: list[Stage] | None,
+    shared: Stage,
+    defaults: Stage,
+    encoding: str | None,
+    test: Sequence[Entry] = (),
+    keys: ColumnNames | None = None,
 ) -> list[StageFiles]:
-    known = [field.name for field in fields(Stage)]
-    given: list[Stage] = []
-    for number, stage in enumerate(stages or [Stage()], 1):
-        if isinstance(stage, dict) and (unknown := [key for key in stage if key not in known]):
-            raise StagelmError(f"Stage {number} has the unknown setting {unknown[0]}. Known: {', '.join(known)}.")
-        given.append(Stage(**stage) if isinstance(stage, dict) else stage)
+    """`keys` are for data that has other columns than a stage can name."""
+    stages = [_as_stage(number, stage) for number, stage in enumerate(stages or [Stage()], 1)]
     for name in ("train", "epochs", "lr"):
-        if getattr(shared, name) is not None and all(getattr(stage, name) is not None for stage in given):
+        if name in given(shared) and all(name in given(stage) for stage in stages):
             raise StagelmError(
                 f"data.{name} would have no effect, since every stage sets its own {name}. "
                 "Change data.stages instead, or set it to null for a single stage."
             )
-    shared = _over(defaults, shared)
-    return [StageFiles(number, stage, shared, encoding, test) for number, stage in enumerate(given, 1)]
+    shared = replace(defaults, **given(shared))
+    return [StageFiles(number, stage, shared, encoding, test, keys) for number, stage in enumerate(stages, 1)]
+
+
+def _as_stage(number: int, stage: Stage | dict[str, Any]) -> Stage:
+    if isinstance(stage, Stage):
+        return stage
+    known = [field.name for field in fields(Stage)]
+    for key in stage:
+        if key not in known:
+            raise StagelmError(f"Stage {number} has the unknown setting {key}.{did_you_mean(key, known)}")
+    return Stage(**stage)

@@ -2,18 +2,22 @@
 
 from typing import Any
 
+from transformers import TokenizersBackend
+
 from stagelm import files
 from stagelm.batch import Batch, Example
-from stagelm.contracts import backbone_of, tokenizer_of
-from stagelm.datamodules.cache import TokenCache, TokenizedFile
-from stagelm.datamodules.corpus import StageCorpus
-from stagelm.datamodules.masking import LossOn, Masking
-from stagelm.datamodules.reading import Source
-from stagelm.datamodules.staged import StagedDataModule
-from stagelm.datamodules.stages import FileSetting, Stage
+from stagelm.datamodules.base import StagedDataModule, Use
+from stagelm.datamodules.stages import DataSetting, Stage
+from stagelm.datamodules.tokens.cache import TokenCache
+from stagelm.datamodules.tokens.corpus import StageCorpus
+from stagelm.datamodules.tokens.example_files import ExampleFile
+from stagelm.datamodules.tokens.masking import LossOn, Masking
+from stagelm.datamodules.tokens.prediction_files import PredictionFile
 from stagelm.errors import StagelmError
+from stagelm.reading.sources import Source
 from stagelm.tokenization.storage import set_template
 from stagelm.tokenization.templates import resolve_template
+from stagelm.training.interfaces import RewritesAnswers
 
 _DEFAULTS = Stage(epochs=3, lr=8e-4, batch_size=64, max_length=128)
 
@@ -24,9 +28,10 @@ class SupervisedData(StagedDataModule):
     The tokenizer is the module's: what its `prepare_tokenizer` returns, or else its `tokenizer` attribute.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
+        train: Files, globs or folders to train on, for every stage that names none. In Python, also a list of dicts or
+            a datasets.Dataset.
         valid: The same to validate on, with a curve for each file. Left out, a seeded slice is held out of training.
-        test: The same to test on.
+        test: The same to test on, and to predict.
         stages: The stages, in order. Left out, there is one.
         epochs: For every stage that sets none. Left out: 3.
         lr: The peak learning rate, for every stage that sets none. Left out: 8e-4.
@@ -46,11 +51,13 @@ class SupervisedData(StagedDataModule):
         cache_dir: For tokenised files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
     """
 
+    batch_type = Batch
+
     def __init__(
         self,
-        train: FileSetting = None,
-        valid: FileSetting = None,
-        test: FileSetting = None,
+        train: DataSetting = None,
+        valid: DataSetting = None,
+        test: DataSetting = None,
         stages: list[Stage] | None = None,
         epochs: int | None = None,
         lr: float | None = None,
@@ -77,23 +84,27 @@ class SupervisedData(StagedDataModule):
         self._loss_on, self._filter = loss_on, (min_reward, reward_key)
         self._template = None if chat_template is None else resolve_template(str(chat_template))
 
-    def prepare(self, purpose: str) -> None:
-        module = self._trainer.lightning_module
-        tokenizer = tokenizer_of(module, self, StageCorpus(self._stages, self._cache_dir))
+    def corpus(self) -> StageCorpus:
+        return StageCorpus(self._stages, self._cache_dir)
+
+    def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
         set_template(tokenizer, self._template)
-        self._answerer = getattr(module, "answerer", None)
+        module = self._trainer.lightning_module
+        self._answerer = module.answerer if isinstance(module, RewritesAnswers) else None
         if self._answerer and self._loss_on == "all":
             raise StagelmError("own_answers replaces the tokens that bear loss, so loss_on cannot be all.")
-        self._cache = TokenCache(self._cache_dir, tokenizer, backbone_of(module), self._answerer)
+        self._cache = TokenCache(self._cache_dir, tokenizer, self._adapter, self._answerer)
 
-    def open(self, source: Source, content_hash: str, max_length: int, is_test: bool) -> TokenizedFile:
-        keep_prompts = is_test or self._answerer is not None
+    def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> ExampleFile:
         if self._answerer:  # which cannot write past its context
             max_length = min(max_length, self._answerer.context or max_length)
+        if use == "predict":
+            return PredictionFile(source, self._cache.chat, self._adapter, max_length, self._cache_dir)
+        keep_prompts = use == "test" or self._answerer is not None
         return self._cache.open(source, content_hash, Masking(max_length, self._loss_on, keep_prompts, *self._filter))
 
     def collate(self, examples: list[Example], step_labels: int, seed: int | None) -> Batch:
-        return Batch.from_examples(examples, step_labels)
+        return Batch.from_examples(examples, step_labels, self._pad_id)
 
     def settings(self) -> dict[str, Any]:
         template = self._template and files.digest(self._template)[:12]

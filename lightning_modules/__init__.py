@@ -1,10 +1,12 @@
-"""What is optimised."""
+"""What is optimised. For a loss of your own, subclass one of these and write `forward`."""
 
+from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.decider import Decider
 from stagelm.lightning_modules.distiller import Distiller
 from stagelm.lightning_modules.eagle3 import Eagle3Draft
 from stagelm.lightning_modules.grpo import GRPO
 from stagelm.lightning_modules.lora import LoraLM
+from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.tiny import TinyLM
 
-__all__ = ["GRPO", "Decider", "Distiller", "Eagle3Draft", "LoraLM", "TinyLM"]
+__all__ = ["GRPO", "BaseModule", "Decider", "Distiller", "Eagle3Draft", "LoraLM", "Outcome", "TinyLM"]

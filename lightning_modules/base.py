@@ -1,278 +1,351 @@
-"""What every module shares: sharding, the optimizer, normalising the loss, and logging."""
+"""What every module shares: sharding, the optimizer, normalising the loss, logging, answering and saving."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, ClassVar
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 from transformers import TokenizersBackend
 
-from stagelm import checkpoints, kernels
+from stagelm import kernels, ranks
+from stagelm.backbones import BackboneAdapter, Capabilities
 from stagelm.batch import Batch
-from stagelm.contracts import data_of, plan_of, stage_number
 from stagelm.errors import StagelmError, at_least, check_format
-from stagelm.ledger import Ledger, savings
-from stagelm.lightning_modules.optimizers import OptimizerFactory, make_optimizer
-from stagelm.lightning_modules.tallies import Means, Outcome, Step, StepQueue, Stopwatch
+from stagelm.generation.answers import Answer, answer_examples, generation_config, prompts_of
+from stagelm.lightning_modules import optimizers
+from stagelm.lightning_modules.loss import next_token_outcome
+from stagelm.lightning_modules.metrics import Evaluation, Outcome
+from stagelm.lightning_modules.optimizers import OptimizerFactory
+from stagelm.lightning_modules.steps import Step, StepLog, seed_batch
+from stagelm.models import Backbone, folders
+from stagelm.models.log_probs import log_probs
 from stagelm.plan import derive_seed, global_seed
 from stagelm.tokenization import storage
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.training import Corpus
+from stagelm.training import checkpoints, padded, trainers
+from stagelm.training.history import History
+from stagelm.training.interfaces import VALID_LOSS, BatchType
 
 
 class BaseModule(LightningModule):
-    """A subclass builds `network`, names its blocks, and turns a batch into an `Outcome` in `forward`."""
+    """Trains a backbone on whatever `forward` makes of a batch: by default, next-token cross-entropy.
 
-    kind: ClassVar[str]  # names the module in its checkpoints
-    takes: ClassVar[str] = "SupervisedData"
-    root_methods: tuple[str, ...] = ()  # those that run the network, other than `forward`
-    takes_trees = True
+    A hook of Lightning's that is overridden here must be called, through `super()`, by a subclass that overrides it.
 
-    def __init__(self, optimizer: OptimizerFactory | None, weight_decay: float, betas: Sequence[float]) -> None:
+    Args:
+        backbone: Makes the tokenizer and the network, and stores them.
+        lr: The peak learning rate, for every stage that sets none. Left out: the data's, or 1e-3 on a plain loader.
+        weight_decay: AdamW's, on matrices only.
+        betas: AdamW's.
+        compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
+        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
+    """
+
+    kind: ClassVar[str] = "BaseModule"  # names the module in its checkpoints; subclasses share it
+    batch_type: ClassVar[type[BatchType]] = Batch
+    writes_text: ClassVar[bool] = True  # then it shows answers as it trains, and is tested by exact match
+    root_methods: ClassVar[tuple[str, ...]] = ("answer",)  # those that run the network, other than `forward`
+    network: nn.Module  # there from `configure_model` on
+
+    def __init__(
+        self,
+        backbone: Backbone,
+        lr: float | None = None,
+        weight_decay: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.95),
+        compile: bool = False,
+        optimizer: OptimizerFactory | None = None,
+    ) -> None:
         super().__init__()
-        at_least(0, weight_decay=weight_decay)
+        at_least(0, lr=lr, weight_decay=weight_decay)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise StagelmError(f"betas must be two numbers from 0 to below 1, but are {list(betas)}.")
-        self.optimizer_factory = optimizer
+        self.backbone, self.lr, self.optimizer_factory = backbone, lr, optimizer
+        self.monitor: tuple[str, Literal["min", "max"]] = VALID_LOSS, "min"  # how the command picks the best checkpoint
+        self.history = History()
+        self.step_metrics: dict[str, float] = {}  # to log with the step, beside the means of its outcomes
+        self.evaluation = Evaluation()  # the latest
         self._adamw: dict[str, Any] = {"weight_decay": weight_decay, "betas": (float(betas[0]), float(betas[1]))}
-        self.tokenizer: TokenizersBackend | None = None
+        self._compiles, self._is_restored = compile, False
         self._inputs: dict[str, Any] = {"seed": global_seed(), "data": []}
-        self.ledger = Ledger()
-        self.step_figures: dict[str, float] = {}  # to log with the step, beside the means of its `Outcome`s
-        self._step, self._finished_steps = Step(), StepQueue()
-        self._stopwatch = Stopwatch()
-        self._unlogged_tokens, self._unlogged_seconds = 0.0, 0.0
-        self._means: dict[str, Means] = defaultdict(Means)
+        self._step, self._steps, self._grad_norm = Step(), StepLog(dict, False), torch.zeros(())
+
+    # What a loss is made of
+
+    def forward(self, batch: Batch) -> Outcome:
+        model, adapter = self.causal_lm, self.adapter
+        head, vocab_size = model.get_output_embeddings(), model.config.get_text_config().vocab_size
+        hidden = self.hidden_states(batch)
+        return next_token_outcome(hidden, lambda x: adapter.logits(model, x), head.parameters(), vocab_size, batch)
+
+    def log_probs(self, batch: Batch, temperature: float = 1.0) -> Tensor:
+        """[labels]: of the loss-bearing tokens, example after example. `batch.label_counts` tells them apart."""
+        return log_probs(self.adapter, self.causal_lm, batch, temperature)
+
+    def hidden_states(self, batch: Batch) -> Tensor:
+        """[nodes, hidden]: the decoder's output. `batch.example_nodes` gives each example's rows of it."""
+        return self.adapter.hidden_states(self.causal_lm, batch)
+
+    def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        """What to log, given the means of the outcomes."""
+        metrics = dict(means)
+        if "log_perplexity" in metrics:
+            metrics["perplexity"] = math.exp(min(metrics.pop("log_perplexity"), 80))
+        return metrics
+
+    # The tokenizer and the network
+
+    @property
+    def tokenizer(self) -> Any:
+        """Loaded on first use. One that is trained on the data is None until a fit has begun."""
+        return self.prepare_tokenizer(None)
+
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: TokenizersBackend) -> None:
+        self.backbone.tokenizer = tokenizer
+
+    def prepare_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
+        if self.backbone.tokenizer is None:
+            self.backbone.tokenizer = self.backbone.load_tokenizer(corpus)
+        return self.backbone.tokenizer
+
+    @property
+    def causal_lm(self) -> Any:
+        """The Transformers model within `network`."""
+        return self.backbone.causal_lm(self.network)
+
+    @property
+    def adapter(self) -> BackboneAdapter:
+        return self.backbone.adapter
+
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.backbone.capabilities
 
     def build(self) -> None:
-        """Make `self.network`, for `self.tokenizer`."""
-        raise NotImplementedError
+        """Make `network`. A subclass adds any layers of its own here, where their weights follow from the seed."""
+        data = trainers.data_of(self.trainer) if self._trainer else None
+        self.network = self.backbone.build(data.context_length if data else None)
 
-    def blocks(self) -> Iterable[nn.Module]:
-        """The parts that FSDP gathers one at a time. Tied weights must stay outside them."""
-        raise NotImplementedError
+    def configure_model(self) -> None:
+        trainer = self._trainer
+        if not trainer and not self._is_restored:  # `load_from_checkpoint` has yet to show us the checkpoint
+            return
+        if not hasattr(self, "network"):
+            self._build_once()
+        data = trainer and trainers.data_of(trainer)
+        self.check_length(data.longest_example() if data else 0)
+        if trainer and trainer.state.fn == "fit":
+            self.train()
+        if isinstance(self, FSDPModule):
+            return
+        for block in [*self.backbone.blocks(self.network), self]:
+            self.backbone.materialize(self.network, block, bool(trainer and trainers.computes_in_bf16(trainer)))
+            if self.device_mesh is not None:
+                fully_shard(block, mesh=self.device_mesh["data_parallel"])
+        for name in self.root_methods:
+            register_fsdp_forward_method(self, name)
+
+    def _build_once(self) -> None:
+        self.prepare_tokenizer(None)
+        # Every rank and strategy must begin with the same weights, so they are drawn on the CPU.
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            torch.default_generator.manual_seed(derive_seed(global_seed(), "init"))
+            self.build()
+            self.load_state_dict(self.backbone.stored_extras, strict=False)
+            if self._compiles:
+                for block in self.backbone.blocks(self.network):
+                    block.compile(dynamic=True)
+            elif self.device.type == "cpu":
+                kernels.speed_up(self)
+
+    def check_length(self, longest: int, context: int | None = None) -> None:
+        """Refuse data whose longest example does not fit."""
+        context = context or self.capabilities.context_window
+        if context and longest > context:
+            raise StagelmError(f"The data has examples longer than the model's context. Set max_length to {context}.")
 
     def hidden_weights(self) -> list[nn.Parameter]:
         """Those that are neither an embedding nor a head. Muon takes the matrices among them."""
-        return [weight for block in self.blocks() for weight in block.parameters()]
-
-    def derive(self, means: dict[str, float]) -> dict[str, float]:
-        """The figures to log, given the means of the `Outcome`s."""
-        return means
-
-    # The model and its optimizer
-
-    def configure_model(self) -> None:
-        if self.tokenizer is None:  # `load_from_checkpoint` calls this before it shows us the checkpoint
-            return
-        if not hasattr(self, "network"):
-            # Every rank and strategy must begin with the same weights, so they are drawn on the CPU.
-            with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-                torch.default_generator.manual_seed(derive_seed(global_seed(), "init"))
-                self.build()
-            if self.hparams.get("compile"):
-                for block in self.blocks():
-                    block.compile(dynamic=True)
-            else:
-                kernels.speed_up(self)
-        if not isinstance(self, FSDPModule):
-            for block in [*self.blocks(), self]:
-                self.settle(block)
-                if self.device_mesh is not None:
-                    fully_shard(block, mesh=self.device_mesh["data_parallel"])
-            for name in self.root_methods:
-                register_fsdp_forward_method(self, name)
-
-    def check_context(self, window: int | None) -> None:
-        data = data_of(self.trainer) if self._trainer else None
-        if data and window and data.longest_example() > window:
-            raise StagelmError(f"The data has examples longer than the model's context. Set max_length to {window}.")
-
-    @property
-    def frozen_dtype(self) -> torch.dtype:
-        mixed = self._trainer is not None and str(self.trainer.precision).startswith("bf16")
-        wanted = self.hparams.get("dtype", "auto")
-        return torch.bfloat16 if wanted == "bfloat16" or (wanted == "auto" and mixed) else torch.float32
-
-    def settle(self, block: nn.Module) -> None:
-        """Bring a block's weights into memory as they are to be trained. It is sharded before the next is touched."""
+        return [weight for block in self.backbone.blocks(self.network) for weight in block.parameters()]
 
     def configure_optimizers(self) -> Optimizer:
-        plan = plan_of(self.trainer)
-        # With a gradient scaler, a fused optimizer would be handed gradients that are still scaled.
-        fused = self.device.type in ("cpu", "cuda") and not self._scales_gradients
-        adamw = {"lr": plan.stages[0].lr if plan else 1e-3, "fused": fused} | self._adamw
-        return make_optimizer(self, self.hidden_weights(), self.optimizer_factory, adamw)
+        plan = trainers.plan_of(self.trainer)
+        lr = trainers.peak_lr(self.trainer, plan.stages[0]) if plan else self.lr
+        adamw = {"lr": 1e-3 if lr is None else lr, "fused": optimizers.can_fuse(self.trainer)} | self._adamw
+        return optimizers.make_optimizer(self, self.hidden_weights(), self.optimizer_factory, adamw)
 
-    @property
-    def _scales_gradients(self) -> bool:
-        return getattr(self.trainer.precision_plugin, "scaler", None) is not None
-
-    # Training
+    # A training step, in the order of its hooks
 
     def setup(self, stage: str) -> None:
         if stage == "fit" and self.trainer.global_step == 0:
-            self.ledger = Ledger()
-
-    def on_fit_start(self) -> None:
-        self.train()
+            self.history = History()
 
     def on_train_start(self) -> None:
-        self._step, self._finished_steps, self._stopwatch = Step(), StepQueue(), Stopwatch()
+        self._step, self._steps = Step(), StepLog(self.derive_metrics, self.capabilities.tree_batches)
 
     def on_train_epoch_start(self) -> None:
-        self.ledger.epoch, self.ledger.batch = self.current_epoch, 0
+        self.history.epoch, self.history.batch = self.current_epoch, 0
 
-    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
-        return self.learn_from(batch, batch_idx)
+    def as_batch(self, batch: Any) -> Any:
+        """Our datamodules' batches as they are, and a plain loader's padded rows as a tree."""
+        if isinstance(batch, self.batch_type):
+            return batch
+        if self.batch_type is not Batch:
+            raise StagelmError(f"{type(self).__name__} is trained on {self.batch_type.made_by}, not on a plain loader.")
+        examples = padded.examples_of(batch, self.causal_lm.config, needs_labels=not self.trainer.predicting)
+        self.check_length(max((len(example.tokens) for example in examples), default=0))
+        pad_id = 0 if self.tokenizer is None else storage.pad_id(self.tokenizer)
+        return Batch.from_examples(examples, 0, pad_id).to(self.device)
 
-    def learn_from(self, batch: Batch, batch_idx: int, *more: Any) -> Tensor:
-        seed = derive_seed(global_seed(), "batch", self.current_epoch, batch_idx, self.global_rank)
-        torch.default_generator.manual_seed(seed)
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).manual_seed(seed)
+    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
+        return self.training_loss(self.as_batch(batch), batch_idx)
+
+    def training_loss(self, batch: Batch, batch_idx: int, *more: Any) -> Tensor:
+        """This batch's part of the step's mean loss. `more` goes to `forward`."""
+        seed_batch(self.trainer, batch_idx)
         outcome = self(batch, *more)
-        self._step.add(batch, outcome)
+        if not isinstance(outcome, Outcome):
+            raise StagelmError(f"{type(self).__name__}.forward must return Outcome(loss=THE_SUM, count=ITS_TERMS).")
+        self._step.add(batch, outcome, self.trainer.accumulate_grad_batches)
         # Lightning averages over accumulated batches, and the strategies over ranks. We want the plain sum.
         averaged_over = self.trainer.accumulate_grad_batches * self.trainer.world_size
-        return outcome.loss * (averaged_over / max(batch.step_labels, 1))
+        return outcome.loss * (averaged_over / self._step.divisor)
+
+    def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
+        def backward_and_normalize() -> Any:
+            loss = optimizer_closure()
+            if self.trainer.accumulate_grad_batches > 1:
+                optimizers.scale_gradients(optimizer, self._step.correction())
+            return loss
+
+        super().optimizer_step(epoch, batch_idx, optimizer, backward_and_normalize)
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        """The step is logged and checked here, while a gradient that is not finite has yet to reach the weights."""
+        step, self._step = self._step, Step()
+        self._grad_norm = optimizers.gradient_norm(optimizer)
+        step.number, step.lr = self.global_step + 1, optimizer.param_groups[0]["lr"]
+        step.grad_norm = checkpoints.unsharded(self._grad_norm).float()
+        self._steps.append(step)
+        self.history.batch = self.trainer.fit_loop.batch_idx + 1
+        is_last = self.trainer.is_last_batch or step.number == self.trainer.max_steps
+        if self.device.type == "cpu" or trainers.is_logged(self.trainer, step.number) or is_last:
+            self._flush_steps()
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
-        """Runs once for each optimizer step. Lightning's own clipping refuses fused optimizers."""
+        if self._step.sums:
+            raise StagelmError(f"{type(self).__name__}.on_before_optimizer_step must call that of super().")
         limit = 1.0 if gradient_clip_val is None else gradient_clip_val
-        weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights], foreach=self.device.type != "mps")
-        if limit and gradient_clip_algorithm == "value":
-            nn.utils.clip_grad_value_(weights, limit)
-        elif limit:
-            nn.utils.clip_grads_with_norm_(weights, limit, norm)
-        step, self._step = self._step, Step()
-        step.number, step.lr = self.global_step + 1, optimizer.param_groups[0]["lr"]
-        step.grad_norm = (norm.full_tensor() if isinstance(norm, DTensor) else norm).float()
-        self._finished_steps.append(step)
-        self.ledger.batch = self.trainer.fit_loop.batch_idx + 1
-        if self.device.type == "cpu" or self.is_logged(step.number) or self.trainer.is_last_batch:
-            self._record_steps()
-
-    def on_train_batch_end(self, outputs: Any, batch: Batch, batch_idx: int) -> None:
-        if self.global_step == self.trainer.max_steps:
-            self._record_steps()
+        optimizers.clip_gradients(optimizer, limit, gradient_clip_algorithm, self._grad_norm)
 
     def on_train_epoch_end(self) -> None:
-        self._record_steps()
-        if self.ledger.batch >= self.trainer.num_training_batches:  # else the epoch was stopped, and can be resumed
-            self.ledger.close_epoch()
+        self._flush_steps()
+        if self.history.batch >= self.trainer.num_training_batches or self.trainer.is_last_batch:
+            self.history.close_epoch()  # else the epoch was stopped, and can be resumed
 
-    def is_logged(self, step: int) -> bool:
-        return step == 1 or step % max(self.trainer.log_every_n_steps, 1) == 0  # type: ignore[attr-defined]
-
-    def _record_steps(self) -> None:
-        if not (steps := self._finished_steps.drain(overflow_expected=self._scales_gradients)):
-            return
-        totals, seconds = self.ledger.current(stage_number(self.trainer)), self._stopwatch.lap()
-        totals.seconds += seconds
-        self._unlogged_seconds += seconds
-        for step in steps:
-            totals.loss_sum += step.totals["loss"]
-            totals.loss_tokens += int(step.totals["count"])
-            totals.examples += int(step.totals["examples"])
-            totals.processed_tokens += int(step.totals["tokens"])
-            self.ledger.padded_tokens += int(step.totals["padded"])
-            self.ledger.computed_tokens += int(step.totals["computed"])
-            self._unlogged_tokens += step.totals["tokens"]
-        step = steps[-1]
-        figures = self.derive(step.means()) | {"lr": step.lr, "grad_norm": float(step.grad_norm), "stage": totals.stage}
-        figures |= self.step_figures
-        if self.takes_trees:
-            figures |= savings(step.totals["padded"], step.totals["tokens"], step.totals["computed"])
-        figures["tokens_per_second"] = self._unlogged_tokens / self._unlogged_seconds
-        figures = {f"train/{name}": value for name, value in figures.items()}
-        self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in figures.items()})
-        if self.is_logged(step.number):
-            self._unlogged_tokens, self._unlogged_seconds = 0.0, 0.0
-            self._write(figures, step.number)
-
-    def _write(self, figures: dict[str, float], step: int) -> None:
-        """Straight to the loggers: `self.log` is slow, and counts steps in its own way after a resume."""
-        for logger in self.loggers if self.trainer.is_global_zero else ():
-            logger.log_metrics(figures, step)
+    def _flush_steps(self) -> None:
+        if self._trainer:
+            self._steps.flush(self.trainer, self.history, self.step_metrics)
 
     # Evaluation
 
     def on_validation_epoch_start(self) -> None:
-        self._record_steps()
-        self._means.clear()
+        self._flush_steps()
+        self.evaluation = Evaluation()
 
-    def on_test_epoch_start(self) -> None:
-        self._means.clear()
-
-    def validation_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        outcome = self(batch)
-        for pattern in self.validation_tags(dataloader_idx):
-            self.tally(pattern, outcome)
-
-    def tally(self, pattern: str, outcome: Outcome) -> None:
-        self._means[pattern].add_outcome(outcome)
-
-    def validation_tags(self, dataloader_idx: int) -> list[str]:
-        """Patterns for the tags of a loader's figures: those of all files together, and of this one."""
-        loaders = self.trainer.val_dataloaders
-        if not isinstance(loaders, list) or len(loaders) == 1:
-            return ["valid/{}"]
-        return ["valid/{}", "valid/{}/" + str(getattr(loaders[dataloader_idx], "name", dataloader_idx))]
-
-    def test_step(self, batch: Batch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.tally("test/{}", self(batch))
+    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        """A loader's metrics go into those of all files together, and into its own."""
+        loaders, tags = self.trainer.val_dataloaders, ["valid/{}"]
+        if isinstance(loaders, list) and len(loaders) > 1:
+            tags.append("valid/{}/" + str(getattr(loaders[dataloader_idx], "name", dataloader_idx)))
+        self.update_metrics(self.as_batch(batch), tags)
 
     def on_validation_epoch_end(self) -> None:
-        figures = self._log_means()
-        if self.trainer.state.fn == "fit" and not self.trainer.sanity_checking:
-            totals = self.ledger.current(stage_number(self.trainer))
-            totals.valid_loss, self.ledger.validated_step = figures["valid/loss"], self.global_step
-            totals.seconds += self._stopwatch.lap()
+        metrics = self._log_metrics()
+        if trainers.is_fitting(self.trainer):
+            epoch = self.history.current(trainers.stage_number(self.trainer))
+            epoch.valid_loss, self.history.validated_step = metrics.get(VALID_LOSS), self.global_step
+            epoch.seconds += self._steps.lap()
+
+    def on_test_epoch_start(self) -> None:
+        self.evaluation = Evaluation()
+
+    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+        batch = self.as_batch(batch)
+        self.update_metrics(batch, ["test/{}"])
+        if self.writes_text and self.tokenizer is not None:
+            answers = self.answer([example for example in batch.examples if example.prompt_length])
+            self.evaluation.add_values(["test/{}"], "exact_match", [answer.exact for answer in answers], self.device)
+            self.evaluation.keep_answers(answers)
 
     def on_test_epoch_end(self) -> None:
-        self._log_means()
+        self._log_metrics()
 
-    def evaluation_figures(self) -> dict[str, float]:
-        """By their tags, over all ranks."""
-        return {
-            pattern.replace("{}", name, 1): value
-            for pattern, means in self._means.items()
-            for name, value in self.derive(means.compute()).items()
-        }
+    def update_metrics(self, batch: Any, tags: list[str]) -> None:
+        """Add a batch to the metrics of an evaluation. In each of `tags`, {} stands for a metric's name."""
+        self.evaluation.add_outcome(tags, self(batch))
 
-    def _log_means(self) -> dict[str, float]:
-        figures, fitting = self.evaluation_figures(), self.trainer.state.fn == "fit"
-        self.log_dict(figures, logger=False if fitting else None, sync_dist=True, reduce_fx="max")  # equal on all ranks
-        if fitting and not self.trainer.sanity_checking:
-            self._write(figures, self.global_step)
-        return figures
+    def compute_metrics(self) -> dict[str, float]:
+        return self.evaluation.compute(self.derive_metrics)
+
+    def _log_metrics(self) -> dict[str, float]:
+        metrics, logger = self.compute_metrics(), False if self.trainer.state.fn == "fit" else None
+        for name, value in metrics.items():  # each is equal on all ranks
+            self.log(name, value, prog_bar=name == self.monitor[0], logger=logger, sync_dist=True, reduce_fx="max")
+        if trainers.is_fitting(self.trainer):
+            trainers.write_metrics(self.trainer, metrics, self.global_step)
+        return metrics
+
+    # Answers
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        if self.tokenizer is None:
+            raise StagelmError("To write text, the model needs a tokenizer. Set that to a folder or a hub name.")
+        storage.set_template(self.tokenizer, None)
+        return ChatFormat(self.tokenizer, self.adapter.placeholder)
+
+    def answer(self, examples: Sequence[Any]) -> list[Answer]:
+        return answer_examples(self.causal_lm, self.adapter, self.chat, examples)
+
+    def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Any]:
+        """The greedy answer to each example's last prompt, as text. An answer that the example holds is not used."""
+        return [answer.generated for answer in self.answer(prompts_of(self.as_batch(batch).examples))]
 
     # Checkpoints and the result
 
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        """Take from a checkpoint what is needed before the data is tokenised and the network is built."""
-        stored = storage.from_texts(checkpoint[checkpoints.STATE]["tokenizer"])
-        if self.tokenizer is not None and self.tokenizer.get_vocab() != stored.get_vocab():
-            raise StagelmError("The checkpoint has another tokenizer than these settings and this data give.")
-        self.tokenizer = self.tokenizer or stored
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        state = super().state_dict(*args, **kwargs)
+        for name in checkpoints.names_in_base(self, state):
+            del state[name]
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        differing = sorted(self.state_dict().keys() ^ state_dict.keys())
+        if strict and differing:
+            raise StagelmError(f"The checkpoint has other trained weights than this model, such as {differing[0]}.")
+        unmatched = super().load_state_dict(state_dict, strict=False, assign=assign)
+        return unmatched._replace(missing_keys=[name for name in unmatched.missing_keys if name in differing])
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._record_steps()  # so that no step that was not finite is ever saved
-        assert self.tokenizer
-        checkpoint[checkpoints.STATE] = {
+        self._flush_steps()  # so that no step that was not finite is ever saved
+        checkpoint[checkpoints.STATE] = self.backbone.state() | {
             "format": checkpoints.FORMAT,
             "module": self.kind,
-            "ledger": asdict(self.ledger),
+            "ledger": asdict(self.history),
             "inputs": self._describe_inputs(),
-            "tokenizer": storage.to_texts(self.tokenizer),
+            "tokenizer": self.tokenizer and storage.to_texts(self.tokenizer),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -280,27 +353,36 @@ class BaseModule(LightningModule):
         if state.get("module") != self.kind:
             raise StagelmError(f"The checkpoint was not saved by a {self.kind}.")
         check_format(state["format"], checkpoints.FORMAT, "The checkpoint")
-        self.ledger, self._inputs = Ledger.from_dict(state["ledger"]), state["inputs"]
+        self.history, self._inputs = History.from_dict(state["ledger"]), state["inputs"]
         if "loops" in checkpoint:
-            checkpoints.place_loops(checkpoint, self.ledger.epoch, self.ledger.batch)
+            checkpoints.place_loops(checkpoint, self.history.epoch, self.history.batch)
         self.restore(checkpoint)
         self.configure_model()
 
-    def _describe_inputs(self) -> dict[str, Any]:
-        if self._trainer is not None and self.trainer.state.fn == "fit" and (data := data_of(self.trainer)):
-            self._inputs = {"seed": global_seed()} | data.describe()
-        return self._inputs
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        """Take from a checkpoint what is needed before the data is tokenised and the network is built."""
+        state, self._is_restored = checkpoint[checkpoints.STATE], True
+        self.backbone.restore_tokenizer(state["tokenizer"])
+        self.backbone.restore(state)
 
-    def record(self, origin: str, tokenizer: str, step: int, valid_loss: float | None) -> dict[str, Any]:
-        """What `stagelm.json` says of any model."""
-        assert self.tokenizer
-        totals = self.ledger.totals
-        return {
-            "origin": origin,
+    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
+        """Write `RUN/model`. All ranks call this together, since sharded weights are gathered."""
+        weights, record = checkpoints.full_state(self), self.describe(step, valid_loss)
+        if self.writes_text and self.tokenizer is not None:
+            self.causal_lm.generation_config = generation_config(self.chat)
+        ranks.on_first(lambda: self.backbone.write_result(folder, self.network, weights, record))
+
+    def describe(self, step: int, valid_loss: float | None) -> folders.Record:
+        """What `stagelm.json` says."""
+        own = {
+            "module": self.kind,
             "parameters": sum(weight.numel() for weight in self.parameters()),
             "trained_parameters": sum(weight.numel() for weight in self.parameters() if weight.requires_grad),
-            "tokenizer": {"source": tokenizer, "size": len(self.tokenizer)},
-            "weights": {"stage": totals[-1].stage if totals else 1, "step": step, "valid_loss": valid_loss},
-            "processed_tokens": sum(epoch.processed_tokens for epoch in totals),
-            "loss_tokens": sum(epoch.loss_tokens for epoch in totals),
-        } | self._describe_inputs()
+        }
+        return self.backbone.describe() | own | self.history.describe(step, valid_loss) | self._describe_inputs()
+
+    def _describe_inputs(self) -> dict[str, Any]:
+        if self._trainer and self.trainer.state.fn == "fit":
+            data = trainers.data_of(self.trainer)
+            self._inputs = {"seed": global_seed()} | (data.describe() if data else {"data": []})
+        return self._inputs

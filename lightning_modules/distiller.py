@@ -1,21 +1,25 @@
 """On-policy distillation: GRPO in which a teacher gives each token its advantage."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from stagelm import checkpoints, ranks
-from stagelm.backbones import loading
+from torch import Tensor
+
+from stagelm import ranks
 from stagelm.batch import Batch
 from stagelm.errors import StagelmError, at_least, printable
-from stagelm.frozen import FrozenModel
 from stagelm.lightning_modules.grpo import GRPO
+from stagelm.models.source import ModelSource, absolute_name
+from stagelm.rollouts.objective import Tokens
 from stagelm.rollouts.prompts import Prompt
 from stagelm.rollouts.rewards import RewardSetting
 from stagelm.rollouts.sample import Sample
 from stagelm.rollouts.scoring import example_of
+from stagelm.training import checkpoints
+from stagelm.training.interfaces import VALID_LOSS
 
 
 class Distiller(GRPO):
@@ -31,6 +35,7 @@ class Distiller(GRPO):
     """
 
     kind = "Distiller"
+    needs_rewards = False
 
     def __init__(
         self,
@@ -42,56 +47,73 @@ class Distiller(GRPO):
         group_size: int = 2,
         **kwargs: Any,
     ) -> None:
-        teacher = str(Path(teacher).resolve() if Path(teacher).is_dir() else teacher)
         super().__init__(base, rewards=rewards, group_size=group_size, **kwargs)
         at_least(0, teacher_weight=teacher_weight)
         if self.hparams["drop_flat_groups"]:
             raise StagelmError("drop_flat_groups does not apply to a Distiller, which learns from every response.")
-        self._teacher_commit = teacher_revision
-        self.objective = replace(self.objective, teacher_weight=teacher_weight)
+        self.hparams["teacher"] = absolute_name(teacher)
+        if not rewards:
+            self.monitor = VALID_LOSS, "min"
+        self._teacher_commit, self._teacher_weight = teacher_revision, teacher_weight
+        self._teacher_context = self._teacher_vocab_size = sys.maxsize
 
     def setup(self, stage: str) -> None:
-        name, trust = self.hparams["teacher"], self.hparams["trust_remote_code"]
-        if not Path(name).is_absolute():  # a branch may move while the run is under way
-            self._teacher_commit = ranks.on_first(lambda: loading.commit_of(name, self._teacher_commit))
-        teacher = ranks.first_then_rest(lambda: FrozenModel(name, self._teacher_commit, "auto", trust))
-        theirs, ours = teacher.tokenizer.get_vocab(), self.prepare_tokenizer().get_vocab()
-        if differing := sorted(theirs.items() ^ ours.items(), key=lambda entry: entry[1]):
+        name = self.hparams["teacher"]
+        teacher = ModelSource(name, self._teacher_commit, "auto", self.backbone.trust_remote_code)
+        if not teacher.folder:
+            self._teacher_commit = teacher.pin_revision()
+        theirs, ours = ranks.first_then_rest(lambda: teacher.tokenizer.get_vocab()), self.tokenizer.get_vocab()
+        differing = sorted(theirs.items() ^ ours.items(), key=lambda entry: entry[1])
+        if differing:
             raise StagelmError(
                 f"The teacher {name} has another vocabulary than the student: {len(theirs):,} tokens against "
                 f'{len(ours):,}, differing first at id {differing[0][1]}, "{printable(differing[0][0])}". A teacher '
                 "must score the student's very tokens. For a TinyLM student, set its tokenizer to the teacher."
             )
-        self.frozen["teacher"] = teacher
         super().setup(stage)
+        self.scorers["teacher"] = self.load_scorer(teacher)
+        self._teacher_context = teacher.context or sys.maxsize
+        self._teacher_vocab_size = teacher.config().get_text_config().vocab_size
 
     @property
     def context(self) -> int:
-        return min([super().context, *(frozen.context for frozen in self.frozen.values() if frozen.context)])
+        return min(super().context, self._teacher_context)
 
-    def settle_sample(self, sample: Sample) -> None:
+    def reward(self, sample: Sample) -> None:
         """Two models with one tokenizer may pad their tables to different sizes."""
-        if sample.is_usable and max(sample.tokens) >= self.frozen["teacher"].model.config.get_text_config().vocab_size:
+        if sample.is_usable and max(sample.tokens) >= self._teacher_vocab_size:
             sample.fail("the student wrote an id that is no token")
-        super().settle_sample(sample)
+        super().reward(sample)
 
-    def judge(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:
+    def advantages(self, group: Sequence[Sample]) -> dict[int, float]:
+        """A response teaches something whatever its reward, and without one."""
+        by_reward = super().advantages(group)
+        return {i: by_reward.get(i, 0.0) for i, sample in enumerate(group) if sample.is_usable}
+
+    def loss(self, log_probs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        gain = tokens.scores["teacher"] - tokens.old(log_probs)
+        loss, sums = super().loss(
+            log_probs, replace(tokens, advantages=tokens.advantages + self._teacher_weight * gain)
+        )
+        return loss, sums | {"teacher_kl": -gain.sum()}
+
+    def sample_metrics(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:
         """Without rewards, `loss` is the teacher's loss on the student's tokens."""
         examples = [
             example_of(sample, prompt) for prompt, sample in zip(prompts, samples, strict=True) if sample.is_usable
         ]
         losses = (-self.score("teacher", Batch.from_examples(examples))).tolist()
         losses += [math.log(len(self.tokenizer))] * (len(samples) - len(examples))  # or failing would look good
-        figures = super().judge(prompts, samples) | {"teacher_loss": losses}
-        return figures if self.rewards else figures | {"loss": losses, "reward": []}
-
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        super().restore(checkpoint)
-        commit = checkpoint[checkpoints.STATE]["teacher_revision"]
-        if "teacher" in self.frozen and commit != self._teacher_commit:
-            raise StagelmError(f"The checkpoint's teacher is of revision {commit}. Set teacher_revision to that.")
-        self._teacher_commit = commit
+        metrics = super().sample_metrics(prompts, samples) | {"teacher_loss": losses}
+        return metrics if self.rewards else metrics | {"loss": losses, "reward": []}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.STATE]["teacher_revision"] = self._teacher_commit
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        super().restore(checkpoint)
+        commit = checkpoint[checkpoints.STATE]["teacher_revision"]
+        if "teacher" in self.scorers and commit != self._teacher_commit:
+            raise StagelmError(f"The checkpoint's teacher is of revision {commit}. Set teacher_revision to that.")
+        self._teacher_commit = commit

@@ -15,7 +15,7 @@ _DECAY = 0.8  # step k weighs this to the power of k
 def draft_loss(
     draft: Draft, states: Tensor, weights: Tensor, target_states: Tensor, target_logits: Callable[[Tensor], Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """`states` is [steps, labels, hidden] and `weights` [steps, labels]. Returns sums: the loss, and figures."""
+    """`states` is [steps, labels, hidden] and `weights` [steps, labels]. Returns sums: the loss, and metrics."""
     learning, head, ids = torch.is_grad_enabled(), draft.lm_head, draft.target_ids
     decay = _DECAY ** torch.arange(len(states), device=states.device)[:, None]
     loss, covered, correct = weights.new_zeros(()), weights.new_zeros(()), weights.new_zeros(len(states))
@@ -35,8 +35,8 @@ def draft_loss(
         correct += ((at_choice == log_probs.amax(-1)) * counted).sum(1)
         covered += counted[0].sum()
         if learning:
-            slope = log_probs.exp_().sub_(wanted).mul_((counted * decay)[..., None]).to(logits.dtype)
-            of_states, of_head = torch.autograd.grad(logits, [own_states, head.weight], slope)
+            of_logits = log_probs.exp_().sub_(wanted).mul_((counted * decay)[..., None]).to(logits.dtype)
+            of_states, of_head = torch.autograd.grad(logits, [own_states, head.weight], of_logits)
             state_gradients.append(of_states)
             head_gradient += of_head
     if learning:
@@ -48,8 +48,8 @@ def draft_loss(
 
 
 def shares(means: dict[str, float]) -> dict[str, float]:
-    """Near the start of a sequence a later step has nothing to predict, so each figure is over its own step's tries."""
-    figures = {name: value for name, value in means.items() if not name.startswith("tries_")}
-    for name in figures.keys() - {"loss"}:
-        figures[name] /= means[f"tries_{name.removeprefix('accuracy_') if name != 'in_vocabulary' else 0}"] or 1
-    return figures
+    """Near the start of a sequence a later step has nothing to predict, so each metric is over its own step's tries."""
+    metrics = {name: value for name, value in means.items() if not name.startswith("tries_")}
+    for name in metrics.keys() - {"loss"}:
+        metrics[name] /= means[f"tries_{name.removeprefix('accuracy_') if name != 'in_vocabulary' else 0}"] or 1
+    return metrics

@@ -1,39 +1,43 @@
 """Learn from rewards on the model's own responses."""
 
-import logging
-from collections.abc import Sequence
-from contextlib import nullcontext
-from functools import partial
+import sys
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
-from stagelm import checkpoints, ranks, result
+from stagelm import ranks
 from stagelm.batch import Batch
-from stagelm.contracts import Answer
 from stagelm.errors import StagelmError, at_least
-from stagelm.frozen import FrozenModel
-from stagelm.lightning_modules.answering import generation_config
+from stagelm.generation.answers import Answer
+from stagelm.generation.loop import declared_stop_ids
 from stagelm.lightning_modules.base import BaseModule
+from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
-from stagelm.lightning_modules.pretrained import FrozenType, MediaOptions, Pretrained
-from stagelm.lightning_modules.sampling_policy import SamplingPolicy
-from stagelm.lightning_modules.tallies import Outcome
-from stagelm.rollouts.objective import Objective, Tokens
-from stagelm.rollouts.prompts import PromptBatch
-from stagelm.rollouts.rewards import RewardSetting
-from stagelm.rollouts.rollout import Rollout, mark_for_training, notes, tree_of
+from stagelm.models.log_probs import log_probs, log_probs_and_entropy
+from stagelm.models.pretrained import FrozenType, MediaOptions, Pretrained, frozen_dtype
+from stagelm.models.source import ModelSource
+from stagelm.reading.json_values import as_written
+from stagelm.rollouts.health import Health
+from stagelm.rollouts.objective import Objective, Tokens, advantages
+from stagelm.rollouts.prompts import Prompt, PromptBatch
+from stagelm.rollouts.rewards import Rewards, RewardSetting
+from stagelm.rollouts.rollout import Rollout, keep_scores, mark_for_training, tree_of
 from stagelm.rollouts.sample import Sample
-from stagelm.rollouts.scoring import by_response, log_probs, without_lora
+from stagelm.rollouts.sampler import Sampler, load_generate_function
+from stagelm.rollouts.scoring import by_response, evaluating, without_lora
+from stagelm.rollouts.sglang import SGLangEngine
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.decoding import decode
+from stagelm.training import checkpoints, trainers
 
-log = logging.getLogger(__name__)
-
-_SHOWN_ANSWERS, _PATIENCE = 5, 10
+Scorer = Callable[[Batch], Tensor]  # gives the log-probs of a batch's labels
 
 
-class GRPO(SamplingPolicy, Pretrained, BaseModule):
+class GRPO(BaseModule):
     """Group relative policy optimisation on `PromptData`, with LoRA or in full.
 
     Args:
@@ -66,13 +70,15 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its rate.
+        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
+        lr: The peak learning rate, for every stage that sets none. Left out: the data's.
     """
 
     kind = "GRPO"
-    takes = "PromptData"
-    root_methods = ("answer", "sample_share", "evaluate")
-    test_answers: Sequence[Answer] = ()  # the first few
+    batch_type = PromptBatch
+    root_methods = ("answer", "sample_share", "update_metrics")
+    needs_rewards: ClassVar[bool] = True  # it has nothing else to learn from
+    backbone: Pretrained
 
     def __init__(
         self,
@@ -106,8 +112,8 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
         betas: tuple[float, float] = (0.9, 0.95),
         activation_checkpointing: bool = False,
         optimizer: OptimizerFactory | None = None,
+        lr: float | None = None,
     ) -> None:
-        super().__init__(optimizer, weight_decay, betas)
         at_least(2 if rewards else 1, group_size=group_size)
         at_least(1, max_new_tokens=max_new_tokens, server_concurrency=server_concurrency, importance_cap=importance_cap)
         at_least(0, clip_high=clip_high, kl_weight=kl_weight, server_retries=server_retries)
@@ -116,155 +122,238 @@ class GRPO(SamplingPolicy, Pretrained, BaseModule):
             raise StagelmError(f"average is {average}; it can be token or sample.")
         if server_url is not None and not server_url.startswith(("http://", "https://")):
             raise StagelmError(f"server_url is {server_url}, but must begin with http:// or https://.")
-        if self.kind == "GRPO" and not rewards and not generate_function:
+        if self.needs_rewards and not rewards and not generate_function:
             raise StagelmError("GRPO needs rewards, or a generate_function that gives them.")
-        base = str(base)
-        self.save_hyperparameters(ignore="optimizer", logger=False)
-        self.check_backbone_settings()
+        backbone = Pretrained(
+            base,
+            revision=revision,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            lora_dropout=lora_dropout,
+            lora_targets=lora_targets,
+            backbone_adapter=backbone_adapter,
+            media_options=media_options,
+            dtype=dtype,
+            attention=attention,
+            trust_remote_code=trust_remote_code,
+            activation_checkpointing=activation_checkpointing,
+        )
+        super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer)
+        self.save_hyperparameters(ignore="optimizer")
+        self.hparams["base"] = backbone.base
+        self.monitor = "valid/reward", "max"
         self.objective = Objective(clip_high, kl_weight, importance_cap)
         self.rollout: Rollout | None = None
-        self.frozen: dict[str, FrozenModel] = {}
-        self._is_reused, self._flat_rollouts, self._failed_rollouts = False, 0, 0
+        self.scorers: dict[str, Scorer] = {}  # whose log-probs the loss needs, beside those of the weights as they are
+        self._health = Health()
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
-        _ = self.rewards, self.generate_function  # so that a wrong name shows before the model is loaded
-        is_new_lora = self.hparams["lora_rank"] and not (self._folder and result.is_lora(self._folder))
-        if stage == "fit" and self.objective.kl_weight and not is_new_lora:
-            names = (self._source, self.adapter.revision, self.hparams["backbone_adapter"])
-            self.frozen["reference"] = FrozenModel(*names, self.hparams["trust_remote_code"])
-        for frozen in self.frozen.values():
-            frozen.adapter.media_options = self.adapter.media_options
-            ranks.first_then_rest(partial(frozen.load, self.trainer.strategy.root_device, self.frozen_dtype))
+        self.needs_labels()  # so that a wrong name of a reward or a function shows before the model is loaded
+        load_generate_function(self.hparams["generate_function"])
+        if stage == "fit" and self.objective.kl_weight:
+            is_new_lora = self.backbone.lora_rank and not self.backbone.source.lora_folder
+            self.scorers["reference"] = self._score_base if is_new_lora else self.load_scorer(self.backbone.open_base())
 
-    def check_context(self, window: int | None) -> None:
-        super().check_context(self.context - 1)  # a response needs room
+    @property
+    def context(self) -> int:
+        return self.capabilities.context_window or sys.maxsize
+
+    def check_length(self, longest: int, context: int | None = None) -> None:
+        super().check_length(longest, self.context - 1)  # a response needs room
 
     # Rollouts
 
-    def _scorers(self) -> set[str]:
-        """Whose log-probs the loss needs, beside those of the weights as they are."""
-        needed = {"old": self._is_reused, "reference": self.objective.kl_weight, "teacher": "teacher" in self.frozen}
-        return {kind for kind, is_needed in needed.items() if is_needed}
+    @cached_property
+    def chat(self) -> ChatFormat:
+        chat = ChatFormat(self.tokenizer, self.adapter.placeholder)
+        chat.stop_ids |= declared_stop_ids(self.causal_lm)
+        return chat
 
-    def on_train_batch_start(self, batch: PromptBatch, batch_idx: int) -> None:
-        self._is_reused = batch.updates > 1
-        if batch.part or (batch.update and self.rollout and self.rollout.seed == batch.seed):
-            return
-        self.update_server()
-        with torch.no_grad():
-            groups = {i: group for share in ranks.gather(self.sample_share(batch)) for i, group in share.items()}
-        self.rollout = Rollout(batch.seed, [groups[i] for i in range(len(batch.prompts))])
-        self.step_figures = self.rollout.figures(self.hparams["reward_key"])
-        self._watch(batch, self.rollout)
+    @cached_property
+    def rewards(self) -> Rewards:
+        normalizer = self.tokenizer.backend_tokenizer.normalizer
+        return Rewards(
+            self.hparams["rewards"], self.hparams["reward_key"], normalizer.normalize_str if normalizer else str
+        )
 
-    def _watch(self, batch: PromptBatch, rollout: Rollout) -> None:
-        """Speak up if rollouts teach nothing."""
-        for prompt, group in zip(batch.prompts, rollout.groups, strict=True):
-            self.tell_failures(prompt, group)
-        has_failed = all(sample.status == Sample.Status.FAILED for sample in rollout.samples)
-        self._failed_rollouts = self._failed_rollouts + 1 if has_failed else 0
-        if self._failed_rollouts >= (_PATIENCE if self.global_step else 1):
-            cause = rollout.samples[0].metadata.get("error")
-            raise StagelmError(f"Every sample fails, the first of step {self.global_step + 1} with: {cause}")
-        learns = "teacher" in self.frozen or any(notes(sample).get("advantage") for sample in rollout.samples)
-        self._flat_rollouts = 0 if learns else self._flat_rollouts + 1
-        if self._flat_rollouts == _PATIENCE and ranks.is_first():
-            log.warning(
-                f"In {_PATIENCE} rollouts no group had rewards that differ, so nothing is learned. The task may be too "
-                "hard or too easy, or the reward may not fit the responses: see train/samples in TensorBoard."
-            )
+    def needs_labels(self) -> bool:
+        return self.rewards.needs_labels and self.hparams["generate_function"] is None
 
-    def settle_sample(self, sample: Sample) -> None:
-        super().settle_sample(sample)
-        if sample.is_usable and sample.reward is None and "teacher" not in self.frozen:
+    @cached_property
+    def _engine(self) -> SGLangEngine:
+        url, timeout, retries = (self.hparams[f"server_{name}"] for name in ("url", "timeout", "retries"))
+        concurrency = max(self.hparams["server_concurrency"] // ranks.count(), 1)
+        return SGLangEngine(url, concurrency, timeout, retries, self.chat.stop_ids)
+
+    @property
+    def _server(self) -> SGLangEngine | None:
+        """A finished run is tested without one."""
+        return self._engine if self.hparams["server_url"] and self.trainer.state.fn == "fit" else None
+
+    @property
+    def _weight_version(self) -> str:
+        """A stage may begin with earlier weights, so the epoch counts too."""
+        return f"{self.current_epoch}-{self.global_step}"
+
+    def _update_server(self) -> None:
+        """On all ranks, outside any forward pass."""
+        if self._server and self._server.version != self._weight_version:
+            checkpoints.reshard(self)
+            folder = Path(self.trainer.default_root_dir, "server-weights")
+            self._server.update(self.causal_lm, folder, self._weight_version)
+
+    def sample_groups(
+        self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int
+    ) -> dict[int, list[Sample]]:
+        sampler = Sampler(
+            model=self.causal_lm,
+            adapter=self.adapter,
+            chat=self.chat,
+            context=self.context,
+            max_new_tokens=self.hparams["max_new_tokens"],
+            function_path=self.hparams["generate_function"],
+            weight_version=self._weight_version,
+            server=self._server,
+        )
+        groups = sampler.groups(prompts, size, temperature, seed)
+        for group in groups.values():
+            for sample in group:
+                self.reward(sample)
+        return groups
+
+    def reward(self, sample: Sample) -> None:
+        self.rewards.give(sample)
+        if self.needs_rewards and sample.is_usable and sample.reward is None:
             sample.fail(
                 "the generate function gave it no reward. Set that in a `finally`, which runs at the length limit too"
             )
 
+    def advantages(self, group: Sequence[Sample]) -> dict[int, float]:
+        """By place in the group. A sample that has none is not trained on."""
+        found = advantages(group, self.hparams["reward_key"])
+        return {} if self.hparams["drop_flat_groups"] and not any(found.values()) else found
+
+    def on_train_batch_start(self, batch: PromptBatch, batch_idx: int) -> None:
+        """A step's first batch makes the rollout, unless the step trains on an earlier one again."""
+        batch = self.as_batch(batch)
+        if batch.updates > 1:
+            self.scorers["old"] = self._score_policy
+        else:
+            self.scorers.pop("old", None)
+        if batch.part or (batch.update and self.rollout and self.rollout.seed == batch.seed):
+            return
+        self._update_server()
+        with torch.no_grad():
+            groups = {i: group for share in ranks.gather(self.sample_share(batch)) for i, group in share.items()}
+        self.rollout = Rollout(batch.seed, [groups[i] for i in range(len(batch.prompts))])
+        self.step_metrics = self.rollout.metrics(self.hparams["reward_key"])
+        self._health.check_failures(batch.prompts, self.rollout, self.global_step)
+        if self.needs_rewards:
+            self._health.check_rewards(self.rollout)
+
     def sample_share(self, batch: PromptBatch) -> dict[int, list[Sample]]:
         """This rank's groups, with all that their loss will need."""
-        settings, prompts = self.hparams, {i: batch.prompts[i] for share in batch.shares for i in share}
-        groups = self.sample_groups(prompts, settings["group_size"], settings["temperature"], batch.seed)
+        prompts = {i: batch.prompts[i] for share in batch.shares for i in share}
+        groups = self.sample_groups(prompts, self.hparams["group_size"], self.hparams["temperature"], batch.seed)
         for group in groups.values():
-            mark_for_training(group, settings["reward_key"], settings["drop_flat_groups"], "teacher" in self.frozen)
-        for share in batch.shares if self._scorers() else ():
+            mark_for_training(group, self.advantages(group))
+        for share in batch.shares if self.scorers else ():
             samples, tree = tree_of((prompts[i], groups[i]) for i in share)
-            for kind in sorted(self._scorers()):
-                for sample, values in zip(samples, by_response(self.score(kind, tree), samples), strict=True):
-                    if kind == "teacher":
-                        sample.teacher_log_probs = values
-                    else:
-                        notes(sample)[f"{kind}_log_probs"] = values
+            for name in sorted(self.scorers):
+                for sample, values in zip(samples, by_response(self.score(name, tree), samples), strict=True):
+                    keep_scores(sample, name, values)
         return groups
 
-    def score(self, kind: str, tree: Batch) -> Tensor:
-        frozen, tree, temperature = self.frozen.get(kind), tree.to(self.device), self.hparams["temperature"]
-        with self.evaluating(), self.trainer.precision_plugin.forward_context():
-            if frozen:
-                return log_probs(frozen.adapter, frozen.model, tree, temperature)[0]
-            with without_lora(self._core) if kind == "reference" else nullcontext():
-                return log_probs(self.adapter, self._core, tree, temperature)[0]
+    # The log-probs of other weights
+
+    def score(self, name: str, tree: Batch) -> Tensor:
+        with evaluating(self.causal_lm), self.trainer.precision_plugin.forward_context():
+            return self.scorers[name](tree.to(self.device))
+
+    def load_scorer(self, source: ModelSource) -> Scorer:
+        """A frozen model, whole on each rank."""
+        device = self.trainer.strategy.root_device
+        dtype = frozen_dtype(self.backbone.dtype, trainers.computes_in_bf16(self.trainer))
+        source.adapter.media_options = self.adapter.media_options
+        model = ranks.first_then_rest(lambda: source.load_frozen(device, dtype))
+        return partial(log_probs, source.adapter, model, temperature=self.hparams["temperature"])
+
+    def _score_policy(self, tree: Batch) -> Tensor:
+        return self.log_probs(tree, self.hparams["temperature"])
+
+    def _score_base(self, tree: Batch) -> Tensor:
+        with without_lora(self.causal_lm):
+            return self._score_policy(tree)
 
     # Training
 
-    def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:  # type: ignore[override]
+    def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:
         assert self.rollout
         groups = ((batch.prompts[i], self.rollout.groups[i]) for i in batch.shares[batch.part])
         samples, tree = tree_of(groups, self.rollout.labels)
-        tokens = self.rollout.tokens(samples, self.hparams["average"] == "sample", self._scorers(), self.device)
-        return self.learn_from(tree.to(self.device), batch_idx, tokens)
+        tokens = self.rollout.tokens(samples, self.hparams["average"] == "sample", self.scorers, self.device)
+        return self.training_loss(tree.to(self.device), batch_idx, tokens)
 
-    def forward(self, batch: Batch, tokens: Tokens) -> Outcome:
-        chosen, entropy = log_probs(self.adapter, self._core, batch, self.hparams["temperature"])
-        loss, sums = self.objective(chosen, tokens)
+    def forward(self, batch: Batch, tokens: Tokens) -> Outcome:  # type: ignore[override]
+        chosen, entropy = log_probs_and_entropy(self.adapter, self.causal_lm, batch, self.hparams["temperature"])
+        loss, sums = self.loss(chosen, tokens)
         return Outcome(loss, batch.label_count, sums | {"entropy": entropy.sum()})
+
+    def loss(self, log_probs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
+        """The sum over the tokens, and sums to log beside it."""
+        return self.objective(log_probs, tokens)
 
     # Evaluation, on greedy responses
 
     def on_validation_start(self) -> None:
-        self.update_server()
+        self._update_server()
 
-    def validation_step(self, batch: PromptBatch, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
-        self.evaluate(batch, self.validation_tags(dataloader_idx))
+    def test_step(self, batch: PromptBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.update_metrics(self.as_batch(batch), ["test/{}"])
 
-    def test_step(self, batch: PromptBatch, batch_idx: int, dataloader_idx: int = 0) -> None:  # type: ignore[override]
-        self.test_answers = [*(self.test_answers if batch_idx else ()), *self.evaluate(batch, ["test/{}"])][
-            :_SHOWN_ANSWERS
-        ]
+    def predict_step(self, batch: PromptBatch, batch_idx: int, dataloader_idx: int = 0) -> list[str]:
+        return [answer.generated for answer in self.answer(self.as_batch(batch).examples)]
 
-    def evaluate(self, batch: PromptBatch, patterns: list[str]) -> list[Answer]:
-        prompts = [batch.prompts[i] for i in batch.shares[0]]
-        samples = self.greedy(prompts)
-        answers = list(map(self.as_answer, prompts, samples))
-        figures = self.judge(prompts, samples)
-        figures["exact_match"] = [a.exact for a, p in zip(answers, prompts, strict=True) if p.label is not None]
-        for pattern in patterns:
-            for name, values in figures.items():
-                self._means[pattern].add(name, torch.tensor(float(sum(values)), device=self.device), len(values))
-        return answers
+    def update_metrics(self, batch: PromptBatch, tags: list[str]) -> None:
+        prompts = batch.examples
+        samples = self._greedy(prompts)
+        answers = list(map(self._as_answer, prompts, samples))
+        metrics = self.sample_metrics(prompts, samples)
+        metrics["exact_match"] = [a.exact for a, p in zip(answers, prompts, strict=True) if p.label is not None]
+        for name, values in metrics.items():
+            self.evaluation.add_values(tags, name, values, self.device)
+        if self.trainer.testing:
+            self.evaluation.keep_answers(answers)
 
-    def judge(self, prompts: Sequence[Any], samples: Sequence[Sample]) -> dict[str, list[float]]:
-        """Values to be averaged. The best checkpoint has the lowest `loss`, so that is minus the reward; a sample
-        without one counts as 0, or failing would be a way to look good."""
+    def sample_metrics(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:
+        """Values to be averaged. A sample without a reward counts as 0, or failing would be a way to look good."""
         key = self.hparams["reward_key"]
         rewards = [s.reward_value(key) if s.is_usable and s.reward is not None else 0.0 for s in samples]
         lengths: list[float] = [sample.response_length for sample in samples]
         return {"loss": [-reward for reward in rewards], "reward": rewards, "response_length": lengths}
 
-    # Checkpoints and the result
+    def answer(self, examples: Sequence[Prompt]) -> list[Answer]:
+        return list(map(self._as_answer, examples, self._greedy(examples)))
+
+    def _greedy(self, prompts: Sequence[Prompt]) -> list[Sample]:
+        return [sample for [sample] in self.sample_groups(dict(enumerate(prompts)), 1, 0.0, 0).values()]
+
+    def _as_answer(self, prompt: Prompt, sample: Sample) -> Answer:
+        label = prompt.label if isinstance(prompt.label, str) else as_written(prompt.label)
+        exact = not isinstance(sample.label, dict | list | None) and self.rewards.exact_match(sample)
+        return Answer(decode(self.tokenizer, prompt.tokens), label, sample.response, exact)
+
+    # Checkpoints
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
-        if self.rollout and self._is_reused:  # the weights that made it are gone
+        if self.rollout and "old" in self.scorers:  # it is used again, and the weights that made it are gone
             checkpoint[checkpoints.STATE]["rollout"] = self.rollout.state()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(checkpoint)
-        if state := checkpoint[checkpoints.STATE].get("rollout"):
+        state = checkpoint[checkpoints.STATE].get("rollout")
+        if state:
             self.rollout = Rollout.from_state(state)
-            self.step_figures = self.rollout.figures(self.hparams["reward_key"])
-
-    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
-        self._core.generation_config = generation_config(self.chat)
-        self.save_backbone(folder, step, valid_loss, {})
+            self.step_metrics = self.rollout.metrics(self.hparams["reward_key"])

@@ -1,17 +1,11 @@
 """A pretrained decoder, fine-tuned with LoRA or in full."""
 
-from pathlib import Path
-
-from stagelm.batch import Batch
-from stagelm.lightning_modules.answering import Answering, generation_config
 from stagelm.lightning_modules.base import BaseModule
-from stagelm.lightning_modules.loss import next_token_outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
-from stagelm.lightning_modules.pretrained import FrozenType, MediaOptions, Pretrained
-from stagelm.lightning_modules.tallies import Outcome
+from stagelm.models.pretrained import FrozenType, MediaOptions, Pretrained
 
 
-class LoraLM(Answering, Pretrained, BaseModule):
+class LoraLM(BaseModule):
     """A Hugging Face decoder with a PEFT adapter. Its checkpoints hold the trained weights only.
 
     Args:
@@ -31,7 +25,8 @@ class LoraLM(Answering, Pretrained, BaseModule):
         betas: AdamW's.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
-        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its rate.
+        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
+        lr: The peak learning rate, for every stage that sets none. Left out: the data's.
     """
 
     kind = "LoraLM"
@@ -55,18 +50,23 @@ class LoraLM(Answering, Pretrained, BaseModule):
         activation_checkpointing: bool = False,
         compile: bool = False,
         optimizer: OptimizerFactory | None = None,
+        lr: float | None = None,
     ) -> None:
-        super().__init__(optimizer, weight_decay, betas)
-        base = str(base)
-        self.save_hyperparameters(ignore="optimizer", logger=False)
-        self.check_backbone_settings()
-
-    def forward(self, batch: Batch) -> Outcome:
-        core, adapter = self._core, self.adapter
-        weights, vocab_size = core.get_output_embeddings().parameters(), core.config.get_text_config().vocab_size
-        hidden = adapter.hidden_states(core, batch)
-        return next_token_outcome(hidden, lambda states: adapter.logits(core, states), weights, vocab_size, batch)
-
-    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
-        self._core.generation_config = generation_config(self._chat)
-        self.save_backbone(folder, step, valid_loss, {})
+        backbone = Pretrained(
+            base,
+            revision=revision,
+            lora_rank=lora_rank,
+            lora_alpha=lora_alpha,
+            lora_dropout=lora_dropout,
+            lora_targets=lora_targets,
+            special_tokens=special_tokens,
+            backbone_adapter=backbone_adapter,
+            media_options=media_options,
+            dtype=dtype,
+            attention=attention,
+            trust_remote_code=trust_remote_code,
+            activation_checkpointing=activation_checkpointing,
+        )
+        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer)
+        self.save_hyperparameters(ignore="optimizer")
+        self.hparams["base"] = backbone.base

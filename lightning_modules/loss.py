@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from stagelm.batch import Batch, labels_in_a_chunk
-from stagelm.lightning_modules.tallies import Outcome
+from stagelm.lightning_modules.metrics import Outcome
 
 
 def next_token_outcome(
@@ -30,14 +30,14 @@ def next_token_outcome(
         loss = loss + ((behind - probabilities.amax(-1, keepdim=True).log()) * weights).sum()
         correct = correct + ((behind == 0) * weights).sum()
         if learning:
-            slope = probabilities.mul_(weights).scatter_add_(1, targets, -weights).to(logits.dtype)
-            of_states, *of_weights = torch.autograd.grad(logits, [states, *trained], slope)
+            of_logits = probabilities.mul_(weights).scatter_add_(1, targets, -weights).to(logits.dtype)
+            of_states, *of_weights = torch.autograd.grad(logits, [states, *trained], of_logits)
             state_gradients.append(of_states)
             for total, part in zip(weight_gradients, of_weights, strict=True):
                 total += part
     if learning:
         loss = WithGradients.apply(loss, [torch.cat(state_gradients), *weight_gradients], labelled, *trained)
-    return Outcome(loss, batch.label_count, {"accuracy": correct})
+    return Outcome(loss, batch.label_count, {"accuracy": correct, "log_perplexity": loss.detach()})
 
 
 class WithGradients(torch.autograd.Function):

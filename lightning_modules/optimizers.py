@@ -5,12 +5,14 @@ from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from lightning.pytorch import Trainer
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import AdamW, Muon, Optimizer
 
-from stagelm.checkpoints import shard_like
 from stagelm.errors import StagelmError
+from stagelm.training.checkpoints import shard_like
+from stagelm.training.trainers import scales_gradients
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
@@ -18,7 +20,7 @@ OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 def make_optimizer(
     module: nn.Module, hidden: Collection[nn.Parameter], factory: OptimizerFactory | None, adamw: dict[str, Any]
 ) -> Optimizer:
-    """`hidden` are the weights inside the blocks, and `adamw` the arguments for AdamW, with the first rate."""
+    """`hidden` are the weights inside the blocks, and `adamw` the arguments for AdamW, with the first learning rate."""
     trained = [(name, weight) for name, weight in module.named_parameters() if weight.requires_grad]
 
     def groups(named: list[tuple[str, nn.Parameter]]) -> list[dict[str, Any]]:
@@ -39,12 +41,39 @@ def make_optimizer(
         raise StagelmError(f"optimizer: {error}") from error
 
 
+def can_fuse(trainer: Trainer) -> bool:
+    """With a gradient scaler, a fused optimizer would be handed gradients that are still scaled."""
+    return trainer.strategy.root_device.type in ("cpu", "cuda") and not scales_gradients(trainer)
+
+
+def _with_gradients(optimizer: Optimizer) -> list[Any]:
+    return [weight for group in optimizer.param_groups for weight in group["params"] if weight.grad is not None]
+
+
+def gradient_norm(optimizer: Optimizer) -> Tensor:
+    gradients = [weight.grad for weight in _with_gradients(optimizer)]
+    return nn.utils.get_total_norm(gradients, foreach=not any(gradient.is_mps for gradient in gradients[:1]))
+
+
+def scale_gradients(optimizer: Optimizer, factor: float) -> None:
+    for weight in _with_gradients(optimizer) if factor != 1 else ():
+        weight.grad.mul_(factor)
+
+
+def clip_gradients(optimizer: Optimizer, limit: float, algorithm: str | None, norm: Tensor) -> None:
+    """Lightning's own clipping refuses fused optimizers. A limit of 0 is none."""
+    if limit and algorithm == "value":
+        nn.utils.clip_grad_value_(_with_gradients(optimizer), limit)
+    elif limit:
+        nn.utils.clip_grads_with_norm_(_with_gradients(optimizer), limit, norm)
+
+
 class MuonBesideAdamW(Optimizer):
     """Two optimizers behind one list of groups and one state, so that stages and checkpoints need not know."""
 
     def __init__(self, muon: Optimizer, adamw: AdamW | None) -> None:
         [group] = muon.param_groups
-        group["adjust_lr_fn"] = group["adjust_lr_fn"] or "match_rms_adamw"  # so that one rate suits both
+        group["adjust_lr_fn"] = group["adjust_lr_fn"] or "match_rms_adamw"  # so that one learning rate suits both
         super().__init__([*muon.param_groups, *(adamw.param_groups if adamw else ())], {})
         self._muon, self._adamw = muon, adamw
 

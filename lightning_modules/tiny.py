@@ -1,32 +1,29 @@
 """A small Llama, trained from scratch."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
 
-from stagelm import checkpoints, ranks, result
-from stagelm.attention import TREE_ATTENTION, hidden_states
-from stagelm.batch import Batch
-from stagelm.contracts import Corpus, data_of
+from stagelm import ranks
 from stagelm.errors import StagelmError, at_least
-from stagelm.lightning_modules.answering import Answering, generation_config
 from stagelm.lightning_modules.base import BaseModule
-from stagelm.lightning_modules.loss import next_token_outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
-from stagelm.lightning_modules.tallies import Outcome
+from stagelm.models import Backbone, folders
 from stagelm.tokenization import storage, training
-from stagelm.tokenization.training import Normalization
+from stagelm.tokenization.training import Corpus, Normalization
+
+_CONTEXT_ON_A_LOADER = 2048
 
 
-class TinyLM(Answering, BaseModule):
-    """A `LlamaForCausalLM` with tied embeddings, trained from scratch. Its context is the data's `max_length`.
+class TinyLM(BaseModule):
+    """A `LlamaForCausalLM` with tied embeddings, trained from scratch.
 
     Args:
         tokenizer: bpe or hybrid, to train one on the stages' data; or a folder or hub name.
-        vocab_size: The most tokens that a tokenizer trained here may have.
+        vocab_size: The most tokens that a tokenizer trained here may have. A plain loader has no text to train one on,
+            so the model then has this many tokens, and no tokenizer.
         hidden_size: The model's width.
         num_layers: Its depth.
         num_heads: Attention heads. Each gets an equal, even share of the width.
@@ -38,11 +35,12 @@ class TinyLM(Answering, BaseModule):
         betas: AdamW's.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
-        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its rate.
+        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
+        lr: The peak learning rate, for every stage that sets none. Left out: the data's.
+        context_length: The most tokens in a sequence. Left out: the data's max_length, or 2,048 on a plain loader.
     """
 
     kind = "TinyLM"
-    network: LlamaForCausalLM
 
     def __init__(
         self,
@@ -60,81 +58,90 @@ class TinyLM(Answering, BaseModule):
         activation_checkpointing: bool = False,
         compile: bool = False,
         optimizer: OptimizerFactory | None = None,
+        lr: float | None = None,
+        context_length: int | None = None,
     ) -> None:
-        super().__init__(optimizer, weight_decay, betas)
+        if not isinstance(tokenizer, str | Path):
+            raise StagelmError(
+                "tokenizer is bpe, hybrid, a folder or a hub name. Give a loaded one as model.tokenizer."
+            )
         at_least(1, hidden_size=hidden_size, num_layers=num_layers, num_heads=num_heads)
-        at_least(1, intermediate_size=intermediate_size)
+        at_least(1, intermediate_size=intermediate_size, context_length=context_length)
         if hidden_size % (2 * num_heads):
             raise StagelmError(f"hidden_size ({hidden_size}) must be a multiple of twice num_heads ({num_heads}).")
         if not 0 <= dropout < 1:
             raise StagelmError(f"dropout must be from 0 to below 1, but is {dropout}.")
         tokenizer = str(tokenizer)
         training.refuse_bpe_options(tokenizer, whitespace_only=whitespace_only, normalization=normalization != "nfkc")
-        self.save_hyperparameters(ignore="optimizer", logger=False)
-        self._context: int | None = None
-        self._weights_folder: Path | None = None
+        shape = {
+            "hidden_size": hidden_size,
+            "num_hidden_layers": num_layers,
+            "num_attention_heads": num_heads,
+            "intermediate_size": intermediate_size,
+            "attention_dropout": dropout,
+        }
+        bpe_options = {"whitespace_only": whitespace_only, "normalization": normalization}
+        backbone = _Llama(tokenizer, vocab_size, bpe_options, shape, context_length, activation_checkpointing)
+        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer)
+        self.save_hyperparameters(ignore="optimizer")
+        self.hparams["tokenizer"] = tokenizer
 
-    def prepare_tokenizer(self, corpus: Corpus) -> TokenizersBackend:
-        if self.tokenizer is None:
-            self.tokenizer = storage.from_texts(ranks.on_first(lambda: storage.to_texts(self._make_tokenizer(corpus))))
-        return self.tokenizer
 
-    def _make_tokenizer(self, corpus: Corpus) -> TokenizersBackend:
-        kind = self.hparams["tokenizer"]
-        if kind not in training.KINDS:
-            return storage.load_tokenizer(kind)
-        options = {name: self.hparams[name] for name in ("whitespace_only", "normalization")}
-        return training.train_on(corpus, kind, self.hparams["vocab_size"], **options)
+@dataclass(eq=False)
+class _Llama(Backbone):
+    tokenizer_name: str
+    vocab_size: int
+    bpe_options: dict[str, Any]
+    shape: dict[str, Any]
+    context: int | None
+    activation_checkpointing: bool
 
-    def restore(self, checkpoint: dict[str, Any]) -> None:
-        super().restore(checkpoint)
-        self._context = checkpoint[checkpoints.STATE]["context"]
+    def __post_init__(self) -> None:
+        super().__init__()
+        self._is_created = False
 
-    def restore_result(self, folder: Path) -> None:
-        """Begin with the tokenizer and the weights of a `RUN/model`."""
-        self.tokenizer, self._weights_folder = storage.load_tokenizer(folder), folder
-        self._context = LlamaConfig.from_pretrained(folder).max_position_embeddings
+    def load_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
+        name = self.tokenizer_name
+        if name in training.KINDS and corpus is None:
+            return None
+        if name in training.KINDS and self._is_created:
+            raise StagelmError("This TinyLM was built on token ids alone, so it cannot read text. Set its tokenizer.")
 
-    def build(self) -> None:
-        if self._context is None:
-            data = data_of(self.trainer)
-            self._context = data.context_length if data else 128
-        self.check_context(self._context)
+        def make() -> dict[str, str]:
+            if corpus and name in training.KINDS:
+                return storage.to_texts(training.train_on(corpus, name, self.vocab_size, **self.bpe_options))
+            return storage.to_texts(storage.load_tokenizer(name))
+
+        return storage.from_texts(ranks.on_first(make))
+
+    def create(self, max_length: int | None) -> LlamaForCausalLM:
+        self.context, self._is_created = self.context or max_length or _CONTEXT_ON_A_LOADER, True
+        tokenizer = self.tokenizer
         config = LlamaConfig(
-            vocab_size=len(self.tokenizer),
-            hidden_size=self.hparams["hidden_size"],
-            num_hidden_layers=self.hparams["num_layers"],
-            num_attention_heads=self.hparams["num_heads"],
-            intermediate_size=self.hparams["intermediate_size"],
-            attention_dropout=self.hparams["dropout"],
-            max_position_embeddings=self._context,
+            vocab_size=len(tokenizer) if tokenizer else self.vocab_size,
+            max_position_embeddings=self.context,
             tie_word_embeddings=True,
-            bos_token_id=self.tokenizer.bos_token_id,
-            eos_token_id=self.tokenizer.eos_token_id,
+            bos_token_id=tokenizer.bos_token_id if tokenizer else None,
+            eos_token_id=tokenizer.eos_token_id if tokenizer else None,
+            **self.shape,
         )
-        self.network = LlamaForCausalLM(config)
-        self.network.set_attn_implementation(TREE_ATTENTION)
-        if self._weights_folder:
-            self.network.load_state_dict(result.load_model(self._weights_folder, "cpu").state_dict())
-        if self.hparams["activation_checkpointing"]:
-            self.network.activation_checkpointing_enable({"use_reentrant": False})
+        model = LlamaForCausalLM(config)
+        if self.activation_checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        return model
 
-    def blocks(self) -> Iterable[nn.Module]:
-        return self.network.model.layers
+    def state(self) -> dict[str, Any]:
+        return {"context": self.context}
 
-    def forward(self, batch: Batch) -> Outcome:
-        hidden, head = hidden_states(self.network.model, batch), self.network.lm_head
-        return next_token_outcome(hidden, head, head.parameters(), head.out_features, batch)
+    def restore(self, state: dict[str, Any]) -> None:
+        self.context = state["context"]
 
-    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
-        """Called on all ranks, since sharded weights are gathered."""
-        weights = checkpoints.full_state(self, "network.")
-        source = self.hparams["tokenizer"]
-        source = Path(source).name if Path(source).exists() else source
-        record = self.record("trained from scratch", source, step, valid_loss)
-        self.network.generation_config = generation_config(self._chat)
-        ranks.on_first(lambda: result.save(folder, self.network, self.tokenizer, record, state_dict=weights))
+    def load(self, folder: Path) -> None:
+        super().load(folder)
+        self.context = LlamaConfig.from_pretrained(folder).max_position_embeddings
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        super().on_save_checkpoint(checkpoint)
-        checkpoint[checkpoints.STATE]["context"] = self._context
+    def describe(self) -> folders.Record:
+        name = self.tokenizer_name
+        return super().describe() | {
+            "tokenizer": self.describe_tokenizer(Path(name).name if Path(name).exists() else name)
+        }

@@ -10,16 +10,22 @@ numbered on from the tree's last node.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
+from stagelm.errors import StagelmError
 from stagelm.media import Media
 
+__all__ = ["Batch", "Example"]
+
 Ids = NDArray[np.int64]
+
+NO_LABEL = -100  # as Transformers has it
 
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 32, 512
 _CHUNK_LOGITS = 1 << 23
@@ -29,12 +35,15 @@ _STEP = 32  # keys and labels are rounded up to this, since a CPU plans each new
 
 @dataclass(frozen=True, eq=False)
 class Example:
+    """One sequence of tokens, with those marked that bear loss."""
+
     tokens: Ids
     loss_mask: NDArray[np.bool_]  # True where the token is to be predicted; the first token never is
     prompt_length: int = 0  # where the last answer starts; 0 for plain text
     file: str = ""
     line: int = 0
     media: tuple[Media, ...] = ()  # one for each placeholder among the tokens
+    labels: Ids | None = None  # what is to be predicted in place of each token, if not the token itself
 
     @property
     def label_positions(self) -> Ids:
@@ -43,11 +52,17 @@ class Example:
 
     @property
     def targets(self) -> Ids:
-        return self.tokens[1:][self.loss_mask[1:]]
+        return (self.tokens if self.labels is None else self.labels)[1:][self.loss_mask[1:]]
 
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Some examples as one prefix tree. A loss needs `examples`, `label_counts` and `padded`; the rest is the tree."""
+
+    made_by: ClassVar[str] = "SupervisedData"  # for messages
+
+    # [examples]. It stands first, since `self.log` takes the length of a batch's first tensor for its size.
+    label_counts: Tensor
     size: int  # the nodes that are not filler
     tokens: Tensor  # [nodes]
     positions: Tensor  # [nodes], depth in the tree
@@ -61,10 +76,11 @@ class Batch:
     examples: tuple[Example, ...]
     example_nodes: tuple[Ids, ...]  # for each example, the node of each position up to its last with a label
     label_count: int  # the sum of the weights
-    step_labels: int  # the label count of the whole optimizer step, over all ranks and accumulated batches
+    step_labels: int  # of the whole optimizer step, over all ranks and accumulated batches; 0 if not known
+    pad_id: int
 
     @classmethod
-    def from_examples(cls, examples: Sequence[Example], step_labels: int | None = None) -> Self:
+    def from_examples(cls, examples: Sequence[Example], step_labels: int = 0, pad_id: int = 0) -> Self:
         """Build the tree. With no examples it holds only filler, so that a rank without work can still take part."""
         tokens, positions, nodes = _grow_tree(examples)
         size, width = len(tokens), _block_width(int(positions.max(initial=0)) + 1)
@@ -75,12 +91,14 @@ class Batch:
         first = len(tokens)
         for i, example in enumerate(examples):
             if example.media:
-                nodes[i] = np.arange(first, first := first + len(example.tokens))
+                nodes[i] = first + np.arange(len(example.tokens))
+                first += len(example.tokens)
         pairs = [own[e.label_positions] << 32 | e.targets for own, e in zip(nodes, examples, strict=True)]
         labels = np.concatenate([np.zeros(0, np.int64), *pairs])
         merged, places, weights = np.unique(labels, return_inverse=True, return_counts=True)
         merged, weights = (np.pad(x, (0, -len(x) % _STEP)) for x in (merged, weights))
         return cls(
+            label_counts=torch.tensor([len(own) for own in pairs], dtype=torch.long),
             size=size,
             tokens=torch.from_numpy(tokens),
             positions=torch.from_numpy(positions),
@@ -94,8 +112,23 @@ class Batch:
             examples=tuple(examples),
             example_nodes=tuple(nodes),
             label_count=len(labels),
-            step_labels=len(labels) if step_labels is None else step_labels,
+            step_labels=step_labels,
+            pad_id=pad_id,
         )
+
+    def padded(self, side: Literal["right", "left"] = "right") -> dict[str, Tensor]:
+        """`input_ids`, `attention_mask` and `labels` as a Transformers model takes them, on the batch's device."""
+        self.refuse_media()
+        labels = [np.full(len(example.tokens), NO_LABEL) for example in self.examples]
+        for row, example in zip(labels, self.examples, strict=True):
+            row[1:][example.loss_mask[1:]] = example.targets
+        rows = padded_inputs([example.tokens for example in self.examples], self.pad_id, side)
+        rows["labels"] = _padded(labels, NO_LABEL, side)
+        return {name: tensor.to(self.tokens.device) for name, tensor in rows.items()}
+
+    def refuse_media(self) -> None:
+        if any(example.media for example in self.examples):
+            raise StagelmError("Padded rows cannot hold a batch's images or video. Use the module's log_probs.")
 
     def paths(self) -> tuple[Tensor, Tensor]:
         """The nodes from a root to each leaf, as rows padded with -1; and each node's flat place in those rows."""
@@ -119,6 +152,17 @@ class Batch:
         return replace(self, **values)
 
 
+def padded_inputs(rows: Sequence[Ids], pad_id: int, side: Literal["right", "left"]) -> dict[str, Tensor]:
+    masks = [np.ones_like(row) for row in rows]
+    return {"input_ids": _padded(rows, pad_id, side), "attention_mask": _padded(masks, 0, side)}
+
+
+def _padded(rows: Sequence[Ids], filler: int, side: Literal["right", "left"]) -> Tensor:
+    if not rows:
+        return torch.zeros(0, 0, dtype=torch.long)
+    return pad_sequence([torch.from_numpy(row) for row in rows], True, filler, side)
+
+
 def labels_in_a_chunk(vocab_size: int) -> int:
     """For how many labels to hold logits at once."""
     return max(_CHUNK_LOGITS // vocab_size, _FEWEST_LABELS)
@@ -136,7 +180,8 @@ def _grow_tree(examples: Sequence[Example]) -> tuple[Ids, Ids, list[Ids]]:
     tokens, positions, nodes = [nothing], [nothing], [nothing] * len(examples)
     previous, path, size = nothing, nothing, 0
     # Tokens past the last labelled position can affect no label, so they get no node.
-    inputs = {i: e.tokens[: at[-1] + 1] for i, e in enumerate(examples) if not e.media and len(at := e.label_positions)}
+    labelled = {i: example.label_positions for i, example in enumerate(examples) if not example.media}
+    inputs = {i: examples[i].tokens[: at[-1] + 1] for i, at in labelled.items() if len(at)}
     # In sorted order, the longest prefix that an example shares with any earlier one is shared with the last.
     for i, current in sorted(inputs.items(), key=lambda item: item[1].tobytes()):
         shared = common_prefix(previous, current)

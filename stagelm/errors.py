@@ -1,6 +1,8 @@
 """Mistakes that a user can mend, and how to word them."""
 
 import re
+from collections.abc import Iterable
+from difflib import get_close_matches
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,6 +25,13 @@ def printable(text: str, limit: int | None = None) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence, with the space before it, on the known name that is nearest. Empty if none is near."""
+    spellings = {own.lower(): own for own in known}
+    nearest = get_close_matches(name.lower(), spellings, n=1)
+    return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
 
 
 def at_least(minimum: float, **settings: float | None) -> None:

@@ -8,6 +8,16 @@ from pathlib import Path
 
 import torch
 
+from stagelm.errors import StagelmError, printable
+
+
+def fast_paths_are_on() -> bool:
+    """The one switch for all that stands in for code of Transformers or PEFT: kernels, prefix trees and caches."""
+    value = os.environ.get("STAGELM_FAST_PATHS") or "1"
+    if value not in ("0", "1"):
+        raise StagelmError(f"STAGELM_FAST_PATHS is {printable(value, 20)}; it can be 0 or 1.")
+    return value == "1"
+
 
 def has_native_bf16(device_type: str) -> bool:
     """Emulated bf16 is far slower than fp32, so only hardware support counts."""
@@ -54,7 +64,7 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
     """Grow the heap ahead of need, and mark it. A refusal does no harm."""
     libc.malloc.restype = ctypes.c_void_p
     size, memory = 1 << 29, os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
-    blocks = [block for _ in range(min(memory // 4 // size, 32)) if (block := libc.malloc(size))]
-    for block in blocks:
+    blocks = [libc.malloc(size) for _ in range(min(memory // 4 // size, 32))]
+    for block in filter(None, blocks):
         libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))

@@ -1,6 +1,5 @@
 """Images and video in local files. Pillow and PyAV, which decode them, are imported only when one is opened."""
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +12,6 @@ from numpy.typing import NDArray
 from transformers.video_utils import VideoMetadata
 
 from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.values import as_text, describe, lowered
 
 TYPES = ("image", "video", "audio")
 INSTALL = "Images and video need the vision extra, which is: pip install pillow av torchvision"
@@ -27,27 +25,6 @@ _MOST_FRAMES = 200_000
 class Media:
     type: str
     uri: str
-
-    @classmethod
-    def parse(cls, kind: str, place: Any) -> "Media":
-        """`place` is a path, or an object that holds one in any of the usual ways."""
-        while isinstance(place, dict):
-            fields = lowered(place, f"its {kind}")
-            place = next((fields[k] for k in ("uri", "path", "url", kind, f"{kind}_url") if fields.get(k)), None)
-        if not isinstance(place, str | Path) or not place:
-            raise BadRowError(f"its {kind} is {describe(place) if place else 'missing'}, not the path of a file")
-        if re.match(r"data:|\w\w+://", uri := str(place).removeprefix("file://")) or "\0" in uri:
-            raise BadRowError(f"its {kind} {printable(uri, 60)} is no local file; save it to one")
-        return cls(kind, uri)
-
-    @classmethod
-    def of_part(cls, fields: dict[str, Any]) -> "Media | None":
-        """The media in a part of a message's content, if it is of such a type. Its `uri` is empty if it names none."""
-        kind = as_text(fields.get("type"), "type").lower().removeprefix("input_").removesuffix("_url")
-        if kind not in TYPES:
-            return None
-        is_bare = all(value in (None, "") for key, value in fields.items() if key not in ("type", "index"))
-        return cls(kind, "") if is_bare else cls.parse(kind, fields)
 
     def under(self, folder: Path) -> "Media":
         return Media(self.type, str((folder / self.uri).absolute()))

@@ -4,6 +4,9 @@ import hashlib
 import math
 import os
 from dataclasses import dataclass
+from typing import Literal
+
+LrSource = Literal["stage", "data", "default"]
 
 
 def global_seed() -> int:
@@ -24,6 +27,7 @@ class PlannedStage:
     batches: int  # in one epoch
     accumulation: int
     lr: float
+    lr_from: LrSource  # the setting that gave it
     start_from_best: bool
 
     @property

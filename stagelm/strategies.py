@@ -10,9 +10,9 @@ from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
-from stagelm import checkpoints
 from stagelm.callbacks import FullOptimizerState
 from stagelm.errors import StagelmError
+from stagelm.training import checkpoints, trainers
 
 __all__ = ["FSDP2Strategy"]
 
@@ -47,10 +47,12 @@ class FSDP2Strategy(ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
-        trainer: Any = self._module.trainer
-        if not any(isinstance(callback, FullOptimizerState) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, FullOptimizerState())
-        trainer.validate_loop.inference_mode = trainer.test_loop.inference_mode = False  # FSDP writes into its buffers
+        trainer = self._module.trainer
+        attached = trainers.callbacks_of(trainer)
+        if not any(isinstance(callback, FullOptimizerState) for callback in attached):
+            attached.insert(0, FullOptimizerState())
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            loop.inference_mode = False  # FSDP writes into its buffers
         checkpoints.use_atomic_writes(trainer)
 
     def setup(self, trainer: Trainer) -> None:

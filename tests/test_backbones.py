@@ -12,7 +12,7 @@ from support.families import FAMILIES, VOCABULARY, auto_class, save_family
 from support.training import fit, summed_loss
 from transformers import AutoConfig, AutoModel, AutoTokenizer
 
-from stagelm import StagelmError, result
+from stagelm import StagelmError
 from stagelm.backbones import BackboneAdapter, Capabilities
 from stagelm.backbones.choosing import adapter_class
 from stagelm.callbacks import SaveResult
@@ -20,6 +20,7 @@ from stagelm.datamodules import SupervisedData
 from stagelm.export import folders
 from stagelm.generation.loop import Request, complete
 from stagelm.lightning_modules import LoraLM
+from stagelm.models.source import ModelSource
 
 TOKENS = torch.tensor([[0, 6, 80, 90, 100, 7, 110, 120, 130, 140, 150, 160]])
 
@@ -60,7 +61,7 @@ def test_a_family_trains_and_exports(family, base, data, tmp_path, caplog):
     folders.merge(tmp_path / "model", tmp_path / "merged", torch.float32, False)
     torch.testing.assert_close(logits(plain(family, tmp_path / "merged")), logits(reloaded), atol=1e-4, rtol=1e-4)
 
-    merged = result.load_model(tmp_path / "merged", "cpu")
+    merged = ModelSource(tmp_path / "merged").load_for_inference("cpu")
     requests = [Request(TOKENS[0, :length].tolist(), new) for length, new in ((9, 2), (3, 7), (6, 5))]
     for request, output in zip(requests, [own.tokens for own in complete(merged, requests, ())], strict=True):
         sequence = torch.tensor([[*request.prompt, *output]])

@@ -4,10 +4,10 @@ import pytest
 from support.data import pairs, write_jsonl
 
 from stagelm import files
-from stagelm.datamodules.cache import TokenCache
-from stagelm.datamodules.masking import Masking
-from stagelm.datamodules.reading import Source
-from stagelm.datamodules.shapes import Keys
+from stagelm.datamodules.tokens.cache import TokenCache
+from stagelm.datamodules.tokens.masking import Masking
+from stagelm.reading.shapes import Keys
+from stagelm.reading.sources import Source
 from stagelm.tokenization.storage import set_template
 
 
@@ -36,7 +36,7 @@ def test_a_large_file_comes_back_whole(tmp_path, tokenizer, load):
 def test_the_same_content_is_tokenised_once(tmp_path, load, monkeypatch):
     first = load()
     (tmp_path / "a.jsonl").rename(tmp_path / "b.jsonl")
-    monkeypatch.setattr("stagelm.datamodules.cache.Encoder", None)
+    monkeypatch.setattr("stagelm.datamodules.tokens.cache.Encoder", None)
     again = load("b.jsonl")
     assert again[4].tokens.tolist() == first[4].tokens.tolist() and again[4].file.endswith("b.jsonl")
 
@@ -51,7 +51,7 @@ def test_content_tokenizer_and_settings_each_give_other_tokens(tmp_path, tokeniz
 
 def test_a_damaged_or_unfinished_entry_is_built_again(tmp_path, load, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr("stagelm.datamodules.cache._append", None)
+        patch.setattr("stagelm.datamodules.tokens.cache._append", None)
         load()
     assert not list(tmp_path.glob("cache/tokens/*/*"))
     expected = load()[4].tokens.tolist()

@@ -218,11 +218,11 @@ def test_the_temperature_undoes_overconfidence():
     scored = Scored.joined(drawn(4000, [2, 7], 3))
     best = scored.best_temperature()
     assert best == pytest.approx(3, rel=0.05)
-    assert scored.figures(best)["nll"] < min(scored.figures(best * factor)["nll"] for factor in (0.99, 1.01))
-    assert scored.figures(best)["calibration_error"] < 0.02 < 0.1 < scored.figures(1)["calibration_error"]
+    assert scored.metrics(best)["nll"] < min(scored.metrics(best * factor)["nll"] for factor in (0.99, 1.01))
+    assert scored.metrics(best)["calibration_error"] < 0.02 < 0.1 < scored.metrics(1)["calibration_error"]
 
 
-def test_the_figures_equal_their_definitions():
+def test_the_metrics_equal_their_definitions():
     parts = drawn(150, [2, 5], 1)
     rows = [((s / 1.5).softmax(-1).tolist(), int(y)) for p in parts for s, y in zip(p.scores, p.labels, strict=True)]
     verdicts = [(max(p), p.index(max(p)) == y) for p, y in rows]
@@ -235,7 +235,7 @@ def test_the_figures_equal_their_definitions():
         "calibration_error": sum(abs(sum(c - right for c, right in members)) for members in bins) / 300,
         **{f"coverage_at_{n}": max(len(p) for p in passed if p.count(False) <= n / 100 * len(p)) / 300 for n in (1, 5)},
     }
-    assert Scored.joined(parts).figures(1.5) == pytest.approx(expected | {"loss": expected["nll"]}, abs=1e-5)
+    assert Scored.joined(parts).metrics(1.5) == pytest.approx(expected | {"loss": expected["nll"]}, abs=1e-5)
 
 
 def test_stray_rows_and_keys_are_named_and_make_no_table(tmp_path, caplog):

@@ -25,6 +25,7 @@ from stagelm.drafts.network import Draft
 from stagelm.drafts.target import Target
 from stagelm.drafts.unrolling import Rows, unroll
 from stagelm.generation import Generator
+from stagelm.generation.answers import Answerer
 from stagelm.lightning_modules import Eagle3Draft, LoraLM
 
 SMALL = LlamaConfig(
@@ -123,7 +124,7 @@ def test_loss_accuracy_and_gradients_equal_those_of_plain_drafting(base, tmp_pat
     loss, hits = plain.figures(auto_class("llama").from_pretrained(base), examples, 3)
     loss.backward()
     assert outcome.loss.item() == pytest.approx(loss.item(), rel=1e-5)
-    figures = model.derive({name: float(value) / outcome.count for name, value in outcome.sums.items()})
+    figures = model.derive_metrics({name: float(value) / outcome.count for name, value in outcome.sums.items()})
     assert [figures[f"accuracy_{k}"] for k in range(3)] == pytest.approx([np.mean(own) for own in hits])
     assert figures["accuracy_0"] > 0 and 0 < figures["in_vocabulary"] < 1
     for name, weight in model.network.named_parameters():
@@ -204,7 +205,7 @@ def test_a_resumed_run_says_if_the_targets_answers_have_changed(base, tmp_path, 
     train("first", max_steps=1).save_checkpoint(saved := tmp_path / "saved.ckpt")
     train("second", ckpt_path=saved)
     assert "written anew" not in caplog.text
-    monkeypatch.setattr(Target, "answer", lambda _, prompts, limit: [([5], True) for _ in prompts])
+    monkeypatch.setattr(Answerer, "answer", lambda _, prompts, limit: [([5], True) for _ in prompts])
     train("third", ckpt_path=saved)
     assert "written anew" in caplog.text
 

@@ -14,12 +14,13 @@ from support.training import fit
 from support.vision import save_vision_family, write_image
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stagelm import StagelmError, result
+from stagelm import StagelmError
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import PromptData, SupervisedData
 from stagelm.generation.loop import Request, complete
 from stagelm.generation.sampling import Sampling
 from stagelm.lightning_modules import GRPO, Distiller, LoraLM
+from stagelm.models.source import ModelSource
 from stagelm.rollouts import weights
 
 UNEVEN = {"rewards": "support.policies:uneven", "reward_key": "score", "group_size": 4, "max_new_tokens": 5}
@@ -242,14 +243,14 @@ def test_prompts_in_every_shape_with_their_labels_and_media(tmp_path):
 def test_the_weights_for_a_server_are_the_merged_model_in_bounded_buckets(family, folder, tmp_path):
     module = LoraLM(save_family(tmp_path / "base", family), special_tokens=["<new>"])
     fit(tmp_path, SupervisedData(str(folder / "train.jsonl"), holdout=0, lr=0.1), SaveResult(), model=module)
-    buckets = weights.manifest(module._core, 20_000)
+    buckets = weights.manifest(module.causal_lm, 20_000)
     assert (
         all(len(bucket) == 1 or sum(info.size for info in bucket) <= 20_000 for bucket in buckets) and len(buckets) > 2
     )
-    weights.write_weights(module._core, tmp_path / "weights", 20_000)
+    weights.write_weights(module.causal_lm, tmp_path / "weights", 20_000)
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "weights", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
-    assert largest_difference(loaded.state_dict(), result.load_model(tmp_path / "model", "cpu").state_dict()) < 1e-6
+    assert largest_difference(loaded.state_dict(), ModelSource(tmp_path).load_for_inference("cpu").state_dict()) < 1e-6
     assert len(AutoTokenizer.from_pretrained(tmp_path / "model")) == loaded.config.vocab_size
 
 

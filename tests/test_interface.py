@@ -12,7 +12,7 @@ from stagelm.cli.arguments import build_parser
 from stagelm.cli.config_files import recipes
 
 PACKAGES = ["", ".lightning_modules", ".datamodules", ".callbacks", ".strategies"]
-PACKAGES += [".generation", ".decisions", ".rollouts", ".backbones"]
+PACKAGES += [".generation", ".decisions", ".rollouts", ".backbones", ".batch", ".models"]
 METHODS = {
     "Generator": "generate stream",
     "Predictor": "decide",

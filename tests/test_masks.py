@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from support import hub, templates
 
 from stagelm import StagelmError
-from stagelm.datamodules import shapes
-from stagelm.datamodules.encoding import Encoder
-from stagelm.datamodules.masking import Masking
-from stagelm.datamodules.reading import Source
-from stagelm.datamodules.rows import Row
+from stagelm.datamodules.tokens.encoding import Encoder
+from stagelm.datamodules.tokens.masking import Masking
+from stagelm.reading import shapes
+from stagelm.reading.rows import Row
+from stagelm.reading.sources import Source
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.storage import load_tokenizer, set_template
 from stagelm.tokenization.training import train_bpe, train_hybrid
@@ -250,7 +250,7 @@ def test_each_token_of_a_document_is_predicted_once(family, tmp_path_factory, li
     chat, document = chat_of(family), "\n".join(lines)
     (path := tmp_path_factory.getbasetemp() / "document.txt").write_text(document, encoding="utf-8")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stagelm.datamodules.text_files._PASSAGE_CHARACTERS", 12 if family == "ours" else 1000)
+        patch.setattr("stagelm.reading.text_files._PASSAGE_CHARACTERS", 12 if family == "ours" else 1000)
         windows = [
             s
             for row in Encoder(chat, Masking(max_length, "last")).encode(Source(path).samples())

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from stagelm import StagelmError
-from stagelm.datamodules.reading import Source, find_files
-from stagelm.datamodules.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Passage, Remark
-from stagelm.datamodules.shapes import Keys
+from stagelm.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Passage, Remark
+from stagelm.reading.shapes import Keys
+from stagelm.reading.sources import Source, find_files
 
 GOOD = '{"prompt": "q", "answer": "a"}'
 Q_A = [("user", "q"), ("assistant", "a")]
@@ -70,7 +70,7 @@ def test_every_way_of_saving_gives_the_same_rows(read, pairs, layout, keys, enco
     text, ending = saved([dict(zip(keys, pair, strict=True)) for pair in pairs], layout)
     content = text.replace("\n", newline).encode(encoding)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("stagelm.datamodules.json_files._CHUNK", chunk)
+        patch.setattr("stagelm.reading.json_files._CHUNK", chunk)
         rows = read(gzip.compress(content), f"d.{ending}.gz") if zipped else read(content, f"d.{ending.upper()}")
     rows = [row for row in rows if "look like a row" not in row]
     assert rows == [[("user", prompt), ("assistant", answer)] for prompt, answer in pairs]
@@ -229,7 +229,7 @@ def test_the_encoding_can_be_set(read):
         ("prompt,answer,Answer\nq,a,b", "d.csv", 'two columns are named "answer"'),
         (f"[\n{GOOD},\n{GOOD}", "d.json", "d.json:3: the file ends before its JSON array does"),
         (f'[\n{{"prompt": "q",\n{GOOD}]', "d.json", "d.json:2: the row that starts here never closes|ends before"),
-        (gzip.compress(GOOD.encode() * 99)[:-12], "d.jsonl.gz", "Could not read"),
+        (gzip.compress(GOOD.encode() * 99, mtime=0)[:-12], "d.jsonl.gz", "Could not read"),
         (b"PK\x03\x04....", "d.csv", "spreadsheet"),
         ("q,a", "d.dat", "no known kind"),
         ("q,a", "d.parquet", "as Parquet"),

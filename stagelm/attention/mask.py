@@ -18,51 +18,58 @@ class TreeMask:
     """Blocks are taken in groups, one call for each."""
 
     def __init__(self, batch: Batch, dtype: torch.dtype) -> None:
-        self.dtype, self.is_used, self._batch = dtype, False, batch
+        self.dtype, self.is_used = dtype, False
         device, counts = batch.tokens.device, batch.key_counts
         nodes = torch.arange(len(batch.tokens), device=device).view(len(counts), -1)
-        self._queries, self._keys = [nodes], [batch.block_keys]  # for each group, [blocks, width] and [blocks, keys]
+        queries, keys = [nodes], [batch.block_keys]  # for each group, [blocks, width] and [blocks, keys]
         self.causal_rows: CausalRows | None = None
         if device.type == "cpu":
             if nodes.shape[1] <= _NARROW_BLOCK:
                 groups = _few_and_many_keys(counts)
             else:
                 groups = [[i] for i in range(len(counts))]
-            self._queries = [nodes[group] for group in groups]
-            self._keys = [batch.block_keys[group, : max(counts[i] for i in group)] for group in groups]
+            queries = [nodes[group] for group in groups]
+            keys = [batch.block_keys[group, : max(counts[i] for i in group)] for group in groups]
             self.causal_rows = CausalRows(batch) if dtype == torch.float32 and _suits_rows(batch) else None
-        self._biases: dict[int | None, list[Tensor]] = {}
-        self._picks: dict[tuple[int, int], tuple[Picks, Picks]] = {}
+        self.queries, self.keys = Grouping(queries, len(batch.tokens)), Grouping(keys, len(batch.tokens))
+        # For a window, each group's [blocks, 1, width, keys]. As a method, its cache would keep this mask alive.
+        self.biases = cache(
+            lambda window: [_bias(batch, *pair, window, dtype) for pair in zip(queries, keys, strict=True)]
+        )
 
-    def picks(self, query_heads: int, key_heads: int) -> tuple[Picks, Picks]:
-        """Of the queries and of the keys, for one group after another."""
-        if (heads := (query_heads, key_heads)) not in self._picks:
-            nodes = len(self._batch.tokens)
-            self._picks[heads] = (
-                Picks.by_head(self._queries, query_heads, nodes),
-                Picks.by_head(self._keys, key_heads, nodes),
-            )
-        return self._picks[heads]
 
-    def split_queries(self, x: Tensor, heads: int) -> list[Tensor]:
-        """Picked rows, as [blocks, heads, width, head size] for each group."""
-        return _split(x, self._queries, heads)
+class Grouping:
+    """The nodes that are each group's queries, or its keys."""
 
-    def split_keys(self, x: Tensor, heads: int) -> list[Tensor]:
-        return _split(x, self._keys, heads)
+    def __init__(self, groups: list[Tensor], nodes: int) -> None:
+        self._groups = groups  # each [blocks, width or keys]
+        self.picks = cache(lambda heads: Picks.by_head(groups, heads, nodes))
 
-    def biases(self, window: int | None) -> list[Tensor]:
-        """For each group [blocks, 1, width, keys]: 0 for an ancestor within the window, else -inf."""
-        if window not in self._biases:
-            groups = zip(self._queries, self._keys, strict=True)
-            self._biases[window] = [self._bias(q[:, None, :, None], k[:, None, None, :], window) for q, k in groups]
-        return self._biases[window]
+    def spread(self, x: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """From [nodes, heads, head size]: the rows of one group after another, and each group's view of them."""
+        rows = self.picks(x.shape[1]).spread(x.flatten(0, 1))
+        return rows, self.split(rows, x.shape[1])
 
-    def _bias(self, query: Tensor, key: Tensor, window: int | None) -> Tensor:
-        visible = (key >= 0) & (key <= query) & (query < self._batch.ends[key])
-        if window:
-            visible &= self._batch.positions[query] - self._batch.positions[key] < window
-        return torch.zeros_like(visible, dtype=self.dtype).masked_fill_(~visible, -torch.inf)
+    def split(self, rows: Tensor, heads: int) -> list[Tensor]:
+        """[blocks, heads, width or keys, head size] for each group."""
+        sizes = [group.numel() * heads for group in self._groups]
+        parts = rows.split(sizes) if len(sizes) > 1 else [rows]  # even one part is copied in the backward pass
+        return [
+            part.view(len(group), heads, -1, rows.shape[1]) for part, group in zip(parts, self._groups, strict=True)
+        ]
+
+    def collect(self, rows: Tensor, heads: int) -> Tensor:
+        """Back to [nodes, heads, head size], adding up the rows of one node."""
+        return self.picks(heads).collect(rows).unflatten(0, (-1, heads))
+
+
+def _bias(batch: Batch, queries: Tensor, keys: Tensor, window: int | None, dtype: torch.dtype) -> Tensor:
+    """0 for an ancestor within the window, else -inf."""
+    query, key = queries[:, None, :, None], keys[:, None, None, :]
+    visible = (key >= 0) & (key <= query) & (query < batch.ends[key])
+    if window:
+        visible &= batch.positions[query] - batch.positions[key] < window
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
 
 
 def _few_and_many_keys(counts: Sequence[int]) -> list[list[int]]:
@@ -70,12 +77,6 @@ def _few_and_many_keys(counts: Sequence[int]) -> list[list[int]]:
     usual = median_high(counts)
     groups = ([i for i, count in enumerate(counts) if (count > usual) == many] for many in (False, True))
     return [group for group in groups if group]
-
-
-def _split(x: Tensor, groups: Sequence[Tensor], heads: int) -> list[Tensor]:
-    # Even a split into one part is copied in the backward pass.
-    parts = x.split([group.numel() * heads for group in groups]) if len(groups) > 1 else [x]
-    return [part.view(len(group), heads, -1, x.shape[1]) for part, group in zip(parts, groups, strict=True)]
 
 
 def _suits_rows(batch: Batch) -> bool:

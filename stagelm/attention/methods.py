@@ -20,16 +20,17 @@ def attend(
 ) -> Tensor:
     """All are [nodes, heads, head size], as is the result. The queries are scaled already."""
     tree.is_used = True
-    if (rows := tree.causal_rows) and not cap and rows.width <= (window or rows.width):
+    rows = tree.causal_rows
+    if rows and not cap and rows.width <= (window or rows.width):
         q, k, v = map(rows.from_nodes, (query, key, value))
         mixed = functional.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=1.0, enable_gqa=True)
         return rows.to_nodes(mixed)
     if query.device.type == "cpu" and not dropout and not cap:
         return _ByMatmuls.apply(query, key, value, tree, window)
-    groups = zip(*_in_groups(query, key, value, tree), tree.biases(window), strict=True)
+    _, groups = _in_groups(query, key, value, tree, window)
     mixed = torch.cat([attend_group(q, k, v, bias, dropout, cap).flatten(0, 2) for q, k, v, bias in groups])
-    query_picks, _ = tree.picks(query.shape[1], key.shape[1])
-    return mixed.index_select(0, query_picks.uses).unflatten(0, query.shape[:2])  # each query has just one use
+    uses = tree.queries.picks(query.shape[1]).uses  # each query has just one
+    return mixed.index_select(0, uses).unflatten(0, query.shape[:2])
 
 
 def attend_group(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, cap: float | None) -> Tensor:
@@ -47,10 +48,13 @@ def attend_group(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropou
     return mixed.to(query.dtype)
 
 
-def _in_groups(query: Tensor, key: Tensor, value: Tensor, tree: TreeMask) -> list[list[Tensor]]:
-    query_picks, key_picks = tree.picks(query.shape[1], key.shape[1])
-    queries = tree.split_queries(query_picks.spread(query.flatten(0, 1)), query.shape[1])
-    return [queries, *(tree.split_keys(key_picks.spread(x.flatten(0, 1)), key.shape[1]) for x in (key, value))]
+def _in_groups(
+    query: Tensor, key: Tensor, value: Tensor, tree: TreeMask, window: int | None
+) -> tuple[tuple[Tensor, ...], list[tuple[Tensor, ...]]]:
+    """The picked rows of all three; and for each group its views of them, with its bias."""
+    spread = [tree.queries.spread(query), tree.keys.spread(key), tree.keys.spread(value)]
+    groups = zip(*(views for _, views in spread), tree.biases(window), strict=True)
+    return tuple(rows for rows, _ in spread), list(groups)
 
 
 def _stacked(query: Tensor, key: Tensor) -> Tensor:
@@ -73,25 +77,22 @@ class _ByMatmuls(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: TreeMask, window: int | None) -> Tensor:
         heads, kept = query.shape[1], []
         mixed = query.new_empty(len(query) * heads, value.shape[2])
-        groups = (*_in_groups(query, key, value, tree), tree.biases(window), tree.split_queries(mixed, heads))
-        for q, k, v, bias, out in zip(*groups, strict=True):
+        _, groups = _in_groups(query, key, value, tree, window)
+        for (q, k, v, bias), out in zip(groups, tree.queries.split(mixed, heads), strict=True):
             probabilities = _probabilities(q, k, bias)
             torch.matmul(probabilities, v, out=_stacked(out, k))
             kept.append(probabilities if k.shape[2] <= MANY_KEYS else None)
         ctx.tree, ctx.window = tree, window
         ctx.save_for_backward(query, key, value, *kept)
-        return tree.picks(heads, key.shape[1])[0].collect(mixed).unflatten(0, query.shape[:2])
+        return tree.queries.collect(mixed, heads)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, *kept = ctx.saved_tensors
-        tree, heads, key_heads = ctx.tree, query.shape[1], key.shape[1]
-        query_picks, key_picks = tree.picks(heads, key_heads)
-        queries, of_mixed = (query_picks.spread(x.flatten(0, 1)) for x in (query, gradient))
-        keys, values = (key_picks.spread(x.flatten(0, 1)) for x in (key, value))
-        groups = [tree.split_queries(x, heads) for x in (queries, of_mixed)]
-        groups += [tree.split_keys(x, key_heads) for x in (keys, values)]
-        for q, g, k, v, bias, probabilities in zip(*groups, tree.biases(ctx.window), kept, strict=True):
+        tree = ctx.tree
+        (queries, keys, values), groups = _in_groups(query, key, value, tree, ctx.window)
+        _, gradients = tree.queries.spread(gradient)
+        for (q, k, v, bias), g, probabilities in zip(groups, gradients, kept, strict=True):
             probabilities = _probabilities(q, k, bias) if probabilities is None else probabilities
             q, g = _stacked(q, k), _stacked(g, k)
             of_scores = torch.ops.aten._softmax_backward_data(g @ v.mT, probabilities, -1, q.dtype)
@@ -99,5 +100,5 @@ class _ByMatmuls(torch.autograd.Function):
             of_q = of_scores @ k
             torch.matmul(of_scores.mT, q, out=k)
             q.copy_(of_q)
-        of_query, of_key, of_value = query_picks.collect(queries), key_picks.collect(keys), key_picks.collect(values)
-        return of_query.view(query.shape), of_key.view(key.shape), of_value.view(value.shape), None, None
+        of_key, of_value = (tree.keys.collect(rows, key.shape[1]) for rows in (keys, values))
+        return tree.queries.collect(queries, query.shape[1]), of_key, of_value, None, None

@@ -58,7 +58,8 @@ def _tree_attention(
 ) -> tuple[Tensor, None]:
     if tree_mask is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    if extra := [name for name in _NOT_SUPPORTED if options.get(name) is not None]:
+    extra = [name for name in _NOT_SUPPORTED if options.get(name) is not None]
+    if extra:
         raise NoTreeError(f"its attention uses {extra[0]}")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key, value = (x.squeeze(0).transpose(0, 1).to(tree_mask.dtype) for x in (query, key, value))

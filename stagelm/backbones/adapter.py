@@ -99,12 +99,15 @@ class BackboneAdapter:
         config = model.config.get_text_config()
         logits = model.get_output_embeddings()(hidden)
         for name in ("logit_scale", "lm_head_multiplier", "output_multiplier"):
-            if (factor := getattr(config, name, None)) not in (None, 1):
+            factor = getattr(config, name, None)
+            if factor not in (None, 1):
                 logits = logits * factor
-        if (divisor := getattr(config, "logits_scaling", None)) not in (None, 1):
+        divisor = getattr(config, "logits_scaling", None)
+        if divisor not in (None, 1):
             logits = logits * divisor if config.model_type.startswith("hyperclovax") else logits / divisor
         for name in ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap"):
-            if cap := getattr(config, name, None):
+            cap = getattr(config, name, None)
+            if cap:
                 logits = torch.tanh(logits / cap) * cap
         return logits
 
@@ -166,6 +169,16 @@ class BackboneAdapter:
     def media_inputs(self, tokens: Ids, media: Sequence[Media]) -> MediaInputs:
         """The model's arguments for one row, with its files decoded and its placeholders expanded."""
         return self.media_processor.inputs(tokens, media)
+
+
+class TextOnlyAdapter(BackboneAdapter):
+    """For a network that is built in place, and so has no base to load."""
+
+    def __init__(self) -> None:
+        super().__init__("The model")
+
+    def placeholder(self, kind: str) -> str:
+        raise BadRowError(f"it has {kind}, but the model takes text alone")
 
 
 def context_window(config: PreTrainedConfig) -> int | None:

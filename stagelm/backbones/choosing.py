@@ -4,7 +4,7 @@ from stagelm.backbones import loading
 from stagelm.backbones.adapter import BackboneAdapter
 from stagelm.backbones.vision import VisionAdapter
 from stagelm.errors import StagelmError
-from stagelm.importing import import_object
+from stagelm.user_code import import_object
 
 _BUILT_IN = {"text": BackboneAdapter, "vision": VisionAdapter}
 

@@ -44,12 +44,10 @@ def commit_of(name: str, revision: str | None) -> str:
 
 def weight_files(base: str, revision: str | None) -> list[Path]:
     with _explained(base):
-        if index := cached_file(
+        index = cached_file(
             base, SAFE_WEIGHTS_INDEX_NAME, revision=revision, _raise_exceptions_for_missing_entries=False
-        ):
-            names = sorted(set(files.read_json(Path(index))["weight_map"].values()))
-        else:
-            names = [SAFE_WEIGHTS_NAME]
+        )
+        names = sorted(set(files.read_json(Path(index))["weight_map"].values())) if index else [SAFE_WEIGHTS_NAME]
         return [Path(str(cached_file(base, name, revision=revision))) for name in names]
 
 
@@ -61,8 +59,10 @@ def load_config(base: str, revision: str | None, trust_remote_code: bool) -> Pre
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust_remote_code)
     if getattr(config, "is_encoder_decoder", False):
         raise StagelmError(f"{base} is an encoder-decoder ({config.model_type}). stagelm trains decoder-only models.")
-    if quantization := getattr(config, "quantization_config", None):
-        if (method := quantization.get("quant_method")) not in _UNPACKED:
+    quantization = getattr(config, "quantization_config", None)
+    if quantization:
+        method = quantization.get("quant_method")
+        if method not in _UNPACKED:
             raise StagelmError(f"{base} is quantised with {method}. Use its unquantised release, or an FP8 one.")
         quantization["dequantize"] = True
     return config
@@ -85,7 +85,8 @@ def load_model(base: str, config: PreTrainedConfig, text_only: bool, **options: 
         model, report = factory.from_pretrained(
             base, config=config, use_safetensors=True, output_loading_info=True, **options
         )
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing:
         raise StagelmError(f"{base} is no whole language model: it has no weights for {', '.join(missing[:3])}.")
     return model
 

@@ -15,6 +15,7 @@ from stagelm import attention
 from stagelm.backbones.targets import is_recurrent
 from stagelm.batch import Batch, Example
 from stagelm.errors import StagelmError, printable
+from stagelm.hardware import fast_paths_are_on
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,10 @@ def layer_kinds(decoder: Any) -> set[str]:
     return kinds | {"linear_attention"} if any(map(is_recurrent, decoder.modules())) else kinds
 
 
+def _vocab_size(model: PreTrainedModel) -> int:
+    return model.config.get_text_config().vocab_size
+
+
 def _close(a: Tensor, b: Tensor, strictness: float = 1) -> bool:
     """Equal but for the rounding of a whole model; `strictness` is smaller where both took the same path."""
     tolerance = strictness * (1e-3 if a.dtype == torch.float32 else 0.1)
@@ -36,7 +41,7 @@ def _close(a: Tensor, b: Tensor, strictness: float = 1) -> bool:
 @torch.no_grad()
 def check_head(model: PreTrainedModel, decoder: nn.Module, logits: Callable[[PreTrainedModel, Tensor], Tensor]) -> None:
     """Decoder and head, called apart, must give the model's own logits; and no token may see a later one."""
-    tokens = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]], device=model.device)
+    tokens = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]], device=model.device) % _vocab_size(model)
     expected = model(input_ids=tokens, use_cache=False).logits
     name = type(model).__name__
     if not _close(expected[0, :2], expected[1, :2], 0.1) or getattr(model.base_model, "encoder", None) is not None:
@@ -52,12 +57,17 @@ def check_head(model: PreTrainedModel, decoder: nn.Module, logits: Callable[[Pre
 @torch.no_grad()
 def switch_to_trees(model: PreTrainedModel, decoder: Any) -> str | None:
     """Returns what stands in the way, if anything does; the model is then left as it was."""
-    if others := layer_kinds(decoder) - {"full_attention", "sliding_attention"}:
+    if not fast_paths_are_on():
+        return "STAGELM_FAST_PATHS is 0"
+    others = layer_kinds(decoder) - {"full_attention", "sliding_attention"}
+    if others:
         return f"it has {', '.join(sorted(others))} layers"
 
     def states(*first_row: int) -> Tensor:
         rows = [first_row, (5, 6, 9, 4, 7, 7), (8, 4, 5, 6)]
-        batch = Batch.from_examples([Example(np.array(row), np.arange(len(row)) > 0) for row in rows])
+        batch = Batch.from_examples(
+            [Example(np.array(row) % _vocab_size(model), np.arange(len(row)) > 0) for row in rows]
+        )
         return attention.hidden_states(decoder, batch.to(model.device))[: batch.size]
 
     plain = states(5, 6, 7, 8, 9, 4, 5)
@@ -76,8 +86,10 @@ def switch_to_trees(model: PreTrainedModel, decoder: Any) -> str | None:
 
 
 def report_kernels(decoder: nn.Module) -> None:
-    if kinds := {type(module).__name__ for module in decoder.modules() if is_recurrent(module)}:
-        _report_once(("mamba_ssm" if any("Mamba" in kind for kind in kinds) else "fla", "causal_conv1d"))
+    mixers = [module for module in decoder.modules() if is_recurrent(module)]
+    if mixers:
+        is_mamba = any(hasattr(mixer, "D") for mixer in mixers)  # the skip connection of a state-space model
+        _report_once(("mamba_ssm" if is_mamba else "fla", "causal_conv1d"))
 
 
 @cache

@@ -32,17 +32,17 @@ def resolve(model: PreTrainedModel, decoder: nn.Module, wanted: str | Sequence[s
     choices = f"This model's layers are {existing}; the presets are {', '.join(PRESETS)}."
     chosen: set[str] = set()
     for name in names or [""]:
-        if not (matches := [layer for layer in layers if _matches(name, layer, model)]):
+        matches = [layer for layer in layers if _matches(name, layer, model)]
+        if not matches:
             raise StagelmError(f'lora_targets "{name}" matches no layer that can take LoRA. {choices}')
         chosen.update(matches)
     return [layer for layer in layers if layer in chosen]
 
 
 def is_recurrent(module: nn.Module) -> bool:
-    """Whether this mixes tokens by carrying a state, as linear attention and Mamba do."""
-    return bool(
-        re.search("DeltaNet|Mamba|LinearAttention|LightningAttention|ShortConv|Recurrent", type(module).__name__)
-    )
+    """Whether this mixes tokens by carrying a state: linear attention, Mamba and their kin. All have a convolution
+    over time, but for lightning attention, which has a fixed decay."""
+    return hasattr(module, "slope_rate") or any(isinstance(part, nn.Conv1d) for part in module.children())
 
 
 def _eligible(model: PreTrainedModel, decoder: nn.Module) -> list[str]:

@@ -35,7 +35,8 @@ class VisionAdapter(BackboneAdapter):
 
     @cached_property
     def _family(self) -> MediaFamily:
-        if (kind := self.load_config().model_type) not in self.families:
+        kind = self.load_config().model_type
+        if kind not in self.families:
             raise StagelmError(f"{self.base} is of the type {kind}, for which {self.HOW_TO_ADD_MEDIA}.")
         return self.families[kind]
 

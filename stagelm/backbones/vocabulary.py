@@ -29,7 +29,8 @@ def make_room(model: Any, decoder: nn.Module, new_ids: Sequence[int], known_toke
         model.resize_token_embeddings(max(new_ids) + 1, mean_resizing=False)
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     tables = [embedding] if head.weight is embedding.weight else [embedding, head]
-    if (per_layer := getattr(decoder, "embed_tokens_per_layer", None)) is not None:  # Gemma 3n and 4
+    per_layer = getattr(decoder, "embed_tokens_per_layer", None)
+    if per_layer is not None:  # Gemma 3n and 4
         tables.append(per_layer)
     for values in [*(table.weight for table in tables), getattr(head, "bias", None)]:
         if values is not None and new_ids:

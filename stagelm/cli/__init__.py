@@ -5,13 +5,16 @@ import os
 import sys
 from importlib import import_module
 
-from stagelm.cli.arguments import TRAINER_COMMANDS, build_parser
-from stagelm.cli.terminal import explain, is_speaker, set_up_logging
+from stagelm.cli.arguments import TRAINER_COMMANDS, build_parser, evaluation_help
+from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging
 from stagelm.errors import StagelmError
 
 
 def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
+    if argv[:1] in (["test"], ["validate"]) and {"-h", "--help"} & set(argv):
+        print(evaluation_help(argv[0]), end="")
+        return
     arguments = None if argv and argv[0] in TRAINER_COMMANDS else build_parser().parse_args(argv or ["--help"])
     try:
         set_up_logging()
@@ -24,7 +27,7 @@ def main(argv: list[str] | None = None) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except (StagelmError, OSError) as error:
-        if is_speaker():
+        if is_local_rank_zero():
             print(explain(error), file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:

@@ -1,10 +1,12 @@
 """The flags of the commands that need no Trainer. This imports nothing heavy, so help is instant."""
 
+import re
 from argparse import ArgumentParser, BooleanOptionalAction
 from functools import partial
 from typing import Any, NoReturn
 
 from stagelm import __version__
+from stagelm.errors import did_you_mean
 
 TRAINER_COMMANDS = {
     "fit": "train a model, or resume its run",
@@ -16,7 +18,43 @@ _ANY_MODEL = "a run folder, a model folder or a hub name"
 
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"Error: {message}\nSee: {self.prog} --help\n")
+        unknown = re.search(r"unrecognized arguments: (--[\w-]+)|invalid choice: '([^']*)'", message)
+        hint = did_you_mean(unknown[1] or unknown[2], _names(self)) if unknown else ""
+        self.exit(2, f"Error: {message}{'.' * bool(hint)}{hint}\nSee: {self.prog} --help\n")
+
+
+def _names(parser: ArgumentParser) -> list[str]:
+    """Its flags and choices, and those of its commands."""
+    names = []
+    for action in parser._actions:
+        names += [*action.option_strings, *map(str, action.choices or ())]
+        for command in action.choices.values() if isinstance(action.choices, dict) else ():
+            names += _names(command)
+    return names
+
+
+def evaluation_help(command: str) -> str:
+    """The flags that matter once a run is trained. LightningCLI's own help has all those of `fit`."""
+    job, data = TRAINER_COMMANDS[command], "--data.test" if command == "test" else "--data.valid"
+    parser = _Parser(
+        prog=f"stagelm {command}",
+        description=f"{job[0].upper()}{job[1:]}. It writes nothing.",
+        epilog="Every other flag of fit is taken too: see stagelm fit --help.",
+    )
+    flag = partial(parser.add_argument, metavar="N")
+    parser.add_argument(
+        "run", metavar="RUN", nargs="?", help="a run folder, whose config.yaml gives all other settings"
+    )
+    flag("--config", metavar="FILE", help="in place of RUN: the config or recipe that trained it, with its flags")
+    flag(data, metavar="FILE", help="files, globs or folders (default: those of the run)")
+    flag("--ckpt_path", metavar="FILE", help="a checkpoint to measure in place of RUN/model")
+    flag("--data.batch_size", help="examples at a time, over all devices")
+    flag("--data.max_length", help="tokens in an example")
+    flag("--threads", help="CPU threads")
+    flag("--trainer.devices", help="how many devices to use")
+    flag("--trainer.strategy", metavar="NAME", help="with several devices: ddp or fsdp")
+    flag("--trainer.precision", metavar="NAME", help="32-true or bf16-mixed (default: that of the run)")
+    return parser.format_help()
 
 
 def build_parser() -> ArgumentParser:

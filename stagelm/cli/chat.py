@@ -10,7 +10,7 @@ from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.generate import CUT_NOTICE, load, with_system
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError
-from stagelm.tokenization.chat import Conversation, Message
+from stagelm.reading.conversation import Conversation, Message
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> None:
             log.warning(f"Could not answer: {error}")
             continue
         show("")
-        report.tell()
+        report.log()
         if cut:
             log.warning(f"({CUT_NOTICE})")
         if keeps_history:
@@ -52,7 +52,7 @@ def _typed_lines() -> Iterator[str]:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401 - importing it gives input() line editing
     with contextlib.suppress(EOFError):
-        while (line := input("> " if interactive else "")) != "/exit":
+        for line in iter(lambda: input("> " if interactive else ""), "/exit"):
             if line.strip():
                 yield line
     if interactive:

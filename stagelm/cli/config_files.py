@@ -1,18 +1,24 @@
 """Config files and recipes. A path in a file is relative to that file; in a flag or a recipe, to where we are."""
 
 import glob
+import logging
 import os
 from collections.abc import Callable
 from importlib import resources
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import get_loader
 
+from stagelm.cli.modules import arguments_for, built_in_module
 from stagelm.errors import StagelmError
+from stagelm.models import folders
 from stagelm.tokenization.templates import TEMPLATES
 from stagelm.tokenization.training import KINDS
+
+log = logging.getLogger(__name__)
 
 _PATHS = ("run_dir", "ckpt_path", "train", "valid", "test", "cache_dir", "draft_template", "draft_config")
 _PATHS_OR_NAMES = ("tokenizer", "chat_template", "base", "teacher")
@@ -41,7 +47,10 @@ def expand_configs(argv: list[str]) -> tuple[list[str], list[str]]:
     names = [flags[i] for i in places]
     for i in places:
         if not flags[i].lstrip().startswith("{"):
-            flags[i] = yaml.safe_dump(_load(flags[i]), sort_keys=False)
+            config = _load(flags[i])
+            if command != "fit":
+                _replace_absent_class(config)
+            flags[i] = yaml.safe_dump(config, sort_keys=False)
     return [command, *flags], names
 
 
@@ -56,13 +65,26 @@ def _with_own_config(command: str, flags: list[str]) -> list[str]:
     return ["--config", str(run / "config.yaml"), *flags]
 
 
+def _replace_absent_class(config: dict[str, Any]) -> None:
+    """A run with a loss of its own can be measured without that code, by the module that it was built on."""
+    model, run = config.get("model"), config.get("run_dir")
+    package, _, name = str(model.get("class_path") if isinstance(model, dict) else "").partition(".")
+    if not (model and package and name and isinstance(run, str)) or find_spec(package):
+        return
+    kind = built_in_module(folders.read_record(Path(run, "model")).get("module"))
+    if kind:
+        log.warning(f"{package}.{name} is not to be found, so the loss is that of {kind.__name__}")
+        config["model"] = {"class_path": kind.__name__, "init_args": arguments_for(kind, model.get("init_args", {}))}
+
+
 def _load(name: str) -> dict[str, Any]:
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         config = _read(path)
         for section in _SECTIONS:  # as in LightningCLI, a section may be a file of its own
-            if isinstance(config.get(section), str) and (part := path.parent / config[section]).is_file():
-                config[section] = _rebased(_read(part), Path(config[section]).parent, path.parent)
+            part = config.get(section)
+            if isinstance(part, str) and (path.parent / part).is_file():
+                config[section] = _rebased(_read(path.parent / part), Path(part).parent, path.parent)
         return _rebased(config, path.parent)
     if name in recipes():
         return _read(recipes()[name])

@@ -4,7 +4,6 @@ import logging
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -12,13 +11,14 @@ from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
 from stagelm.cli.generate import with_added
-from stagelm.datamodules.decision_files import fields_of
-from stagelm.datamodules.reading import Source, find_files
-from stagelm.datamodules.rows import Remark, Row
+from stagelm.datamodules.tokens.decision_files import fields_of
 from stagelm.decisions.inference import LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
+from stagelm.decisions.records import Columns
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
-from stagelm.values import as_written
+from stagelm.reading.json_values import as_written
+from stagelm.reading.rows import Remark, Row, batched
+from stagelm.reading.sources import Source, find_files
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +37,10 @@ def run(arguments: Namespace) -> None:
         return
     columns = decider.layout.columns
     columns = replace(columns, text=arguments.text_key or columns.text)
-    entries = (entry for path in paths for entry in _read(Source(path, columns, arguments.encoding), decider))
+    entries = (entry for path in paths for entry in _read(Source(path, columns, arguments.encoding), columns, decider))
     rows = failed = 0
     with tqdm(desc="Deciding", unit=" rows", delay=2, leave=False, disable=None) as bar:
-        while chunk := list(islice(entries, arguments.batch_size)):
+        for chunk in batched(entries, arguments.batch_size):
             usable = [outcome for _, outcome in chunk if not isinstance(outcome, Remark)]
             found = iter(decider.answer(usable, arguments.batch_size))
             for value, outcome in chunk:
@@ -56,14 +56,14 @@ def run(arguments: Namespace) -> None:
         raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No records.")
 
 
-def _read(source: Source, decider: LoadedDecider) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
-    for row in source.rows_or_lines(source.keys.text or source.keys.usual_text or "text"):
+def _read(
+    source: Source, columns: Columns, decider: LoadedDecider
+) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
+    for row in source.rows_or_lines(columns.text or columns.usual_text or "text"):
         outcome: EncodedRecord | Remark
         try:
             outcome = (
-                row
-                if isinstance(row, Remark)
-                else decider.encode(fields_of(row, source), source.path.parent, source.keys)
+                row if isinstance(row, Remark) else decider.encode(fields_of(row, source), source.path.parent, columns)
             )
         except BadRowError as error:
             assert isinstance(row, Row)

@@ -66,7 +66,8 @@ def _datasets() -> dict[str, list[dict[str, str]]]:
 def write_data() -> None:
     def write() -> None:
         for name, rows in _datasets().items():
-            if not (path := _FOLDER / f"{name}.jsonl").exists():
+            path = _FOLDER / f"{name}.jsonl"
+            if not path.exists():
                 files.write_text(path, "".join(json.dumps(row) + "\n" for row in rows))
 
     ranks.first_then_rest(write)

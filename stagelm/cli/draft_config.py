@@ -6,12 +6,13 @@ from pathlib import Path
 from stagelm import files
 from stagelm.drafts.config import derive
 from stagelm.errors import StagelmError
-from stagelm.frozen import FrozenModel
+from stagelm.models.source import ModelSource
 
 
 def run(arguments: Namespace) -> None:
-    if (output := Path(arguments.output)).exists():
+    output = Path(arguments.output)
+    if output.exists():
         raise StagelmError(f"--output {output} exists already. Choose a new path, or remove it.")
-    target = FrozenModel(arguments.target, arguments.revision, "auto", arguments.trust_remote_code)
+    target = ModelSource(arguments.target, arguments.revision, "auto", arguments.trust_remote_code)
     files.write_json(output, derive(target.config(), arguments.template))
     print(output)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from stagelm.generation import Response
-from stagelm.rollouts.sample import SpecInfo
+from stagelm.generation.counters import SpecInfo
 
 log = logging.getLogger(__name__)
 
@@ -26,8 +26,9 @@ class DraftReport:
         for own in (response.spec_info for response in responses if response.spec_info):
             self._counts.add(asdict(own) | {"completion_tokens": own.completion_token_num})
 
-    def tell(self) -> None:
-        if (counts := self._counts).completion_token_num:
+    def log(self) -> None:
+        counts = self._counts
+        if counts.completion_token_num:
             log.info(
                 f"Draft: accept rate {counts.spec_accept_rate:.1%}, accept length {counts.spec_accept_length:.2f}, "
                 f"{counts.completion_token_num / self._seconds:.1f} tokens a second"

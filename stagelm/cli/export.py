@@ -11,9 +11,11 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 from transformers.utils.logging import disable_progress_bar
 
-from stagelm import checkpoints, lightning_modules, result
+from stagelm.cli.modules import arguments_for, built_in_module
 from stagelm.errors import StagelmError
 from stagelm.export import folders, gguf_model
+from stagelm.models.folders import model_folder
+from stagelm.training import checkpoints
 
 # For each format; the first is its default.
 _DTYPES: dict[str, list[Any]] = {"hf": [None], "merged": ["float32", "bfloat16", "float16"], "gguf": ["f16", "q8_0"]}
@@ -22,7 +24,8 @@ _DTYPES: dict[str, list[Any]] = {"hf": [None], "merged": ["float32", "bfloat16",
 def run(arguments: Namespace) -> None:
     disable_progress_bar()
     output, allowed = Path(arguments.output).resolve(), _DTYPES[arguments.format]
-    if (dtype := arguments.dtype or allowed[0]) not in allowed:
+    dtype = arguments.dtype or allowed[0]
+    if dtype not in allowed:
         raise StagelmError(f"--dtype {dtype} does not go with --format {arguments.format}.")
     if output.exists() and (arguments.format == "gguf" or not output.is_dir() or any(output.iterdir())):
         raise StagelmError(f"--output {arguments.output} exists already. Choose a new path, or remove it.")
@@ -33,8 +36,6 @@ def run(arguments: Namespace) -> None:
             folders.copy(folder, output)
         elif arguments.format == "merged":
             folders.merge(folder, output, getattr(torch, dtype), arguments.trust_remote_code)
-        elif "decider" in result.read_record(folder):
-            raise StagelmError("llama.cpp cannot run a decision model's readout. Use --format hf or merged.")
         else:
             gguf_model.write(folder, output, dtype, arguments.trust_remote_code)
     print(arguments.output)
@@ -44,7 +45,7 @@ def run(arguments: Namespace) -> None:
 def _model_folder(run: Path, chosen: str | None, trust_remote_code: bool) -> Iterator[Path]:
     """The run's result, or a checkpoint saved in the same form."""
     if chosen is None and run.suffix != ".ckpt":
-        yield result.model_folder(run)
+        yield model_folder(run)
         return
     candidates = (
         [Path(chosen), *(run / "checkpoints" / name for name in (chosen, f"{chosen}.ckpt"))] if chosen else [run]
@@ -52,18 +53,20 @@ def _model_folder(run: Path, chosen: str | None, trust_remote_code: bool) -> Ite
     path = next((path for path in candidates if path.exists()), candidates[0])
     checkpoint = checkpoints.read(path, verify=True)
     state, settings = checkpoint.get(checkpoints.STATE, {}), checkpoint.get("hyper_parameters", {})
-    if state.get("module") not in lightning_modules.__all__:
-        raise StagelmError(f"{path} was not saved by a stagelm module.")
+    kind = built_in_module(state.get("module"))
+    if kind is None:
+        raise StagelmError(f"{path} was saved by none of stagelm's own modules, nor by a subclass of one.")
     if "trust_remote_code" in settings:  # for the user to say, not the file
         settings["trust_remote_code"] = trust_remote_code
-    module = getattr(lightning_modules, state["module"])(**settings)
+    module = kind(**arguments_for(kind, settings))
     module.on_load_checkpoint(checkpoint)
     if path.is_dir():
         load({"state_dict": module.state_dict()}, checkpoint_id=path, no_dist=True)
     else:
-        module.load_state_dict(checkpoint["state_dict"])
-    step, ledger = checkpoint["global_step"], module.ledger
+        weights = checkpoint["state_dict"]  # a subclass may have had layers of its own
+        module.load_state_dict({name: weights[name] for name in module.state_dict() if name in weights})
+    step = checkpoint["global_step"]
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "model")
-        module.save_model(folder, step, ledger.totals[-1].valid_loss if ledger.validated_step == step else None)
+        module.save_model(folder, step, module.history.valid_loss_at(step))
         yield folder

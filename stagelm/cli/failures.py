@@ -13,7 +13,7 @@ from typing import NoReturn
 import torch.distributed as dist
 
 from stagelm import ranks
-from stagelm.cli.terminal import explain, is_speaker
+from stagelm.cli.terminal import explain, is_local_rank_zero
 from stagelm.errors import StagelmError
 
 _POLL_SECONDS = 0.2
@@ -75,7 +75,7 @@ class _Watch(threading.Thread):
 
     def _fail(self, message: str) -> NoReturn:
         with self._exiting:
-            if is_speaker():
+            if is_local_rank_zero():
                 print(message, file=sys.stderr, flush=True)
             with suppress(RuntimeError):
                 self._store.add(f"{self._key}/seen", 1)

@@ -5,7 +5,6 @@ import secrets
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +14,15 @@ from transformers.utils.logging import disable_progress_bar
 
 from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.terminal import show
-from stagelm.datamodules.reading import Source, find_files, kind_of
-from stagelm.datamodules.rows import Passage, Remark
-from stagelm.datamodules.shapes import Keys, Parsed
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.generation import Generator, Response, Sampling
 from stagelm.generation.generator import Prompt
 from stagelm.media import TYPES
-from stagelm.tokenization.chat import Conversation
-from stagelm.values import as_written
+from stagelm.reading.conversation import Conversation
+from stagelm.reading.json_values import as_written
+from stagelm.reading.rows import Remark, batched
+from stagelm.reading.shapes import Keys, Parsed
+from stagelm.reading.sources import Source, find_files
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +66,7 @@ def run(arguments: Namespace) -> None:
         )
     [response] = made
     show(response.text)
-    report.tell()
+    report.log()
     if response.prompt_cut:
         log.warning(f"Note: {CUT_NOTICE}")
     if response.finish_reason == "length" and not generator.raw:
@@ -84,7 +83,7 @@ def _answer_file(arguments: Namespace) -> None:
     rows = failed = answered = 0
     report, read_ahead = DraftReport(), 1 if arguments.draft else max(arguments.batch_size or 0, _READ_AHEAD)
     with tqdm(desc="Answering", unit=" rows", delay=2, leave=False, disable=None) as bar:
-        while chunk := list(islice(entries, read_ahead)):
+        for chunk in batched(entries, read_ahead):
             prompts = [_prompt_or_fault(entry, s.path.parent, generator, arguments.system) for s, entry in chunk]
             usable = [prompt for prompt in prompts if not isinstance(prompt, Remark)]
             with report.timing() as made:
@@ -97,7 +96,7 @@ def _answer_file(arguments: Namespace) -> None:
                 print(as_written(_output_row(entry, outcome)), flush=True)
             rows, answered, failed = rows + len(chunk), answered + len(usable), failed + len(chunk) - len(usable)
             bar.update(len(chunk))
-    report.tell()
+    report.log()
     if failed or not rows:
         raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No prompts.")
 
@@ -114,32 +113,22 @@ def _warnings(entry: Parsed | Remark, outcome: Response | Remark) -> Iterator[st
 
 
 def _read(source: Source) -> Iterator[Parsed | Remark]:
-    if kind_of(source.path) != "text":
-        for entry in source.samples(answered=False):
-            if isinstance(entry, Remark) and entry.action != "skipped":
-                log.info(printable(f"{source.path}:{entry.line}: {entry.action}: {entry.cause}"))
-            else:
-                yield entry
-        return
-    for row in source.rows_or_lines("prompt"):
-        yield row if isinstance(row, Remark) else Parsed(row, "text", Passage(row.line, row.value["prompt"]))
+    for entry in source.prompts():
+        if isinstance(entry, Remark) and entry.action != "skipped":
+            log.info(printable(f"{source.path}:{entry.line}: {entry.action}: {entry.cause}"))
+        else:
+            yield entry
 
 
 def _prompt_or_fault(entry: Parsed | Remark, folder: Path, generator: Generator, system: str | None) -> Prompt | Remark:
     if isinstance(entry, Remark):
         return entry
-    prompt: str | Conversation
-    if isinstance(entry.content, Passage):
-        prompt = entry.content.text
-    else:  # a last answer that the row holds is its reference, and no part of the prompt
-        messages = entry.content.messages
-        prompt = entry.content.before(len(messages) - (messages[-1]["role"] == "assistant")).with_media_under(folder)
-        if not prompt.messages:
-            return entry.row.remark("skipped", "it has no prompt")
-        if generator.raw and len(prompt.messages) == 1 and not prompt.media:
-            prompt = prompt.messages[0]["content"]
     try:
-        generator.check(complete := with_system(prompt, system))
+        prompt = entry.prompt(folder)
+        if generator.raw and not isinstance(prompt, str) and len(prompt.messages) == 1 and not prompt.media:
+            prompt = prompt.messages[0]["content"]
+        complete = with_system(prompt, system)
+        generator.check(complete)
     except BadRowError as error:
         return entry.row.remark("skipped", str(error))
     return complete

@@ -13,19 +13,21 @@ from pathlib import Path
 import numpy as np
 from transformers import TokenizersBackend
 
-from stagelm import files, result
+from stagelm import files
 from stagelm.backbones import BackboneAdapter
-from stagelm.backbones.choosing import make_adapter
 from stagelm.batch import Example, common_prefix
-from stagelm.datamodules import report
-from stagelm.datamodules.cache import TokenCache
-from stagelm.datamodules.corpus import StageCorpus
-from stagelm.datamodules.example_files import check_all
-from stagelm.datamodules.masking import Masking
-from stagelm.datamodules.reading import Source
-from stagelm.datamodules.sampling import Pool
+from stagelm.datamodules.sampler import Pool
 from stagelm.datamodules.stages import Stage, resolve_stages
+from stagelm.datamodules.tokens import report
+from stagelm.datamodules.tokens.cache import TokenCache
+from stagelm.datamodules.tokens.corpus import StageCorpus
+from stagelm.datamodules.tokens.example_files import check_all
+from stagelm.datamodules.tokens.masking import Masking
 from stagelm.errors import StagelmError, at_least, counted, printable
+from stagelm.models.source import ModelSource
+from stagelm.reading.rows import Remark
+from stagelm.reading.sources import Source
+from stagelm.rollouts import Sample
 from stagelm.tokenization import storage, training
 
 _NAMED_ROWS = 10
@@ -39,14 +41,13 @@ def run(arguments: Namespace) -> None:
     keys = {name: getattr(arguments, name) for name in ("prompt_key", "answer_key", "text_key")}
     [stage] = resolve_stages(None, Stage(arguments.file, **settings, **keys), Stage(epochs=1), arguments.encoding)
     sources = [source for entry in arguments.file for source in stage.sources([entry], "FILE")]
-    backbone = None
+    adapter = None
     if arguments.tokenizer in training.KINDS:
         tokenizer = training.train_on(StageCorpus([stage], files.default_cache_dir()), arguments.tokenizer)
     else:
-        backbone = _backbone(arguments.tokenizer)
-        tokenizer = _tokenizer(arguments.tokenizer, backbone)
+        tokenizer, adapter = _load(arguments.tokenizer)
     storage.set_template(tokenizer, arguments.chat_template)
-    cache = TokenCache(files.default_cache_dir(), tokenizer, backbone)
+    cache = TokenCache(files.default_cache_dir(), tokenizer, adapter)
     masking = Masking(stage.max_length, arguments.loss_on, False, arguments.min_reward, arguments.reward_key)
 
     def load(sources: list[Source]) -> Pool:
@@ -75,21 +76,14 @@ def run(arguments: Namespace) -> None:
     print(*_report(pool, valid, arguments.batch_size, arguments.reward_key), sep="\n", file=out)
 
 
-def _backbone(name: str) -> BackboneAdapter | None:
-    """For rows with media. A tokenizer may come without a model."""
-    with suppress(StagelmError):
-        return (
-            result.adapter_of(result.model_folder(Path(name)), False)
-            if Path(name).exists()
-            else make_adapter("auto", name)
-        )
-    return None
-
-
-def _tokenizer(name: str, backbone: BackboneAdapter | None) -> TokenizersBackend:
-    if backbone and Path(name).exists():
-        return result.load_tokenizer(result.model_folder(Path(name)), adapter=backbone)
-    return backbone.load_tokenizer() if backbone else storage.load_tokenizer(name)
+def _load(name: str) -> tuple[TokenizersBackend, BackboneAdapter | None]:
+    """The adapter is for rows with media. A tokenizer may come without a model."""
+    try:
+        source = ModelSource(name)
+        adapter = source.adapter
+    except StagelmError:
+        return storage.load_tokenizer(name), None
+    return source.tokenizer, adapter
 
 
 def _marked(example: Example, tokenizer: TokenizersBackend, colour: bool) -> str:
@@ -100,7 +94,8 @@ def _marked(example: Example, tokenizer: TokenizersBackend, colour: bool) -> str
         # Decoded from the start each time, since a token's text can depend on what precedes it.
         so_far = tokenizer.backend_tokenizer.decode(example.tokens[:end].tolist(), skip_special_tokens=False)
         text, decoded = so_far[decoded:], len(so_far)
-        if (hidden := len(text) - _SHOWN_CHARACTERS) > 100:
+        hidden = len(text) - _SHOWN_CHARACTERS
+        if hidden > 100:
             half = _SHOWN_CHARACTERS // 2
             text = f"{text[:half]} (... {hidden:,} characters not shown ...) {text[-half:]}"
         shown += before + printable(text) + after if bears_loss else printable(text)
@@ -136,9 +131,10 @@ def _rollouts(path: Path, reward_key: str | None) -> Iterator[str]:
     """Of all the rollouts in a file, learned or not."""
     statuses, rewards = Counter[str](), []
     for entry in Source(path).samples():
-        if sample := getattr(entry, "rollout", None):
-            statuses[sample.status] += 1
+        if not isinstance(entry, Remark) and entry.rollout:
             with suppress(StagelmError):
+                sample = Sample.from_dict(entry.rollout)
+                statuses[sample.status] += 1
                 rewards.append(sample.reward_value(reward_key))
     yield printable(f"Rollouts in {path.name}: {', '.join(f'{n:,} {status}' for status, n in statuses.most_common())}")
     if rewards:

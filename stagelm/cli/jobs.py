@@ -1,48 +1,42 @@
-"""What the command does around the Trainer: decide where a run goes on, and tell how it ended."""
+"""What the command does around the Trainer: decide where a run goes on, and say how it ended."""
 
+import json
 import logging
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from stagelm import checkpoints, files, ranks, result
-from stagelm.callbacks import LastCheckpoint, WarmupCosine
-from stagelm.cli import config_files
+from stagelm import ranks
+from stagelm.callbacks import BestCheckpoint, LastCheckpoint, WarmupCosine
+from stagelm.cli import config_files, settings
+from stagelm.cli.results import print_results
 from stagelm.cli.run_folder import RunFolder, Settings, differences
-from stagelm.contracts import LanguageModule, StagedData, is_dry_run
-from stagelm.errors import StagelmError, counted, printable
-from stagelm.ledger import savings
-from stagelm.lightning_modules import Eagle3Draft
-from stagelm.tokenization.training import KINDS
+from stagelm.datamodules.base import StagedDataModule
+from stagelm.errors import StagelmError, counted
+from stagelm.lightning_modules import BaseModule
+from stagelm.models import folders
+from stagelm.training import checkpoints, trainers
+from stagelm.training.history import savings
 
 log = logging.getLogger(__name__)
 
-_SETTINGS = "stagelm_settings"  # in a checkpoint
-_NOT_SHAPING: tuple[str, ...] = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
-_NOT_SHAPING += ("server_url", "server_concurrency", "server_timeout", "server_retries", "feature_cache_gb")
-_SHARES = ("accuracy", "exact_match", "coverage_at_", "in_vocabulary")  # how their names begin
-_FOLDER_SETTINGS = {"tokenizer": "tokenizer.json", "base": "*.safetensors", "teacher": "*.safetensors"}
-_FILE_SETTINGS = ("draft_template", "draft_config")
-
-
-def _may_change_on_resume(name: str) -> bool:
-    """These leave a checkpoint's weights, optimizer state and position meaningful."""
-    return name.endswith((" lr", "dropout")) or name.startswith(("warmup_cosine.", "trainer.gradient_clip"))
-
 
 class Job(Callback):
-    def __init__(self, trainer: Trainer, model: Any, data: Any, config: dict[str, Any], tensorboard: bool) -> None:
-        if not isinstance(data, StagedData):
-            raise StagelmError("data must be a stagelm datamodule, such as SupervisedData.")
-        self._trainer, self._model, self._config = trainer, model, config
-        self._data: Any = data
+    def __init__(
+        self, trainer: Trainer, model: BaseModule, data: LightningDataModule, config: dict[str, Any], tensorboard: bool
+    ) -> None:
+        if not isinstance(data, StagedDataModule):
+            raise StagelmError(
+                "data must be a stagelm datamodule, such as SupervisedData. Others need your own Trainer."
+            )
+        self._trainer, self._model, self._data, self._config = trainer, model, data, config
         self._tensorboard = tensorboard
         self._folder = RunFolder(Path(config["run_dir"]).expanduser())
         self._chosen = Path(config["ckpt_path"]).expanduser() if config["ckpt_path"] else None
@@ -50,10 +44,11 @@ class Job(Callback):
 
     def fit(self) -> None:
         trainer = self._trainer
-        if is_dry_run(trainer):  # it writes nothing
+        if trainers.is_dry_run(trainer):  # it writes nothing
             trainer.fit(self._model, datamodule=self._data)
             return
-        self._settings = ranks.on_first(self._all_settings)
+        schedule = next(own for own in trainers.callbacks_of(trainer) if isinstance(own, WarmupCosine))
+        self._settings = ranks.on_first(lambda: settings.of_run(self._config, type(self._model), self._data, schedule))
         try:
             if ranks.on_first(lambda: self._folder.claim(self._settings)):
                 self._train(ranks.on_first(self._begin))
@@ -67,19 +62,21 @@ class Job(Callback):
 
     def _next_step(self) -> str:
         program, run = _program("stagelm"), self._folder.quoted
-        if isinstance(self._model, Eagle3Draft):
-            return f"Chat with it:   {program} chat {shlex.quote(self._model.hparams['base'])} --draft {run}"
-        if isinstance(self._model, LanguageModule):
-            return f"Chat with it:   {program} chat {run}"
-        return f"Decide with it: {program} decide {run} --input FILE"
+        record = folders.read_record(self._folder.path / "model")
+        if "draft" in record:
+            return f"Chat with it:   {program} chat {shlex.quote(record['base'])} --draft {run}"
+        if "decider" in record:
+            return f"Decide with it: {program} decide {run} --input FILE"
+        return f"Chat with it:   {program} chat {run}"
 
     def _begin(self) -> Path | None:
         """Choose the checkpoint to go on from, if any."""
         path = self._chosen or LastCheckpoint.find(self._folder.path)
         if path:
             checkpoint = checkpoints.read(path, verify=path == self._chosen)
-            changed = self._compare(checkpoint, self._settings)
-            if fixed := [line for name, line in changed.items() if not _may_change_on_resume(name)]:
+            changed = settings.changed_since(checkpoint, path, self._settings)
+            fixed = [line for name, line in changed.items() if not settings.may_change_on_resume(name)]
+            if fixed:
                 raise StagelmError(f"{path} cannot be resumed with these settings:{''.join(fixed)}")
             if path.is_dir() != self._trainer.strategy.restore_checkpoint_after_setup:
                 raise StagelmError(
@@ -92,8 +89,7 @@ class Job(Callback):
         return path
 
     def _train(self, path: Path | None) -> None:
-        trainer: Any = self._trainer
-        first_step = 0
+        trainer, first_step = self._trainer, 0
         if path:
             checkpoint = checkpoints.read(path)
             self._model.restore(checkpoint)
@@ -103,108 +99,83 @@ class Job(Callback):
             trainer.logger = TensorBoardLogger(
                 self._folder.path, "tensorboard", "", default_hp_metric=False, purge_step=first_step
             )
-        trainer.callbacks.insert(0, self)
+        trainers.callbacks_of(trainer).insert(0, self)
         trainer.fit(self._model, datamodule=self._data, ckpt_path=path, weights_only=True)
-        self._tell_savings()
+        self._log_savings()
         assert self._data.plan
-        if self._model.ledger.epoch >= self._data.plan.epochs:
+        if self._model.history.epoch >= self._data.plan.epochs:
             ranks.on_first(self._folder.finish)
+            self._log_hyperparameters(len(self._data.plan.stages))
         elif trainer.is_global_zero:
             log.info(f"Stopped early, at step {trainer.global_step:,} of {self._data.plan.steps:,}; it can be resumed")
-        if self._config["data"]["init_args"].get("test"):
+        if self._config["data"].get("init_args", {}).get("test"):
             self._print(trainer.test(self._model, datamodule=self._data, verbose=False))
 
-    def _tell_savings(self) -> None:
-        ledger = self._model.ledger
-        if self._model.takes_trees and self._trainer.is_global_zero:
-            processed = sum(epoch.processed_tokens for epoch in ledger.totals)
-            padding, prefixes = savings(ledger.padded_tokens, processed, ledger.computed_tokens).values()
+    def _log_savings(self) -> None:
+        history = self._model.history
+        if self._model.capabilities.tree_batches and self._trainer.is_global_zero:
+            processed = sum(epoch.processed_tokens for epoch in history.totals)
+            padding, prefixes = savings(history.padded_tokens, processed, history.computed_tokens).values()
             log.info(
-                f"Computed {ledger.computed_tokens:,} tokens where padded rows hold {ledger.padded_tokens:,}: "
+                f"Computed {history.computed_tokens:,} tokens where padded rows hold {history.padded_tokens:,}: "
                 f"{padding:.0%} saved on padding, {prefixes:.0%} on shared prefixes"
             )
 
+    def _log_hyperparameters(self, last_stage: int) -> None:
+        """TensorBoard's HParams tab needs a result to show beside them, and so gets them only now."""
+        keeper = BestCheckpoint.of(self._trainer)
+        best = keeper.best(last_stage) if keeper else None
+        if not (self._tensorboard and self._trainer.is_global_zero and keeper and best):
+            return
+        given = {
+            name: value for name, value in {**self._model.hparams, **self._data.hparams}.items() if value is not None
+        }
+        plain = {n: v if isinstance(v, int | float | str) else json.dumps(v, default=str) for n, v in given.items()}
+        for logger in trainers.tensorboards_of(self._trainer):
+            logger.experiment.add_hparams(plain, {f"best/{keeper.monitor}": best.value}, run_name="hparams")
+
     def evaluate(self, command: str) -> None:
         """With the weights of `--ckpt_path`, or else the run's result."""
-        own = {name: value for name, value in self._model_settings().items() if name != "model.tokenizer"}
+        model = self._model
+        own = settings.of_model(self._config, type(model))
+        own.pop("model.tokenizer", None)
         if self._chosen:
             checkpoint = checkpoints.read(self._chosen, verify=self._trainer.is_global_zero)
-            changed = self._compare(checkpoint, own)
-            self._model.restore(checkpoint)
+            changed = settings.changed_since(checkpoint, self._chosen, own)
+            kind = checkpoint[checkpoints.STATE]["module"]
         else:
             changed = differences({name: self._folder.settings().get(name) for name in own}, own)
-            self._model.restore_result(result.model_folder(self._folder.path))
-        if lines := [line for name, line in changed.items() if name in own]:
+            kind = folders.read_record(folders.model_folder(self._folder.path)).get("module")
+        if kind == model.kind:  # a model may be measured by another loss than it was trained with
+            changed.pop("model", None)
+        lines = [line for name, line in changed.items() if name in own]
+        if lines:
             raise StagelmError(
                 f"The model was trained with other settings:{''.join(lines)}\n"
                 f"To use its own: stagelm {command} {self._folder.quoted}"
             )
-        method = getattr(self._trainer, command)
-        self._print(
-            method(self._model, datamodule=self._data, ckpt_path=self._chosen, verbose=False, weights_only=True)
-        )
+        if self._chosen:
+            model.restore(checkpoint)
+        else:
+            model.backbone.read_result(folders.model_folder(self._folder.path))
+        method = self._trainer.test if command == "test" else self._trainer.validate
+        self._print(method(model, datamodule=self._data, ckpt_path=self._chosen, verbose=False, weights_only=True))
+
+    def _print(self, results: Sequence[Mapping[str, float]]) -> None:
+        if self._trainer.is_global_zero:
+            print_results(results, self._model.evaluation.answers)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:
-            device, size = (
-                trainer.strategy.root_device.type,
-                sum(w.numel() for w in pl_module.parameters() if w.requires_grad),
-            )
+            device = trainer.strategy.root_device.type
+            size = sum(weight.numel() for weight in pl_module.parameters() if weight.requires_grad)
             threads = f" with {counted(torch.get_num_threads(), 'thread')}" if device == "cpu" else ""
             log.info(
                 f"Training {size:,} parameters in {trainer.precision}, on {trainer.world_size} x {device}{threads}"
             )
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint[_SETTINGS] = self._settings
-
-    def _compare(self, checkpoint: dict[str, Any], settings: Settings) -> dict[str, str]:
-        if checkpoints.STATE not in checkpoint:
-            raise StagelmError(f"{self._chosen} was not saved by a stagelm module.")
-        if _SETTINGS in checkpoint:
-            return differences(checkpoint[_SETTINGS], settings)
-        stored = {f"model.{name}": value for name, value in checkpoint["hyper_parameters"].items()}  # a plain Trainer's
-        known = [
-            name
-            for name in stored
-            if name in settings and name.removeprefix("model.") not in (*_FOLDER_SETTINGS, *_FILE_SETTINGS)
-        ]
-        return differences({name: stored[name] for name in known}, {name: settings[name] for name in known})
-
-    def _model_settings(self) -> Settings:
-        arguments = self._config["model"]["init_args"]
-        settings = {f"model.{name}": value for name, value in arguments.items() if name not in _NOT_SHAPING}
-        for name in _FOLDER_SETTINGS:  # by content, so that the folder may move but not change
-            if name in arguments and arguments[name] not in KINDS and (path := Path(arguments[name])).is_dir():
-                folder = path / "model" if (path / "run.json").exists() else path
-                stored = sorted(file for file in folder.iterdir() if file.match(_FOLDER_SETTINGS[name]))
-                settings[f"model.{name}"] = f"SHA-256 {files.digest([files.sha256(file) for file in stored])[:12]}"
-        for name in _FILE_SETTINGS:
-            if (path := Path(arguments.get(name) or "")).is_file():
-                settings[f"model.{name}"] = f"SHA-256 {files.sha256(path)[:12]}"
-        return {"model": type(self._model).__name__} | settings
-
-    def _all_settings(self) -> Settings:
-        """What shapes training. Devices, strategy and precision do not count: a run may move to other hardware."""
-        trainer: Any = self._trainer
-        settings = self._model_settings() | self._data.settings()
-        settings |= {name: self._config[name] for name in ("seed_everything", "optimizer")}
-        for name in ("accumulate_grad_batches", "limit_train_batches", "gradient_clip_val", "gradient_clip_algorithm"):
-            settings[f"trainer.{name}"] = self._config["trainer"][name]
-        schedule = next(callback for callback in trainer.callbacks if isinstance(callback, WarmupCosine))
-        return settings | {f"warmup_cosine.{name}": getattr(schedule, name) for name in self._config["warmup_cosine"]}
-
-    def _print(self, results: list[Mapping[str, float]]) -> None:
-        if not self._trainer.is_global_zero:
-            return
-        if not results:
-            raise StagelmError("There is no data to evaluate on. Set data.valid.")
-        for answer in getattr(self._model, "test_answers", ()):
-            expected = "" if answer.exact else f"   (expected: {printable(answer.expected, 200)})"
-            print(f"{printable(answer.prompt[-200:])}  ->  {printable(answer.generated, 200)}{expected}")
-        for name, value in results[0].items():
-            print(f"{name}: {value:.2%}" if name.split("/")[1].startswith(_SHARES) else f"{name}: {value:.4f}")
-        sys.stdout.flush()
+        checkpoint[settings.IN_CHECKPOINT] = self._settings
 
 
 def _program(name: str) -> str:

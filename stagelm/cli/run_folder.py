@@ -46,7 +46,8 @@ class RunFolder:
 
     def claim(self, settings: Settings) -> bool:
         """Lock the folder, and make sure that nothing in it would be lost. Tells whether there is work left."""
-        if not self._record.exists() and (taken := [name for name in _OURS if (self.path / name).exists()]):
+        taken = [name for name in _OURS if (self.path / name).exists()]
+        if taken and not self._record.exists():
             raise StagelmError(
                 f"{self.path} is not a run folder, and has a {taken[0]} of its own. Set another run_dir."
             )
@@ -61,7 +62,8 @@ class RunFolder:
             return True
         record = self._read()
         has_work = record["finished"] or (self.path / "model").exists() or any(self.path.glob("checkpoints/*.ckpt"))
-        if has_work and (changed := differences(record["settings"], settings)):
+        changed = differences(record["settings"], settings)
+        if has_work and changed:
             raise StagelmError(
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run that differs:"
                 f"{''.join(changed.values())}\nNothing was changed. Set another --run_dir, or remove this one"

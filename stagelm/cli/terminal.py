@@ -9,7 +9,7 @@ import warnings
 from stagelm.errors import StagelmError, printable
 
 
-def is_speaker() -> bool:
+def is_local_rank_zero() -> bool:
     """Whether this is the first process of its node."""
     return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
 
@@ -23,13 +23,13 @@ class _AboveTheBar(logging.Handler):
 
 def set_up_logging() -> None:
     logger = logging.getLogger("stagelm")
-    logger.setLevel(logging.INFO if is_speaker() else logging.ERROR)
+    logger.setLevel(logging.INFO if is_local_rank_zero() else logging.ERROR)
     logger.handlers = [_AboveTheBar()]
     logger.propagate = False
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-    if not sys.stderr.isatty() or not is_speaker():
+    if not sys.stderr.isatty() or not is_local_rank_zero():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    if not is_speaker():
+    if not is_local_rank_zero():
         warnings.simplefilter("ignore")
 
 

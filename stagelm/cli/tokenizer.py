@@ -10,11 +10,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from stagelm import files
-from stagelm.datamodules.corpus import read_lines
-from stagelm.datamodules.reading import Source, find_files, kind_of
-from stagelm.datamodules.rows import Remark
-from stagelm.datamodules.shapes import Keys
+from stagelm.datamodules.tokens.corpus import read_lines
 from stagelm.errors import StagelmError, at_least, printable
+from stagelm.reading.rows import Remark
+from stagelm.reading.shapes import Keys
+from stagelm.reading.sources import Source, find_files, kind_of
 from stagelm.tokenization import training
 
 log = logging.getLogger(__name__)
@@ -99,6 +99,7 @@ def run(arguments: Namespace) -> None:
 def _find(entry: str) -> list[Path]:
     if not Path(entry).is_dir():
         return find_files(entry, "--input")
-    if found := sorted(path for path in Path(entry).iterdir() if path.is_file() and kind_of(path) == "text"):
+    found = sorted(path for path in Path(entry).iterdir() if path.is_file() and kind_of(path) == "text")
+    if found:
         return found
     raise StagelmError(f"--input: the folder {entry} holds no *.txt. Name other files with a glob, such as '*.jsonl'.")

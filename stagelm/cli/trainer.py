@@ -4,7 +4,8 @@ import logging
 import os
 import re
 import warnings
-from typing import Any, NoReturn
+from argparse import ArgumentParser
+from typing import Any, Literal, NoReturn
 
 import torch
 import yaml
@@ -12,19 +13,21 @@ from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import Callback, LightningDataModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from torch.optim import Optimizer
 from transformers.utils.logging import disable_progress_bar
 
 import stagelm.datamodules  # noqa: F401 - so that a config can name its classes without their module
 from stagelm import callbacks, hardware
-from stagelm.cli import config_files, demo
+from stagelm.cli import config_files, demo, mistakes, results
 from stagelm.cli.arguments import TRAINER_COMMANDS
 from stagelm.cli.failures import shared_failure
 from stagelm.cli.jobs import Job
-from stagelm.errors import StagelmError, at_least, printable
+from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.strategies import FSDP2Strategy
+from stagelm.training.interfaces import RolloutModule
 
 _SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
     "warmup_cosine": callbacks.WarmupCosine,
@@ -32,17 +35,19 @@ _SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
     "sample_answers": callbacks.SampleAnswers,
     "log_rollouts": callbacks.LogRollouts,
 }
+_MONITOR_HELP = "The metric that picks each stage's best checkpoint. Left out: valid/loss, or for GRPO valid/reward."
+_MODE_HELP = "Whether its lowest or its highest value is the best. Needed only for a metric of your own."
 _TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "num_sanity_val_steps": 0,
     "enable_model_summary": False,
-    "enable_autolog_hparams": False,
 }
 
 
 def run(argv: list[str]) -> None:
     for name in ("lightning", "lightning.pytorch", "lightning.fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
+    logging.getLogger("lightning.pytorch.profilers").setLevel(logging.INFO)  # where `--trainer.profiler` reports
     warnings.filterwarnings("ignore", category=PossibleUserWarning)
     warnings.filterwarnings("ignore", "LightningCLI's args parameter|.*LeafSpec|.*no `val_dataloader`|Total length of")
     disable_progress_bar()
@@ -59,14 +64,20 @@ class _Parser(LightningArgumentParser):
         """The cause alone, without pages of usage."""
         if not self.exit_on_error:
             super().error(message, ex)
-        lines = (printable(line, 300) for line in re.sub(r"\s*Given value( type)?:.*", "", message).splitlines())
-        raise StagelmError(
-            "\n".join(lines)
-            + "\nFor all settings: stagelm fit --help, or --model.help TinyLM, --data.help SupervisedData"
-        )
+        raise StagelmError(mistakes.explain(message, _keys(self)))
+
+
+def _keys(parser: ArgumentParser) -> list[str]:
+    """With those of its subcommands."""
+    subcommands = [
+        own for action in parser._actions if isinstance(action.choices, dict) for own in action.choices.values()
+    ]
+    return [action.dest for own in (parser, *subcommands) for action in own._actions]
 
 
 class _Command(LightningCLI):
+    model: BaseModule
+
     def __init__(self, argv: list[str], is_demo: bool) -> None:
         self._is_demo = is_demo
         super().__init__(
@@ -105,6 +116,8 @@ class _Command(LightningCLI):
         )
         for key, callback in _SETTABLE_CALLBACKS.items():
             parser.add_class_arguments(callback, key)
+        parser.add_argument("--best_checkpoint.monitor", type=str | None, help=_MONITOR_HELP)
+        parser.add_argument("--best_checkpoint.mode", type=Literal["min", "max"] | None, help=_MODE_HELP)
         parser.add_lightning_class_args(Trainer, "trainer")
         parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
 
@@ -124,7 +137,8 @@ class _Command(LightningCLI):
             raise error.__cause__ if isinstance(error.__cause__, StagelmError) else error from None
 
     def _add_configure_optimizers_method_to_model(self, subcommand: str | None) -> None:
-        if optimizer := self._get(self.config, "optimizer"):
+        optimizer = self._get(self.config, "optimizer")
+        if optimizer:
             self.model.optimizer_factory = lambda groups: instantiate_class(groups, optimizer.as_dict())
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
@@ -159,12 +173,25 @@ class _Command(LightningCLI):
         own = own if isinstance(own, list) else [own]
         settable = {key: self._get(self.config_init, key) for key in _SETTABLE_CALLBACKS}
         standard = [callbacks.FullOptimizerState(), callbacks.StageSwitch(), settable["warmup_cosine"]]
-        standard += [settable["sample_answers"], settable["log_rollouts"], callbacks.SaveResult()]
+        loggers = config["logger"] if isinstance(config["logger"], list) else [config["logger"]]
+        if self.model.writes_text and (
+            self._wants_tensorboard or any(isinstance(o, TensorBoardLogger) for o in loggers)
+        ):
+            standard.append(settable["sample_answers"])
+        if isinstance(self.model, RolloutModule) or settable["log_rollouts"].save_every:
+            standard.append(settable["log_rollouts"])
+        standard.append(callbacks.SaveResult())
         if config["enable_checkpointing"] is not False:
-            standard += [callbacks.BestCheckpoint(), settable["last_checkpoint"]]
+            standard += [self._best_checkpoint(), settable["last_checkpoint"]]
         if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in own):
             standard.append(callbacks.Progress())
         return [callback for callback in standard if not any(isinstance(c, type(callback)) for c in own)] + own
+
+    def _best_checkpoint(self) -> callbacks.BestCheckpoint:
+        given, (monitor, mode) = self._get(self.config, "best_checkpoint"), self.model.monitor
+        if given.monitor:
+            return callbacks.BestCheckpoint(given.monitor, given.mode or results.mode_of(given.monitor))
+        return callbacks.BestCheckpoint(monitor, given.mode or mode)
 
     def _run_subcommand(self, subcommand: str) -> None:
         """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""

@@ -32,7 +32,7 @@ class Scored:
         return cls(padded("scores", -torch.inf), padded("targets", 0), torch.cat([part.labels for part in parts]))
 
     def best_temperature(self) -> float:
-        """The loss is convex in the inverse temperature, so its slope can be bisected."""
+        """The loss is convex in the inverse temperature, so its derivative can be bisected."""
         finite, low, high = self.scores.nan_to_num(neginf=0), _LOWEST, _HIGHEST
         for _ in range(40):
             middle = (low * high) ** 0.5
@@ -40,7 +40,7 @@ class Scored:
             low, high = (middle, high) if is_too_sharp else (low, middle)
         return low
 
-    def figures(self, temperature: float) -> dict[str, float]:
+    def metrics(self, temperature: float) -> dict[str, float]:
         """`loss` is against the soft targets, where there are any. All else is against the labels."""
         scores, truth = self.scores / temperature, functional.one_hot(self.labels, self.scores.shape[1])
         confidence, correct = self._verdicts(temperature)

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagelm import result
 from stagelm.batch import Batch, Ids
 from stagelm.decisions.layout import DecisionExample, EncodedRecord, Layout
 from stagelm.decisions.prefixes import PrefixCache
 from stagelm.decisions.readout import Readout
 from stagelm.decisions.records import Columns, parse_record
 from stagelm.errors import BadRowError, StagelmError, at_least, printable
+from stagelm.hardware import fast_paths_are_on
+from stagelm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -27,28 +28,34 @@ _MEANT_FOR_THE_MODEL = re.compile(r"(image|video|audio)s?$|.*\(in a question\)$"
 Answers = dict[str, dict[str, Any]]
 
 
+def answers_of(records: Sequence[EncodedRecord], probabilities: Sequence[list[float]]) -> list[Answers]:
+    """From the probabilities for one question after another."""
+    found = iter(probabilities)
+    return [{asked.id: asked.question.answer(next(found)) for asked, _ in record.asked} for record in records]
+
+
 class LoadedDecider:
     """Encoding is apart from answering, so that a caller can name a bad record and go on."""
 
     def __init__(self, run: str | Path, device: str | None, prefix_cache: bool, trust_remote_code: bool) -> None:
-        folder = result.model_folder(Path(run))
-        if not (settings := result.read_record(folder).get("decider")):
+        source = ModelSource(Path(run), trust_remote_code=trust_remote_code)
+        settings = source.record.get("decider")
+        if not settings or not source.folder:
             raise StagelmError(f"{run} holds no decision model. For a language model, use stagelm generate.")
-        self._adapter = result.adapter_of(folder, trust_remote_code)
-        tokenizer = result.load_tokenizer(folder, trust_remote_code)
-        self.layout = Layout(tokenizer, self._adapter.placeholder, settings["readout"])
+        self._adapter = source.adapter
+        self.layout = Layout(source.tokenizer, self._adapter.placeholder, settings["readout"])
         self.layout.restore(settings)
-        self._model = result.load_model(folder, device, trust_remote_code)
+        self._model = source.load_for_inference(device)
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         is_long_rope = rope.get("rope_type") == "longrope"
         self._shared_length = rope["original_max_position_embeddings"] if is_long_rope else sys.maxsize
         self._told: set[str] = set()
-        can_keep = prefix_cache and capabilities.prefix_cache
+        can_keep = prefix_cache and capabilities.prefix_cache and fast_paths_are_on()
         self._prefixes = PrefixCache(decoder, capabilities.tree_batches) if can_keep else None
         self._readout = Readout(settings["readout"], self._model.get_output_embeddings().weight.shape[1])
-        self._readout.load(folder)
+        self._readout.load(source.folder)
         self._readout.to(self._model.device)
 
     def encode(self, value: Any, folder: Path, columns: Columns | None = None) -> EncodedRecord:
@@ -60,7 +67,8 @@ class LoadedDecider:
             log.warning(f"The model does not see the key {printable(key, 60)}")
         encoded = self.layout.encode(replace(record, media=tuple(item.under(folder) for item in record.media)))
         state = self._adapter.media_inputs(encoded.state, encoded.media) if encoded.media else encoded.state
-        if (length := len(state) + self.layout.beside_state(encoded)) > self._context:
+        length = len(state) + self.layout.beside_state(encoded)
+        if length > self._context:
             raise BadRowError(f"it takes {length:,} tokens, more than the model's context of {self._context:,}")
         return encoded
 
@@ -69,8 +77,8 @@ class LoadedDecider:
         answers = []
         for start in range(0, len(records), batch_size):
             batch = records[start : start + batch_size]
-            found = iter(self._probabilities([example for record in batch for example in self.layout.examples(record)]))
-            answers += [{asked.id: asked.question.answer(next(found)) for asked, _ in record.asked} for record in batch]
+            examples = [example for record in batch for example in self.layout.examples(record)]
+            answers += answers_of(batch, self._probabilities(examples))
         return answers
 
     @torch.no_grad()
@@ -86,7 +94,8 @@ class LoadedDecider:
             prefix = group[0].tokens[: group[0].shared]
             if self._prefixes and self._prefixes.is_worth_keeping(prefix):
                 found |= self._read(group, *self._prefixes.hidden_states(prefix, [e.tokens[e.shared :] for e in group]))
-        if rest := [example for example in examples if example not in found]:
+        rest = [example for example in examples if example not in found]
+        if rest:
             found |= self._as_tree(rest)
         return [found[example] for example in examples]
 
@@ -98,5 +107,4 @@ class LoadedDecider:
         self, examples: list[DecisionExample], hidden: Tensor, nodes: Sequence[Ids]
     ) -> dict[DecisionExample, list[float]]:
         scores = self._readout(hidden, examples, nodes, lambda states: self._adapter.logits(self._model, states))
-        rows = (scores / self._readout.temperature).cpu().double().softmax(-1).tolist()
-        return {example: row[: len(example.options)] for example, row in zip(examples, rows, strict=True)}
+        return dict(zip(examples, self._readout.probabilities(scores, examples), strict=True))

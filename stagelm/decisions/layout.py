@@ -11,13 +11,15 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from itertools import product
 from string import ascii_lowercase, ascii_uppercase
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import numpy as np
+import torch
+from torch import Tensor
 from transformers import TokenizersBackend
 
 from stagelm import files
-from stagelm.batch import Example, Ids
+from stagelm.batch import Batch, Example, Ids, padded_inputs
 from stagelm.decisions import delimiters
 from stagelm.decisions.records import Asked, Columns, Question, Record
 from stagelm.errors import BadRowError
@@ -64,8 +66,25 @@ class EncodedRecord:
     line: int
 
 
+@dataclass(frozen=True, eq=False)
+class DecisionBatch(Batch):
+    """Its examples are the questions of its records, in order."""
+
+    made_by: ClassVar[str] = "DecisionData"
+
+    examples: tuple[DecisionExample, ...]
+    records: tuple[EncodedRecord, ...] = ()
+
+    def padded(self, side: Literal["right", "left"] = "right") -> dict[str, Tensor]:
+        """As for sequence classification: `labels` is [questions], each the index of the right option."""
+        self.refuse_media()
+        rows = padded_inputs([example.tokens for example in self.examples], self.pad_id, side)
+        rows["labels"] = torch.tensor([example.label for example in self.examples], dtype=torch.long)
+        return {name: tensor.to(self.tokens.device) for name, tensor in rows.items()}
+
+
 class Layout:
-    """All that must be the same in training and in use. `order` and `table` are settled by the training data."""
+    """All that must be the same in training and in use. `order` and `table` follow from the training data."""
 
     def __init__(self, tokenizer: TokenizersBackend, placeholder: Callable[[str], str], readout: ReadoutKind) -> None:
         self.readout, self.marks = readout, delimiters.read(tokenizer)
@@ -86,7 +105,8 @@ class Layout:
 
     def restore(self, settings: dict[str, Any]) -> None:
         self.order, self.columns = settings["order"], Columns(**settings["columns"])
-        if table := settings["table"]:
+        table = settings["table"]
+        if table:
             self.table = Question(table["type"], table["instructions"], tuple(table["keys"]), tuple(table["texts"]))
 
     @cached_property

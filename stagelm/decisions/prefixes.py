@@ -48,7 +48,8 @@ class PrefixCache:
         return torch.cat(parts), rows
 
     def _take(self, prefix: Ids) -> tuple[Any, Tensor]:
-        if (key := prefix.tobytes()) in self._kept:
+        key = prefix.tobytes()
+        if key in self._kept:
             return self._kept.pop(key)
         output = self._decoder(input_ids=self._row([prefix]), use_cache=True)
         return output.cache, output.last_hidden_state[0]

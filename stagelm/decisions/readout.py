@@ -71,6 +71,11 @@ class Readout(nn.Module):
                 scores = self.query(query) @ self.key(key).T * _POINTER_SIZE**-0.5
         return scores.gather(1, on_device(options)).masked_fill(on_device(~is_option), -torch.inf)
 
+    def probabilities(self, scores: Tensor, examples: Sequence[DecisionExample]) -> list[list[float]]:
+        """Calibrated, for each example's own options."""
+        rows = (scores / self.temperature).cpu().double().softmax(-1).tolist()
+        return [row[: len(example.options)] for example, row in zip(examples, rows, strict=True)]
+
 
 def targets_of(examples: Sequence[DecisionExample], width: int) -> Tensor:
     """[examples, options]: the soft target where there is one, and else the label."""

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 
 from stagelm.errors import BadRowError, printable
 from stagelm.media import Media
-from stagelm.values import as_text, as_written, describe, lowered
+from stagelm.reading.json_values import as_text, as_written, describe, lowered
+from stagelm.reading.media_fields import parse_media
 
 TABLE_QUESTION = "label"  # the id of the one question that a plain table asks
 
@@ -95,17 +96,21 @@ class Columns:
         texts, labels = self._names()
         texts = (self.usual_text,) if self.usual_text in fields and not self.text else texts
         key = _only(fields, texts, "text_key")
-        if not (text := _shown(fields.pop(key))).strip() and not fields.get("media"):
+        text = _shown(fields.pop(key))
+        if not text.strip() and not fields.get("media"):
             raise BadRowError(f'"{key}" is empty')
         if not labelled:
             return text, "", key
-        if not (label := as_text(fields.pop(name := _only(fields, labels, "label_key")), name).strip()):
+        name = _only(fields, labels, "label_key")
+        label = as_text(fields.pop(name), name).strip()
+        if not label:
             raise BadRowError(f'"{name}" is empty')
         return text, label, key
 
 
 def _only(fields: dict[str, Any], names: Sequence[str | None], setting: str) -> str:
-    if not (present := [name for name in names if name is not None and name in fields]):
+    present = [name for name in names if name is not None and name in fields]
+    if not present:
         keys = printable(", ".join(fields), 200)
         raise BadRowError(f'it has no "questions", and no "{names[0]}" among its keys ({keys}); set {setting}')
     if len(present) > 1:
@@ -120,7 +125,8 @@ def is_table_row(fields: Mapping[str, Any]) -> bool:
 def parse_record(value: Any, columns: Columns, table: Question | None, labelled: bool) -> Record:
     """`table` is the question that a plain row asks. Without `labelled`, labels and targets are passed over."""
     fields = lowered(value, "the row")
-    if is_table := is_table_row(fields):
+    is_table = is_table_row(fields)
+    if is_table:
         state, label, _ = columns.take(fields, labelled)
         if table is None:
             raise BadRowError('it has no "questions", and the model was not trained on a table of texts and labels')
@@ -151,7 +157,8 @@ def _shown(value: Any) -> str:
 
 
 def _described(name: str, description: Any) -> str:
-    return f"{name}: {text}" if (text := _shown(description)) else name
+    text = _shown(description)
+    return f"{name}: {text}" if text else name
 
 
 def _parse_media(items: Any) -> tuple[Media, ...]:
@@ -160,7 +167,7 @@ def _parse_media(items: Any) -> tuple[Media, ...]:
     entries = [lowered(item, "an item of its media") for item in items or ()]
     if not all(entry.get("type") for entry in entries):
         raise BadRowError('an item of its media has no "type"')
-    return tuple(Media.parse(as_text(entry["type"], "type").lower(), entry) for entry in entries)
+    return tuple(parse_media(as_text(entry["type"], "type").lower(), entry) for entry in entries)
 
 
 def _parse_asked(key: str, entry: Any, labelled: bool, unused: dict[str, Any]) -> Asked:
@@ -182,7 +189,8 @@ def _parse_asked(key: str, entry: Any, labelled: bool, unused: dict[str, Any]) -
 
 def _parse_question(fields: dict[str, Any]) -> Question:
     written, criteria = as_text(fields.get("type"), "type"), fields.get("criteria")
-    if (kind := _TYPES.get(written.strip().lower())) is None:
+    kind = _TYPES.get(written.strip().lower())
+    if kind is None:
         raise BadRowError(f'its type is "{printable(written, 40)}", but must be one of {", ".join(_TYPES)}')
     if kind == "choice":
         if not isinstance(criteria, dict) or not criteria:
@@ -190,7 +198,8 @@ def _parse_question(fields: dict[str, Any]) -> Question:
         options = {str(key): _described(_shown(key), description) for key, description in criteria.items()}
     elif kind == "noul":
         given = lowered(criteria or {}, '"criteria"')
-        if others := sorted(given.keys() - {"false", "true"}):
+        others = sorted(given.keys() - {"false", "true"})
+        if others:
             raise BadRowError(f'its criteria may describe "false" and "true", but not "{printable(others[0], 40)}"')
         options = {key: _described(word, given.get(key)) for key, word in (("false", "no"), ("true", "yes"))}
     else:
@@ -210,6 +219,7 @@ def _parse_target(value: Any, question: Question) -> tuple[float, ...]:
         if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < 1e300:
             raise BadRowError(f'its target for "{printable(str(key), 60)}" is not a number of 0 or more')
         weights[question.place_of(key, "target")] += weight
-    if not (total := math.fsum(weights)):
+    total = math.fsum(weights)
+    if not total:
         raise BadRowError("its target gives no option any weight")
     return tuple(weight / total for weight in weights)

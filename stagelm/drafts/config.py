@@ -63,7 +63,8 @@ def default_layers(count: int) -> list[int]:
 def _read(path: str) -> Config:
     if not Path(path).is_file():
         raise StagelmError(f"The draft config {path} does not exist.")
-    if not isinstance(config := files.read_json(Path(path)), dict):
+    config = files.read_json(Path(path))
+    if not isinstance(config, dict):
         raise StagelmError(f"{path} is no draft config: it should hold one JSON object.")
     return config
 
@@ -142,7 +143,8 @@ def _check(config: Config, target: PreTrainedConfig) -> None:
     for name, is_set in variants.items():
         if is_set:
             raise StagelmError(f"it sets {name} for a variant that stagelm does not train.")
-    if type(size := config["draft_vocab_size"]) is not int or not 1 <= size <= target.vocab_size:
+    size = config["draft_vocab_size"]
+    if type(size) is not int or not 1 <= size <= target.vocab_size:
         raise StagelmError(f"draft_vocab_size must be from 1 to {target.vocab_size}, but is {size}.")
     llama: Any = as_llama(config)
     at_least(1, intermediate_size=llama.intermediate_size, num_key_value_heads=llama.num_key_value_heads)

@@ -1,4 +1,4 @@
-"""What a draft learns from: its target's hidden states, and the target's own answers."""
+"""What a draft learns from: its target's hidden states."""
 
 import hashlib
 import os
@@ -16,9 +16,7 @@ from stagelm import files
 from stagelm.attention import TREE_ATTENTION
 from stagelm.batch import Batch, Ids
 from stagelm.errors import StagelmError
-from stagelm.frozen import FrozenModel
-from stagelm.generation import loop
-from stagelm.tokenization.chat import ChatFormat
+from stagelm.models.source import ModelSource
 
 FORMAT = 1  # part of the key of all that is cached; raise it whenever the same input would give other values
 
@@ -40,12 +38,11 @@ def tapped(blocks: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
 
 
 class Target:
-    def __init__(self, frozen: FrozenModel, layers: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
-        frozen.load(device, dtype)
-        self.model, self._adapter, self._tokenizer = frozen.model, frozen.adapter, frozen.tokenizer
-        self.context, self.fingerprint = frozen.context, frozen.fingerprint()
+    def __init__(self, source: ModelSource, layers: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
+        self.model: Any = source.load_frozen(device, dtype)
+        self._adapter, self.context, self.fingerprint = source.adapter, source.context, source.fingerprint()
         # Without the dtype, so that a run that resumes in another precision keeps its answers.
-        self.key = files.digest([FORMAT, self.fingerprint, frozen.config().to_json_string()])
+        self.key = files.digest([FORMAT, self.fingerprint, source.config().to_json_string()])
         blocks = self._adapter.blocks(self.model)
         self._layers, self._blocks = list(layers), [blocks[layer] for layer in layers]
         self._folder: Path | None = None
@@ -55,12 +52,6 @@ class Target:
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.model.get_input_embeddings()(tokens)
-
-    def answer(self, prompts: Sequence[Sequence[int]], max_length: int) -> list[tuple[list[int], bool]]:
-        """Greedily, each with whether it came to its end."""
-        stop_ids = ChatFormat(self._tokenizer).stop_ids | loop.declared_stop_ids(self.model)
-        requests = [loop.Request(prompt, max_length - len(prompt)) for prompt in prompts]
-        return [(own.tokens, own.tokens[-1] in stop_ids) for own in loop.complete(self.model, requests, stop_ids)]
 
     @property
     def bytes_a_token(self) -> int:
@@ -96,9 +87,11 @@ class Target:
         states, computed = batch.tokens.new_zeros(len(batch.tokens), width, dtype=self.model.dtype), None
         for example, nodes in zip(batch.examples, batch.example_nodes, strict=True):
             path = folder / _file_name(example.tokens[: len(nodes)])
-            if (own := _read(path)) is None:
+            own = _read(path)
+            if own is None:
                 computed = self._compute(batch) if computed is None else computed
-                _write(path, own := computed[nodes])
+                own = computed[nodes]
+                _write(path, own)
             states[nodes] = own.to(states.device)
         return states
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stagelm import files, result
+from stagelm import files
 from stagelm.errors import StagelmError
 from stagelm.export.gguf_tokenizer import add_tokenizer
+from stagelm.models.source import ModelSource
 
 Precision = Literal["f16", "q8_0"]
 
@@ -20,14 +21,17 @@ _ELSEWHERE = "Export it with --format merged, and give that folder to llama.cpp'
 
 
 def write(folder: Path, output: Path, precision: Precision, trust_remote_code: bool) -> None:
-    _check(result.adapter_of(folder, trust_remote_code).load_config())  # before the weights are loaded
-    model = result.load_model(folder, "cpu", trust_remote_code)
+    source = ModelSource(folder, trust_remote_code=trust_remote_code)
+    if "decider" in source.record:
+        raise StagelmError("llama.cpp cannot run a decision model's readout. Use --format hf or merged.")
+    _check(source.config())  # before the weights are loaded
+    model = source.load_for_inference("cpu")
     writer = gguf.GGUFWriter(None, "llama")
     writer.add_name(output.stem)
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if precision == "f16" else gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model.config)
-    add_tokenizer(writer, result.load_tokenizer(folder, trust_remote_code), model.config.vocab_size)
+    add_tokenizer(writer, source.tokenizer, model.config.vocab_size)
     for name, tensor in _tensors(model):
         kind = _storage(tensor, precision)
         writer.add_tensor(name, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)
@@ -48,7 +52,8 @@ def _check(config: Any) -> None:
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         "its kind of rotary scaling": config.rope_parameters["rope_type"] not in ("default", "linear", "llama3"),
     }
-    if found := [name for name, present in unusual.items() if present]:
+    found = [name for name, present in unusual.items() if present]
+    if found:
         raise StagelmError(f"This GGUF writer does not cover {' or '.join(found)}. {_ELSEWHERE}")
 
 

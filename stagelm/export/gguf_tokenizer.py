@@ -88,11 +88,13 @@ def _add_byte_level(writer: GGUFWriter, model: dict[str, Any], steps: list[dict[
             splits.append(step["pattern"]["Regex"])
         else:
             raise _not_reproducible(f"its step {json.dumps(step)}")
-    if (name := _SPLITTERS.get(tuple(splits))) is None:
+    name = _SPLITTERS.get(tuple(splits))
+    if name is None:
         raise _not_reproducible(f"its way of splitting text, {splits}")
     if name == "bloom":
         merged = (bytes_of(left + right).decode(errors="replace") for left, right in model["merges"])
-        if split := next((token for token in merged if not _UNSPLIT_BY_BLOOM.fullmatch(token)), None):
+        split = next((token for token in merged if not _UNSPLIT_BY_BLOOM.fullmatch(token)), None)
+        if split:
             raise _not_reproducible(f"whitespace_only, which has made tokens such as {split!r}")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)

@@ -10,23 +10,21 @@ from typing import Literal
 
 import numpy as np
 
-from stagelm import result
 from stagelm.backbones.adapter import context_window
-from stagelm.drafts import storage as drafts
+from stagelm.drafts.storage import StoredDraft
 from stagelm.errors import BadRowError, StagelmError, at_least
-from stagelm.frozen import FrozenModel
 from stagelm.generation import loop
+from stagelm.generation.counters import SpecInfo
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
-from stagelm.media import Media
-from stagelm.rollouts.sample import SpecInfo
-from stagelm.tokenization.chat import ChatFormat, Conversation, Message
+from stagelm.models.source import ModelSource
+from stagelm.reading.conversation import Conversation, Message
+from stagelm.reading.messages import read_parts
+from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode_answer
-from stagelm.tokenization.segments import Place
+from stagelm.tokenization.prompts import fitted_ids
 
 Prompt = str | list[Message] | Conversation
-
-_DEFAULT_NEW_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -62,26 +60,22 @@ class Generator:
         at_least(1, draft_steps=draft_steps)
         if draft_steps and draft is None:
             raise StagelmError("draft_steps needs a draft.")
-        draft_folder, drafted = (None, {}) if draft is None else drafts.find(Path(draft))
-        is_as_named = drafted.get("base") == run and not Path(run).exists()  # then it is on the hub
-        name, revision = (str(run), drafted["revision"]) if is_as_named else (_name_of(run), None)
-        source = FrozenModel(name, revision, drafted.get("backbone_adapter", "auto"), trust_remote_code)
-        folder, self._tokenizer, self._adapter = source.folder, source.tokenizer, source.adapter
-        record = result.read_record(folder) if folder else {}
-        if "decider" in record:
+        stored = None if draft is None else StoredDraft(Path(draft))
+        source = _source_of(run, stored, trust_remote_code)
+        if "decider" in source.record:
             raise StagelmError(f"{run} holds a decision model, which writes no text. Use stagelm decide, or Predictor.")
+        self._adapter, self._tokenizer = source.adapter, source.tokenizer
         self._chat = ChatFormat(self._tokenizer, self._adapter.placeholder)
-        self._model = result.load_base(self._adapter, device)
-        self._model = result.with_lora(self._model, folder, trust_remote_code) if folder else self._model
+        self._model = source.load_for_inference(device)
         self._speculator = None
-        if draft_folder:
-            if drafted["draft"]["target"] != source.fingerprint():
-                raise StagelmError(f"The draft {draft} was made for {drafted['base']}, and {run} has other weights.")
-            self._speculator = Speculator(self._model, self._adapter, drafts.load(draft_folder), draft_steps)
+        if stored:
+            if stored.target_fingerprint != source.fingerprint():
+                raise StagelmError(f"The draft {draft} was made for {stored.base}, and {run} has other weights.")
+            self._speculator = Speculator(self._model, self._adapter, stored.load(), draft_steps)
         self._context = context_window(self._model.config) or sys.maxsize
         self._stop_ids = self._chat.stop_ids | loop.declared_stop_ids(self._model)
-        self.raw = not record.get("answers", True) if raw is None else raw
-        self.multi_turn: bool = record.get("multi_turn", True)
+        self.raw = not source.record.get("answers", True) if raw is None else raw
+        self.multi_turn: bool = source.record.get("multi_turn", True)
 
     def generate(
         self,
@@ -129,36 +123,17 @@ class Generator:
 
     def _request(self, prompt: Prompt, max_new_tokens: int | None, index: int) -> tuple[loop.Request, bool]:
         at_least(1, max_new_tokens=max_new_tokens)
-        wanted = max_new_tokens or _DEFAULT_NEW_TOKENS
-        # A prompt is cut only if it leaves no room at all, and then so as to leave a useful amount.
-        room = self._context - min(wanted, self._context // 2)
+        wanted = max_new_tokens or loop.DEFAULT_NEW_TOKENS
         if isinstance(prompt, str) and not prompt.isascii() and prompt != prompt.encode(errors="ignore").decode():
             raise BadRowError("the prompt holds bytes that are not valid UTF-8")
-        if self.raw and isinstance(prompt, str):
-            plain = self._chat.segmenter.plain(Place.START)
-            ids = self._chat.text_start() + plain.encode(prompt, add_special_tokens=False).ids
-            cut = len(ids) >= self._context
-            ids = ids[-room:] if cut else ids
-        else:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            given = messages if isinstance(messages, Conversation) else Conversation(list(map(_with_parts, messages)))
-            whole = self._chat.guard(given)
-            if whole.media:
-                return self._media_request(whole, wanted, index), False
-            recent = self._chat.drop_turns(whole, room)
-            ids = self._chat.prompt_ids(recent)
-            cut = len(ids) >= self._context or len(recent.messages) < len(whole.messages)
-            ids = self._chat.fit_prompt(recent, room).ids if len(ids) >= self._context else ids
-            if len(ids) >= self._context:
-                raise BadRowError(f"the system prompt and tools alone fill the model's context of {self._context}")
-        return loop.Request(ids, min(wanted, self._context - len(ids)), index), cut
-
-    def _media_request(self, conversation: Conversation, wanted: int, index: int) -> loop.Request:
-        ids = self._chat.prompt_ids(conversation)
-        media = self._adapter.media_inputs(np.array(ids), conversation.media)
+        given = prompt if self.raw and isinstance(prompt, str) else _as_conversation(prompt)
+        ids, cut = fitted_ids(self._chat, given, self._context, wanted)
+        if isinstance(given, str) or not given.media:
+            return loop.Request(ids, min(wanted, self._context - len(ids)), index), cut
+        media = self._adapter.media_inputs(np.array(ids), given.media)
         if len(media) >= self._context:
             raise BadRowError(f"with its media it has {len(media):,} tokens, and the model's context {self._context:,}")
-        return loop.Request(ids, min(wanted, self._context - len(media)), index, media)
+        return loop.Request(ids, min(wanted, self._context - len(media)), index, media), cut
 
     def _response(self, completion: loop.Completion, cut: bool) -> Response:
         stopped = completion.tokens[-1] in self._stop_ids
@@ -166,16 +141,18 @@ class Generator:
         return Response(text, "stop" if stopped else "length", cut, copy(completion.spec_info))
 
 
-def _name_of(run: str | Path) -> str:
-    """Only `owner/name`, where no such owner is a folder here, is looked for on the hub."""
+def _source_of(run: str | Path, draft: StoredDraft | None, trust_remote_code: bool) -> ModelSource:
+    """Only the draft's own target, or `owner/name` where no such owner is a folder here, is looked for on the hub."""
+    adapter = draft.backbone_adapter if draft else "auto"
+    if draft and draft.base == run and not Path(run).exists():
+        return ModelSource(run, draft.revision, adapter, trust_remote_code)
     is_on_hub = isinstance(run, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", run) and not Path(run).parent.exists()
-    return str(run if is_on_hub else result.model_folder(Path(run)))
+    return ModelSource(run if is_on_hub else Path(run), None, adapter, trust_remote_code)
 
 
-def _with_parts(message: Message) -> Message:
-    """Content given as a list of typed parts."""
-    if not isinstance(message.get("content"), list):
-        return message
-    parts = [Media.of_part(part) or part["text"] for part in message["content"]]
-    text = "".join(part for part in parts if isinstance(part, str))
-    return message | {"content": text} | ({"parts": parts} if any(isinstance(p, Media) for p in parts) else {})
+def _as_conversation(prompt: Prompt) -> Conversation:
+    if isinstance(prompt, Conversation):
+        return prompt
+    if isinstance(prompt, str):
+        return Conversation([{"role": "user", "content": prompt}])
+    return Conversation([m | read_parts(m["content"]) if isinstance(m.get("content"), list) else m for m in prompt])

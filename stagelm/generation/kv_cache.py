@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 from transformers.cache_utils import DynamicLayer
 
+from stagelm.hardware import fast_paths_are_on
+
 _SPARE = 64  # positions
 
 
 def make_roomy(cache: Any) -> None:
     """Let the plain layers of a filled cache grow in place. Other kinds of layer stay as they are."""
+    if not fast_paths_are_on():
+        return
     for i, layer in enumerate(getattr(cache, "layers", ())):
         if type(layer) is DynamicLayer and layer.get_seq_length():
             cache.layers[i] = _RoomyLayer(layer)

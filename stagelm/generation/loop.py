@@ -9,10 +9,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stagelm.backbones.processing import MediaInputs
+from stagelm.generation.counters import SpecInfo
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.sampling import GREEDY, Sampling
-from stagelm.rollouts.sample import SpecInfo
 
+DEFAULT_NEW_TOKENS = 1024
 _CACHE_VALUES = 1 << 27
 
 

@@ -16,18 +16,19 @@ from stagelm.drafts.config import layers_of
 from stagelm.drafts.network import Draft
 from stagelm.drafts.target import tapped
 from stagelm.errors import StagelmError
+from stagelm.generation.counters import SpecInfo
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.loop import Completion, Request
 from stagelm.generation.sampling import Sampling
 from stagelm.kernels import few_rows
-from stagelm.rollouts.sample import SpecInfo
 
 _CAN_FORGET = {"full_attention", "sliding_attention", "chunked_attention"}
 
 
 class Speculator:
     def __init__(self, model: Any, adapter: BackboneAdapter, draft: Draft, steps: int | None) -> None:
-        if others := probes.layer_kinds(adapter.decoder(model)) - _CAN_FORGET:
+        others = probes.layer_kinds(adapter.decoder(model)) - _CAN_FORGET
+        if others:
             raise StagelmError(
                 f"{adapter.base} has {', '.join(sorted(others))} layers, whose cache cannot forget a wrong guess. "
                 "Its draft is of use only in a server."
@@ -60,7 +61,8 @@ class Speculator:
                 known.append(token)
                 counts.completion_token_num += 1
                 counts.spec_accept_token_num += token == guess
-                if (has_ended := request.ends_with(completion.tokens, stop_ids)) or token != guess:
+                has_ended = request.ends_with(completion.tokens, stop_ids)
+                if has_ended or token != guess:
                     break
             yield completion
             if has_ended:

@@ -4,16 +4,12 @@ They replace the `forward` of existing modules, and only for batches on a CPU. W
 are. Forward hooks on a replaced block's inner modules do not fire.
 """
 
-from functools import partial
-
 from torch import nn
 
 from stagelm.kernels import block, projections
+from stagelm.kernels.replacing import replace_forward
 
 
 def speed_up(model: nn.Module) -> None:
-    for module in model.modules():
-        if block.fits(module):
-            module.forward = partial(block.forward, module)
-        elif projections.is_plain_lora(module):
-            module.forward = partial(projections.lora_forward, module)
+    replace_forward(model, block.KERNEL)
+    replace_forward(model, projections.KERNEL)

@@ -2,26 +2,30 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.models.mistral.modeling_mistral import MistralDecoderLayer
+from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
+from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
 from stagelm.attention import TreeMask, attend, window_of
+from stagelm.batch import Batch, Example
 from stagelm.kernels.elementwise import gated, rms_norm, rotate
 from stagelm.kernels.projections import can_project, project
+from stagelm.kernels.replacing import Kernel
 
 # These compute the same but for biases, a window, and Qwen3's norms on queries and keys.
-_BLOCKS = {f"transformers.models.{name}.modeling_{name}" for name in ("llama", "mistral", "qwen2", "qwen3")}
+_BLOCKS = (LlamaDecoderLayer, MistralDecoderLayer, Qwen2DecoderLayer, Qwen3DecoderLayer)
 
 
-def fits(block: Any) -> bool:
-    kind = type(block)
-    return (
-        kind.__module__ in _BLOCKS and kind.__name__.endswith("DecoderLayer") and block.mlp.config.hidden_act == "silu"
-    )
+def _fits(block: Any) -> bool:
+    return type(block) in _BLOCKS and block.mlp.config.hidden_act == "silu" and all(map(can_project, _layers(block)))
 
 
-def forward(block: Any, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
+def _forward(block: Any, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
     tree = options.get("tree_mask")
     if tree is None or hidden.device.type != "cpu" or not all(map(can_project, _layers(block))):
         return type(block).forward(block, hidden, *args, **options)
@@ -59,3 +63,19 @@ def _on_tree(block: Any, hidden: Tensor, tree: TreeMask, angles: tuple[Tensor, T
         x = x + project(mixed.flatten(1), layers[3:4])[0]
         gate, up = project(rms_norm(x, block.post_attention_layernorm, tree.dtype), layers[4:6])
         return (x + project(gated(gate, up), layers[6:])[0]).unsqueeze(0)
+
+
+def _probe(block: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """One row, which the block itself takes with eager attention. The residual would hide a fault, so it goes."""
+    attention, length = block.self_attn, 32
+    attention.config._attn_implementation = "eager"
+    x = (0.1 * torch.randn(1, length, attention.config.hidden_size, dtype=torch.float32)).requires_grad_()
+    turns = torch.randn(1, length, attention.head_dim // 2, dtype=torch.float32).repeat(1, 1, 2)
+    angles = turns.cos(), turns.sin()
+    visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window_of(attention) or length))
+    mask = torch.where(visible, 0.0, -torch.inf).float()[None, None]
+    tree = TreeMask(Batch.from_examples([Example(np.arange(length + 1), np.ones(length + 1, bool))]), torch.float32)
+    return x, block(x, attention_mask=mask, position_embeddings=angles) - x, _on_tree(block, x, tree, angles) - x
+
+
+KERNEL = Kernel("decoder block", _fits, _forward, _probe)

@@ -3,10 +3,10 @@
 On AMD's processors MKL takes over twice as long for those as for one row, unless the factors change places.
 """
 
-from functools import partial
-
 import torch
 from torch import Tensor, nn
+
+from stagelm.kernels.replacing import Kernel, replace_forward
 
 
 def is_needed() -> bool:
@@ -14,9 +14,16 @@ def is_needed() -> bool:
 
 
 def speed_up(model: nn.Module) -> None:
-    for layer in model.modules():
-        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
-            layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+    replace_forward(model, Kernel("linear layer", _fits, _forward, _probe))
+
+
+def _fits(layer: nn.Module) -> bool:
+    return type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32
+
+
+def _probe(layer: nn.Linear) -> tuple[Tensor, Tensor, Tensor]:
+    x = torch.randn(3, layer.in_features, requires_grad=True)
+    return x, layer(x), _forward(layer, x)
 
 
 def _forward(layer: nn.Linear, x: Tensor) -> Tensor:

@@ -15,11 +15,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stagelm.hardware import compute_dtype
+from stagelm.kernels.replacing import Kernel
 
 _ADAPTER = "default"
 
 
-def is_plain_lora(layer: Any) -> bool:
+def _is_plain_lora(layer: Any) -> bool:
     return (
         type(layer) is LoraLinear
         and type(layer.base_layer) is nn.Linear
@@ -30,14 +31,22 @@ def is_plain_lora(layer: Any) -> bool:
 
 
 def can_project(layer: Any) -> bool:
-    return type(layer) is nn.Linear or (is_plain_lora(layer) and not layer.merged)
+    return type(layer) is nn.Linear or (_is_plain_lora(layer) and not layer.merged)
 
 
-def lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def _lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     if x.device.type != "cpu" or args or kwargs or not torch.is_grad_enabled() or not can_project(layer):
         return type(layer).forward(layer, x, *args, **kwargs)
     [output] = project(x.flatten(0, -2).to(compute_dtype("cpu", layer.base_layer.weight.dtype)), [layer])
     return output.unflatten(0, x.shape[:-1])
+
+
+def _probe(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
+    x = torch.randn(8, layer.in_features, dtype=torch.float32, requires_grad=True)
+    return x, layer(x), _lora_forward(layer, x)
+
+
+KERNEL = Kernel("LoRA layer", _is_plain_lora, _lora_forward, _probe)
 
 
 def project(x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, ...]:

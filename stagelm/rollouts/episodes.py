@@ -61,7 +61,10 @@ def play(
 ) -> None:
     for episode in episodes:
         episode.steps = _steps(function, episode.sample)
-    while episodes := [episode for episode in episodes if _advance(episode, chat)]:
+    while True:
+        episodes = [episode for episode in episodes if _advance(episode, chat)]
+        if not episodes:
+            return
         engine.extend(episodes, temperature)
         for episode in episodes:
             _write_response(episode.sample, chat)
@@ -80,7 +83,8 @@ def _advance(episode: Episode, chat: ChatFormat) -> bool:
     try:
         for step in episode.steps if sample.status not in (Status.ABORTED, Status.FAILED) else ():
             tokens = [] if isinstance(step, Generate) else _given_tokens(step, sample, chat)
-            if (room := episode.limit - sample.response_length) < max(len(tokens), 1):
+            room = episode.limit - sample.response_length
+            if room < max(len(tokens), 1):
                 sample.status = Status.TRUNCATED
                 episode.steps.close()
                 break

@@ -33,9 +33,11 @@ class Tokens:
     weights: Tensor
     advantages: Tensor  # of the token's sample
     rollout: Tensor  # log-probs, as the engine gave them
-    old: Tensor | None  # of the weights that made the rollout; None if those are the present ones
-    reference: Tensor | None
-    teacher: Tensor | None
+    scores: dict[str, Tensor]  # log-probs, by the name of the model that gave them
+
+    def old(self, log_probs: Tensor) -> Tensor:
+        """Of the weights that made the rollout, given those of the present ones."""
+        return self.scores.get("old", log_probs.detach())
 
 
 @dataclass(frozen=True)
@@ -43,22 +45,18 @@ class Objective:
     clip_high: float
     kl_weight: float
     importance_cap: float | None
-    teacher_weight: float = 0.0
 
     def __call__(self, log_probs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted sum of the tokens' losses, and plain sums of what is logged beside it."""
-        old = log_probs.detach() if tokens.old is None else tokens.old
+        old, reference = tokens.old(log_probs), tokens.scores.get("reference")
         advantage, sums = tokens.advantages, {"rollout_gap": (old - tokens.rollout).abs().sum()}
-        if tokens.teacher is not None:
-            advantage = advantage + self.teacher_weight * (tokens.teacher - old)
-            sums["teacher_kl"] = (old - tokens.teacher).sum()
         ratio = _ratio(log_probs, old)
         plain, clipped = ratio * advantage, ratio.clamp(1 - _CLIP_LOW, 1 + self.clip_high) * advantage
         losses, sums["clip_share"] = -torch.where(clipped < plain, clipped, plain), (clipped < plain).sum()
         if self.importance_cap is not None:
             losses = losses * _ratio(old, tokens.rollout).clamp(max=self.importance_cap)
-        if tokens.reference is not None:
-            divergence = _ratio(tokens.reference, log_probs) - (tokens.reference - log_probs) - 1
+        if reference is not None:
+            divergence = _ratio(reference, log_probs) - (reference - log_probs) - 1
             losses, sums["kl"] = losses + self.kl_weight * divergence, divergence.sum()
         return (losses * tokens.weights).sum(), sums
 

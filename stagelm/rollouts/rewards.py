@@ -11,9 +11,9 @@ from functools import partial
 from typing import Any
 
 from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.importing import import_object
+from stagelm.reading.json_values import as_text
 from stagelm.rollouts.sample import Sample, Status, as_reward
-from stagelm.values import as_text
+from stagelm.user_code import import_object
 
 RewardSetting = str | list[str] | dict[str, float] | None
 
@@ -34,14 +34,16 @@ def exact_match(sample: Sample, normalize: Callable[[str], str] = str) -> bool:
 
 
 def last_number(text: str) -> Fraction | None:
-    if not (found := _NUMBER.findall(text)):
+    found = _NUMBER.findall(text)
+    if not found:
         return None
     above, _, below = re.sub("[,$]", "", found[-1]).replace("−", "-").partition("/")
     return Fraction(Decimal(above)) / Fraction(Decimal(below or 1))
 
 
 def final_number(sample: Sample) -> bool:
-    if (expected := last_number(as_text(sample.label, "label"))) is None:
+    expected = last_number(as_text(sample.label, "label"))
+    if expected is None:
         raise BadRowError("the label holds no number")
     return sample.status == Status.COMPLETED and last_number(sample.response) == expected
 

@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from statistics import fmean
 from typing import Any, Self
 
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from stagelm.batch import Batch
-from stagelm.rollouts.objective import Tokens, advantages
+from stagelm.rollouts.objective import Tokens
 from stagelm.rollouts.prompts import Prompt
 from stagelm.rollouts.sample import Sample, Status, to_json
 from stagelm.rollouts.scoring import example_of, response_mask
@@ -24,14 +24,22 @@ def notes(sample: Sample) -> dict[str, Any]:
     return sample.train_metadata
 
 
-def mark_for_training(group: Sequence[Sample], reward_key: str | None, drop_flat: bool, has_teacher: bool) -> None:
-    """The samples that will be trained on are those with an advantage."""
-    found = advantages(group, reward_key)
-    if has_teacher:  # a response teaches something whatever its reward, and without one
-        found = {i: found.get(i, 0.0) for i, sample in enumerate(group) if sample.is_usable}
-    for i, advantage in found.items() if has_teacher or not drop_flat or any(found.values()) else ():
+def mark_for_training(group: Sequence[Sample], advantages: dict[int, float]) -> None:
+    """The samples that will be trained on are those with an advantage. These go by place in the group."""
+    for i, advantage in advantages.items():
         if group[i].effective_response_length:
             notes(group[i])["advantage"] = advantage
+
+
+def keep_scores(sample: Sample, scorer: str, log_probs: list[float]) -> None:
+    """In the sample's field for them if it has one, and else in its notes."""
+    name = f"{scorer}_log_probs"
+    (vars(sample) if name in vars(sample) else notes(sample))[name] = log_probs
+
+
+def _scores(scorer: str, sample: Sample) -> list[float]:
+    name = f"{scorer}_log_probs"
+    return (vars(sample) if name in vars(sample) else notes(sample))[name]
 
 
 def is_trained(sample: Sample) -> bool:
@@ -60,7 +68,9 @@ class Rollout:
     def labels(self) -> int:
         return sum(self._lengths)
 
-    def tokens(self, samples: Sequence[Sample], by_sample: bool, kinds: set[str], device: torch.device) -> Tokens:
+    def tokens(
+        self, samples: Sequence[Sample], by_sample: bool, scorers: Iterable[str], device: torch.device
+    ) -> Tokens:
         """For some of its samples. The weights of all its tokens sum to `labels`, by which the loss is divided."""
         masks = [response_mask(sample) for sample in samples]
 
@@ -73,21 +83,20 @@ class Rollout:
             weights=column(lambda sample: mean_length / sample.effective_response_length if by_sample else 1),
             advantages=column(lambda sample: notes(sample)["advantage"]),
             rollout=column(lambda sample: sample.rollout_log_probs),
-            old=column(lambda sample: notes(sample)["old_log_probs"]) if "old" in kinds else None,
-            reference=column(lambda sample: notes(sample)["reference_log_probs"]) if "reference" in kinds else None,
-            teacher=column(lambda sample: sample.teacher_log_probs) if "teacher" in kinds else None,
+            scores={scorer: column(partial(_scores, scorer)) for scorer in scorers},
         )
 
-    def figures(self, reward_key: str | None) -> dict[str, float]:
+    def metrics(self, reward_key: str | None) -> dict[str, float]:
         samples = self.samples
         statuses = Counter(sample.status for sample in samples)
-        figures = {f"status/{s}": statuses[s] / len(samples) for s in Status if s != Status.PENDING}
-        figures["response_length"] = fmean(sample.response_length for sample in samples)
-        figures["trained_share"] = len(self._lengths) / len(samples)
-        if rewarded := [sample for sample in samples if sample.is_usable and sample.reward is not None]:
-            figures["reward"] = fmean(sample.reward_value(reward_key) for sample in rewarded)
-        parts = [own for sample in rewarded if len(own := notes(sample).get("rewards", ())) > 1]
-        return figures | {f"reward/{name}": fmean(own[name] for own in parts) for name in (parts[0] if parts else ())}
+        metrics = {f"status/{s}": statuses[s] / len(samples) for s in Status if s != Status.PENDING}
+        metrics["response_length"] = fmean(sample.response_length for sample in samples)
+        metrics["trained_share"] = len(self._lengths) / len(samples)
+        rewarded = [sample for sample in samples if sample.is_usable and sample.reward is not None]
+        if rewarded:
+            metrics["reward"] = fmean(sample.reward_value(reward_key) for sample in rewarded)
+        parts = [notes(sample)["rewards"] for sample in rewarded if len(notes(sample).get("rewards", ())) > 1]
+        return metrics | {f"reward/{name}": fmean(own[name] for own in parts) for name in (parts[0] if parts else ())}
 
     def state(self) -> dict[str, Any]:
         return {"seed": self.seed, "groups": [list(map(to_json, group)) for group in self.groups]}

@@ -11,7 +11,8 @@ from typing import Any, ClassVar, Self
 
 from stagelm import files
 from stagelm.errors import BadRowError, StagelmError, check_format, printable
-from stagelm.values import describe
+from stagelm.generation.counters import PrefixCacheInfo, SpecInfo
+from stagelm.reading.json_values import describe
 
 FORMAT = 1
 _FORMAT_KEY = "stagelm_format"  # on each line of a file
@@ -26,53 +27,6 @@ class Status(StrEnum):
 
 
 _FINISHES = {"stop": Status.COMPLETED, "length": Status.TRUNCATED, "abort": Status.ABORTED}
-
-
-def _ratio(part: int, whole: int) -> float:
-    return part / whole if whole else 0.0
-
-
-def _count(meta_info: Mapping[str, Any], *names: str) -> int:
-    """Versions of SGLang differ in these names, and some send a count under two."""
-    return next((meta_info[name] for name in names if meta_info.get(name) is not None), 0)
-
-
-@dataclass
-class SpecInfo:
-    """Counters of speculative decoding."""
-
-    spec_accept_token_num: int = 0
-    spec_draft_token_num: int = 0
-    spec_verify_ct: int = 0
-    completion_token_num: int = 0
-
-    @property
-    def spec_accept_rate(self) -> float:
-        return _ratio(self.spec_accept_token_num, self.spec_draft_token_num)
-
-    @property
-    def spec_accept_length(self) -> float:
-        return _ratio(self.completion_token_num, self.spec_verify_ct)
-
-    def add(self, meta_info: Mapping[str, Any]) -> None:
-        self.spec_accept_token_num += _count(meta_info, "spec_accept_token_num", "spec_num_correct_drafts")
-        self.spec_draft_token_num += _count(meta_info, "spec_draft_token_num", "spec_num_proposed_drafts")
-        self.spec_verify_ct += _count(meta_info, "spec_verify_ct")
-        self.completion_token_num += _count(meta_info, "completion_tokens")
-
-
-@dataclass
-class PrefixCacheInfo:
-    cached_tokens: int = 0
-    total_prompt_tokens: int = 0
-
-    @property
-    def prefix_cache_hit_rate(self) -> float:
-        return _ratio(self.cached_tokens, self.total_prompt_tokens)
-
-    def add(self, meta_info: Mapping[str, Any]) -> None:
-        self.cached_tokens += _count(meta_info, "cached_tokens")
-        self.total_prompt_tokens += _count(meta_info, "prompt_tokens")
 
 
 @dataclass
@@ -144,7 +98,8 @@ class Sample:
         if type(length) is not int or length < 0 or (self.tokens and length > len(self.tokens)):
             raise BadRowError(f"response_length is {printable(repr(length), 20)}, but tokens has {len(self.tokens)}")
         for name in ("loss_mask", "rollout_log_probs", "teacher_log_probs"):
-            if (values := getattr(self, name)) is not None and len(values) != length:
+            values = getattr(self, name)
+            if values is not None and len(values) != length:
                 raise BadRowError(f"{name} has {len(values)} entries, but response_length is {length}")
         if self.loss_mask and not all(flag in (0, 1) for flag in self.loss_mask):
             raise BadRowError("loss_mask holds something other than 0 and 1")
@@ -184,7 +139,8 @@ class Sample:
             if name in values and not isinstance(values[name], kind):
                 raise BadRowError(f'"{name}" cannot be {describe(values[name])}')
         status = values.get("status", Status.PENDING)
-        if (status := getattr(status, "value", status)) not in list(Status):
+        status = getattr(status, "value", status)
+        if status not in list(Status):
             raise BadRowError(f'the status "{printable(str(status), 40)}" is none of {", ".join(Status)}')
         for name, counters in _COUNTERS.items():
             values[name] = counters(*(values.get(name, {}).get(counter.name, 0) for counter in fields(counters)))
@@ -232,9 +188,12 @@ def read_samples(path: str | Path) -> Iterator[Sample]:
     """From JSONL, ours or slime's. A line that holds no sample is an error."""
     with Path(path).open("rb") as lines:
         for number, line in enumerate(lines, 1):
+            if not line.strip():
+                continue
             try:
-                if line.strip() and not isinstance(stored := json.loads(line), dict):
+                stored = json.loads(line)
+                if not isinstance(stored, dict):
                     raise BadRowError(f"it is {describe(stored)}, not an object")
-                yield from [Sample.from_dict(stored)] if line.strip() else ()
+                yield Sample.from_dict(stored)
             except (ValueError, StagelmError) as error:
                 raise StagelmError(f"{path}:{number}: {error}") from error

@@ -11,7 +11,9 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from stagelm import files, ranks
 from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.rollouts import weights
 from stagelm.rollouts.episodes import Episode
 from stagelm.rollouts.sample import Status
 
@@ -25,7 +27,19 @@ class SGLangEngine:
         self._stop_ids = sorted(stop_ids)
         self.version: str | None = None
 
-    def load_weights(self, folder: Path, version: str) -> None:
+    def update(self, model: Any, folder: Path, version: str) -> None:
+        """Hand the server the model's weights by way of `folder`. All ranks call this together."""
+        weights.write_weights(model, folder / version, weights.BUCKET_BYTES)
+
+        def hand_over() -> None:
+            self._load_weights(folder / version, version)
+            for earlier in [path for path in folder.iterdir() if path.name != version]:
+                files.remove(earlier)
+
+        ranks.on_first(hand_over)
+        self.version = version
+
+    def _load_weights(self, folder: Path, version: str) -> None:
         """The server flushes its prefix cache as it loads."""
         body = {"model_path": str(folder.resolve()), "weight_version": version}
         try:
@@ -79,7 +93,8 @@ class SGLangEngine:
                     raise ValueError("not every token has a log-prob")
             except (LookupError, TypeError, ValueError, AttributeError) as error:
                 raise BadRowError(f"its reply is not SGLang's ({printable(repr(error), 100)})") from error
-            if (version := meta_info.get("weight_version", self.version)) != self.version:
+            version = meta_info.get("weight_version", self.version)
+            if version != self.version:
                 raise StagelmError(
                     f"The SGLang server at {self._url} answered with weight version {printable(str(version), 40)}, not "
                     f"{self.version}. It was restarted, or serves another run too. Run the same command to resume."

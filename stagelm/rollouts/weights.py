@@ -63,7 +63,8 @@ def write_weights(model: Any, folder: Path, bucket_bytes: int) -> None:
     buckets, state, places = manifest(model, bucket_bytes), model.state_dict(), dict[str, str]()
     ranks.on_first(lambda: _begin(model, folder))
     for number, bucket in enumerate(buckets, 1):
-        if tensors := dict(_gathered(model, state, bucket)):
+        tensors = dict(_gathered(model, state, bucket))
+        if tensors:
             name = f"model-{number:05}-of-{len(buckets):05}.safetensors"
             tensors = {key: value.contiguous() for key, value in revert_weight_conversion(model, tensors).items()}
             try:

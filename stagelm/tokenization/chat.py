@@ -9,7 +9,6 @@ import json
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from jinja2 import Template, TemplateError
@@ -18,41 +17,10 @@ from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.media import Media
+from stagelm.reading.conversation import Conversation, Message
 from stagelm.tokenization.segments import Place, Segmenter
 
-# As Transformers takes it, with `content` always a string. One with media also has `parts`: its texts and `Media`.
-Message = dict[str, Any]
-
 _PROBE = "QZXJ"
-
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    tools: list[dict[str, Any]] | None = None
-
-    def before(self, turn: int) -> "Conversation":
-        return Conversation(self.messages[:turn], self.tools)
-
-    @property
-    def media(self) -> tuple[Media, ...]:
-        return tuple(part for m in self.messages for part in m.get("parts", ()) if isinstance(part, Media))
-
-    def with_media_under(self, folder: Path) -> "Conversation":
-        def placed(parts: list[str | Media]) -> list[str | Media]:
-            return [part if isinstance(part, str) else part.under(folder) for part in parts]
-
-        return replace(self, messages=[m | {"parts": placed(m["parts"])} if "parts" in m else m for m in self.messages])
-
-    def exchange_starts(self) -> list[int]:
-        """The places from which the conversation still makes sense: its beginning, and each user turn after a reply."""
-        roles = [message["role"] for message in self.messages]
-        return [0] + [i for i in range(1, len(roles)) if roles[i] == "user" and roles[i - 1] in ("assistant", "tool")]
-
-    def since(self, start: int) -> "Conversation":
-        """Drop the turns before `start`, but for the system prompt."""
-        system = [message for message in self.messages[:start] if message["role"] == "system"]
-        return Conversation(system + self.messages[start:], self.tools)
 
 
 @dataclass(frozen=True)
@@ -192,7 +160,8 @@ class ChatFormat:
         """What the template puts after an answer's end token to show these messages, and to ask for the next."""
         before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
         conversation = Conversation([*before, *self.guard(Conversation(messages)).messages])
-        if hidden := self.hidden_part(conversation):
+        hidden = self.hidden_part(conversation)
+        if hidden:
             raise BadRowError(f"the chat template cannot show {hidden}")
         text = self.prompt_text(conversation).partition(_PROBE)[2]
         return self.segmenter.encode(
@@ -235,6 +204,10 @@ class ChatFormat:
             start = _shared_length(ids, emptied)  # where this message's text begins
             ids = ids[:start] + ids[start + len(ids) - room :] if len(emptied) < room else emptied
         return FittedPrompt(ids, dropped, uncut - len(ids), ids == emptied)
+
+    def text_ids(self, text: str) -> list[int]:
+        """The beginning of a plain document, without the template."""
+        return self.text_start() + self.segmenter.plain(Place.START).encode(text, add_special_tokens=False).ids
 
     def text_start(self) -> list[int]:
         """What precedes a plain document, so that its first token can be predicted too."""

@@ -19,7 +19,7 @@ def decode(tokenizer: TokenizersBackend, ids: Sequence[int]) -> str:
     text = backend.decode(list(ids), skip_special_tokens=False)
     if "\ufffd" not in text or backend.decoder is None:
         return text
-    tokens = [token for i in ids if (token := backend.id_to_token(i)) is not None]
+    tokens = [token for token in map(backend.id_to_token, ids) if token is not None]
     if isinstance(backend.decoder, decoders.ByteLevel):
         return b"".join(map(bytes_of, tokens)).decode(errors="ignore")
     whole: list[str] = []

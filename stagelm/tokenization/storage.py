@@ -37,6 +37,10 @@ def set_template(tokenizer: TokenizersBackend, template: str | None) -> None:
         tokenizer.chat_template = TEMPLATES["plain"]
 
 
+def pad_id(tokenizer: TokenizersBackend) -> int:
+    return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
 def fingerprint(tokenizer: TokenizersBackend) -> str:
     """Changes with anything that changes the ids of a text or of a conversation."""
     named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}

@@ -5,16 +5,15 @@ import logging
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
-from itertools import islice
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import TokenizersBackend
 
 from stagelm import __version__, files
-from stagelm.contracts import Corpus
 from stagelm.errors import StagelmError, at_least
+from stagelm.reading.rows import batched
 from stagelm.tokenization.storage import load_tokenizer
 from stagelm.tokenization.templates import ROLE_MARKERS, TEMPLATES
 
@@ -29,6 +28,18 @@ SMALLEST_VOCABULARY = len(SPECIAL_TOKENS) + 256
 
 _BATCH = 1000
 WHITESPACE_ONLY = r" ?\S+|\s+(?!\S)|\s+"  # a word keeps the one space before it
+
+
+class Corpus(Protocol):
+    """The training text, as a datamodule offers it to a module that has yet to train its tokenizer."""
+
+    @property
+    def cache_dir(self) -> Path: ...
+
+    def key(self) -> str:
+        """Changes whenever the text does."""
+
+    def texts(self) -> Iterable[str]: ...
 
 
 def train_bpe(
@@ -58,8 +69,7 @@ def train_bpe(
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=show_progress,
     )
-    stream = iter(texts)
-    tokenizer.train_from_iterator(iter(lambda: list(islice(stream, _BATCH)), []), trainer)
+    tokenizer.train_from_iterator(batched(iter(texts), _BATCH), trainer)
     # Text that often holds "</s>" teaches merges that spell it, and would give that text the special token's id.
     spec = json.loads(tokenizer.to_str())
     spec["model"]["merges"] = [pair for pair in spec["model"]["merges"] if "".join(pair) not in SPECIAL_TOKENS]
@@ -99,7 +109,8 @@ def train_on(corpus: Corpus, kind: str, vocab_size: int = 868, **bpe_options: An
 
 def refuse_bpe_options(kind: str, **changed: bool) -> None:
     """Settings that only `bpe` reads must not be ignored in silence."""
-    if kind != "bpe" and (names := [name for name, differs in changed.items() if differs]):
+    names = [name for name, differs in changed.items() if differs]
+    if kind != "bpe" and names:
         raise StagelmError(f"Only a bpe tokenizer that is trained here takes {' and '.join(names)}; {kind} does not.")
 
 

@@ -1,0 +1,304 @@
+"""What every datamodule shares: stages, held-out rows, the plan, and loaders that can resume."""
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from lightning.pytorch import LightningDataModule, Trainer
+from transformers import TokenizersBackend
+
+from stagelm import files, ranks
+from stagelm.backbones.adapter import BackboneAdapter, TextOnlyAdapter
+from stagelm.batch import Ids
+from stagelm.datamodules.sampler import Batches, Split
+from stagelm.datamodules.stages import DataSetting, Stage, StageFiles, given, resolve_stages
+from stagelm.datamodules.tokens import report
+from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
+from stagelm.errors import StagelmError, at_least, counted
+from stagelm.plan import LrSource, Plan, PlannedStage, derive_seed, global_seed
+from stagelm.reading.sources import ColumnNames, Source, as_entries
+from stagelm.tokenization.storage import pad_id
+from stagelm.tokenization.training import Corpus
+from stagelm.training import trainers
+from stagelm.training.interfaces import BatchType, HasTokenizer, PreparesTokenizer
+
+log = logging.getLogger(__name__)
+
+Use = Literal["train", "test", "predict"]
+
+_EXAMPLES_AT_ONCE = 1024
+
+
+@dataclass
+class _StageSplits:
+    train: Split
+    valid: list[Split]
+
+
+class StagedDataModule(LightningDataModule):
+    """A subclass makes examples of a file in `open`, and a batch of examples in `collate`."""
+
+    batch_type: ClassVar[type[BatchType]]
+
+    def __init__(
+        self,
+        stages: list[Stage] | None,
+        shared: Stage,
+        defaults: Stage,
+        test: DataSetting,
+        encoding: str | None,
+        holdout: float,
+        max_bad_share: float,
+        cache_dir: str | None,
+        keys: ColumnNames | None = None,
+    ) -> None:
+        super().__init__()
+        for name, share in (("holdout", holdout), ("max_bad_share", max_bad_share)):
+            if not 0 <= share <= 1:
+                raise StagelmError(f"{name} is a share from 0 to 1, but is {share}.")
+        self._valid, self._test = as_entries(shared.valid, "valid"), as_entries(test, "test")
+        shared = replace(shared, train=as_entries(shared.train, "train") or None, valid=self._valid or None)
+        self._given = set(given(shared))
+        changed = {name for name, value in given(shared).items() if value != getattr(defaults, name)}
+        self._stages = resolve_stages(stages, shared, defaults, encoding, self._test, keys)
+        self._idle = changed.intersection(*(stage.own for stage in self._stages))  # every stage overrides these
+        self._encoding = encoding
+        self._holdout, self._max_bad_share = holdout, max_bad_share
+        self._cache_dir = Path(cache_dir).expanduser() if cache_dir else files.default_cache_dir()
+        self._opened: dict[tuple[Source, int, Use], ExampleFile] = {}
+        self._splits: list[_StageSplits] = []
+        self._test_split: Split | None = None
+        self._adapter: BackboneAdapter = TextOnlyAdapter()
+        self._pad_id = 0
+        self.plan: Plan | None = None
+        self.context_length = max(stage.max_length for stage in self._stages)
+
+    def corpus(self) -> Corpus | None:
+        """The text on which a module may train its tokenizer."""
+        return None
+
+    def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
+        """Get ready to `open` files for the trainer's module. All ranks call this together."""
+        raise NotImplementedError
+
+    def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> ExampleFile:
+        raise NotImplementedError
+
+    def collate(self, examples: list[Any], step_labels: int, seed: int | None) -> Any:
+        raise NotImplementedError
+
+    @property
+    def _trainer(self) -> Trainer:
+        if self.trainer is None:
+            raise StagelmError(
+                f"{type(self).__name__} is set up by a Trainer: pass it to fit, validate, test or predict."
+            )
+        return self.trainer
+
+    def setup(self, stage: str) -> None:
+        self._meet_module(stage)
+        ranks.first_then_rest(lambda: self._load(stage))
+        if stage != "fit":
+            return
+        self.plan, settings = self._make_plan(), self.settings()
+        self._limit_epochs(self.plan)
+        if ranks.is_first():
+            self._report_idle_settings()
+        if len({files.digest(own) for own in ranks.gather(settings)}) > 1:
+            raise StagelmError("The nodes do not all see the same data. Compare their files and settings.")
+        # With a prefix, since Lightning refuses a name that the module logs too, such as lr.
+        names = (re.sub(r"\W+", "_", name.removeprefix("data.")).strip("_") for name in settings)
+        self.save_hyperparameters({f"data.{name}": value for name, value in zip(names, settings.values(), strict=True)})
+
+    def _meet_module(self, purpose: str) -> None:
+        module, ours = self._trainer.lightning_module, trainers.module_of(self._trainer)
+        name = type(self).__name__
+        if ours and ours.batch_type is not self.batch_type:
+            raise StagelmError(f"{type(module).__name__} is trained on {ours.batch_type.made_by}, not on {name}.")
+        tokenizer: object = None
+        if isinstance(module, PreparesTokenizer):
+            tokenizer = module.prepare_tokenizer(self.corpus())
+        elif isinstance(module, HasTokenizer):
+            tokenizer = module.tokenizer
+        if not isinstance(tokenizer, TokenizersBackend) or tokenizer.eos_token is None:
+            raise StagelmError(
+                f"{name} needs a module whose `tokenizer` is a fast one of Transformers, with an end-of-sequence token."
+            )
+        self._adapter, self._pad_id = ours.backbone.adapter if ours else TextOnlyAdapter(), pad_id(tokenizer)
+        self.prepare(tokenizer, purpose)
+
+    def _limit_epochs(self, plan: Plan) -> None:
+        """A `max_epochs` of the trainer's own stands. So does its want of one, unless the data was given epochs."""
+        limit = self._trainer.max_epochs
+        is_given = "epochs" in self._given or any("epochs" in stage.own for stage in self._stages)
+        if limit == trainers.LIGHTNINGS_MAX_EPOCHS or (limit == -1 and is_given):
+            trainers.limit_epochs(self._trainer, plan.epochs)
+
+    def _report_idle_settings(self) -> None:
+        for name in sorted(self._idle):
+            log.warning(f"data.{name} has no effect on training, since every stage sets its own")
+        module = trainers.module_of(self._trainer)
+        if module is None or module.lr is None:
+            return
+        if all("lr" in stage.own for stage in self._stages):
+            log.warning("model.lr has no effect on training, since every stage sets its own")
+        elif "lr" in self._given:
+            log.info(f"model.lr, {module.lr:g}, takes the place of data.lr")
+
+    def train_dataloader(self) -> Batches:
+        assert self.plan
+        if len(self.plan.stages) > 1 and not trainers.reloads_each_epoch(self._trainer):
+            raise StagelmError(
+                "The data has several stages, so the Trainer needs the callback StageSwitch(). "
+                "With LightningCLI: --trainer.callbacks+=stagelm.callbacks.StageSwitch"
+            )
+        planned = self.plan.stage_at(trainers.epochs_done(self._trainer))
+        stage, split = self._stages[planned.number - 1], self._splits[planned.number - 1].train
+        seed = derive_seed(global_seed(), "shuffle", stage.number) if stage.seed is None else stage.seed
+
+        def resume() -> tuple[Ids, int, int]:
+            done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
+            epoch = trainers.epochs_done(self._trainer) - planned.first_epoch
+            return split.order(seed, epoch), done, derive_seed(seed, "steps", epoch)
+
+        return replace(
+            self.batches(split, stage, True), accumulation=planned.accumulation, limit=planned.batches, resume=resume
+        )
+
+    def val_dataloader(self) -> list[Batches]:
+        i = self._stage_index()
+        return [self.batches(split, self._stages[i], False) for split in self._splits[i].valid]
+
+    def test_dataloader(self) -> Batches:
+        if self._test_split is None:
+            raise StagelmError("There is nothing to test on, or to predict. Set data.test, as in --data.test FILE.")
+        return self.batches(self._test_split, self._stages[-1], False)
+
+    def predict_dataloader(self) -> Batches:
+        return replace(self.test_dataloader(), fills_shares=False)
+
+    def longest_example(self) -> int:
+        return max((file.longest for file in self._opened.values()), default=0)
+
+    def token_count(self) -> int:
+        """Of all files that are open, each counted once."""
+        return sum(int(file.index["length"].sum()) for file in self._opened.values())
+
+    def training_examples(self) -> Iterator[Any]:
+        """Of each stage in turn, without those that are held out."""
+        for splits in self._splits:
+            members = splits.train.members()
+            for start in range(0, len(members), _EXAMPLES_AT_ONCE):
+                yield from splits.train.pool.examples(members[start : start + _EXAMPLES_AT_ONCE])
+
+    def sample_examples(self, count: int) -> list[Any]:
+        """The same few validation examples throughout a stage."""
+        splits = self._splits[self._stage_index()].valid
+        picked = [split.pool.examples(split.order(global_seed(), 0)[:count]) for split in splits]
+        return [examples[i] for i in range(count) for examples in picked if i < len(examples)][:count]
+
+    def settings(self) -> dict[str, Any]:
+        """All that shapes training, by the name that a user would look for."""
+        settings: dict[str, Any] = {"data.encoding": self._encoding, "data.holdout": self._holdout}
+        for stage in self._stages:
+            settings |= {f"stage {stage.number} {name}": value for name, value in stage.settings().items()}
+        return settings
+
+    def describe(self) -> dict[str, Any]:
+        """For the model's record."""
+        used = [
+            {"stage": stage.number, "use": use, "name": source.path.name, "sha256": stage.content_hash(source)}
+            for stage in self._stages
+            for use, source in stage.uses()
+        ]
+        return {"data": used}
+
+    def write_skipped(self, path: Path) -> None:
+        report.write_remarks(path, self._opened.values())
+
+    def _load(self, purpose: str) -> None:
+        if purpose in ("fit", "validate"):
+            self._splits = [self._load_stage(stage, purpose) for stage in self._stages]
+            self._hold_out()
+        if self._test and purpose != "validate":  # in a fit too: a bad test file should not surface at the very end
+            use: Use = "predict" if purpose == "predict" else "test"
+            last = self._stages[-1]
+            self._test_split = Split.of([self._open_all(last, last.sources(self._test, "data.test"), "Test", use)])
+
+    def _load_stage(self, stage: StageFiles, purpose: str) -> _StageSplits:
+        title = f"Stage {stage.number}"
+        train = Split.of([self._open_all(stage, entry, title, "train") for entry in stage.train], stage.weights)
+        is_asked_for = purpose == "validate" and "valid" in self._idle
+        sources = stage.sources(self._valid, "data.valid") if is_asked_for else stage.valid
+        valid = self._open_all(stage, sources, f"{title}, validation", "train")
+        names = [file.path.name for file in valid]
+        names = [name if names.count(name) == 1 else f"{i}-{name}" for i, name in enumerate(names, 1)]
+        return _StageSplits(train, [Split.of([[file]], name=name) for file, name in zip(valid, names, strict=True)])
+
+    def _open_all(self, stage: StageFiles, sources: list[Source], title: str, use: Use) -> list[ExampleFile]:
+        length = stage.max_length if use == "train" else self.context_length
+        opened = [self.open(source, stage.content_hash(source), length, use) for source in sources]
+        check_all(opened, self._max_bad_share)
+        entries = {(source, length, use): file for source, file in zip(sources, opened, strict=True)}
+        if not entries.keys() <= self._opened.keys() and ranks.is_first():
+            log.info(f"{title}: {report.overview(opened)}")
+            for line in report.losses(opened, shown=3):
+                log.warning(f"  {line}")
+        self._opened |= entries
+        return opened
+
+    def _hold_out(self) -> None:
+        """What one stage holds out, no stage trains on."""
+        lacking = [splits for splits in self._splits if not splits.valid]
+        slices = [splits.train.slice_to_hold_out(self._holdout, global_seed()) for splits in lacking]
+        held_out = np.concatenate([np.zeros(0, np.uint64), *slices])
+        for number, splits in enumerate(self._splits, 1):
+            held = replace(splits.train, weights=None).select(held_out)
+            splits.train = splits.train.select(held_out, invert=True)
+            if not len(splits.train):
+                raise StagelmError(f"Stage {number} has no row left once rows are held out. Set valid, or holdout: 0.")
+            if len(held) and not splits.valid:
+                splits.valid = [held]
+            if ranks.is_first() and len(held):
+                log.info(f"Stage {number}: {counted(len(held), 'example')} held out for validation")
+            if ranks.is_first() and splits.train.weights:
+                sizes = zip(splits.train.quotas(), map(len, splits.train.groups), strict=True)
+                passes = ", ".join(f"{quota / max(size, 1):.3g}" for quota, size in sizes)
+                log.info(f"Stage {number}: by the weights, an epoch makes {passes} passes over the entries of train")
+
+    def _make_plan(self) -> Plan:
+        limit, accumulation = self._trainer.limit_train_batches, self._trainer.accumulate_grad_batches
+        at_least(1, accumulate_grad_batches=accumulation)
+        interval = self._trainer.val_check_interval if self._trainer.check_val_every_n_epoch else None
+        planned: list[PlannedStage] = []
+        for stage, splits in zip(self._stages, self._splits, strict=True):
+            batches = len(self.batches(splits.train, stage, True))
+            batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
+            if not batches:
+                raise StagelmError(f"trainer.limit_train_batches leaves stage {stage.number} no batch.")
+            if isinstance(interval, int) and interval > batches:
+                raise StagelmError(
+                    f"trainer.val_check_interval is {interval}, but stage {stage.number} has only {batches} batches "
+                    "an epoch. Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
+                )
+            first_epoch, from_best = sum(earlier.epochs for earlier in planned), stage.start_from == "best"
+            lr_from: LrSource = "stage" if "lr" in stage.own else "data" if "lr" in self._given else "default"
+            planned.append(
+                PlannedStage(
+                    stage.number, first_epoch, stage.epochs, batches, accumulation, stage.lr, lr_from, from_best
+                )
+            )
+        return Plan(tuple(planned))
+
+    def _stage_index(self) -> int:
+        fitting = self.plan and self._trainer.state.fn == "fit"
+        return self.plan.stage_at(self._trainer.current_epoch).number - 1 if self.plan and fitting else -1
+
+    def batches(self, split: Split, stage: StageFiles, training: bool) -> Batches:
+        rank, world_size = self._trainer.global_rank, self._trainer.world_size
+        is_plain = trainers.module_of(self._trainer) is None
+        return Batches(split, stage.batch_size, rank, world_size, self.collate, fills_shares=is_plain)

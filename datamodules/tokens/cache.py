@@ -1,0 +1,193 @@
+"""The token cache: each file is tokenised once, into a folder named by its content, tokenizer and settings.
+
+tokens.bin     uint32 token ids, one example after another; the top bit marks a token that bears loss
+index.bin      one INDEX record for each example
+media.jsonl    for each example with media: its number, its shape, and the files as the row names them
+remarks.jsonl  each row that was left out or cut
+summary.json   a Summary
+"""
+
+import json
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, astuple
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+from transformers import TokenizersBackend
+
+from stagelm import __version__, files
+from stagelm.backbones import BackboneAdapter
+from stagelm.backbones.adapter import TextOnlyAdapter
+from stagelm.batch import Example
+from stagelm.datamodules.tokens.encoding import Encoded, Encoder
+from stagelm.datamodules.tokens.example_files import INDEX, ExampleFile, Summary, length_fault
+from stagelm.datamodules.tokens.masking import Masked, Masking
+from stagelm.datamodules.tokens.media_check import expanded_lengths
+from stagelm.datamodules.tokens.own_answers import with_own_answers
+from stagelm.errors import StagelmError
+from stagelm.generation.answers import Answerer
+from stagelm.media import Media
+from stagelm.reading.rows import Passage, Remark
+from stagelm.reading.sources import Source
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.storage import fingerprint
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1  # part of each folder's name; raise it whenever the same input would give other tokens
+_LOSS_BIT = np.uint32(1 << 31)
+_WRITE_TOKENS = 200_000
+_MAPPED_BYTES = 1 << 20  # smaller arrays are read outright, since each map holds a file descriptor
+
+
+class TokenizedFile(ExampleFile):
+    def __init__(self, path: Path, folder: Path) -> None:
+        self.path, self._folder = path, folder
+        self.index = _open_array(folder / "index.bin", INDEX)
+        self._tokens = _open_array(folder / "tokens.bin", np.dtype("<u4"))
+        stored = files.read_json(folder / "summary.json")
+        self.summary = Summary(**{k: Counter(v) if isinstance(v, dict) else v for k, v in stored.items()})  # type: ignore[arg-type]
+        self.longest = int(self.index["length"].max(initial=0))
+        self._media: dict[int, tuple[Media, ...]] = {}  # by the example's start
+        self._media_remarks: list[Remark] = []
+        self._marker_ids: list[int] = []
+
+    def __getitem__(self, i: int) -> Example:
+        start, line, _, length, _, prompt_length, _ = self.index[i].item()
+        packed = self._tokens[start : start + length]
+        tokens, media = (packed & ~_LOSS_BIT).astype(np.int64), self._media.get(start, ())
+        loss_mask = (packed >= _LOSS_BIT) & ~np.isin(tokens, self._marker_ids) if media else packed >= _LOSS_BIT
+        return Example(tokens, loss_mask, prompt_length, str(self.path), line, media)
+
+    def remarks(self) -> Iterator[Remark]:
+        with (self._folder / "remarks.jsonl").open(encoding="utf-8") as lines:
+            yield from (Remark(**json.loads(line)) for line in lines)
+        yield from self._media_remarks
+
+    def add_media(self, adapter: BackboneAdapter, cache_dir: Path, max_length: int) -> None:
+        """Media files can change while the data file does not, so their rows are judged apart from the cache."""
+        with (self._folder / "media.jsonl").open(encoding="utf-8") as lines:
+            entries = [json.loads(line) for line in lines]
+        if not entries:
+            return
+        self.index, self._marker_ids = self.index.copy(), list(adapter.media_processor.marker_ids)
+        for number, _, media in entries:
+            self._media[self.index["start"][number]] = tuple(Media(*item).under(self.path.parent) for item in media)
+        examples = [self[number] for number, _, _ in entries]
+        lengths = expanded_lengths(adapter, [(e.tokens, e.media) for e in examples], cache_dir, self.path.name)
+        faults = {}
+        self.index["labels"][[number for number, _, _ in entries]] = [e.loss_mask.sum() for e in examples]
+        for (number, shape, _), example, length in zip(entries, examples, lengths, strict=True):
+            fault = length_fault(length, max_length, self.summary)
+            if fault:
+                first = number - self.index["part"][number]  # a row's examples stay or go together
+                faults[first] = shape, Remark(example.line, "skipped", fault)
+            else:
+                self.longest = max(self.longest, int(length))
+        is_kept = ~np.isin(np.arange(len(self)) - self.index["part"], list(faults))
+        self.index, self._media_remarks = self.index[is_kept], [remark for _, remark in faults.values()]
+        self.summary.shapes -= Counter(shape for shape, _ in faults.values())
+        self.summary.actions += Counter(skipped=len(faults))
+
+
+class TokenCache:
+    def __init__(
+        self,
+        folder: Path,
+        tokenizer: TokenizersBackend,
+        adapter: BackboneAdapter | None = None,
+        answerer: Answerer | None = None,
+    ) -> None:
+        self._folder, self._tokenizer, self._answerer = folder, tokenizer, answerer
+        self._adapter = adapter or TextOnlyAdapter()
+        self._key = [FORMAT, __version__, fingerprint(tokenizer), [self._adapter.base, self._adapter.media_types]]
+        self._key += [answerer.key] if answerer else []
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self._tokenizer, self._adapter.placeholder)
+
+    def open(self, source: Source, content_hash: str, masking: Masking) -> TokenizedFile:
+        key = [*self._key, *source.key(content_hash), asdict(masking)]
+
+        def build(folder: Path) -> None:
+            rows = Encoder(self.chat, masking).encode(source.samples())
+            if self._answerer:
+                log.info(f"Replacing the answers in {source.path.name} with the model's own; they are then cached")
+                rows = with_own_answers(rows, self._answerer, masking.max_length)
+            _write(rows, folder, source.path.name)
+            if source.sha256() != content_hash:
+                raise StagelmError(f"{source.path} changed while it was being read. Start again once it is whole.")
+
+        file = TokenizedFile(source.path, files.cached(self._folder / "tokens" / files.digest(key), build))
+        file.add_media(self._adapter, self._folder, masking.max_length)
+        return file
+
+
+def _open_array(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
+    if path.stat().st_size < _MAPPED_BYTES:
+        return np.fromfile(path, dtype)
+    return np.asarray(np.memmap(path, dtype, mode="r"))
+
+
+def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
+    summary = Summary()
+    waiting: list[Masked] = []
+    size = examples = 0
+    with (
+        (folder / "tokens.bin").open("wb") as tokens,
+        (folder / "index.bin").open("wb") as index,
+        (folder / "remarks.jsonl").open("w", encoding="utf-8") as remarks,
+        (folder / "media.jsonl").open("w", encoding="utf-8") as media,
+    ):
+        for row in tqdm(rows, f"Tokenising {name}", unit=" rows", delay=2, leave=False, disable=None):
+            _count(summary, row)
+            remarks.writelines(json.dumps(asdict(remark)) + "\n" for remark in row.remarks)
+            for sequence in row.sequences:
+                if sequence.media and row.sample:
+                    media.write(json.dumps([examples, row.sample.shape, list(map(astuple, sequence.media))]) + "\n")
+                examples += 1
+                waiting.append(sequence)
+                size += len(sequence.tokens)
+            if size >= _WRITE_TOKENS:
+                _append(waiting, tokens, index)
+                waiting, size = [], 0
+        _append(waiting, tokens, index)
+    (folder / "summary.json").write_text(json.dumps(vars(summary)))
+
+
+def _count(summary: Summary, row: Encoded) -> None:
+    for remark in row.remarks:
+        summary.actions[remark.action] += 1
+    if row.rendered:
+        summary.needed = max(summary.needed, row.rendered.needed)
+        summary.lost_prompts += row.rendered.lost_prompt and row.sample is not None
+    if row.sample is None:
+        return
+    content = row.sample.content
+    if isinstance(content, Passage):
+        summary.shapes["text"] += content.first
+        summary.lines += content.text.count("\n") if content.spans_lines else 0
+    else:
+        summary.shapes[row.sample.shape] += 1
+        summary.multi_turn += len(content.messages) > 2 and len(content.exchange_starts()) > 1
+    summary.note_unused(row.sample.ignored_keys)
+
+
+def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:
+    packed = np.array([token for sequence in sequences for token in sequence.tokens], "<u4")
+    written, start, records = tokens.tell() // packed.itemsize, 0, []
+    for s in sequences:
+        for first, end in s.spans:
+            packed[start + first : start + end] |= _LOSS_BIT
+        labels = sum(end - first for first, end in s.spans)
+        records.append((written + start, s.line, s.digest, len(s.tokens), labels, s.prompt_length, s.part))
+        start += len(s.tokens)
+    tokens.write(packed.tobytes())
+    index.write(np.array(records, INDEX).tobytes())

@@ -1,0 +1,45 @@
+"""The text that a tokenizer is trained on."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from stagelm import files
+from stagelm.datamodules.stages import StageFiles
+from stagelm.reading.rows import Remark
+from stagelm.reading.sources import Source
+from stagelm.reading.text_files import checked_lines, open_text
+
+
+@dataclass(frozen=True)
+class StageCorpus:
+    """The training files of all stages, each once. Bad rows are passed over here, and named when it is tokenised."""
+
+    stages: Sequence[StageFiles]
+    cache_dir: Path
+
+    def _sources(self) -> dict[str, Source]:
+        return {
+            files.digest(source.key(stage.content_hash(source))): source
+            for stage in self.stages
+            for entry in stage.train
+            for source in entry
+        }
+
+    def key(self) -> str:
+        return files.digest(list(self._sources()))
+
+    def texts(self) -> Iterator[str]:
+        for source in self._sources().values():
+            for sample in source.samples():
+                if not isinstance(sample, Remark):
+                    yield from sample.texts()
+
+
+def read_lines(source: Source) -> Iterator[list[str] | Remark]:
+    """The texts on each line: a text file's line, or all that a row holds."""
+    if source.kind not in ("text", None):
+        yield from (sample if isinstance(sample, Remark) else sample.texts() for sample in source.samples(False))
+        return
+    with open_text(source.path, source.encoding) as file:
+        yield from (line if isinstance(line, Remark) else [line[1].removesuffix("\n")] for line in checked_lines(file))

@@ -1,0 +1,130 @@
+"""Tokenise a stream of samples, many at a time, keeping their order."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from tokenizers import Encoding
+
+from stagelm.datamodules.tokens.masking import Masked, Masker, Masking, Rendered
+from stagelm.datamodules.tokens.saved_rollouts import as_sampled, why_left_out
+from stagelm.errors import BadRowError
+from stagelm.reading.conversation import Conversation
+from stagelm.reading.rows import Passage, Remark
+from stagelm.reading.shapes import Parsed
+from stagelm.rollouts.sample import Sample
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.segments import Place
+
+_CHUNK_ROWS, _CHUNK_CHARACTERS = 500, 1_000_000
+
+
+@dataclass(slots=True)
+class Encoded:
+    """What became of one row. If it was left out, it has no sample."""
+
+    sample: Parsed | None
+    remarks: list[Remark] = field(default_factory=list)
+    sequences: list[Masked] = field(default_factory=list)
+    rendered: Rendered | None = None
+
+    def skip(self, error: BadRowError) -> None:
+        assert self.sample
+        self.remarks = [self.sample.row.remark("skipped", str(error))]
+        self.sample = None
+
+
+class Encoder:
+    def __init__(self, chat: ChatFormat, masking: Masking) -> None:
+        self._chat, self._masking, self._max_length = chat, masking, masking.max_length
+        self._masker = Masker(chat, masking)
+        self._window: list[int] = []  # the unfinished window of the document being read
+        self._window_line = 0
+
+    def encode(self, entries: Iterable[Parsed | Remark]) -> Iterator[Encoded]:
+        chunk: list[Encoded] = []
+        size = 0
+        for entry in entries:
+            row = Encoded(None, [entry]) if isinstance(entry, Remark) else Encoded(entry)
+            chunk.append(row)
+            size += self._render(row)
+            if len(chunk) >= _CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
+                yield from self._tokenise(chunk)
+                chunk, size = [], 0
+        yield from self._tokenise(chunk)
+
+    def _render(self, row: Encoded) -> int:
+        """Returns the number of characters to tokenise."""
+        if row.sample is None:
+            return 0
+        if isinstance(row.sample.content, Passage):
+            return len(row.sample.content.text)
+        try:
+            if self._takes_rollout(row, row.sample, row.sample.content):
+                return 0
+            row.rendered = self._masker.render(row.sample.content)
+        except BadRowError as error:
+            row.skip(error)
+            return 0
+        return sum(len(text) for text, _ in row.rendered.texts)
+
+    def _takes_rollout(self, row: Encoded, parsed: Parsed, conversation: Conversation) -> bool:
+        """Whether the row is a saved rollout that needs no tokenising: one that is left out, or has its tokens."""
+        if parsed.rollout is None:
+            return False
+        rollout = Sample.from_dict(parsed.rollout)
+        cause = why_left_out(rollout, self._masking)
+        if cause:
+            row.sample, row.remarks = None, [parsed.row.remark("filtered", cause)]
+            return True
+        sequence = as_sampled(rollout, conversation.before(-1), self._chat, self._max_length)
+        if sequence:
+            sequence.line, sequence.digest, sequence.media = parsed.row.line, _digest(conversation), conversation.media
+            row.sequences = [sequence]
+        return sequence is not None
+
+    def _tokenise(self, chunk: list[Encoded]) -> list[Encoded]:
+        ids = iter(self._chat.segmenter.encode([text for row in chunk if row.rendered for text in row.rendered.texts]))
+        passages = [row.sample.content for row in chunk if row.sample and isinstance(row.sample.content, Passage)]
+        encodings = {}
+        for first, place in ((True, Place.START), (False, Place.WITHIN_TEXT)):
+            texts = [passage.text for passage in passages if passage.first == first]
+            encodings[first] = iter(self._chat.segmenter.plain(place).encode_batch(texts, add_special_tokens=False))
+        for row in chunk:
+            if row.sample and isinstance(row.sample.content, Passage):
+                passage = row.sample.content
+                row.sequences = list(self._windows(passage, next(encodings[passage.first])))
+            elif row.sample and row.rendered:
+                try:
+                    row.sequences = self._masker.mask(row.rendered, list(islice(ids, len(row.rendered.texts))))
+                except BadRowError as error:
+                    row.skip(error)
+                    continue
+                row.remarks = [row.sample.row.remark(action, cause) for action, cause in row.rendered.losses.items()]
+                digest = _digest(row.sample.content)
+                for part, sequence in enumerate(row.sequences):
+                    sequence.line, sequence.digest, sequence.part = row.sample.row.line, digest, part
+        return chunk
+
+    def _windows(self, passage: Passage, encoding: Encoding) -> Iterator[Masked]:
+        """Windows overlap by one token, so that every token of a document is predicted exactly once."""
+        if passage.first:
+            self._window, self._window_line = self._chat.text_start(), passage.line
+        carried = len(self._window)
+        tokens = self._window + encoding.ids + ([self._chat.tokenizer.eos_token_id] if passage.last else [])
+        start, line, counted_to = 0, passage.line, 0
+        while len(tokens) - start >= (2 if passage.last else self._max_length + 1):
+            window = tokens[start : start + self._max_length]
+            yield Masked(window, [(1, len(window))], line=self._window_line, digest=_digest(window))
+            start += self._max_length - 1
+            span = encoding.token_to_chars(start - carried) if passage.spans_lines and start >= carried else None
+            if span:
+                offset = span[0]
+                line, counted_to = line + passage.text.count("\n", counted_to, offset), offset
+                self._window_line = line
+        self._window = tokens[start:]
+
+
+def _digest(content: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(content).encode(), digest_size=8).digest())

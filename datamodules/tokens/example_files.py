@@ -1,0 +1,127 @@
+"""What any datamodule makes of one file: numbered examples, and an account of the rows that gave none."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagelm.errors import StagelmError
+from stagelm.reading.rows import Remark, Row
+
+INDEX = np.dtype(
+    [
+        ("start", "<i8"),
+        ("line", "<i8"),
+        ("digest", "<u8"),
+        ("length", "<i4"),
+        ("labels", "<i4"),
+        ("prompt_length", "<i4"),
+        ("part", "<i4"),
+    ]
+)
+
+
+@dataclass
+class Summary:
+    shapes: Counter[str] = field(default_factory=Counter)  # usable rows, by shape
+    actions: Counter[str] = field(default_factory=Counter)  # remarks, by action
+    ignored_keys: Counter[str] = field(default_factory=Counter)
+    multi_turn: int = 0  # rows with more than one user turn
+    lines: int = 0  # of plain text, where a line is what can be bad
+    needed: int = 0  # the `max_length` for the longest conversation
+    lost_prompts: int = 0
+
+    def note_unused(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            if key in self.ignored_keys or len(self.ignored_keys) < 20:
+                self.ignored_keys[key] += 1
+
+
+class ExampleFile:
+    path: Path
+    index: NDArray[Any]  # one INDEX record for each example
+    summary: Summary
+    longest: int  # in tokens, with media expanded
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, i: int) -> Any:
+        raise NotImplementedError
+
+    def remarks(self) -> Iterator[Remark]:
+        raise NotImplementedError
+
+    def check(self, max_bad_share: float) -> None:
+        """Stop if no row is usable, or too many are bad."""
+        bad, filtered = self.summary.actions["skipped"], self.summary.actions["filtered"]
+        rows = max(self.summary.shapes.total(), self.summary.lines) + bad + filtered
+        if (len(self) or filtered) and bad <= max_bad_share * rows:
+            return
+        if not bad:
+            raise StagelmError(f"{self.path} has no rows.")
+        skipped = (remark for remark in self.remarks() if remark.action == "skipped")
+        named = "".join(f"\n  {self.path}:{r.line}: {r.cause}" for r, _ in zip(skipped, range(5), strict=False))
+        if "max_length" in named:
+            named += f"\nThe longest row needs max_length {self.summary.needed}."
+        if not len(self):
+            raise StagelmError(f"{self.path} has no usable row; {bad:,} are bad, beginning with:{named}")
+        raise StagelmError(
+            f"{bad:,} of {rows:,} rows in {self.path} are bad, which is more than max_bad_share ({max_bad_share:g}). "
+            f"Mend them, or raise max_bad_share to go on without them. They begin with:{named}"
+        )
+
+
+def check_all(files: Sequence[ExampleFile], max_bad_share: float) -> None:
+    """One file of rollouts may have none that is wanted, but not all of them."""
+    for file in files:
+        file.check(max_bad_share)
+    if files and not any(map(len, files)):
+        first = next(remark for remark in files[0].remarks() if remark.action == "filtered")
+        raise StagelmError(f"Every rollout is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
+
+
+class HeldFile(ExampleFile):
+    """Its examples are objects in memory. None is ever cut: one that is too long is skipped."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.summary, self.longest = path, Summary(), 0
+        self._remarks: list[Remark] = []
+        self._examples: list[Any] = []
+        self._index: list[tuple[int, ...]] = []
+
+    def admits(self, row: Row, length: int | str, max_length: int) -> bool:
+        fault = length_fault(length, max_length, self.summary)
+        if fault:
+            self._remarks.append(row.remark("skipped", fault))
+        else:
+            self.longest = max(self.longest, int(length))
+        return not fault
+
+    def hold(self, example: Any, line: int, shape: str, digest: int, tokens: int, labels: int) -> None:
+        self._examples.append(example)
+        self._index.append((0, line, digest, tokens, labels, 0, 0))
+        self.summary.shapes[shape] += 1
+
+    def close(self) -> None:
+        self.index, self._index = np.array(self._index, INDEX), []
+        self._remarks.sort(key=lambda remark: remark.line)
+        self.summary.actions.update(remark.action for remark in self._remarks)
+
+    def __getitem__(self, i: int) -> Any:
+        return self._examples[i]
+
+    def remarks(self) -> Iterator[Remark]:
+        return iter(self._remarks)
+
+
+def length_fault(length: int | str, max_length: int, summary: Summary) -> str | None:
+    """Why a row that cannot be cut is of no use, if it is not."""
+    if isinstance(length, str):
+        return length
+    summary.needed = max(summary.needed, length)
+    return f"it takes {length:,} tokens, more than max_length {max_length:,}" if length > max_length else None

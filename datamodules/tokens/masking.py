@@ -1,0 +1,174 @@
+"""A conversation's sequences: each turn in the context that inference would give it, with loss on its answer."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from stagelm.errors import BadRowError, counted
+from stagelm.media import Media
+from stagelm.reading.conversation import Conversation, Message
+from stagelm.reading.rows import Action
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.segments import Place
+
+LossOn = Literal["assistant", "last", "all"]
+
+_MANY_MESSAGES = 40  # each turn is rendered with all before it, so a longer conversation is shortened first
+_OTHER_TEMPLATE = "set chat_template to one that can, such as chatml or plain"
+
+
+@dataclass(slots=True)
+class Masked:
+    """One training sequence."""
+
+    tokens: list[int]
+    spans: list[tuple[int, int]]  # the ranges of tokens that bear loss
+    prompt_length: int = 0  # where the last answer starts; 0 for plain text
+    line: int = 0
+    digest: int = 0  # of the content; the same for all parts of a conversation, however it was cut
+    part: int = 0  # a conversation whose turns cannot share one sequence has several
+    media: tuple[Media, ...] = ()
+
+
+@dataclass(slots=True)
+class Rendered:
+    conversation: Conversation  # it ends with a turn to be learned
+    turns: list[int] = field(default_factory=list)
+    texts: list[tuple[str, Place]] = field(default_factory=list)  # prompt and answer of each turn, alternating
+    losses: dict[Action, str] = field(default_factory=dict)  # what will not be learned as written, and why
+    needed: int = 0  # the `max_length` that it would take to lose nothing, as far as that was measured
+    lost_prompt: bool = False
+
+
+@dataclass(frozen=True)
+class Masking:
+    max_length: int
+    loss_on: LossOn = "assistant"
+    keep_prompts: bool = False  # for a test: a prompt is never cut for its answer's sake, since `generate` cannot
+    min_reward: float | None = None  # for saved rollouts
+    reward_key: str | None = None
+
+
+class Masker:
+    """Works in two steps, `render` and `mask`, so that the texts of many rows can be tokenised together between."""
+
+    def __init__(self, chat: ChatFormat, masking: Masking) -> None:
+        self._chat, self._max_length, self._loss_on = chat, masking.max_length, masking.loss_on
+        self._keep_prompts = masking.keep_prompts
+
+    def render(self, conversation: Conversation) -> Rendered:
+        turns = self._turns(conversation)
+        if not turns:
+            raise BadRowError("it has no assistant message to learn from")
+        rendered = Rendered(self._chat.guard(conversation.before(turns[-1] + 1)))
+        unanswered = len(conversation.messages) - turns[-1] - 1
+        if unanswered:
+            rendered.losses["part left out"] = f"{counted(unanswered, 'message')} after the last answer to learn"
+        self._check_template(rendered)
+        if turns[-1] > _MANY_MESSAGES and not conversation.media:
+            self._drop_turns(rendered)
+        self._render_turns(rendered)
+        return rendered
+
+    def mask(self, rendered: Rendered, ids: list[list[int]]) -> list[Masked]:
+        """`ids` are those of `rendered.texts`."""
+        rendered.needed = len(ids[-2]) + len(ids[-1])
+        has_media = bool(rendered.conversation.media)  # such a row is never cut, but measured once it is expanded
+        if rendered.needed > self._max_length and not has_media and self._drop_turns(rendered):
+            self._render_turns(rendered)
+            ids = self._chat.segmenter.encode(rendered.texts)
+        sequences: list[Masked] = []
+        for turn, prompt, answer in zip(rendered.turns, ids[::2], ids[1::2], strict=True):
+            if len(prompt) + len(answer) > self._max_length and not has_media:
+                prompt, answer = self._cut(rendered, turn, answer)
+            if not prompt:
+                raise BadRowError("nothing of its prompt is left to predict the answer from; raise max_length")
+            tokens = prompt + answer
+            spans = [(1 if self._loss_on == "all" else len(prompt), len(tokens))]
+            # Turns share a sequence, unless the template shows an earlier one otherwise than it was written.
+            if sequences and prompt[: len(sequences[-1].tokens)] == sequences[-1].tokens:
+                spans = sequences.pop().spans + spans
+            sequences.append(Masked(tokens, spans, len(prompt)))
+            if has_media:
+                sequences[-1].media = rendered.conversation.before(turn).media
+        return sequences
+
+    def _turns(self, conversation: Conversation) -> list[int]:
+        """The messages to learn. One that opens the conversation has no prompt, and is context only."""
+        messages = enumerate(conversation.messages)
+        turns = [i for i, message in messages if i and message["role"] == "assistant" and message.get("weight") != 0]
+        return turns if self._loss_on == "assistant" else turns[-1:]
+
+    def _check_template(self, rendered: Rendered) -> None:
+        chat, conversation = self._chat, rendered.conversation
+        hidden = chat.hidden_part(conversation)
+        if hidden:
+            raise BadRowError(f"the chat template cannot show its {hidden}; {_OTHER_TEMPLATE}")
+        if not chat.shows_system and any(message["role"] == "system" for message in conversation.messages):
+            rendered.losses["part left out"] = "the chat template does not show its system prompt"
+        if conversation.tools and not chat.shows_tools:
+            rendered.losses["part left out"] = "the chat template does not show its list of tools"
+
+    def _render_turns(self, rendered: Rendered) -> None:
+        conversation = rendered.conversation
+        rendered.turns, rendered.texts = self._turns(conversation), []
+        for turn in rendered.turns:
+            prompt, answer = self._texts(conversation, turn)
+            missing = _missing_from(answer[0], conversation.messages[turn])
+            if missing:
+                rendered.losses["part left out"] = f"the chat template does not show an answer's {missing}"
+            rendered.texts += [prompt, answer]
+
+    def _texts(self, conversation: Conversation, turn: int) -> list[tuple[str, Place]]:
+        prompt = self._chat.prompt_text(conversation.before(turn))
+        answer = self._chat.answer_text(conversation.before(turn + 1), prompt)
+        return [(prompt, Place.START), (answer, self._chat.answer_place(prompt))]
+
+    def _drop_turns(self, rendered: Rendered) -> bool:
+        """Drop the oldest exchanges until the last answer fits. Tells whether any was dropped."""
+        conversation = rendered.conversation
+        if len(conversation.exchange_starts()) == 1:
+            return False
+        last = len(conversation.messages) - 1
+        [answer] = self._chat.segmenter.encode(self._texts(conversation, last)[1:])
+        kept = self._chat.drop_turns(conversation.before(last), self._max_length - len(answer))
+        dropped = last - len(kept.messages)
+        if dropped:
+            rendered.conversation = Conversation([*kept.messages, conversation.messages[last]], kept.tools)
+            rendered.losses["turns dropped"] = f"its {dropped} oldest messages, to fit max_length {self._max_length}"
+        return dropped > 0
+
+    def _cut(self, rendered: Rendered, turn: int, answer: list[int]) -> tuple[list[int], list[int]]:
+        limit = f"to fit max_length {self._max_length}"
+        context, room = rendered.conversation.before(turn), self._max_length - len(answer)
+        if self._keep_prompts:
+            fits = len(self._chat.prompt_ids(context)) < self._max_length
+            room = self._max_length if fits else self._max_length // 2
+        prompt = self._chat.fit_prompt(context, room)
+        rendered.lost_prompt |= prompt.cut_tokens > 0 and prompt.is_emptied
+        room = self._max_length - len(prompt.ids)
+        if room < 1:
+            raise BadRowError(
+                f"its system prompt, tools and markers alone take {len(prompt.ids)} tokens, which leaves none of "
+                f"max_length {self._max_length} for the answer; the whole row needs {rendered.needed}"
+            )
+        if prompt.dropped_turns:
+            rendered.losses.setdefault("turns dropped", f"{prompt.dropped_turns} messages before an answer, {limit}")
+        if prompt.cut_tokens:
+            rendered.losses["prompt cut"] = f"{counted(prompt.cut_tokens, 'token')} from its left, {limit}"
+        if len(answer) > room:
+            rendered.losses["answer cut"] = f"{counted(len(answer) - room, 'token')} from its end, {limit}"
+        return prompt.ids, answer[:room]
+
+
+def _missing_from(answer: str, message: Message) -> str | None:
+    """Which part of a message the template left out. To lose a call, or all of the answer, is an error."""
+    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+    if any(answer.count(name) < names.count(name) for name in names):
+        raise BadRowError(f"the chat template cannot show all of its tool calls; {_OTHER_TEMPLATE}")
+    text, reasoning = message["content"].strip(), message.get("reasoning_content", "").strip()
+    if not text and not names:
+        raise BadRowError("one of its answers is empty")
+    # Templates may reflow an answer's beginning, where they look for reasoning, but not its end.
+    if text.rpartition("</think>")[2].strip()[-20:] not in answer:
+        return "text"
+    return "reasoning" if reasoning[-20:] not in answer else None

@@ -1,0 +1,135 @@
+"""One file of prompts with labels, tokenised and held in memory."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stagelm.backbones import BackboneAdapter
+from stagelm.datamodules.tokens.example_files import HeldFile
+from stagelm.datamodules.tokens.media_check import expanded_lengths
+from stagelm.errors import BadRowError
+from stagelm.media import TYPES
+from stagelm.plan import derive_seed
+from stagelm.reading import shapes
+from stagelm.reading.conversation import Conversation, Message
+from stagelm.reading.json_values import as_written, lowered
+from stagelm.reading.messages import parse_messages
+from stagelm.reading.rows import Passage, Remark, Row
+from stagelm.reading.sources import Source
+from stagelm.rollouts.prompts import Prompt
+from stagelm.tokenization.chat import ChatFormat, typed_parts
+
+_PLACEHOLDER = re.compile(f"<({'|'.join(TYPES)})>")
+
+
+class PromptFile(HeldFile):
+    def __init__(
+        self,
+        source: Source,
+        chat: ChatFormat,
+        adapter: BackboneAdapter,
+        needs_labels: bool,
+        max_length: int,
+        cache: Path,
+    ) -> None:
+        super().__init__(source.path)
+        assert isinstance(source.keys, shapes.Keys)
+        self._chat, self._keys, self._needs_labels = chat, source.keys, needs_labels
+        read = list(self._read(source))
+        with_media = [(np.array(prompt.tokens), prompt.media) for _, _, prompt in read if prompt.media]
+        measured = iter(expanded_lengths(adapter, with_media, cache, self.path.name))
+        for row, shape, prompt in read:
+            length = next(measured) if prompt.media else prompt.length
+            if self.admits(row, length, max_length):
+                digest = derive_seed(repr(prompt.tokens), repr([Path(item.uri).name for item in prompt.media]))
+                self.hold(replace(prompt, length=int(length)), row.line, shape, digest, int(length), 0)
+        self.close()
+
+    def _read(self, source: Source) -> Iterator[tuple[Row, str, Prompt]]:
+        for row in source.rows_or_lines("prompt"):
+            if isinstance(row, Remark):
+                self._remarks.append(row)
+                continue
+            try:
+                yield replace(row, value=None), *self._parse(row)
+            except BadRowError as error:
+                self._remarks.append(row.remark("skipped", str(error)))
+
+    def _parse(self, row: Row) -> tuple[str, Prompt]:
+        """The label is what `answer_key` or "label" names, whatever its type; or else the row's answer."""
+        fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
+        answers = self._keys.answers if "response_length" not in fields else ()  # a rollout's response is no reference
+        named = answers if self._keys.answer else ("label", *answers)
+        taken = next((key for key in named if not _is_blank(fields.get(key))), "")
+        rest = {key: value for key, value in fields.items() if key not in named}
+        parsed = shapes.parse(replace(row, value=rest), replace(self._keys, answer=None), answered=False)
+        label, whole = fields.get(taken), parsed.content
+        if isinstance(whole, Passage):
+            whole = Conversation([{"role": "user", "content": whole.text}])
+        if taken != "label" and isinstance(label, list) and all(isinstance(m, dict) and "role" in m for m in label):
+            label = _answer_of(parse_messages(label, {})[-1])
+        last = whole.messages[-1]
+        if last["role"] == "assistant":
+            whole = whole.before(-1)
+            label = label if taken or self._keys.answer else _answer_of(last)
+        label = None if _is_blank(label) else label
+        if label is None and (self._needs_labels or self._keys.answer):
+            raise BadRowError("it has no label or answer for the reward to compare with; answer_key can name one")
+        unused = {key for key in fields if key in (*parsed.ignored_keys, *named) or _is_blank(fields[key])} - {taken}
+        metadata = {key: value for key, value in _items(row.value) if key.strip().lower() in unused}
+        metadata |= metadata.pop("metadata") if isinstance(metadata.get("metadata"), dict) else {}
+        self.summary.note_unused([f"{key} (but in metadata)" for key in parsed.ignored_keys if key != "metadata"])
+        self._check(whole, label)
+        whole = whole.with_media_under(self.path.parent)
+        tokens = self._chat.prompt_ids(self._chat.guard(whole))
+        self.summary.multi_turn += len(whole.exchange_starts()) > 1
+        metadata |= {"tools": whole.tools} if whole.tools else {}
+        return parsed.shape, Prompt(
+            _shown(whole), tokens, len(tokens), whole.media, label, metadata, str(self.path), row.line
+        )
+
+    def _check(self, prompt: Conversation, label: Any) -> None:
+        if not prompt.messages:
+            raise BadRowError("it has no prompt")
+        if self._needs_labels and isinstance(label, dict | list):
+            raise BadRowError(f"its label is not text, which the built-in rewards need: {as_written(label)[:60]}")
+        if (prompt.tools and not self._chat.shows_tools) or (
+            prompt.messages[0]["role"] == "system" and not self._chat.shows_system
+        ):
+            raise BadRowError(
+                "the chat template cannot show its tools or system prompt; set chat_template to one that can"
+            )
+        for message in prompt.messages:
+            found = _PLACEHOLDER.search(message["content"])
+            if found:
+                raise BadRowError(f'it has the placeholder {found[0]}, but no "{found[1]}s" that lists the file')
+        hidden = self._chat.hidden_part(prompt)
+        if hidden:
+            raise BadRowError(f"the chat template cannot show its {hidden}; set chat_template to one that can")
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def _items(value: Any) -> Iterable[tuple[str, Any]]:
+    return value.items() if isinstance(value, dict) else ()
+
+
+def _answer_of(message: Message) -> Any:
+    return message.get("tool_calls") or message["content"]
+
+
+def _shown(prompt: Conversation) -> str | list[dict[str, Any]]:
+    [first, *others] = messages = [
+        {key: value for key, value in message.items() if key not in ("weight", "parts")}
+        | ({"content": typed_parts(message["parts"], with_files=True)} if "parts" in message else {})
+        for message in prompt.messages
+    ]
+    return (
+        first["content"] if first["role"] == "user" and isinstance(first["content"], str) and not others else messages
+    )

@@ -1,0 +1,50 @@
+"""Say what was read, and what was not."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+
+from stagelm import files
+from stagelm.datamodules.tokens.example_files import ExampleFile
+from stagelm.errors import counted, printable
+
+
+def overview(tokenized: Sequence[ExampleFile]) -> str:
+    """One line on what some files hold."""
+    shapes = sum((file.summary.shapes for file in tokenized), Counter())
+    tokens, labels = (sum(int(file.index[name].sum()) for file in tokenized) for name in ("length", "labels"))
+    names = ", ".join(file.path.name for file in tokenized) if len(tokenized) < 4 else counted(len(tokenized), "file")
+    kinds = ", ".join(shapes) if len(shapes) == 1 else ", ".join(f"{n:,} {shape}" for shape, n in shapes.most_common())
+    return printable(
+        f"{names}: {counted(shapes.total(), 'row')} ({kinds}), {counted(sum(map(len, tokenized)), 'example')}, "
+        f"{tokens:,} tokens" + f", {labels:,} with loss" * bool(labels)
+    )
+
+
+def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
+    """Lines on what will not be learned as written: for each action its count, and the first `shown` rows."""
+    actions = sum((file.summary.actions for file in tokenized), Counter())
+    for action, count in actions.most_common():
+        yield f"{action}: {counted(count, 'row')}"
+        affected = (file for file in tokenized if file.summary.actions[action])
+        remarks = ((file, remark) for file in affected for remark in file.remarks() if remark.action == action)
+        for file, remark in islice(remarks, shown):
+            yield printable(f"  {file.path}:{remark.line}: {remark.cause}")
+    lost = sum(file.summary.lost_prompts for file in tokenized)
+    if lost:
+        yield f"WARNING: {counted(lost, 'row')} lost ALL of the prompt, and would teach an answer to nothing"
+    if actions.keys() & {"turns dropped", "prompt cut", "answer cut"}:
+        yield f"the longest row needs max_length {max(file.summary.needed for file in tokenized)} or more"
+    ignored = sum((file.summary.ignored_keys for file in tokenized), Counter())
+    if ignored:
+        yield f"keys not used: {printable(', '.join(ignored), 200)}"
+
+
+def write_remarks(path: Path, tokenized: Iterable[ExampleFile]) -> None:
+    with files.atomic(path) as partial, partial.open("w", encoding="utf-8") as lines:
+        for file in tokenized:
+            for remark in file.remarks():
+                entry = {"file": str(file.path), "line": remark.line, "action": remark.action, "cause": remark.cause}
+                lines.write(json.dumps(entry) + "\n")

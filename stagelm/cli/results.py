@@ -1,0 +1,66 @@
+"""What `validate` and `test` print."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+from stagelm.errors import StagelmError, printable
+from stagelm.generation.answers import Answer
+
+
+class _Metric(NamedTuple):
+    mode: Literal["min", "max"] | None  # which end is the better
+    is_share: bool = False
+    meaning: str = ""
+
+
+# By a pattern for the name; \1 in a meaning is its group.
+_METRICS = {
+    "loss|perplexity|nll|teacher_loss": _Metric("min"),
+    "reward": _Metric("max"),
+    "accuracy": _Metric("max", True),
+    "exact_match": _Metric("max", True, "the share of generated answers that equal the expected one"),
+    "brier": _Metric("min", False, "the squared error of the probabilities, from 0 (best) to 2"),
+    "calibration_error": _Metric("min", False, "the mean gap between confidence and accuracy"),
+    r"coverage_at_(\d+)": _Metric(
+        "max", True, r"the share of rows that can be answered, surest first, with at most \1% wrong"
+    ),
+    r"accuracy_(\d+)": _Metric("max", True, r"how often the draft's guess at step \1 is the target's token"),
+    "in_vocabulary": _Metric("max", True, "how often the draft's vocabulary holds the target's token"),
+}
+_TOKEN_ACCURACY = "the share of tokens that are predicted right, each given the true tokens before it"
+
+
+def _metric(tag: str) -> _Metric:
+    """A tag is `valid/NAME`, or `valid/NAME/FILE`, or anything that a module logged."""
+    name = tag.split("/")[1] if "/" in tag else tag
+    for pattern, metric in _METRICS.items():
+        match = re.fullmatch(pattern, name)
+        if match:
+            return metric._replace(meaning=match.expand(metric.meaning))
+    return _Metric(None)
+
+
+def mode_of(tag: str) -> Literal["min", "max"]:
+    mode = _metric(tag).mode
+    if mode is None:
+        raise StagelmError(f"Is a lower or a higher {tag} better? Set best_checkpoint.mode to min or max.")
+    return mode
+
+
+def print_results(results: Sequence[Mapping[str, float]], answers: Sequence[Answer]) -> None:
+    """`results` are Lightning's, one for each loader. A name that is not plain gets its meaning on the next line."""
+    if not results:
+        raise StagelmError("There is no data to evaluate on. Set data.valid.")
+    for answer in answers:
+        expected = "" if answer.exact else f"   (expected: {printable(answer.expected, 200)})"
+        print(f"{printable(answer.prompt[-200:])}  ->  {printable(answer.generated, 200)}{expected}")
+    metrics = {tag: value for own in results for tag, value in own.items()}
+    for tag, value in metrics.items():
+        metric = _metric(tag)
+        print(f"{tag}: {value:.2%}" if metric.is_share else f"{tag}: {value:.4f}")
+        is_by_token = tag.endswith("/accuracy") and tag.replace("accuracy", "perplexity") in metrics
+        if (metric.meaning or is_by_token) and tag.count("/") == 1:
+            print(f"  {_TOKEN_ACCURACY if is_by_token else metric.meaning}")
+    sys.stdout.flush()

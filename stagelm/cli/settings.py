@@ -1,0 +1,60 @@
+"""The settings that shape training, by which a command tells whether a run is its own."""
+
+from pathlib import Path
+from typing import Any
+
+from stagelm import files
+from stagelm.callbacks import WarmupCosine
+from stagelm.cli.run_folder import Settings, differences
+from stagelm.errors import StagelmError
+from stagelm.tokenization.training import KINDS
+from stagelm.training import checkpoints
+from stagelm.training.interfaces import StagedData
+
+IN_CHECKPOINT = "stagelm_settings"
+
+_NOT_SHAPING: tuple[str, ...] = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
+_NOT_SHAPING += ("server_url", "server_concurrency", "server_timeout", "server_retries", "feature_cache_gb")
+_FOLDERS = {"tokenizer": "tokenizer.json", "base": "*.safetensors", "teacher": "*.safetensors"}
+_FILES = ("draft_template", "draft_config")
+
+
+def may_change_on_resume(name: str) -> bool:
+    """These leave a checkpoint's weights, optimizer state and position meaningful."""
+    sections = ("warmup_cosine.", "trainer.gradient_clip", "best_checkpoint.")
+    return name.endswith((" lr", ".lr", "dropout")) or name.startswith(sections)
+
+
+def of_model(config: dict[str, Any], kind: type) -> Settings:
+    arguments = config["model"].get("init_args", {})
+    settings = {f"model.{name}": value for name, value in arguments.items() if name not in _NOT_SHAPING}
+    paths = {name: Path(value) for name, value in arguments.items() if isinstance(value, str) and value not in KINDS}
+    for name, path in paths.items():  # by content, so that they may move but not change
+        if name in _FOLDERS and path.is_dir():
+            folder = path / "model" if (path / "run.json").exists() else path
+            stored = sorted(file for file in folder.iterdir() if file.match(_FOLDERS[name]))
+            settings[f"model.{name}"] = f"SHA-256 {files.digest([files.sha256(file) for file in stored])[:12]}"
+        elif name in _FILES and path.is_file():
+            settings[f"model.{name}"] = f"SHA-256 {files.sha256(path)[:12]}"
+    return {"model": kind.__name__} | settings
+
+
+def of_run(config: dict[str, Any], kind: type, data: StagedData, schedule: WarmupCosine) -> Settings:
+    """Devices, strategy and precision do not count: a run may move to other hardware."""
+    settings = of_model(config, kind) | data.settings()
+    settings |= {name: config[name] for name in ("seed_everything", "optimizer")}
+    for name in ("accumulate_grad_batches", "limit_train_batches", "gradient_clip_val", "gradient_clip_algorithm"):
+        settings[f"trainer.{name}"] = config["trainer"][name]
+    settings |= {f"best_checkpoint.{name}": value for name, value in config["best_checkpoint"].items()}
+    return settings | {f"warmup_cosine.{name}": getattr(schedule, name) for name in config["warmup_cosine"]}
+
+
+def changed_since(checkpoint: dict[str, Any], path: Path, settings: Settings) -> dict[str, str]:
+    if checkpoints.STATE not in checkpoint:
+        raise StagelmError(f"{path} was not saved by a stagelm module.")
+    if IN_CHECKPOINT in checkpoint:
+        return differences(checkpoint[IN_CHECKPOINT], settings)
+    hparams = checkpoint.get("hyper_parameters", {})  # all that a plain Trainer keeps
+    stored = {f"model.{name}": value for name, value in hparams.items() if name not in (*_FOLDERS, *_FILES)}
+    known = [name for name in stored if name in settings]
+    return differences({name: stored[name] for name in known}, {name: settings[name] for name in known})

@@ -1,0 +1,90 @@
+"""Greedy answers on token ids, from a model that is being trained or that training learns from."""
+
+import sys
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from transformers import GenerationConfig, PreTrainedModel
+
+from stagelm.backbones.adapter import BackboneAdapter, context_window
+from stagelm.batch import Example
+from stagelm.errors import StagelmError
+from stagelm.generation.lockstep import in_step_with_other_ranks
+from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.decoding import decode, decode_answer
+from stagelm.tokenization.storage import pad_id
+
+_CONTINUED_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a model generated for an example, beside what the example holds."""
+
+    prompt: str
+    expected: str
+    generated: str
+    exact: bool
+
+
+@dataclass(frozen=True)
+class Answerer:
+    """A frozen model whose own answers are to replace those of the data."""
+
+    model: PreTrainedModel
+    stop_ids: Collection[int]
+    key: str  # changes whenever the model does
+    context: int | None
+
+    def answer(self, prompts: Sequence[Sequence[int]], max_length: int) -> list[tuple[list[int], bool]]:
+        """Each answer's tokens, and whether it came to its end."""
+        requests = [Request(prompt, max_length - len(prompt)) for prompt in prompts]
+        return [(own.tokens, own.tokens[-1] in self.stop_ids) for own in complete(self.model, requests, self.stop_ids)]
+
+
+def generation_config(chat: ChatFormat) -> GenerationConfig:
+    """So that plain Transformers stops where the model was taught to."""
+    bos, pad = chat.tokenizer.bos_token_id, pad_id(chat.tokenizer)
+    return GenerationConfig(bos_token_id=bos, eos_token_id=sorted(chat.stop_ids), pad_token_id=pad)
+
+
+def prompts_of(examples: Sequence[Example]) -> list[Example]:
+    """Without their last answers. One that has none is all prompt."""
+    lengths = [example.prompt_length or len(example.tokens) for example in examples]
+    return [replace(e, tokens=e.tokens[:n], prompt_length=n) for e, n in zip(examples, lengths, strict=True)]
+
+
+@torch.no_grad()
+def answer_examples(
+    model: PreTrainedModel, adapter: BackboneAdapter, chat: ChatFormat, examples: Sequence[Example]
+) -> list[Answer]:
+    """To the examples' last prompts. Plain text is continued from its first half."""
+    context = context_window(model.config) or sys.maxsize
+    requests, references = [], []
+    for example in examples:
+        tokens = example.tokens.tolist()
+        split = example.prompt_length or max(len(tokens) // 2, 1)
+        reference = tokens[split:] if example.prompt_length else tokens[split:][:_CONTINUED_TOKENS]
+        # The same text can be spelled with more tokens than the reference has, but hardly with twice as many.
+        limit = 2 * len(reference) + 8 if example.prompt_length else len(reference)
+        media = adapter.media_inputs(example.tokens[:split], example.media) if example.media else None
+        room = context - (len(media) if media else split)
+        if room < 1 or not tokens:
+            raise StagelmError(f"{example.file}:{example.line}: a prompt needs from 1 to {context - 1:,} tokens.")
+        requests.append(Request(tokens[:split], min(limit if reference else DEFAULT_NEW_TOKENS, room), media=media))
+        references.append(reference)
+    # Without autocast, so that these are the answers that `stagelm generate` gives.
+    with in_step_with_other_ranks(model), torch.autocast(model.device.type, enabled=False):
+        outputs = [own.tokens for own in complete(model, requests, chat.stop_ids, batch_size=max(len(requests), 1))]
+
+    def text(ids: Sequence[int]) -> str:
+        return decode_answer(chat.tokenizer, ids, chat.stop_ids)
+
+    answers = []
+    for request, reference, output in zip(requests, references, outputs, strict=True):
+        ended = bool(reference) and output[-1] in chat.stop_ids and reference[-1] in chat.stop_ids
+        exact = ended and text(output).strip() == text(reference).strip()
+        answers.append(Answer(decode(chat.tokenizer, request.prompt), text(reference), text(output), exact))
+    return answers

@@ -1,0 +1,109 @@
+"""What a module trains, apart from how it learns."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from transformers import TokenizersBackend
+
+from stagelm.backbones import BackboneAdapter, Capabilities
+from stagelm.backbones.adapter import TextOnlyAdapter
+from stagelm.errors import StagelmError
+from stagelm.models import folders
+from stagelm.models.source import ModelSource
+from stagelm.tokenization import storage
+from stagelm.tokenization.training import Corpus
+
+_EXTRAS = "extra_weights.safetensors"
+
+
+class Backbone:
+    """Makes a module's tokenizer and network, and stores them.
+
+    For a Transformers decoder of your own, subclass it and write `load_tokenizer` and `create`.
+    """
+
+    def __init__(self) -> None:
+        self.tokenizer: TokenizersBackend | None = None
+        self.capabilities = Capabilities()
+        self.stored_extras: dict[str, Tensor] = {}  # from a result: the weights of a module's layers beside its network
+        self._result: ModelSource | None = None
+
+    @property
+    def adapter(self) -> BackboneAdapter:
+        """Knows the network's parts: its decoder, blocks and head."""
+        return TextOnlyAdapter()
+
+    def load_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
+        """`corpus` is the training text, if the data has any. All ranks call this together."""
+        raise NotImplementedError
+
+    def create(self, max_length: int | None) -> nn.Module:
+        """A causal language model with new weights, for `self.tokenizer` and for the data's `max_length`."""
+        raise NotImplementedError
+
+    def build(self, max_length: int | None) -> nn.Module:
+        """The network, ready to be trained: probed, and with the weights of a result if one was named."""
+        model: Any = self.create(max_length)
+        if self._result:
+            model.load_state_dict(self._result.load_for_inference("cpu").state_dict())
+        self.capabilities = self.adapter.probe(model.eval())
+        return model.train()
+
+    def causal_lm(self, network: nn.Module) -> Any:
+        """The Transformers model, which PEFT may have wrapped."""
+        return network.get_base_model() if isinstance(network, PeftModel) else network
+
+    def blocks(self, network: nn.Module) -> Sequence[nn.Module]:
+        """The parts that FSDP gathers one at a time. Tied weights must stay outside them."""
+        return self.adapter.blocks(self.causal_lm(network))
+
+    def materialize(self, network: nn.Module, block: nn.Module, bf16: bool) -> None:
+        """Bring a block's weights into memory as they are to be trained. It is sharded before the next is touched."""
+
+    # Checkpoints and the result
+
+    def state(self) -> dict[str, Any]:
+        """What a checkpoint needs, beside the tokenizer, to build the same network again. Primitives only."""
+        return {}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Take `state` back."""
+
+    def restore_tokenizer(self, texts: dict[str, str] | None) -> None:
+        stored = storage.from_texts(texts) if texts else None
+        if self.tokenizer and stored and self.tokenizer.get_vocab() != stored.get_vocab():
+            raise StagelmError("The checkpoint has another tokenizer than these settings and this data give.")
+        self.tokenizer = self.tokenizer or stored
+
+    def read_result(self, folder: Path) -> None:
+        """Begin with the tokenizer and the weights of a `RUN/model`."""
+        self.stored_extras = load_file(folder / _EXTRAS) if (folder / _EXTRAS).exists() else {}
+        self.load(folder)
+
+    def load(self, folder: Path) -> None:
+        self._result = ModelSource(folder)
+        self.tokenizer = self._result.tokenizer
+
+    def describe(self) -> folders.Record:
+        """For `stagelm.json`."""
+        return {"origin": "trained from scratch", "tokenizer": self.describe_tokenizer("own")}
+
+    def describe_tokenizer(self, source: str) -> folders.Record | None:
+        return None if self.tokenizer is None else {"source": source, "size": len(self.tokenizer)}
+
+    def write_result(self, folder: Path, network: nn.Module, state: dict[str, Tensor], record: folders.Record) -> None:
+        """`state` is the whole module's, gathered from all ranks."""
+        weights = {name.removeprefix("network."): value for name, value in state.items() if name.startswith("network.")}
+        extras = {name: value for name, value in state.items() if not name.startswith("network.")}
+        with folders.writing(folder, record) as partial:
+            self.save(partial, network, weights, extras)
+            if extras:
+                save_file(extras, partial / _EXTRAS)
+
+    def save(self, folder: Path, network: nn.Module, weights: dict[str, Tensor], extras: dict[str, Tensor]) -> None:
+        """Fill the result's folder. It takes out of `extras` those that it stores itself."""
+        folders.save_pretrained(folder, network, self.tokenizer, state_dict=weights)

@@ -1,0 +1,47 @@
+"""The log-probs that a model gives to a batch's loss-bearing tokens, example after example."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from stagelm.backbones import BackboneAdapter
+from stagelm.batch import Batch, labels_in_a_chunk
+
+
+def log_probs(adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
+    """[labels], in fp32."""
+    return _at_labels(adapter, model, batch, temperature, lambda every, targets: every.gather(1, targets))[:, 0]
+
+
+def log_probs_and_entropy(
+    adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float
+) -> tuple[Tensor, Tensor]:
+    def pick(every: Tensor, targets: Tensor) -> Tensor:
+        with torch.no_grad():
+            entropy = torch.special.entr(every.exp()).sum(-1, keepdim=True)
+        return torch.cat([every.gather(1, targets), entropy], dim=1)
+
+    both = _at_labels(adapter, model, batch, temperature, pick)
+    return both[:, 0].contiguous(), both[:, 1].detach()
+
+
+def _at_labels(
+    adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float, pick: Callable[[Tensor, Tensor], Tensor]
+) -> Tensor:
+    """`pick` takes the log-probs of the whole vocabulary, and the targets. A label that examples share is done once."""
+
+    def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+        logits = adapter.logits(model, states).float()
+        return pick((logits if temperature == 1 else logits / temperature).log_softmax(-1), targets[:, None])
+
+    labelled = adapter.hidden_states(model, batch).index_select(0, batch.label_nodes)
+    size = labels_in_a_chunk(model.config.get_text_config().vocab_size)
+    chunks = list(zip(labelled.split(size), batch.targets.split(size), strict=True))
+    # The logits of several chunks are not kept for the backward pass, but computed again.
+    parts = [
+        checkpoint(of_chunk, *chunk, use_reentrant=False) if len(chunks) > 1 else of_chunk(*chunk) for chunk in chunks
+    ]
+    return torch.cat(parts).index_select(0, batch.label_places)

@@ -1,0 +1,195 @@
+"""A pretrained decoder as a module's backbone, with LoRA or trained in full."""
+
+import logging
+from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from peft import LoraConfig, PeftModel, get_peft_model
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers import PreTrainedModel, TokenizersBackend
+from transformers.pytorch_utils import Conv1D
+
+from stagelm import ranks
+from stagelm.backbones import BackboneAdapter, choosing, loading, vocabulary
+from stagelm.errors import StagelmError, at_least
+from stagelm.models import folders
+from stagelm.models.backbone import Backbone
+from stagelm.models.source import ModelSource, absolute_name
+from stagelm.tokenization.training import Corpus
+
+log = logging.getLogger(__name__)
+
+FrozenType = Literal["auto", "float32", "bfloat16"]
+MediaOptions = dict[str, dict[str, Any]] | None
+
+
+def frozen_dtype(setting: FrozenType, bf16: bool) -> torch.dtype:
+    """`bf16` tells whether the trainer computes in it."""
+    return torch.bfloat16 if setting == "bfloat16" or (setting == "auto" and bf16) else torch.float32
+
+
+@dataclass(eq=False)
+class Pretrained(Backbone):
+    """A model from the hub, a folder or a run. The arguments are those of `LoraLM`."""
+
+    base: str
+    _: KW_ONLY
+    revision: str | None = None
+    lora_rank: int = 16
+    lora_alpha: float = 32
+    lora_dropout: float = 0.05
+    lora_targets: str | list[str] = "all"
+    special_tokens: list[str] | None = None
+    backbone_adapter: str = "auto"
+    media_options: MediaOptions = None
+    dtype: FrozenType = "auto"
+    attention: str | None = None
+    trust_remote_code: bool = False
+    activation_checkpointing: bool = False
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        at_least(0, lora_rank=self.lora_rank, lora_alpha=self.lora_alpha)
+        if not 0 <= self.lora_dropout < 1:
+            raise StagelmError(f"lora_dropout must be from 0 to below 1, but is {self.lora_dropout}.")
+        if self.lora_rank == 0 and self.dtype == "bfloat16":
+            raise StagelmError("With lora_rank 0 all weights are trained, in float32, so dtype cannot be bfloat16.")
+        if self.backbone_adapter != "auto":
+            choosing.adapter_class(self.backbone_adapter)
+        unknown = sorted((self.media_options or {}).keys() - {"image", "video"})
+        if unknown:
+            raise StagelmError(f"media_options has the key {unknown[0]}; its keys are image and video.")
+        self.base = absolute_name(self.base, self.revision)
+        self._new_ids: list[int] = []
+        self._is_result = self._is_built = False
+
+    def open_base(self) -> ModelSource:
+        """Anew, and so with a tokenizer and an adapter of its own. All ranks call this together."""
+        source = ModelSource(self.base, self.revision, self.backbone_adapter, self.trust_remote_code)
+        self.revision = source.pin_revision(self.revision)
+        source.adapter.media_options = self.media_options or source.adapter.media_options
+        return source
+
+    @cached_property
+    def source(self) -> ModelSource:
+        return self.open_base()
+
+    @property
+    def adapter(self) -> BackboneAdapter:
+        return self.source.adapter
+
+    def load_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend:
+        source = self.source
+        tokenizer = ranks.first_then_rest(lambda: source.tokenizer)
+        self._new_ids = self.add_tokens(tokenizer)
+        return tokenizer
+
+    def add_tokens(self, tokenizer: TokenizersBackend) -> list[int]:
+        """Returns the ids that are new."""
+        return vocabulary.add_special_tokens(tokenizer, self.special_tokens or ())
+
+    def trained_rows(self, model: PreTrainedModel, tables: list[str]) -> dict[str, list[int]]:
+        """For each of the token tables, the rows that are trained beside a new adapter."""
+        return dict.fromkeys(tables, self._new_ids) if self._new_ids else {}
+
+    def build(self, max_length: int | None) -> nn.Module:
+        """Weights stay as they are stored, which maps them from disk, until `materialize` takes them block by block."""
+        assert self.tokenizer is not None
+        source, adapter = self.source, self.adapter
+        model: Any = ranks.first_then_rest(lambda: adapter.load_model(attention=self.attention))
+        self.capabilities, self._is_built = adapter.probe(model, try_trees=self.attention is None), True
+        known = len(self.tokenizer) - len(self._new_ids)
+        if self.activation_checkpointing:
+            model.activation_checkpointing_enable({"use_reentrant": False})
+        if source.lora_folder and self.lora_rank:
+            return self._continued(source.attach_lora(model, known, trainable=True))
+        if source.lora_folder:
+            loading.cast(model, model.parameters(), torch.float32)
+            model = source.attach_lora(model, known).merge_and_unload()
+        tables = adapter.make_room(model, self._new_ids, known)
+        if self.lora_rank:
+            return self._with_new_lora(model, tables)
+        model.requires_grad_(False)  # a composite's other parts, which text never reaches
+        adapter.decoder(model).requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
+        return model
+
+    def _with_new_lora(self, model: PreTrainedModel, tables: list[str]) -> nn.Module:
+        config = LoraConfig(
+            task_type="CAUSAL_LM" if loading.is_loaded_as_causal_lm(model) else None,
+            r=self.lora_rank,
+            lora_alpha=self.lora_alpha,  # type: ignore[arg-type]
+            lora_dropout=self.lora_dropout,
+            target_modules=self.adapter.lora_targets(model, self.lora_targets),
+            trainable_token_indices=self.trained_rows(model, tables) or None,
+            fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        )
+        lora = get_peft_model(model, config, revision=self.adapter.revision)
+        vocabulary.keep_tables_own_forward(lora)
+        return lora
+
+    def _continued(self, lora: PeftModel) -> PeftModel:
+        """An adapter keeps the shape that it has, so a setting that asks for another is an error."""
+        config = lora.peft_config["default"]
+        if not isinstance(config, LoraConfig):
+            raise StagelmError(f"{self.base} holds a {config.peft_type} adapter, not LoRA.")
+        is_asked = {
+            "lora_rank": self.lora_rank not in (Pretrained.lora_rank, config.r),
+            "lora_alpha": self.lora_alpha not in (Pretrained.lora_alpha, config.lora_alpha),
+            "lora_targets": self.lora_targets != Pretrained.lora_targets,
+            "new tokens": bool(self._new_ids),
+        }
+        asked = " and ".join(name for name in is_asked if is_asked[name])
+        if asked and not self._is_result:
+            raise StagelmError(
+                f"{self.base} holds an adapter, which is trained further as it is, so {asked} cannot "
+                "be set. For a new adapter on top of it, use `stagelm export --format merged` as the base."
+            )
+        config.lora_dropout = self.lora_dropout
+        layers = [module for module in lora.get_base_model().modules() if isinstance(module, LoraLayer)]
+        for layer in layers:
+            layer.lora_dropout["default"] = nn.Dropout(config.lora_dropout)
+        if not self._is_result:
+            log.info(f"Training the adapter in {self.base} further: lora_rank {config.r}, on {len(layers)} layers")
+        return lora
+
+    def materialize(self, network: nn.Module, block: nn.Module, bf16: bool) -> None:
+        model, frozen = self.causal_lm(network), frozen_dtype(self.dtype, bf16)
+        loading.cast(model, (weight for weight in block.parameters() if weight.requires_grad), torch.float32)
+        loading.cast(model, (weight for weight in block.parameters() if not weight.requires_grad), frozen)
+
+    # Checkpoints and the result
+
+    def state(self) -> dict[str, Any]:
+        return {"base": self.adapter.base, "revision": self.adapter.revision, "new_ids": self._new_ids}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if self._is_built and state["revision"] != self.adapter.revision:
+            raise StagelmError(f"The checkpoint is of revision {state['revision']} of the base. Set revision to that.")
+        self.revision, self._new_ids = state["revision"], state["new_ids"]
+
+    def load(self, folder: Path) -> None:
+        self.base, self.revision, self._is_result = str(folder.resolve()), None, True
+        self.tokenizer = None
+        vars(self).pop("source", None)
+
+    def describe(self) -> folders.Record:
+        base, revision = self.adapter.base, self.adapter.revision
+        method = "LoRA on" if self.lora_rank else "fully fine-tuned from"
+        return {
+            "origin": f"{method} {base}" + (f" at {revision}" if revision else ""),
+            "tokenizer": self.describe_tokenizer(base),
+            "base": base,
+            "revision": revision,
+            "backbone_adapter": choosing.name_of(self.adapter),
+            "media_options": self.adapter.media_options,
+        }
+
+    def save(self, folder: Path, network: nn.Module, weights: dict[str, Tensor], extras: dict[str, Tensor]) -> None:
+        self.adapter.save_processor(folder)  # first, since it writes a tokenizer of its own
+        options = {"save_embedding_layers": False} if self.lora_rank else {}  # of a grown table, only the new rows
+        folders.save_pretrained(folder, network, self.tokenizer, state_dict=weights, **options)

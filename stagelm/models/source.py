@@ -1,0 +1,183 @@
+"""The one way from a run, a model folder or a hub name to a tokenizer and a loaded model."""
+
+import hashlib
+import shlex
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from safetensors import SafetensorError, safe_open
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TokenizersBackend
+
+from stagelm import files, kernels, ranks
+from stagelm.backbones import BackboneAdapter, loading
+from stagelm.backbones.adapter import context_window
+from stagelm.backbones.choosing import make_adapter
+from stagelm.backbones.vocabulary import keep_tables_own_forward
+from stagelm.errors import StagelmError, printable
+from stagelm.models import folders
+from stagelm.models.folders import LORA_CONFIG, LORA_WEIGHTS
+from stagelm.tokenization import storage
+
+
+def absolute_name(name: str | Path, revision: str | None = None) -> str:
+    """A folder's absolute path, or else the hub name."""
+    if not Path(name).is_dir():
+        return str(name)
+    if revision:
+        raise StagelmError(f"revision applies to a model on the hub, but {name} is a folder.")
+    return str(Path(name).resolve())
+
+
+class ModelSource:
+    """Where a model is stored. Only its record is read at once; all else is loaded when it is asked for.
+
+    Args:
+        name: A run or a model folder. Text that names no folder is looked for on the hub; a `Path` never is.
+        revision: For a name on the hub.
+        backbone_adapter: auto takes the one that the model was trained with, or else one that suits its type.
+        trust_remote_code: Run the Python code that comes with the model or its base.
+    """
+
+    def __init__(
+        self,
+        name: str | Path,
+        revision: str | None = None,
+        backbone_adapter: str = "auto",
+        trust_remote_code: bool = False,
+    ) -> None:
+        is_local = isinstance(name, Path) or Path(name).is_absolute() or Path(name).is_dir()
+        self.folder = folders.model_folder(Path(name)) if is_local else None
+        self.record = folders.read_record(self.folder) if self.folder else {}
+        self.lora_folder = self.folder if self.folder and folders.has_lora(self.folder) else None
+        self._name, self._revision, self._trust = str(name), revision, trust_remote_code
+        self._adapter_name = (
+            self.record.get("backbone_adapter", "auto") if backbone_adapter == "auto" else backbone_adapter
+        )
+
+    @cached_property
+    def adapter(self) -> BackboneAdapter:
+        """For a folder with LoRA weights, it loads their base."""
+        if "draft" in self.record:
+            raise StagelmError(
+                f"{self.folder} holds a draft, which is no model by itself. Servers load that folder as it is. To use "
+                f"it here: stagelm generate {shlex.quote(self.record['base'])} --draft {shlex.quote(str(self.folder))}"
+            )
+        kind = self._adapter_name
+        base, revision = (str(self.folder), None) if self.folder else (self._name, self._revision)
+        if self.lora_folder:
+            config = files.read_json(self.lora_folder / LORA_CONFIG)
+            if not config.get("base_model_name_or_path"):
+                raise StagelmError(f"{self.lora_folder / LORA_CONFIG} does not name its base model.")
+            base, revision = config["base_model_name_or_path"], config.get("revision")
+            kind = "text" if kind == "auto" and not _is_for_a_composite(self.lora_folder) else kind
+        adapter = make_adapter(kind, base, revision, self._trust)
+        adapter.media_options = self.record.get("media_options") or {}
+        return adapter
+
+    def pin_revision(self, commit: str | None = None) -> str | None:
+        """Hold a base on the hub at one commit, since a branch may move during a run. All ranks call this together."""
+        adapter = ranks.first_then_rest(lambda: self.adapter)
+        if not Path(adapter.base).is_dir():
+            adapter.revision = ranks.on_first(lambda: loading.commit_of(adapter.base, commit or adapter.revision))
+        return adapter.revision
+
+    @cached_property
+    def tokenizer(self) -> TokenizersBackend:
+        """With a chat template. A result has its own as it was trained; a PEFT folder may leave it to its base."""
+        if self.folder and (self.folder / "tokenizer.json").exists() and (self.lora_folder or self.record):
+            tokenizer = storage.load_tokenizer(self.folder, None, self._trust)
+        elif self.record and not self.record.get("tokenizer", True):
+            raise StagelmError(
+                f"{self.folder} was trained on token ids alone, so it has no tokenizer to read text with."
+            )
+        else:
+            tokenizer = self.adapter.load_tokenizer()
+        storage.set_template(tokenizer, None)
+        return tokenizer
+
+    @cached_property
+    def context(self) -> int | None:
+        return context_window(self.adapter.load_config())
+
+    def config(self) -> PreTrainedConfig:
+        """Of the model as it will be loaded: an adapter's new tokens may have outgrown its base."""
+        config = self.adapter.load_config()
+        if self.lora_folder:
+            text = config.get_text_config()
+            text.vocab_size = max(text.vocab_size, len(self.tokenizer))
+        return config
+
+    def load_for_inference(self, device: str | None) -> PreTrainedModel:
+        """In fp32 on a CPU, else as stored. The device `auto` spreads the model over all there are."""
+        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+        try:
+            torch.empty(0, device="cpu" if device == "auto" else device)
+        except (RuntimeError, AssertionError) as error:
+            raise StagelmError(f"The device {device} cannot be used: {printable(str(error), 100)}") from error
+        model: Any = self.adapter.load_model(torch.float32 if device == "cpu" else None, device_map=device)
+        if self.lora_folder:
+            lora: Any = self.attach_lora(model, len(self.tokenizer))
+            # In 16 bits, much of a small change would be rounded away as it is added.
+            model = lora.merge_and_unload() if model.dtype == torch.float32 else lora.get_base_model()
+            if (self.lora_folder / "generation_config.json").is_file():
+                model.generation_config = GenerationConfig.from_pretrained(self.lora_folder)
+        return model.eval()
+
+    def load_frozen(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+        """To run on training batches, as a teacher, a reference or the target of a draft."""
+        model: Any = self.adapter.load_model(dtype)
+        if self.lora_folder:
+            model = self.attach_lora(model, len(self.tokenizer)).get_base_model()
+        self.adapter.probe(model.eval().requires_grad_(False))
+        if device.type == "cpu":
+            kernels.speed_up(model)
+        return model.to(device)
+
+    def attach_lora(self, model: Any, tokens: int, trainable: bool = False) -> PeftModel:
+        """`tokens` is the size of the adapter's tokenizer, which may have outgrown the base."""
+        folder = self.lora_folder
+        if folder is None or not (folder / LORA_WEIGHTS).is_file():
+            raise StagelmError(f"{self.folder} has no {LORA_WEIGHTS}.")
+        if tokens > model.get_input_embeddings().weight.shape[0]:
+            model.resize_token_embeddings(tokens, mean_resizing=False)
+        try:
+            lora = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
+        except (RuntimeError, ValueError, SafetensorError) as error:
+            raise StagelmError(
+                f"The adapter in {folder} does not fit its base: {printable(str(error), 300)}"
+            ) from error
+        keep_tables_own_forward(lora)
+        return lora
+
+    def fingerprint(self) -> str:
+        """Tells models apart by a few rows of each stored weight, wherever they lie and however they are loaded."""
+        paths = loading.weight_files(self.adapter.base, self.adapter.revision)
+        digests: list[str | None] = []
+        if self.lora_folder:
+            paths.append(self.lora_folder / LORA_WEIGHTS)
+            lora = files.read_json(self.lora_folder / LORA_CONFIG)
+            digests.append(files.digest([lora.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")]))
+        for path in paths:
+            with safe_open(path, "pt") as stored:
+                digests += [_digest(stored.get_slice(name)) for name in stored.keys()]  # noqa: SIM118
+        return files.digest(sorted(filter(None, digests)))
+
+
+def _is_for_a_composite(folder: Path) -> bool:
+    """An adapter from elsewhere may have been trained on a multimodal model's text part, loaded alone."""
+    with suppress(OSError, SafetensorError), safe_open(folder / LORA_WEIGHTS, "pt") as weights:
+        return any(".language_model." in name or ".text_model." in name for name in weights.keys())  # noqa: SIM118
+    return False
+
+
+def _digest(weight: Any) -> str | None:
+    """At bf16's precision, so that a copy in a wider type is the same model."""
+    shape = weight.get_shape()
+    if not shape or not all(shape):
+        return None
+    rows = [weight[:]] if len(shape) == 1 else [weight[i : i + 1] for i in (0, shape[0] // 2, shape[0] - 1)]
+    return hashlib.sha256(torch.cat(rows).bfloat16().view(torch.int16).numpy().tobytes()).hexdigest()

@@ -1,0 +1,33 @@
+"""The ways in which a row names an image or a video."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from stagelm.errors import BadRowError, printable
+from stagelm.media import TYPES, Media
+from stagelm.reading.json_values import as_text, describe, lowered
+
+
+def parse_media(kind: str, place: Any) -> Media:
+    """`place` is a path, or an object that holds one in any of the usual ways."""
+    while isinstance(place, dict):
+        fields = lowered(place, f"its {kind}")
+        place = next((fields[k] for k in ("uri", "path", "url", kind, f"{kind}_url") if fields.get(k)), None)
+    if not place:
+        raise BadRowError(f"its {kind} names no file; save it to one, and give the path")
+    if not isinstance(place, str | Path):
+        raise BadRowError(f"its {kind} is {describe(place)}, not the path of a file")
+    uri = str(place).removeprefix("file://")
+    if re.match(r"data:|\w\w+://", uri) or "\0" in uri:
+        raise BadRowError(f"its {kind} {printable(uri, 60)} is no local file; save it to one")
+    return Media(kind, uri)
+
+
+def media_of_part(fields: dict[str, Any]) -> Media | None:
+    """The media in a part of a message's content, if it is of such a type. Its `uri` is empty if it names none."""
+    kind = as_text(fields.get("type"), "type").lower().removeprefix("input_").removesuffix("_url")
+    if kind not in TYPES:
+        return None
+    is_bare = all(value in (None, "") for key, value in fields.items() if key not in ("type", "index"))
+    return Media(kind, "") if is_bare else parse_media(kind, fields)

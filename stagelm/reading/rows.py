@@ -1,0 +1,52 @@
+"""What every reader yields, and the limits that all of them keep."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+MAX_ROW_CHARACTERS = 32_000_000
+MAX_NESTING = 100
+TOO_LARGE = f"the row is larger than the limit of {MAX_ROW_CHARACTERS:,} characters"
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    line: int  # where it starts, from 1; in Parquet, the row's number
+    value: Any
+    item: int | None = None  # its place in a JSON array, from 1, since many rows may share a line
+
+    def remark(self, action: "Action", cause: str) -> "Remark":
+        return Remark(self.line, action, cause if self.item is None else f"item {self.item}: {cause}")
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """Plain text: a whole document, or one piece of a long one."""
+
+    line: int
+    text: str
+    first: bool = True
+    last: bool = True
+    spans_lines: bool = False  # its newlines are lines of the file
+
+
+Action = Literal[
+    "skipped", "ignored", "filtered", "ambiguous", "turns dropped", "prompt cut", "answer cut", "part left out"
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Remark:
+    """Something that will not be learned as it was written. Only "skipped" counts as a bad row."""
+
+    line: int
+    action: Action
+    cause: str
+
+
+def batched(items: Iterator[T], size: int) -> Iterator[list[T]]:
+    """As `itertools.batched`, which Python 3.11 lacks."""
+    return iter(lambda: list(islice(items, size)), [])

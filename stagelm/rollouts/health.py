@@ -1,0 +1,42 @@
+"""Speak up if rollouts teach nothing."""
+
+import logging
+from collections.abc import Sequence
+
+from stagelm import ranks
+from stagelm.errors import StagelmError, printable
+from stagelm.rollouts.prompts import Prompt
+from stagelm.rollouts.rollout import Rollout, notes
+from stagelm.rollouts.sample import Status
+
+log = logging.getLogger(__name__)
+
+_NAMED_CAUSES, _PATIENCE = 5, 10
+
+
+class Health:
+    def __init__(self) -> None:
+        self._causes: set[str] = set()
+        self._failed_rollouts = self._flat_rollouts = 0
+
+    def check_failures(self, prompts: Sequence[Prompt], rollout: Rollout, steps_done: int) -> None:
+        """The first few causes are named; the rest show in the curve of statuses."""
+        for prompt, group in zip(prompts, rollout.groups, strict=True):
+            for cause in {str(sample.metadata.get("error")) for sample in group if sample.status == Status.FAILED}:
+                if cause not in self._causes and len(self._causes) < _NAMED_CAUSES and ranks.is_first():
+                    self._causes.add(cause)
+                    log.warning(printable(f"{prompt.file}:{prompt.line}: a sample failed and is left out: {cause}"))
+        has_failed = all(sample.status == Status.FAILED for sample in rollout.samples)
+        self._failed_rollouts = self._failed_rollouts + 1 if has_failed else 0
+        if self._failed_rollouts >= (_PATIENCE if steps_done else 1):
+            first = rollout.samples[0].metadata.get("error")
+            raise StagelmError(f"Every sample fails, the first of step {steps_done + 1} with: {first}")
+
+    def check_rewards(self, rollout: Rollout) -> None:
+        learns = any(notes(sample).get("advantage") for sample in rollout.samples)
+        self._flat_rollouts = 0 if learns else self._flat_rollouts + 1
+        if self._flat_rollouts == _PATIENCE and ranks.is_first():
+            log.warning(
+                f"In {_PATIENCE} rollouts no group had rewards that differ, so nothing is learned. The task may be too "
+                "hard or too easy, or the reward may not fit the responses: see train/samples in TensorBoard."
+            )

@@ -1,0 +1,61 @@
+"""From prompts to groups of samples, with the model that is being trained or with a server."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stagelm.backbones import BackboneAdapter
+from stagelm.errors import StagelmError
+from stagelm.generation.lockstep import in_step_with_other_ranks
+from stagelm.plan import derive_seed
+from stagelm.rollouts.episodes import Engine, Episode, GenerateFunction, answer_once, play
+from stagelm.rollouts.local import LocalEngine
+from stagelm.rollouts.prompts import Prompt
+from stagelm.rollouts.sample import Sample
+from stagelm.rollouts.scoring import evaluating
+from stagelm.rollouts.sglang import SGLangEngine
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.user_code import import_object
+
+
+def load_generate_function(path: str | None) -> GenerateFunction:
+    if path is None:
+        return answer_once
+    function = import_object(path, "generate_function", "module:function")
+    if not inspect.isgeneratorfunction(function):
+        raise StagelmError(f"generate_function {path} must be a generator, which yields stagelm.rollouts.Generate().")
+    return function
+
+
+@dataclass(frozen=True)
+class Sampler:
+    model: Any
+    adapter: BackboneAdapter
+    chat: ChatFormat
+    context: int
+    max_new_tokens: int
+    function_path: str | None
+    weight_version: str
+    server: SGLangEngine | None
+
+    def groups(self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int) -> dict[int, list[Sample]]:
+        """`size` samples for each prompt. Its draws follow from its number, whichever rank it is on."""
+        groups = {i: [prompt.sample(i, i * size + k) for k in range(size)] for i, prompt in prompts.items()}
+        context = self.context - 1 if self.server else self.context  # SGLang refuses a request that could fill it
+        episodes = []
+        for i, group in groups.items():
+            if prompts[i].media and self.server:
+                place = f"{prompts[i].file}:{prompts[i].line}"
+                raise StagelmError(f"{place} has media, which is not sent to a server. Leave server_url out.")
+            limit = min(self.max_new_tokens, context - prompts[i].length)
+            for sample in group:
+                sample.generate_function_path = self.function_path
+                episodes.append(Episode(sample, limit, derive_seed(seed, sample.index or 0), prompts[i].media))
+        engine: Engine = self.server or LocalEngine(self.model, self.adapter, self.chat, self.weight_version)
+        # Without autocast, so that these are the answers that `stagelm generate` gives.
+        without_autocast = torch.autocast(self.model.device.type, enabled=False)
+        with evaluating(self.model), in_step_with_other_ranks(self.model), without_autocast:
+            play(episodes, load_generate_function(self.function_path), engine, self.chat, temperature)
+        return groups

@@ -1,0 +1,1 @@
+"""What modules, datamodules and callbacks share, since they never import one another."""

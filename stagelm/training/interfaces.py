@@ -1,0 +1,92 @@
+"""What modules, datamodules and callbacks may ask of one another."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+from transformers import TokenizersBackend
+
+from stagelm.batch import Example
+from stagelm.decisions.layout import Layout
+from stagelm.generation.answers import Answer, Answerer
+from stagelm.models import Backbone
+from stagelm.plan import Plan
+from stagelm.rollouts.rollout import Rollout
+from stagelm.tokenization.training import Corpus
+from stagelm.training.history import History
+
+VALID_LOSS = "valid/loss"
+
+
+class BatchType(Protocol):
+    made_by: ClassVar[str]  # the datamodule that gives such batches
+
+
+@runtime_checkable
+class HasTokenizer(Protocol):
+    """All that a datamodule needs of a plain LightningModule."""
+
+    tokenizer: Any
+
+
+@runtime_checkable
+class PreparesTokenizer(Protocol):
+    def prepare_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None: ...
+
+
+@runtime_checkable
+class Module(PreparesTokenizer, Protocol):
+    """A `BaseModule`."""
+
+    batch_type: ClassVar[type[BatchType]]
+    writes_text: ClassVar[bool]
+    backbone: Backbone
+    history: History
+    lr: float | None
+
+    def answer(self, examples: Sequence[Any]) -> list[Answer]: ...
+
+    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None: ...
+
+
+@runtime_checkable
+class RewritesAnswers(Protocol):
+    @property
+    def answerer(self) -> Answerer | None:
+        """The model whose own answers are to replace those of the data, if any."""
+
+
+@runtime_checkable
+class DecisionModule(Protocol):
+    @property
+    def layout(self) -> Layout: ...
+
+
+@runtime_checkable
+class RolloutModule(Protocol):
+    rollout: Rollout | None  # the latest
+
+    def needs_labels(self) -> bool:
+        """A prompt without a label is then a bad row."""
+
+
+@runtime_checkable
+class StagedData(Protocol):
+    """One of our datamodules."""
+
+    plan: Plan | None
+    context_length: int
+
+    def longest_example(self) -> int: ...
+
+    def token_count(self) -> int: ...
+
+    def training_examples(self) -> Iterator[Example]: ...
+
+    def sample_examples(self, count: int) -> list[Example]: ...
+
+    def settings(self) -> dict[str, Any]: ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def write_skipped(self, path: Path) -> None: ...

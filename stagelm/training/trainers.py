@@ -1,0 +1,109 @@
+"""What a `Trainer` holds, and where its fit stands. All reads of attributes that Lightning leaves untyped are here."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.loggers import TensorBoardLogger
+from lightning.pytorch.tuner.lr_finder import _LRCallback
+
+from stagelm.errors import StagelmError
+from stagelm.plan import Plan, PlannedStage
+from stagelm.training.interfaces import Module, StagedData
+
+LIGHTNINGS_MAX_EPOCHS = 1000  # what it puts in where a fit was given no limit at all
+
+
+def module_of(trainer: Trainer) -> Module | None:
+    """None for a plain LightningModule."""
+    module = trainer.lightning_module
+    return module if isinstance(module, Module) else None
+
+
+def data_of(trainer: Trainer) -> StagedData | None:
+    """None for plain loaders, or a datamodule that is not ours."""
+    data = trainer.datamodule  # type: ignore[attr-defined]
+    return data if isinstance(data, StagedData) else None
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def plan_of(trainer: Trainer) -> Plan | None:
+    data = data_of(trainer)
+    return data.plan if data else None
+
+
+def own_train_loader(trainer: Trainer) -> Iterable[Any]:
+    """The user's loader, for a pass before the fit's own."""
+    loader = trainer.fit_loop._data_source.dataloader()
+    if isinstance(loader, Iterator):
+        raise StagelmError("The training data is read more than once, so give a DataLoader or a list, not an iterator.")
+    return loader
+
+
+def epochs_done(trainer: Trainer) -> int:
+    """`current_epoch` can be stale after a resume."""
+    return trainer.fit_loop.epoch_progress.current.processed  # type: ignore[attr-defined]
+
+
+def stage_number(trainer: Trainer) -> int:
+    """The stage under way, from 1. Without a plan the whole fit is one stage."""
+    plan = plan_of(trainer)
+    return plan.stage_at(trainer.current_epoch).number if plan else 1
+
+
+def peak_lr(trainer: Trainer, stage: PlannedStage) -> float | None:
+    """The stage's own, or the module's, or the data's. None leaves a plain module the one of its own optimizer."""
+    module = module_of(trainer)
+    if module is None:
+        return None if stage.lr_from == "default" else stage.lr
+    return stage.lr if module.lr is None or stage.lr_from == "stage" else module.lr
+
+
+def limit_epochs(trainer: Trainer, epochs: int) -> None:
+    """But not for `Tuner.lr_find`, which needs its steps however short the plan is."""
+    if not any(isinstance(own, LearningRateFinder) and own._early_exit for own in callbacks_of(trainer)):
+        trainer.fit_loop.max_epochs = epochs
+
+
+def reloads_each_epoch(trainer: Trainer) -> bool:
+    return trainer.reload_dataloaders_every_n_epochs == 1  # type: ignore[attr-defined]
+
+
+def is_finding_lr(trainer: Trainer) -> bool:
+    return any(isinstance(own, _LRCallback) for own in callbacks_of(trainer))
+
+
+def is_fitting(trainer: Trainer) -> bool:
+    """A fit's validations count, but not its sanity check."""
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def is_dry_run(trainer: Trainer) -> bool:
+    """Under `fast_dev_run` nothing is written."""
+    return bool(trainer.fast_dev_run)  # type: ignore[attr-defined]
+
+
+def is_logged(trainer: Trainer, step: int) -> bool:
+    return step == 1 or step % max(trainer.log_every_n_steps, 1) == 0  # type: ignore[attr-defined]
+
+
+def computes_in_bf16(trainer: Trainer) -> bool:
+    return str(trainer.precision).startswith("bf16")
+
+
+def scales_gradients(trainer: Trainer) -> bool:
+    return getattr(trainer.precision_plugin, "scaler", None) is not None
+
+
+def tensorboards_of(trainer: Trainer) -> list[TensorBoardLogger]:
+    return [logger for logger in trainer.loggers if isinstance(logger, TensorBoardLogger)]
+
+
+def write_metrics(trainer: Trainer, metrics: Mapping[str, float], step: int) -> None:
+    """Straight to the loggers: `self.log` is slow, and counts steps in its own way after a resume."""
+    for logger in trainer.loggers if trainer.is_global_zero else ():
+        logger.log_metrics(dict(metrics), step)
