@@ -5,13 +5,18 @@ BIN := .venv/bin
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
+# What running needs, and then the tools and extras for the tests.
+.venv/runnable: pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed: .venv/runnable
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
 # A finished run is never overwritten, so each demo takes the first free folder.
-demo: install
+demo: .venv/runnable
 	@run=runs/demo; n=1; while [ -e $$run ]; do n=$$((n + 1)); run=runs/demo-$$n; done; \
 	$(BIN)/stagelm fit --config demo --run_dir $$run
 

@@ -11,7 +11,7 @@ def run(setup: Setup) -> str:
     flags += ["--trainer.max_steps=2", "--trainer.enable_checkpointing=false"]
     rows = []
     for strategy in ("ddp", "fsdp"):
-        figures = fit(setup, "tiny", *flags, f"--trainer.strategy={strategy}", probe="HeldBytes").report
-        for rank, share in enumerate(figures["shares"]):
-            rows.append([f"{figures['parameters'] / 1e6:.0f}M", strategy, rank, *(f"{n / 1e6:.0f}" for n in share)])
+        report = fit(setup, "tiny", *flags, f"--trainer.strategy={strategy}", probe="HeldBytes").report
+        for rank, share in enumerate(report["shares"]):
+            rows.append([f"{report['parameters'] / 1e6:.0f}M", strategy, rank, *(f"{n / 1e6:.0f}" for n in share)])
     return table(["Model", "Strategy", "Rank", "Parameters, MB", "Optimizer state, MB"], rows)

@@ -7,7 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
 from stagelm.errors import StagelmError
 from stagelm.training import checkpoints
-from stagelm.training.trainers import LIGHTNINGS_MAX_EPOCHS, limit_epochs, peak_lr, plan_of
+from stagelm.training.trainers import LIGHTNINGS_MAX_EPOCHS, limit_epochs, peak_lr, plan_of, set_lr
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +48,7 @@ class StageSwitch(Callback):
         for optimizer, fresh in zip(trainer.optimizers, self._fresh_states, strict=True):
             optimizer.state.clear()
             optimizer.state.update(_copy(fresh))
-            for group in optimizer.param_groups if lr is not None else ():
-                group["lr"] = lr
+            set_lr(optimizer, lr)
         keeper = BestCheckpoint.of(trainer)
         if stage.start_from_best and keeper:
             best = keeper.best(stage.number - 1)

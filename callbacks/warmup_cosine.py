@@ -4,7 +4,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm.errors import StagelmError, at_least
-from stagelm.training.trainers import peak_lr, plan_of
+from stagelm.training.trainers import peak_lr, plan_of, set_lr
 
 
 class WarmupCosine(Callback):
@@ -45,12 +45,9 @@ class WarmupCosine(Callback):
         plan = plan_of(trainer)
         if plan:
             stage = plan.stage_at(trainer.current_epoch)
-            peak, factor = (
-                peak_lr(trainer, stage),
-                self.factor(stage.step_at(trainer.current_epoch, batch_idx), stage.steps),
-            )
+            peak = peak_lr(trainer, stage)
+            factor = self.factor(stage.step_at(trainer.current_epoch, batch_idx), stage.steps)
         else:
             peak, factor = None, self.factor(trainer.global_step + 1, self._steps_without_plan)
         for optimizer in trainer.optimizers:
-            for group in optimizer.param_groups:
-                group["lr"] = (group.setdefault("initial_lr", group["lr"]) if peak is None else peak) * factor
+            set_lr(optimizer, peak, factor)

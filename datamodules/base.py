@@ -75,6 +75,7 @@ class StagedDataModule(LightningDataModule):
         self._adapter: BackboneAdapter = TextOnlyAdapter()
         self._pad_id = 0
         self.plan: Plan | None = None
+        self.tests_after_fit = False  # if not, the test rows of a fit may be meant for `predict`, and lack answers
         self.context_length = max(stage.max_length for stage in self._stages)
 
     def corpus(self) -> Corpus | None:
@@ -101,6 +102,8 @@ class StagedDataModule(LightningDataModule):
 
     def setup(self, stage: str) -> None:
         self._meet_module(stage)
+        if self._trainer.precision in ("bf16-true", "16-true", "64-true"):
+            trainers.exempt_from_casting(self._trainer, self.batch_type)
         ranks.first_then_rest(lambda: self._load(stage))
         if stage != "fit":
             return
@@ -224,10 +227,18 @@ class StagedDataModule(LightningDataModule):
         if purpose in ("fit", "validate"):
             self._splits = [self._load_stage(stage, purpose) for stage in self._stages]
             self._hold_out()
-        if self._test and purpose != "validate":  # in a fit too: a bad test file should not surface at the very end
-            use: Use = "predict" if purpose == "predict" else "test"
-            last = self._stages[-1]
-            self._test_split = Split.of([self._open_all(last, last.sources(self._test, "data.test"), "Test", use)])
+        if not self._test or purpose == "validate":
+            return
+        try:  # in a fit too: a bad test file should not surface at the very end
+            self._load_test("predict" if purpose == "predict" else "test")
+        except StagelmError:
+            if purpose != "fit" or self.tests_after_fit:
+                raise
+            self._load_test("predict")
+
+    def _load_test(self, use: Use) -> None:
+        last = self._stages[-1]
+        self._test_split = Split.of([self._open_all(last, last.sources(self._test, "data.test"), "Test", use)])
 
     def _load_stage(self, stage: StageFiles, purpose: str) -> _StageSplits:
         title = f"Stage {stage.number}"

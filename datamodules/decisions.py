@@ -80,7 +80,7 @@ class DecisionData(StagedDataModule):
         self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
         self._options = {as_text(label, "options"): text for label, text in described.items()}
-        self._files: dict[tuple[Source, str, int], DecisionFile] = {}
+        self._files: dict[tuple[Source, str, int, bool], DecisionFile] = {}
         for stage in self._stages:
             keys = sorted(name for name in stage.own if name.endswith("_key"))
             if keys:
@@ -127,9 +127,9 @@ class DecisionData(StagedDataModule):
             _describe_labels({label: counts[label] for label in options})
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> DecisionFile:
-        key = source, content_hash, max_length
+        labelled = use != "predict"
+        key = source, content_hash, max_length, labelled
         if key not in self._files or self._trainer.state.fn != "fit":
-            labelled = use != "predict"
             self._files[key] = DecisionFile(source, self._layout, self._adapter, max_length, self._cache_dir, labelled)
         return self._files[key]
 

@@ -51,7 +51,7 @@ def test_a_table_is_learned_and_its_bad_rows_are_named(project):
     assert "test/calibration_error" in again and again in said
 
 
-def test_tensorboard_has_the_figures_and_the_diagram(project):
+def test_tensorboard_has_the_metrics_and_the_diagram(project):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     tags = EventAccumulator(str(project / "run/tensorboard")).Reload().Tags()

@@ -121,12 +121,12 @@ def test_loss_accuracy_and_gradients_equal_those_of_plain_drafting(base, tmp_pat
     weights = load_file(tmp_path / "model/model.safetensors")
     trained = {name: weights[name].requires_grad_() for name, _ in model.network.named_parameters()}
     plain = PlainDraft(weights, json.loads((tmp_path / "model/config.json").read_text()))
-    loss, hits = plain.figures(auto_class("llama").from_pretrained(base), examples, 3)
+    loss, hits = plain.metrics(auto_class("llama").from_pretrained(base), examples, 3)
     loss.backward()
     assert outcome.loss.item() == pytest.approx(loss.item(), rel=1e-5)
-    figures = model.derive_metrics({name: float(value) / outcome.count for name, value in outcome.sums.items()})
-    assert [figures[f"accuracy_{k}"] for k in range(3)] == pytest.approx([np.mean(own) for own in hits])
-    assert figures["accuracy_0"] > 0 and 0 < figures["in_vocabulary"] < 1
+    metrics = model.derive_metrics({name: float(value) / outcome.count for name, value in outcome.sums.items()})
+    assert [metrics[f"accuracy_{k}"] for k in range(3)] == pytest.approx([np.mean(own) for own in hits])
+    assert metrics["accuracy_0"] > 0 and 0 < metrics["in_vocabulary"] < 1
     for name, weight in model.network.named_parameters():
         expected = trained[name].grad * (model.feature_scale if name == "fc.weight" else 1)
         torch.testing.assert_close(weight.grad, expected, atol=2e-4, rtol=1e-3)

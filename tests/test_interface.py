@@ -19,6 +19,9 @@ METHODS = {
     "LastCheckpoint": "find",
     "Sample": "reward_value update_from_meta_info to_dict from_dict",
     "BackboneAdapter": "load_config load_tokenizer load_model decoder blocks logits lora_targets make_room probe",
+    "BaseModule": "forward log_probs hidden_states build derive_metrics",
+    "Batch": "from_examples padded",
+    "Backbone": "load_tokenizer create",
 }
 
 
@@ -33,7 +36,8 @@ def names():
     for package in (import_module(f"stagelm{suffix}") for suffix in PACKAGES):
         for name in package.__all__:
             yield f"{package.__name__}.{name}"
-            if not (inspect.isclass(value := getattr(package, name)) and issubclass(value, Exception)):
+            value = getattr(package, name)
+            if name != "Batch" and not (inspect.isclass(value) and issubclass(value, Exception)):  # made by us alone
                 yield from arguments(name, value)
             for method in METHODS.get(name, "").split():
                 yield from arguments(f"{name}.{method}", getattr(value, method))

@@ -6,14 +6,17 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
-from support.families import FAMILIES
-from support.training import summed_loss
+from support.data import largest_difference, pairs
+from support.families import FAMILIES, save_family
+from support.training import fit, summed_loss
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from stagelm import kernels
 from stagelm.attention import TREE_ATTENTION, hidden_states
 from stagelm.batch import Batch, Example
+from stagelm.datamodules import SupervisedData
 from stagelm.kernels import few_rows, projections
+from stagelm.lightning_modules import LoraLM
 from stagelm.lightning_modules.loss import next_token_outcome
 
 
@@ -77,3 +80,31 @@ def test_each_element_is_dropped_independently_at_the_rate(rate):
     torch.testing.assert_close(dropped.T @ dropped / 8000, expected, atol=0.07 * (rate * (1 - rate)) ** 0.5, rtol=0)
     torch.manual_seed(0)
     assert projections.draw_kept(torch.empty(8), rate).tolist() == (1 - dropped[0]).tolist()
+
+
+def small_llama():
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **FAMILIES["llama"][0], vocab_size=11))
+
+
+def test_a_block_that_computes_otherwise_keeps_its_own_forward(monkeypatch, caplog):
+    """As if a later Transformers had changed it."""
+    model = small_llama()
+    mlp = type(model.model.layers[0].mlp)
+    monkeypatch.setattr(mlp, "forward", lambda self, x, stock=mlp.forward: 1.1 * stock(self, x))
+    kernels.speed_up(model)
+    assert not any("forward" in vars(layer) for layer in model.model.layers)
+    assert len(caplog.messages) == 1 and "not used for 2 layers: its output differs" in caplog.text
+
+
+def test_one_switch_turns_the_fast_paths_off_and_changes_no_result(tmp_path, monkeypatch):
+    def train():
+        data = SupervisedData(pairs(6), holdout=0, epochs=2, lr=0.1)
+        return fit(tmp_path, data, model=LoraLM(base, lora_dropout=0, optimizer=torch.optim.SGD))[0]
+
+    base = save_family(tmp_path / "base", "llama")
+    fast = train()
+    monkeypatch.setenv("STAGELM_FAST_PATHS", "0")
+    plain = train()
+    assert [any("forward" in vars(part) for part in own.modules()) for own in (fast, plain)] == [True, False]
+    assert [own.capabilities.tree_batches for own in (fast, plain)] == [True, False]
+    assert largest_difference(fast.state_dict(), plain.state_dict()) < 1e-6

@@ -128,10 +128,10 @@ def test_weights_set_each_entrys_share_and_starve_no_row(tmp_path, files):
 
 def test_each_validation_file_has_its_curve_and_the_total_goes_by_tokens(tmp_path, files):
     _, _, trainer = fit(tmp_path, SupervisedData(files[0], [files[1], files[2]], epochs=1, batch_size=4))
-    figures = trainer.callback_metrics
+    metrics = trainer.callback_metrics
     counts = [sum(len(row["answer"]) + 1 for row in pairs(n, seed)) for seed, n in ((1, 30), (2, 7))]
-    total = counts[0] * figures["valid/loss/1.jsonl"] + counts[1] * figures["valid/loss/2.jsonl"]
-    assert float(figures["valid/loss"]) == pytest.approx(float(total) / sum(counts))
+    total = counts[0] * metrics["valid/loss/1.jsonl"] + counts[1] * metrics["valid/loss/2.jsonl"]
+    assert float(metrics["valid/loss"]) == pytest.approx(float(total) / sum(counts))
 
 
 def test_another_optimizer_starts_each_stage_afresh(tmp_path, files):

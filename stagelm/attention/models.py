@@ -71,7 +71,7 @@ def _tree_attention(
     return mixed.unsqueeze(0), None
 
 
-def window_of(module: Any) -> int | None:
+def window_of(module: nn.Module) -> int | None:
     """From the config, since some models leave their window to the mask and do not tell the attention function."""
     kinds = getattr(module.config, "layer_types", None)
     is_sliding = not kinds or kinds[module.layer_idx] == "sliding_attention"

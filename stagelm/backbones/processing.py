@@ -105,7 +105,7 @@ class MediaProcessor:
         count = self._options.get("video", {}).get("num_frames", self._family.frames)
         wanted: dict[str, Any] = {"num_frames": min(count, metadata.total_num_frames)}
         if self._family.samples_by_rate:
-            rate = (count + 1e-6) / (metadata.duration or 1)
-            wanted |= {"fps": rate, "temporal_patch_size": sampler.temporal_patch_size}
+            fps = (count + 1e-6) / (metadata.duration or 1)
+            wanted |= {"fps": fps, "temporal_patch_size": sampler.temporal_patch_size}
         picked = np.unique(np.asarray(sampler.sample_frames(metadata, **wanted)))
         return picked[np.linspace(0, len(picked) - 1, count).round().astype(int)].tolist()

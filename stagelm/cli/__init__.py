@@ -18,8 +18,10 @@ def main(argv: list[str] | None = None) -> None:
     arguments = None if argv and argv[0] in TRAINER_COMMANDS else build_parser().parse_args(argv or ["--help"])
     try:
         set_up_logging()
+        gc.disable()  # each full collection would walk through all of PyTorch's and Transformers' objects
         command = import_module(f"stagelm.cli.{arguments.command.replace('-', '_') if arguments else 'trainer'}")
-        gc.freeze()  # or each full collection walks through all of PyTorch's and Transformers' objects
+        gc.freeze()
+        gc.enable()
         sys.path.append(os.curdir)  # last, so that a setting can name the user's own classes but shadow nothing
         command.run(arguments or argv)
         sys.stdout.flush()

@@ -19,7 +19,8 @@ _ANY_MODEL = "a run folder, a model folder or a hub name"
 class _Parser(ArgumentParser):
     def error(self, message: str) -> NoReturn:
         unknown = re.search(r"unrecognized arguments: (--[\w-]+)|invalid choice: '([^']*)'", message)
-        hint = did_you_mean(unknown[1] or unknown[2], _names(self)) if unknown else ""
+        name, known = unknown and (unknown[1] or unknown[2]), _names(self)
+        hint = "" if not name else " That is a flag of another command." if name in known else did_you_mean(name, known)
         self.exit(2, f"Error: {message}{'.' * bool(hint)}{hint}\nSee: {self.prog} --help\n")
 
 

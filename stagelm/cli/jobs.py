@@ -44,6 +44,7 @@ class Job(Callback):
 
     def fit(self) -> None:
         trainer = self._trainer
+        self._data.tests_after_fit = True
         if trainers.is_dry_run(trainer):  # it writes nothing
             trainer.fit(self._model, datamodule=self._data)
             return

@@ -35,6 +35,7 @@ _SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
     "sample_answers": callbacks.SampleAnswers,
     "log_rollouts": callbacks.LogRollouts,
 }
+_NOT_FLAGS = {"model", "datamodule", "dataloaders", "train_dataloaders", "val_dataloaders", "weights_only", "verbose"}
 _MONITOR_HELP = "The metric that picks each stage's best checkpoint. Left out: valid/loss, or for GRPO valid/reward."
 _MODE_HELP = "Whether its lowest or its highest value is the best. Needed only for a metric of your own."
 _TRAINER_DEFAULTS = {
@@ -79,32 +80,22 @@ class _Command(LightningCLI):
     model: BaseModule
 
     def __init__(self, argv: list[str], is_demo: bool) -> None:
-        self._is_demo = is_demo
+        self._is_demo, self._command = is_demo, argv[0]
         super().__init__(
             BaseModule,
             subclass_mode_model=True,
             args=argv,
             parser_class=_Parser,
-            parser_kwargs={"prog": "stagelm"} | {name: {"description": job} for name, job in TRAINER_COMMANDS.items()},
+            parser_kwargs={"prog": "stagelm", self._command: {"description": TRAINER_COMMANDS[self._command]}},
             seed_everything_default=0,
             save_config_callback=None,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        """For each, the arguments of the Trainer's method that are not flags."""
-        given = {
-            "model",
-            "datamodule",
-            "dataloaders",
-            "train_dataloaders",
-            "val_dataloaders",
-            "weights_only",
-            "verbose",
-        }
-        return dict.fromkeys(TRAINER_COMMANDS, given)
+    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
+        """Only the one that is run, since each parser takes long to build."""
+        return {self._command: _NOT_FLAGS}
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=str, required=True, help="The folder for all that the run writes.")

@@ -96,12 +96,12 @@ class Columns:
         texts, labels = self._names()
         texts = (self.usual_text,) if self.usual_text in fields and not self.text else texts
         key = _only(fields, texts, "text_key")
+        name = _only(fields, labels, "label_key") if labelled else None
         text = _shown(fields.pop(key))
         if not text.strip() and not fields.get("media"):
             raise BadRowError(f'"{key}" is empty')
-        if not labelled:
+        if name is None:
             return text, "", key
-        name = _only(fields, labels, "label_key")
         label = as_text(fields.pop(name), name).strip()
         if not label:
             raise BadRowError(f'"{name}" is empty')

@@ -59,26 +59,26 @@ def project(x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, ...]:
             settings.append((0.0, 0.0))
         else:
             dropout = layer.lora_dropout[_ADAPTER]
-            rate = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+            dropout_p = getattr(dropout, "p", 0.0) if dropout.training else 0.0
             weights += [base.weight, base.bias, layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]
-            settings.append((layer.scaling[_ADAPTER] / (1 - rate), rate))
+            settings.append((layer.scaling[_ADAPTER] / (1 - dropout_p), dropout_p))
     with torch.autocast("cpu", enabled=False):
         return _Project.apply(x.contiguous(), settings, *weights)
 
 
-def draw_kept(x: Tensor, rate: float) -> Tensor:
+def draw_kept(x: Tensor, dropout_p: float) -> Tensor:
     """1 for each element of `x` that is kept, else 0: a random stretch of one long series of independent draws.
 
     On a CPU, fresh random numbers for every element of every layer cost as much as all the matmuls.
     """
     length = 1 << max(x.numel().bit_length() + 1, 22)
     start = int(torch.randint(length - x.numel(), ()))
-    return _series(length, rate, x.dtype)[start : start + x.numel()].view_as(x)
+    return _series(length, dropout_p, x.dtype)[start : start + x.numel()].view_as(x)
 
 
 @lru_cache(maxsize=8)
-def _series(length: int, rate: float, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(length).random(length, np.float32) >= rate).to(dtype)
+def _series(length: int, dropout_p: float, dtype: torch.dtype) -> Tensor:
+    return torch.from_numpy(np.random.default_rng(length).random(length, np.float32) >= dropout_p).to(dtype)
 
 
 class _Project(torch.autograd.Function):
@@ -87,14 +87,14 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, settings: list[tuple[float, float]], *weights: Any) -> tuple[Tensor, ...]:
         outputs, saved = [], [x]
-        for i, (scale, rate) in enumerate(settings):
+        for i, (scale, dropout_p) in enumerate(settings):
             cast: list[Any] = [w if w is None else w.to(x.dtype) for w in weights[4 * i : 4 * i + 4]]
             weight, bias, down, up = cast
             output = functional.linear(x, weight, bias)
             narrow: Any = None
-            kept: Any = draw_kept(x, rate) if rate else None
+            kept: Any = draw_kept(x, dropout_p) if dropout_p else None
             if down is not None:
-                narrow = functional.linear(x * kept if rate else x, down).mul_(scale)
+                narrow = functional.linear(x * kept if dropout_p else x, down).mul_(scale)
                 output.addmm_(narrow, up.T)
             outputs.append(output)
             saved += [weight, down, up, narrow, kept]
@@ -107,7 +107,7 @@ class _Project(torch.autograd.Function):
         x, *saved = ctx.saved_tensors
         of_x: Any = None
         of_weights: list[Tensor | None] = []
-        for i, (gradient, (scale, rate)) in enumerate(zip(gradients, ctx.settings, strict=True)):
+        for i, (gradient, (scale, dropout_p)) in enumerate(zip(gradients, ctx.settings, strict=True)):
             weight, down, up, narrow, kept = saved[5 * i : 5 * i + 5]
             needs_weight, needs_bias = ctx.needs_input_grad[2 + 4 * i : 4 + 4 * i]
             of_weights += [gradient.T @ x if needs_weight else None, gradient.sum(0) if needs_bias else None]
@@ -115,11 +115,11 @@ class _Project(torch.autograd.Function):
                 of_weights += [None, None]
             else:
                 of_narrow = (gradient @ up).mul_(scale)
-                of_weights += [of_narrow.T @ (x * kept if rate else x), (narrow.T @ gradient).T]
+                of_weights += [of_narrow.T @ (x * kept if dropout_p else x), (narrow.T @ gradient).T]
             if not ctx.needs_input_grad[0]:
                 continue
             of_x = gradient @ weight if of_x is None else of_x.addmm_(gradient, weight)
-            if rate:
+            if dropout_p:
                 of_x.addcmul_(of_narrow @ down, kept)
             elif down is not None:
                 of_x.addmm_(of_narrow, down)

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.tuner.lr_finder import _LRCallback
+from torch.optim import Optimizer
 
 from stagelm.errors import StagelmError
 from stagelm.plan import Plan, PlannedStage
@@ -61,6 +62,19 @@ def peak_lr(trainer: Trainer, stage: PlannedStage) -> float | None:
     if module is None:
         return None if stage.lr_from == "default" else stage.lr
     return stage.lr if module.lr is None or stage.lr_from == "stage" else module.lr
+
+
+def set_lr(optimizer: Optimizer, peak: float | None, factor: float = 1.0) -> None:
+    """With no peak, each group's is the learning rate that it was made with."""
+    for group in optimizer.param_groups:
+        initial = group.setdefault("initial_lr", group["lr"])
+        group["lr"] = (initial if peak is None else peak) * factor
+
+
+def exempt_from_casting(trainer: Trainer, batch_type: type) -> None:
+    """A precision such as bf16-true casts each batch, field by field. Ours hold ids and counts, and are frozen."""
+    cast = trainer.precision_plugin.convert_input
+    trainer.precision_plugin.convert_input = lambda data: data if isinstance(data, batch_type) else cast(data)  # type: ignore[method-assign]
 
 
 def limit_epochs(trainer: Trainer, epochs: int) -> None:

@@ -1,19 +1,29 @@
-"""Run the real command in real processes. They fork from a server that has done the imports, which take seconds."""
+"""Run the real command: in the test's own process, or in real ones where the process is what is tested.
 
+Those fork from a server that has done the imports, which take seconds.
+"""
+
+import logging
 import multiprocessing
 import os
 import socket
 import sys
 import tempfile
 import time
+import warnings
+from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
+
+import torch
+
+from stagelm.cli import main
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload(
-    ["stagelm.cli.trainer", "transformers.models.auto.tokenization_auto", "torch.utils.tensorboard", "torch._dynamo"]
-)
+_CONTEXT.set_forkserver_preload(["support.warm"])
 _TESTS = str(Path(__file__).parents[1])
+_LOGGERS = ["stagelm", "lightning", "lightning.pytorch", "lightning.fabric", "transformers"]
 
 
 @dataclass
@@ -53,20 +63,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _main(target, argv, cwd, env, streams):
+def _forked(target, argv, cwd, env, streams):
     os.chdir(cwd)
     os.environ.update(env)
-    sys.path.insert(0, _TESTS)
     for descriptor, suffix in enumerate(("in", "out", "err")):
         os.dup2(os.open(f"{streams}.{suffix}", os.O_RDWR | os.O_CREAT), descriptor)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    if target is None:
-        from stagelm.cli import main as target
     target(argv)
 
 
 class Started:
-    def __init__(self, *argv, cwd, ranks=1, stdin="", env=None, target=None):
+    def __init__(self, *argv, cwd, ranks=1, stdin="", target=main):
         """Several ranks are started as torchrun or SLURM would start them."""
         self._folder = tempfile.TemporaryDirectory()
         self._streams = [f"{self._folder.name}/{rank}" for rank in range(ranks)]
@@ -74,9 +81,10 @@ class Started:
         self.processes = []
         for rank, streams in enumerate(self._streams):
             Path(f"{streams}.in").write_text(stdin)
-            own = (meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {}) | (env or {})
-            process = _CONTEXT.Process(target=_main, args=(target, list(map(str, argv)), cwd, own, streams))
-            process.start()
+            own = meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            process = _CONTEXT.Process(target=_forked, args=(target, list(map(str, argv)), cwd, own, streams))
+            with mock.patch.dict(os.environ, PYTHONPATH=_TESTS):  # for the server, which the first start brings up
+                process.start()
             self.processes.append(process)
 
     def wait(self, seconds=150):
@@ -91,5 +99,58 @@ class Started:
         return Outcome([process.exitcode for process in self.processes], outs, errs)
 
 
-def stagelm(*argv, **options):
-    return Started(*argv, **options).wait()
+@contextmanager
+def _logging_to(stream):
+    """Warnings and logs reach stderr as in a process of their own, and what the command sets up is undone."""
+    with ExitStack() as stack, warnings.catch_warnings():
+        warnings.resetwarnings()
+        for hidden in (DeprecationWarning, PendingDeprecationWarning, ImportWarning, ResourceWarning):
+            warnings.simplefilter("ignore", hidden)
+        warnings.showwarning = lambda *warning: stream.write(warnings.formatwarning(*warning[:4]))
+        for logger in map(logging.getLogger, _LOGGERS):
+            handlers = [logging.StreamHandler(stream)] if logger.handlers else []
+            stack.enter_context(mock.patch.multiple(logger, handlers=handlers, propagate=logger.propagate))
+            stack.callback(logger.setLevel, logger.level)
+        logging.getLogger("transformers").setLevel(logging.ERROR)
+        yield
+
+
+@contextmanager
+def _working_in(cwd):
+    """The user's own modules are imported from there, and forgotten afterwards."""
+    known = set(sys.modules)
+    try:
+        with chdir(cwd), mock.patch.object(sys, "path", list(sys.path)), mock.patch.dict(os.environ):
+            yield
+    finally:
+        sys.path_importer_cache.pop(os.curdir, None)
+        for name in set(sys.modules) - known:
+            if Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(cwd):
+                del sys.modules[name]
+
+
+def in_process(*argv, cwd, stdin="", target=main):
+    with ExitStack() as stack:
+        given, out, err = (stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(3))
+        given.write(stdin)
+        given.seek(0)
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.enter_context(mock.patch.multiple(sys, stdin=given, stdout=out, stderr=err, argv=["stagelm"]))
+        for lasting in ("gc.freeze", "stagelm.hardware.keep_freed_memory"):
+            stack.enter_context(mock.patch(lasting))
+        code = 0
+        try:
+            with _working_in(cwd), _logging_to(err):
+                target(list(map(str, argv)))
+        except SystemExit as stop:
+            code = stop.code or 0
+        out.seek(0)
+        err.seek(0)
+        return Outcome([code], [out.read()], [err.read()])
+
+
+def stagelm(*argv, ranks=1, **options):
+    """Only several ranks, or a run that is sabotaged, need processes of their own."""
+    if ranks > 1 or any("support.sabotage" in str(argument) for argument in argv):
+        return Started(*argv, ranks=ranks, **options).wait()
+    return in_process(*argv, **options)

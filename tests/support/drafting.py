@@ -48,7 +48,7 @@ class PlainDraft:
                 found[t, k] = self.linear("lm_head", self.norm("norm", hidden))
         return found
 
-    def figures(self, target, examples, steps):
+    def metrics(self, target, examples, steps):
         """The summed loss, and for each step a list of whether each label was guessed."""
         loss, hits = 0.0, [[] for _ in range(steps)]
         for example in examples:

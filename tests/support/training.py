@@ -10,6 +10,8 @@ from stagelm.callbacks import BestCheckpoint, StageSwitch, WarmupCosine
 from stagelm.lightning_modules import TinyLM
 from support.data import TINY
 
+QUIET = dict.fromkeys(("logger", "enable_progress_bar", "enable_model_summary", "enable_checkpointing"), False)
+
 
 class Recorder(Callback):
     def __init__(self):
