@@ -20,7 +20,8 @@ from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
 from stagelm.errors import StagelmError, at_least, counted
 from stagelm.plan import LrSource, Plan, PlannedStage, derive_seed, global_seed
-from stagelm.reading.sources import ColumnNames, Source, as_entries
+from stagelm.reading.sources import Source, as_entries
+from stagelm.reading.tables import ColumnNames
 from stagelm.tokenization.storage import pad_id
 from stagelm.tokenization.training import Corpus
 from stagelm.training import trainers
@@ -78,6 +79,12 @@ class StagedDataModule(LightningDataModule):
         self.tests_after_fit = False  # if not, the test rows of a fit may be meant for `predict`, and lack answers
         self.context_length = max(stage.max_length for stage in self._stages)
 
+    def resume_legacy_run(self) -> None:
+        """Keep to the files that the first release began a run on, and let nothing stop it that did not then."""
+        self._max_bad_share = 1.0
+        for stage in self._stages:
+            stage.legacy = True
+
     def corpus(self) -> Corpus | None:
         """The text on which a module may train its tokenizer."""
         return None
@@ -91,6 +98,10 @@ class StagedDataModule(LightningDataModule):
 
     def collate(self, examples: list[Any], step_labels: int, seed: int | None) -> Any:
         raise NotImplementedError
+
+    def shown(self, example: Any) -> str | None:
+        """An example as text, for the user to check before training begins."""
+        return None
 
     @property
     def _trainer(self) -> Trainer:
@@ -111,6 +122,9 @@ class StagedDataModule(LightningDataModule):
         self._limit_epochs(self.plan)
         if ranks.is_first():
             self._report_idle_settings()
+            shown = self.shown(next(self.training_examples()))
+            if shown:
+                log.info(shown)
         if len({files.digest(own) for own in ranks.gather(settings)}) > 1:
             raise StagelmError("The nodes do not all see the same data. Compare their files and settings.")
         # With a prefix, since Lightning refuses a name that the module logs too, such as lr.

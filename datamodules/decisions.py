@@ -1,6 +1,7 @@
 """States with labelled questions, or texts with labels, in stages."""
 
 import logging
+import re
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -14,7 +15,7 @@ from stagelm.datamodules.stages import DataSetting, Stage
 from stagelm.datamodules.tokens.decision_files import DecisionFile, fields_of, read_rows
 from stagelm.decisions import delimiters
 from stagelm.decisions.layout import DecisionBatch, EncodedRecord, Layout, cheaper_order
-from stagelm.decisions.records import Columns, Question, is_table_row
+from stagelm.decisions.records import Columns, Question, is_table_row, split_labels
 from stagelm.errors import BadRowError, StagelmError, counted, printable
 from stagelm.reading.json_values import as_text
 from stagelm.reading.rows import Row
@@ -26,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = Stage(epochs=3, lr=8e-4, batch_size=32, max_length=2048)
 _SAMPLED_BATCHES = 20
+_FEW_CLASSES = 11  # as many as a scale from 0 to 5 in halves has
 
 
 class DecisionData(StagedDataModule):
@@ -49,7 +51,8 @@ class DecisionData(StagedDataModule):
         encoding: For files that are not UTF-8 and have no byte-order mark.
         holdout: The share of records to hold out where there is no `valid`; at most 1,000. 0 for no validation.
         max_bad_share: The run stops if a larger share of any file's rows cannot be used.
-        cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
+        cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or the user's cache folder.
+        multi_label: For a table: a row has any number of labels, in a list or separated by commas, semicolons or bars.
     """
 
     batch_type = DecisionBatch
@@ -73,16 +76,17 @@ class DecisionData(StagedDataModule):
         holdout: float = 0.05,
         max_bad_share: float = 0.1,
         cache_dir: str | None = None,
+        multi_label: bool = False,
     ) -> None:
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length)
-        self._columns, self._instructions = Columns(text_key, label_key), instructions
+        self._columns, self._instructions = Columns(text_key, label_key, multi_label=multi_label), instructions
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir, self._columns)
         self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
         self._options = {as_text(label, "options"): text for label, text in described.items()}
         self._files: dict[tuple[Source, str, int, bool], DecisionFile] = {}
         for stage in self._stages:
-            keys = sorted(name for name in stage.own if name.endswith("_key"))
+            keys = sorted(name for name in stage.own if name.endswith(("_key", "_template")))
             if keys:
                 raise StagelmError(
                     f"Stage {stage.number} sets {keys[0]}. Set data.text_key and data.label_key instead."
@@ -111,11 +115,13 @@ class DecisionData(StagedDataModule):
                 with suppress(BadRowError):  # it is named when the file is opened
                     fields = fields_of(row, source) if isinstance(row, Row) else None
                     if fields is not None and is_table_row(fields):
-                        _, label, key = self._columns.take(fields, labelled=True)
-                        counts[label] += 1
+                        _, labels, key = self._columns.take(fields, labelled=True)
+                        counts.update(labels)
                         text_keys[key] += 1
         if not counts:
             return
+        if not (self._options or self._stages[0].legacy):
+            _check_classes(counts)
         options = self._options or dict.fromkeys(sorted(counts))
         if len(options) < 2:
             raise StagelmError(
@@ -154,6 +160,27 @@ class DecisionData(StagedDataModule):
     def settings(self) -> dict[str, Any]:
         options = files.digest(list(self._options.items()))[:12] if self._options else None
         return {"data.instructions": self._instructions, "data.options": options} | super().settings()
+
+
+def _check_classes(counts: Counter[str]) -> None:
+    """Refuse labels that are evidently something else than one class each."""
+    remedy = "If they are classes all the same, list them in data.options."
+    parts = {label: split_labels(label) for label in counts}
+    alone, sets = {own[0] for own in parts.values() if len(own) == 1}, Counter(map(frozenset, parts.values()))
+    for label, own in parts.items():
+        if len(set(own)) > 1 and (alone.issuperset(own) or sets[frozenset(own)] > 1):
+            raise StagelmError(
+                f'The label "{printable(label, 60)}" looks like several. If a row may have several labels, set '
+                f"data.multi_label to true. {remedy}"
+            )
+    are_numbers = all(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", label) for label in counts)
+    are_ids = {label.removesuffix(".0") for label in counts} <= set(map(str, range(len(counts) + 1)))
+    if are_numbers and not are_ids and len(counts) > max(_FEW_CLASSES, counts.total() / 3):
+        raise StagelmError(
+            f"The labels are {len(counts):,} different numbers in {counted(counts.total(), 'row')}, such as "
+            f"{printable(max(counts), 20)}: these are measurements, not classes. Group them into a few levels, or set "
+            f"data.label_key to another column. {remedy}"
+        )
 
 
 def _describe_labels(counts: dict[str, int]) -> None:

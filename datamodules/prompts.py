@@ -11,12 +11,16 @@ from stagelm import files
 from stagelm.datamodules.base import StagedDataModule, Use
 from stagelm.datamodules.sampler import Batches, Split
 from stagelm.datamodules.stages import DataSetting, Stage, StageFiles
+from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.prompt_files import PromptFile
-from stagelm.errors import at_least
+from stagelm.errors import at_least, printable
 from stagelm.plan import derive_seed
+from stagelm.reading.json_values import as_written
+from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source
-from stagelm.rollouts.prompts import PromptBatch
+from stagelm.rollouts.prompts import Prompt, PromptBatch
 from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.decoding import decode
 from stagelm.tokenization.storage import set_template
 from stagelm.tokenization.templates import resolve_template
 from stagelm.training.interfaces import RolloutModule
@@ -46,7 +50,10 @@ class PromptData(StagedDataModule):
         encoding: For files that are not UTF-8 and have no byte-order mark.
         holdout: The share of rows to hold out where there is no `valid`; at most 1,000 rows. 0 for no validation.
         max_bad_share: The run stops if a larger share of any file's rows cannot be used.
-        cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
+        cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or the user's cache folder.
+        chat_template_kwargs: Arguments of the template, such as {enable_thinking: false}. They are saved with it.
+        prompt_template: In place of prompt_key, builds the prompt from any columns, each named in braces.
+        answer_template: The same for the label.
     """
 
     batch_type = PromptBatch
@@ -70,17 +77,21 @@ class PromptData(StagedDataModule):
         holdout: float = 0.05,
         max_bad_share: float = 0.1,
         cache_dir: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        prompt_template: str | None = None,
+        answer_template: str | None = None,
     ) -> None:
         at_least(1, updates=updates)
-        shared = Stage(
-            train, epochs, lr, valid, weights, batch_size, max_length, prompt_key=prompt_key, answer_key=answer_key
-        )
+        keys: dict[str, Any] = {"prompt_key": prompt_key, "answer_key": answer_key}
+        keys |= {"prompt_template": prompt_template, "answer_template": answer_template}
+        shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, **keys)
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
         self._updates = updates
         self._template = None if chat_template is None else resolve_template(str(chat_template))
+        self._template_kwargs = chat_template_kwargs or None
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
-        set_template(tokenizer, self._template)
+        set_template(tokenizer, self._template, self._template_kwargs)
         module = self._trainer.lightning_module
         self._chat = ChatFormat(tokenizer, self._adapter.placeholder)
         self._needs_labels = isinstance(module, RolloutModule) and module.needs_labels()
@@ -88,6 +99,11 @@ class PromptData(StagedDataModule):
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> PromptFile:
         needs_labels = self._needs_labels and use != "predict"
         return PromptFile(source, self._chat, self._adapter, needs_labels, max_length, self._cache_dir)
+
+    def shown(self, example: Prompt) -> str:
+        text = report.shortened(decode(self._chat.tokenizer, example.tokens), 400)
+        label = "" if example.label is None else f"\n  Its label: {report.shortened(as_written(example.label), 200)}"
+        return f"A prompt ({printable(example.file)}:{example.line}):\n  {text}{label}"
 
     def batches(self, split: Split, stage: StageFiles, training: bool) -> Batches:
         size, trainer = stage.batch_size * (1 if training else _GREEDY_FACTOR), self._trainer
@@ -105,11 +121,14 @@ class PromptData(StagedDataModule):
 
     def settings(self) -> dict[str, Any]:
         template = self._template and files.digest(self._template)[:12]
-        return {"data.updates": self._updates, "data.chat_template": template} | super().settings()
+        chat = {"data.chat_template": template, "data.chat_template_kwargs": self._template_kwargs}
+        return {"data.updates": self._updates} | chat | super().settings()
 
     def describe(self) -> dict[str, Any]:
         multi_turn = any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files)
-        return super().describe() | {"multi_turn": multi_turn}
+        keys = self._stages[self._stage_index()].keys
+        template = keys.prompt_template if isinstance(keys, Keys) else None
+        return super().describe() | {"multi_turn": multi_turn, "prompt_template": template}
 
 
 @dataclass

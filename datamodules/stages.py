@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stagelm import ranks
 from stagelm.errors import StagelmError, at_least, did_you_mean
-from stagelm.reading.shapes import Keys
-from stagelm.reading.sources import ColumnNames, Entry, Source, as_entries, find_sources
+from stagelm.reading.keys import Keys
+from stagelm.reading.sources import Entry, Source, as_entries, find_sources
+from stagelm.reading.tables import ColumnNames
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Stage:
         prompt_key: The key or column of the prompt.
         answer_key: The key or column of the answer.
         text_key: The key or column of plain text.
+        prompt_template: In place of prompt_key, builds the prompt from any columns, each named in braces.
+        answer_template: The same for the answer.
     """
 
     train: DataSetting = None
@@ -51,6 +54,12 @@ class Stage:
     prompt_key: str | None = None
     answer_key: str | None = None
     text_key: str | None = None
+    prompt_template: str | None = None
+    answer_template: str | None = None
+
+
+def _keys_of(stage: Stage) -> Keys:
+    return Keys(stage.prompt_key, stage.answer_key, stage.text_key, stage.prompt_template, stage.answer_template)
 
 
 class StageFiles:
@@ -66,8 +75,8 @@ class StageFiles:
         keys: ColumnNames | None,
     ) -> None:
         self.own = set(given(stage))
-        keyed = stage if stage.prompt_key or stage.answer_key or stage.text_key else shared
-        self.keys = keys or Keys(keyed.prompt_key, keyed.answer_key, keyed.text_key)
+        self.keys = keys or _keys_of(shared if _keys_of(stage) == Keys() else stage)
+        self.legacy = False
         self.weights = stage.weights or (None if "train" in self.own else shared.weights)
         stage = replace(shared, **given(stage))
         self.number, self.encoding, self.seed, self.start_from = number, encoding, stage.seed, stage.start_from
@@ -114,7 +123,8 @@ class StageFiles:
         return self.sources(self._valid, f"Stage {self.number}, valid")
 
     def sources(self, entries: list[Entry], setting: str) -> list[Source]:
-        return [source for entry in entries for source in find_sources(entry, setting, self.keys, self.encoding)]
+        found = (find_sources(entry, setting, self.keys, self.encoding, self.legacy) for entry in entries)
+        return [source for sources in found for source in sources]
 
     def uses(self) -> list[tuple[str, Source]]:
         return [("train", s) for entry in self.train for s in entry] + [("valid", s) for s in self.valid]
@@ -129,7 +139,7 @@ class StageFiles:
         plain = ("epochs", "lr", "weights", "batch_size", "max_length", "seed", "start_from")
         train = [self.content_hash(source)[:12] for entry in self.train for source in entry]
         valid = [self.content_hash(source)[:12] for source in self.valid]
-        keys = {f"{name}_key": key for name, key in vars(self.keys).items()}
+        keys = {n if n.endswith(("_template", "_label")) else f"{n}_key": v or None for n, v in vars(self.keys).items()}
         return {"train (SHA-256)": train, "valid (SHA-256)": valid} | {n: getattr(self, n) for n in plain} | keys
 
 

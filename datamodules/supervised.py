@@ -8,12 +8,14 @@ from stagelm import files
 from stagelm.batch import Batch, Example
 from stagelm.datamodules.base import StagedDataModule, Use
 from stagelm.datamodules.stages import DataSetting, Stage
+from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.cache import TokenCache
 from stagelm.datamodules.tokens.corpus import StageCorpus
 from stagelm.datamodules.tokens.example_files import ExampleFile
 from stagelm.datamodules.tokens.masking import LossOn, Masking
 from stagelm.datamodules.tokens.prediction_files import PredictionFile
-from stagelm.errors import StagelmError
+from stagelm.errors import StagelmError, printable
+from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source
 from stagelm.tokenization.storage import set_template
 from stagelm.tokenization.templates import resolve_template
@@ -48,7 +50,10 @@ class SupervisedData(StagedDataModule):
         encoding: For files that are not UTF-8 and have no byte-order mark.
         holdout: The share of rows to hold out where there is no `valid`; at most 1,000 rows. 0 for no validation.
         max_bad_share: The run stops if a larger share of any file's rows cannot be used.
-        cache_dir: For tokenised files. Left out: $STAGELM_CACHE, or ~/.cache/stagelm.
+        cache_dir: For tokenised files. Left out: $STAGELM_CACHE, or the user's cache folder.
+        chat_template_kwargs: Arguments of the template, such as {enable_thinking: false}. They are saved with it.
+        prompt_template: In place of prompt_key, builds the prompt from any columns, each named in braces.
+        answer_template: The same for the answer.
     """
 
     batch_type = Batch
@@ -75,20 +80,25 @@ class SupervisedData(StagedDataModule):
         holdout: float = 0.05,
         max_bad_share: float = 0.1,
         cache_dir: str | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+        prompt_template: str | None = None,
+        answer_template: str | None = None,
     ) -> None:
         if loss_on not in ("assistant", "last", "all"):
             raise StagelmError(f"loss_on is {loss_on}; it can be assistant, last or all.")
         keys: dict[str, Any] = {"prompt_key": prompt_key, "answer_key": answer_key, "text_key": text_key}
+        keys |= {"prompt_template": prompt_template, "answer_template": answer_template}
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, **keys)
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
         self._loss_on, self._filter = loss_on, (min_reward, reward_key)
         self._template = None if chat_template is None else resolve_template(str(chat_template))
+        self._template_kwargs = chat_template_kwargs or None
 
     def corpus(self) -> StageCorpus:
         return StageCorpus(self._stages, self._cache_dir)
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
-        set_template(tokenizer, self._template)
+        set_template(tokenizer, self._template, self._template_kwargs)
         module = self._trainer.lightning_module
         self._answerer = module.answerer if isinstance(module, RewritesAnswers) else None
         if self._answerer and self._loss_on == "all":
@@ -106,15 +116,22 @@ class SupervisedData(StagedDataModule):
     def collate(self, examples: list[Example], step_labels: int, seed: int | None) -> Batch:
         return Batch.from_examples(examples, step_labels, self._pad_id)
 
+    def shown(self, example: Example) -> str:
+        text = report.marked(example, self._cache.chat.tokenizer, colour=False, most=400)
+        return f"An example, with what bears loss in [[brackets]] ({printable(example.file)}:{example.line}):\n  {text}"
+
     def settings(self) -> dict[str, Any]:
         template = self._template and files.digest(self._template)[:12]
         rewards = dict(zip(("data.min_reward", "data.reward_key"), self._filter, strict=True))
-        return {"data.loss_on": self._loss_on, "data.chat_template": template} | rewards | super().settings()
+        chat = {"data.chat_template": template, "data.chat_template_kwargs": self._template_kwargs}
+        return {"data.loss_on": self._loss_on} | chat | rewards | super().settings()
 
     def describe(self) -> dict[str, Any]:
         """Adds how the model expects to be prompted."""
         last = self._splits[self._stage_index()].train.pool.files
+        keys = self._stages[self._stage_index()].keys
         return super().describe() | {
+            "prompt_template": keys.prompt_template if isinstance(keys, Keys) else None,
             "answers": any(set(file.summary.shapes) != {"text"} for file in last),
             "multi_turn": any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files),
         }

@@ -26,6 +26,7 @@ from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.lightning_modules.steps import Step, StepLog, seed_batch
 from stagelm.models import Backbone, folders
 from stagelm.models.log_probs import log_probs
+from stagelm.models.stopping import declared_stop_ids
 from stagelm.plan import derive_seed, global_seed
 from stagelm.tokenization import storage
 from stagelm.tokenization.chat import ChatFormat
@@ -314,7 +315,9 @@ class BaseModule(LightningModule):
         if self.tokenizer is None:
             raise StagelmError("To write text, the model needs a tokenizer. Set that to a folder or a hub name.")
         storage.set_template(self.tokenizer, None)
-        return ChatFormat(self.tokenizer, self.adapter.placeholder)
+        chat = ChatFormat(self.tokenizer, self.adapter.placeholder)
+        chat.stop_ids |= declared_stop_ids(self.causal_lm)
+        return chat
 
     def answer(self, examples: Sequence[Any]) -> list[Answer]:
         return answer_examples(self.causal_lm, self.adapter, self.chat, examples)
@@ -364,6 +367,8 @@ class BaseModule(LightningModule):
         state, self._is_restored = checkpoint[checkpoints.STATE], True
         self.backbone.restore_tokenizer(state["tokenizer"])
         self.backbone.restore(state)
+        if self.backbone.is_outdated:
+            del self.network
 
     def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
         """Write `RUN/model`. All ranks call this together, since sharded weights are gathered."""

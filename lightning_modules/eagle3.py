@@ -22,12 +22,12 @@ from stagelm.drafts.target import Target
 from stagelm.drafts.unrolling import Rows, unroll
 from stagelm.errors import StagelmError, at_least
 from stagelm.generation.answers import Answerer
-from stagelm.generation.loop import declared_stop_ids
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.draft_loss import draft_loss, shares
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.models.pretrained import FrozenType, frozen_dtype
+from stagelm.models.stopping import declared_stop_ids
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.training import Corpus
 from stagelm.training import checkpoints, trainers

@@ -13,7 +13,6 @@ from stagelm import ranks
 from stagelm.batch import Batch
 from stagelm.errors import StagelmError, at_least
 from stagelm.generation.answers import Answer
-from stagelm.generation.loop import declared_stop_ids
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
@@ -24,13 +23,12 @@ from stagelm.reading.json_values import as_written
 from stagelm.rollouts.health import Health
 from stagelm.rollouts.objective import Objective, Tokens, advantages
 from stagelm.rollouts.prompts import Prompt, PromptBatch
-from stagelm.rollouts.rewards import Rewards, RewardSetting
+from stagelm.rollouts.rewards import Rewards, RewardSetting, exact_match
 from stagelm.rollouts.rollout import Rollout, keep_scores, mark_for_training, tree_of
 from stagelm.rollouts.sample import Sample
 from stagelm.rollouts.sampler import Sampler, load_generate_function
 from stagelm.rollouts.scoring import by_response, evaluating, without_lora
 from stagelm.rollouts.sglang import SGLangEngine
-from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode
 from stagelm.training import checkpoints, trainers
 
@@ -138,6 +136,7 @@ class GRPO(BaseModule):
             trust_remote_code=trust_remote_code,
             activation_checkpointing=activation_checkpointing,
         )
+        backbone.trains_markers = False  # the reference is the base as it is, and a rollout ends on any stop id
         super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer)
         self.save_hyperparameters(ignore="optimizer")
         self.hparams["base"] = backbone.base
@@ -165,17 +164,8 @@ class GRPO(BaseModule):
     # Rollouts
 
     @cached_property
-    def chat(self) -> ChatFormat:
-        chat = ChatFormat(self.tokenizer, self.adapter.placeholder)
-        chat.stop_ids |= declared_stop_ids(self.causal_lm)
-        return chat
-
-    @cached_property
     def rewards(self) -> Rewards:
-        normalizer = self.tokenizer.backend_tokenizer.normalizer
-        return Rewards(
-            self.hparams["rewards"], self.hparams["reward_key"], normalizer.normalize_str if normalizer else str
-        )
+        return Rewards(self.hparams["rewards"], self.hparams["reward_key"])
 
     def needs_labels(self) -> bool:
         return self.rewards.needs_labels and self.hparams["generate_function"] is None
@@ -341,7 +331,7 @@ class GRPO(BaseModule):
 
     def _as_answer(self, prompt: Prompt, sample: Sample) -> Answer:
         label = prompt.label if isinstance(prompt.label, str) else as_written(prompt.label)
-        exact = not isinstance(sample.label, dict | list | None) and self.rewards.exact_match(sample)
+        exact = not isinstance(sample.label, dict | list | None) and exact_match(sample)
         return Answer(decode(self.tokenizer, prompt.tokens), label, sample.response, exact)
 
     # Checkpoints

@@ -29,7 +29,7 @@ class TinyLM(BaseModule):
         num_heads: Attention heads. Each gets an equal, even share of the width.
         intermediate_size: The width of the feed-forward layers.
         whitespace_only: For bpe: split on whitespace alone, so that a word with punctuation can be one token.
-        normalization: For bpe: the Unicode form that text is put into.
+        normalization: For bpe: the Unicode form that text is put into. If nfkc would change an answer, none is used.
         dropout: On the attention weights.
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
@@ -38,6 +38,7 @@ class TinyLM(BaseModule):
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
         lr: The peak learning rate, for every stage that sets none. Left out: the data's.
         context_length: The most tokens in a sequence. Left out: the data's max_length, or 2,048 on a plain loader.
+        normalize_answers: Use nfkc even then. The command sets this if normalization is given.
     """
 
     kind = "TinyLM"
@@ -60,6 +61,7 @@ class TinyLM(BaseModule):
         optimizer: OptimizerFactory | None = None,
         lr: float | None = None,
         context_length: int | None = None,
+        normalize_answers: bool = False,
     ) -> None:
         if not isinstance(tokenizer, str | Path):
             raise StagelmError(
@@ -80,7 +82,11 @@ class TinyLM(BaseModule):
             "intermediate_size": intermediate_size,
             "attention_dropout": dropout,
         }
-        bpe_options = {"whitespace_only": whitespace_only, "normalization": normalization}
+        bpe_options = {
+            "whitespace_only": whitespace_only,
+            "normalization": normalization,
+            "normalize_answers": normalize_answers,
+        }
         backbone = _Llama(tokenizer, vocab_size, bpe_options, shape, context_length, activation_checkpointing)
         super().__init__(backbone, lr, weight_decay, betas, compile, optimizer)
         self.save_hyperparameters(ignore="optimizer")

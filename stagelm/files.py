@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
+from platformdirs import user_cache_dir
 
 from stagelm.errors import StagelmError
 
@@ -92,8 +93,7 @@ def digest(value: Any) -> str:
 
 
 def default_cache_dir() -> Path:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("STAGELM_CACHE") or home / "stagelm")
+    return Path(os.environ.get("STAGELM_CACHE") or user_cache_dir("stagelm", appauthor=False))
 
 
 def cached(folder: Path, build: Callable[[Path], None]) -> Path:

@@ -6,7 +6,7 @@ from support.data import pairs, write_jsonl
 from stagelm import files
 from stagelm.datamodules.tokens.cache import TokenCache
 from stagelm.datamodules.tokens.masking import Masking
-from stagelm.reading.shapes import Keys
+from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source
 from stagelm.tokenization.storage import set_template
 

@@ -12,6 +12,7 @@ from stagelm import StagelmError
 from stagelm.datamodules.tokens.encoding import Encoder
 from stagelm.datamodules.tokens.masking import Masking
 from stagelm.reading import shapes
+from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Row
 from stagelm.reading.sources import Source
 from stagelm.tokenization.chat import ChatFormat
@@ -51,9 +52,7 @@ def with_template(family, template):
 
 
 def encode(chat, row, max_length=4096, loss_on="assistant", keep_prompts=False):
-    [encoded] = Encoder(chat, Masking(max_length, loss_on, keep_prompts)).encode(
-        [shapes.parse(Row(1, row), shapes.Keys())]
-    )
+    [encoded] = Encoder(chat, Masking(max_length, loss_on, keep_prompts)).encode([shapes.parse(Row(1, row), Keys())])
     return encoded
 
 

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from stagelm import StagelmError
+from stagelm.reading.finding import find_files
+from stagelm.reading.keys import Keys
 from stagelm.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Passage, Remark
-from stagelm.reading.shapes import Keys
-from stagelm.reading.sources import Source, find_files
+from stagelm.reading.sources import Source
 
 GOOD = '{"prompt": "q", "answer": "a"}'
 Q_A = [("user", "q"), ("assistant", "a")]

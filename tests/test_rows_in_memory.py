@@ -12,8 +12,8 @@ from support.training import fit
 
 from stagelm import StagelmError
 from stagelm.datamodules import Stage, SupervisedData
+from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Remark
-from stagelm.reading.shapes import Keys
 from stagelm.reading.sources import as_entries, find_sources
 
 VALUES = st.one_of(st.none(), st.text(max_size=5), st.integers(), st.booleans(), st.lists(st.text(max_size=2)))

@@ -118,18 +118,34 @@ def test_meta_info_adds_up_under_either_name_of_the_counters():
         ("final_number", "3/2", "1/2", 0),
         ("final_number", "1/100000", "1e-05", 1),
         ("final_number", "none", "3", 0),
+        ("final_number", r"\boxed{\frac{1}{2}}", "2", 0),
+        ("final_number", r"\boxed{\frac{1}{2}}", "0.5", 1),
+        ("final_number", r"\boxed{\frac{3}{4}}", r"\frac{1}{4}", 0),
+        ("final_number", r"\boxed{2\sqrt{3}}", "3", 0),
+        ("final_number", r"\boxed{1{,}250}", "1250", 1),
+        ("final_number", r"\boxed{18}. Check: 9 times 2", "18", 1),
+        ("final_number", r"\boxed{\sqrt{12}}", r"2 \sqrt{3}", 1),
+        ("final_number", r"\boxed{3}, no: \boxed{\$18 \text{ a day}}", r"so $\boxed{18}$ of 20", 1),
+        ("final_number", r"It is $x = \dfrac{1}{2}$.", "1/2", 1),
+        ("final_number", r"It is \frac{1}{2}.", "2", 0),
+        ("final_number", r"$2 \times 9$ gives $18", r"9 \times 2 is 18. #### 18", 1),
+        ("final_number", "2^{10}", "10", 0),
+        ("final_number", "2^{10}", "1024", 1),
+        ("final_number", r"\boxed{2x}", "2", 0),
+        ("final_number", r"\boxed{\pi}", r"\pi", 1),
+        ("final_number", r"\boxed{9^{9^{9^9}}}", "2", 0),  # given up after the time limit
         ("json", '{"a": [1]}', None, 1),
         ("json", '{"a": NaN}', None, 0),
         ({"regex:^a+$": 0.25, "exact_match": 2, "json": 9}, "aa", "aa", 2.25),
     ],
 )
 def test_rewards(setting, response, label, reward):
-    Rewards(setting, None, str).give(sample := Sample(response=response, label=label, status=Status.COMPLETED))
+    Rewards(setting, None).give(sample := Sample(response=response, label=label, status=Status.COMPLETED))
     assert sample.reward == reward
 
 
 def test_a_cut_off_response_is_no_match_and_an_unknown_reward_is_named():
-    Rewards(["exact_match", "final_number"], None, str).give(
+    Rewards(["exact_match", "final_number"], None).give(
         sample := Sample(response="4", label="4", status=Status.TRUNCATED)
     )
     assert sample.reward == 0
@@ -139,7 +155,7 @@ def test_a_cut_off_response_is_no_match_and_an_unknown_reward_is_named():
         ("nowhere:f", "imported"),
     ):
         with pytest.raises(StagelmError, match=cause):
-            Rewards(name, None, str)
+            Rewards(name, None)
 
 
 def test_saved_rollouts_are_learned_by_reward_with_their_own_masks(tokenizer, tmp_path):

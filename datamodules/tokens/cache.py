@@ -40,7 +40,7 @@ from stagelm.tokenization.storage import fingerprint
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1  # part of each folder's name; raise it whenever the same input would give other tokens
+FORMAT = 2  # part of each folder's name; raise it whenever the same input would give other tokens
 _LOSS_BIT = np.uint32(1 << 31)
 _WRITE_TOKENS = 200_000
 _MAPPED_BYTES = 1 << 20  # smaller arrays are read outright, since each map holds a file descriptor
@@ -165,6 +165,7 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
 def _count(summary: Summary, row: Encoded) -> None:
     for remark in row.remarks:
         summary.actions[remark.action] += 1
+    summary.needed = max(summary.needed, row.needed)
     if row.rendered:
         summary.needed = max(summary.needed, row.rendered.needed)
         summary.lost_prompts += row.rendered.lost_prompt and row.sample is not None
@@ -172,12 +173,13 @@ def _count(summary: Summary, row: Encoded) -> None:
         return
     content = row.sample.content
     if isinstance(content, Passage):
-        summary.shapes["text"] += content.first
+        summary.shapes[row.sample.shape] += content.first
         summary.lines += content.text.count("\n") if content.spans_lines else 0
     else:
         summary.shapes[row.sample.shape] += 1
         summary.multi_turn += len(content.messages) > 2 and len(content.exchange_starts()) > 1
     summary.note_unused(row.sample.ignored_keys)
+    summary.note_prose(row.sample)
 
 
 def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:

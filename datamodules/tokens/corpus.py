@@ -35,6 +35,12 @@ class StageCorpus:
                 if not isinstance(sample, Remark):
                     yield from sample.texts()
 
+    def answers(self) -> Iterator[str]:
+        for source in self._sources().values():
+            for sample in source.samples():
+                if not isinstance(sample, Remark):
+                    yield from sample.texts("assistant")
+
 
 def read_lines(source: Source) -> Iterator[list[str] | Remark]:
     """The texts on each line: a text file's line, or all that a row holds."""

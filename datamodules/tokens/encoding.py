@@ -2,12 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 
 from tokenizers import Encoding
 
-from stagelm.datamodules.tokens.masking import Masked, Masker, Masking, Rendered
+from stagelm.datamodules.tokens import rendered_text
+from stagelm.datamodules.tokens.masking import Masked, Masker, Masking, Rendered, normalization_of
 from stagelm.datamodules.tokens.saved_rollouts import as_sampled, why_left_out
 from stagelm.errors import BadRowError
 from stagelm.reading.conversation import Conversation
@@ -28,6 +29,7 @@ class Encoded:
     remarks: list[Remark] = field(default_factory=list)
     sequences: list[Masked] = field(default_factory=list)
     rendered: Rendered | None = None
+    needed: int = 0  # the `max_length` for a row that came rendered
 
     def skip(self, error: BadRowError) -> None:
         assert self.sample
@@ -58,16 +60,35 @@ class Encoder:
         """Returns the number of characters to tokenise."""
         if row.sample is None:
             return 0
-        if isinstance(row.sample.content, Passage):
-            return len(row.sample.content.text)
+        content = row.sample.content
         try:
-            if self._takes_rollout(row, row.sample, row.sample.content):
+            if self._takes_rendered_text(row, row.sample):
+                return sum(len(sequence.tokens) for sequence in row.sequences)
+            if isinstance(content, Passage):
+                change = normalization_of(content.text, self._chat)
+                row.remarks += [row.sample.row.remark("normalized", change)] if change else []
+                return len(content.text)
+            if self._takes_rollout(row, row.sample, content):
                 return 0
-            row.rendered = self._masker.render(row.sample.content)
+            row.rendered = self._masker.render(content)
         except BadRowError as error:
             row.skip(error)
             return 0
         return sum(len(text) for text, _ in row.rendered.texts)
+
+    def _takes_rendered_text(self, row: Encoded, parsed: Parsed) -> bool:
+        if parsed.doubt:
+            row.remarks.append(parsed.row.remark("ambiguous", parsed.doubt))
+        turns = rendered_text.turns_of(parsed, self._chat)
+        if turns is None:
+            if rendered_text.looks_rendered(parsed):
+                row.remarks.append(parsed.row.remark("ambiguous", rendered_text.OTHER_TEMPLATE))
+            return False
+        sequence, row.needed, losses = rendered_text.mask_turns(turns, self._chat, self._masking)
+        sequence.line, sequence.digest = parsed.row.line, _digest(turns)
+        row.sample, row.sequences = replace(parsed, shape="rendered text"), [sequence]
+        row.remarks += [parsed.row.remark(action, cause) for action, cause in losses.items()]
+        return True
 
     def _takes_rollout(self, row: Encoded, parsed: Parsed, conversation: Conversation) -> bool:
         """Whether the row is a saved rollout that needs no tokenising: one that is left out, or has its tokens."""
@@ -86,12 +107,13 @@ class Encoder:
 
     def _tokenise(self, chunk: list[Encoded]) -> list[Encoded]:
         ids = iter(self._chat.segmenter.encode([text for row in chunk if row.rendered for text in row.rendered.texts]))
-        passages = [row.sample.content for row in chunk if row.sample and isinstance(row.sample.content, Passage)]
+        waiting = [row for row in chunk if not row.sequences]
+        passages = [row.sample.content for row in waiting if row.sample and isinstance(row.sample.content, Passage)]
         encodings = {}
         for first, place in ((True, Place.START), (False, Place.WITHIN_TEXT)):
             texts = [passage.text for passage in passages if passage.first == first]
             encodings[first] = iter(self._chat.segmenter.plain(place).encode_batch(texts, add_special_tokens=False))
-        for row in chunk:
+        for row in waiting:
             if row.sample and isinstance(row.sample.content, Passage):
                 passage = row.sample.content
                 row.sequences = list(self._windows(passage, next(encodings[passage.first])))
@@ -101,7 +123,7 @@ class Encoder:
                 except BadRowError as error:
                     row.skip(error)
                     continue
-                row.remarks = [row.sample.row.remark(action, cause) for action, cause in row.rendered.losses.items()]
+                row.remarks += [row.sample.row.remark(action, cause) for action, cause in row.rendered.losses.items()]
                 digest = _digest(row.sample.content)
                 for part, sequence in enumerate(row.sequences):
                     sequence.line, sequence.digest, sequence.part = row.sample.row.line, digest, part

@@ -10,7 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagelm.errors import StagelmError
+from stagelm.reading import unused_keys
 from stagelm.reading.rows import Remark, Row
+from stagelm.reading.shapes import Parsed
+
+_ROWS_LOOKED_INTO = 1000
 
 INDEX = np.dtype(
     [
@@ -34,11 +38,22 @@ class Summary:
     lines: int = 0  # of plain text, where a line is what can be bad
     needed: int = 0  # the `max_length` for the longest conversation
     lost_prompts: int = 0
+    unused_prose: dict[str, str] = field(default_factory=dict)  # by key, the beginning of one of its values
+    remedy: str = ""  # the setting that would use those keys
 
     def note_unused(self, keys: Sequence[str]) -> None:
         for key in keys:
-            if key in self.ignored_keys or len(self.ignored_keys) < 20:
+            if key in self.ignored_keys or len(self.ignored_keys) < 50:
                 self.ignored_keys[key] += 1
+
+    def note_prose(self, parsed: Parsed) -> None:
+        """Each unused key is looked into in the first rows that have it."""
+        for key in parsed.ignored_keys:
+            is_sought = key not in self.unused_prose and 0 < self.ignored_keys[key] <= _ROWS_LOOKED_INTO
+            prose = is_sought and unused_keys.prose_in(parsed, key)
+            if prose:
+                self.unused_prose[key] = prose
+                self.remedy = unused_keys.setting_for(parsed, list(self.unused_prose))
 
 
 class ExampleFile:
@@ -77,12 +92,13 @@ class ExampleFile:
 
 
 def check_all(files: Sequence[ExampleFile], max_bad_share: float) -> None:
-    """One file of rollouts may have none that is wanted, but not all of them."""
+    """One file may have no row that is wanted, but not all of them."""
     for file in files:
         file.check(max_bad_share)
     if files and not any(map(len, files)):
         first = next(remark for remark in files[0].remarks() if remark.action == "filtered")
-        raise StagelmError(f"Every rollout is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
+        rows = "row" if "bad example" in first.cause else "rollout"
+        raise StagelmError(f"Every {rows} is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
 
 
 class HeldFile(ExampleFile):

@@ -1,19 +1,24 @@
 """A conversation's sequences: each turn in the context that inference would give it, with loss on its answer."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
+from os.path import commonprefix
 from typing import Literal
 
-from stagelm.errors import BadRowError, counted
+from stagelm.errors import BadRowError, counted, printable
 from stagelm.media import Media
 from stagelm.reading.conversation import Conversation, Message
 from stagelm.reading.rows import Action
-from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.chat import ChatFormat, holds
 from stagelm.tokenization.segments import Place
+from stagelm.tokenization.templates import variables_of
 
 LossOn = Literal["assistant", "last", "all"]
 
 _MANY_MESSAGES = 40  # each turn is rendered with all before it, so a longer conversation is shortened first
 _OTHER_TEMPLATE = "set chat_template to one that can, such as chatml or plain"
+_NAMES = {"system": "its system prompt", "user": "a user's message", "tool": "a tool's result"}
+_THINKING_SWITCHES = ("enable_thinking", "thinking")
 
 
 @dataclass(slots=True)
@@ -38,6 +43,11 @@ class Rendered:
     needed: int = 0  # the `max_length` that it would take to lose nothing, as far as that was measured
     lost_prompt: bool = False
 
+    def leave_out(self, cause: str) -> None:
+        earlier = self.losses.get("part left out")
+        if cause not in (earlier or ""):
+            self.losses["part left out"] = f"{earlier}; {cause}" if earlier else cause
+
 
 @dataclass(frozen=True)
 class Masking:
@@ -53,7 +63,7 @@ class Masker:
 
     def __init__(self, chat: ChatFormat, masking: Masking) -> None:
         self._chat, self._max_length, self._loss_on = chat, masking.max_length, masking.loss_on
-        self._keep_prompts = masking.keep_prompts
+        self._keep_prompts, self._variables = masking.keep_prompts, variables_of(chat.source)
 
     def render(self, conversation: Conversation) -> Rendered:
         turns = self._turns(conversation)
@@ -62,11 +72,15 @@ class Masker:
         rendered = Rendered(self._chat.guard(conversation.before(turns[-1] + 1)))
         unanswered = len(conversation.messages) - turns[-1] - 1
         if unanswered:
-            rendered.losses["part left out"] = f"{counted(unanswered, 'message')} after the last answer to learn"
+            rendered.leave_out(f"{counted(unanswered, 'message')} after the last answer to learn")
         self._check_template(rendered)
         if turns[-1] > _MANY_MESSAGES and not conversation.media:
             self._drop_turns(rendered)
         self._render_turns(rendered)
+        for text, _ in rendered.texts[-2:]:
+            change = normalization_of(text, self._chat)
+            if change:
+                rendered.losses["normalized"] = change
         return rendered
 
     def mask(self, rendered: Rendered, ids: list[list[int]]) -> list[Masked]:
@@ -76,6 +90,8 @@ class Masker:
         if rendered.needed > self._max_length and not has_media and self._drop_turns(rendered):
             self._render_turns(rendered)
             ids = self._chat.segmenter.encode(rendered.texts)
+        if self._keep_prompts and "normalized" in rendered.losses:  # a test compares with the row's own text
+            ids[-1:] = self._chat.segmenter_as_written.encode(rendered.texts[-1:])
         sequences: list[Masked] = []
         for turn, prompt, answer in zip(rendered.turns, ids[::2], ids[1::2], strict=True):
             if len(prompt) + len(answer) > self._max_length and not has_media:
@@ -103,20 +119,39 @@ class Masker:
         hidden = chat.hidden_part(conversation)
         if hidden:
             raise BadRowError(f"the chat template cannot show its {hidden}; {_OTHER_TEMPLATE}")
-        if not chat.shows_system and any(message["role"] == "system" for message in conversation.messages):
-            rendered.losses["part left out"] = "the chat template does not show its system prompt"
+        for name in conversation.template_kwargs.keys() - self._variables if conversation.template_kwargs else ():
+            rendered.leave_out(f"the chat template takes no {printable(name, 60)}")
         if conversation.tools and not chat.shows_tools:
-            rendered.losses["part left out"] = "the chat template does not show its list of tools"
+            rendered.leave_out("the chat template does not show its list of tools")
 
     def _render_turns(self, rendered: Rendered) -> None:
         conversation = rendered.conversation
         rendered.turns, rendered.texts = self._turns(conversation), []
         for turn in rendered.turns:
             prompt, answer = self._texts(conversation, turn)
-            missing = _missing_from(answer[0], conversation.messages[turn])
-            if missing:
-                rendered.losses["part left out"] = f"the chat template does not show an answer's {missing}"
+            self._check_answer(rendered, conversation.messages[turn], prompt[0], answer[0])
             rendered.texts += [prompt, answer]
+        for message in conversation.messages[:-1]:  # earlier answers are shown as at inference, whatever that strips
+            if message["role"] != "assistant" and not _is_shown(message, rendered.texts[-2][0]):
+                rendered.leave_out(f"the chat template does not show all of {_NAMES[message['role']]}")
+
+    def _check_answer(self, rendered: Rendered, message: Message, prompt: str, answer: str) -> None:
+        """To lose a call, or all of the answer, is an error."""
+        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        if any(answer.count(name) < names.count(name) for name in names):
+            raise BadRowError(f"the chat template cannot show all of its tool calls; {_OTHER_TEMPLATE}")
+        if not message["content"].strip() and not names:
+            raise BadRowError("one of its answers is empty")
+        reasoning, text = self._chat.reasoning_and_text(message)
+        if not holds(answer, text):
+            rendered.leave_out("the chat template does not show all of an answer's text")
+        if reasoning and not holds(answer, reasoning):
+            cause = "the chat template does not show an answer's reasoning"
+            if self._chat.thought.in_prompt(prompt)[0] == "closed":
+                switch = next((name for name in _THINKING_SWITCHES if name in self._variables), None)
+                cause += ", since its prompt closes the thought"
+                cause += f" (to open it, set chat_template_kwargs to {{{switch}: true}})" * bool(switch)
+            rendered.leave_out(cause)
 
     def _texts(self, conversation: Conversation, turn: int) -> list[tuple[str, Place]]:
         prompt = self._chat.prompt_text(conversation.before(turn))
@@ -133,7 +168,7 @@ class Masker:
         kept = self._chat.drop_turns(conversation.before(last), self._max_length - len(answer))
         dropped = last - len(kept.messages)
         if dropped:
-            rendered.conversation = Conversation([*kept.messages, conversation.messages[last]], kept.tools)
+            rendered.conversation = replace(kept, messages=[*kept.messages, conversation.messages[last]])
             rendered.losses["turns dropped"] = f"its {dropped} oldest messages, to fit max_length {self._max_length}"
         return dropped > 0
 
@@ -160,15 +195,21 @@ class Masker:
         return prompt.ids, answer[:room]
 
 
-def _missing_from(answer: str, message: Message) -> str | None:
-    """Which part of a message the template left out. To lose a call, or all of the answer, is an error."""
-    names = [call["function"]["name"] for call in message.get("tool_calls", ())]
-    if any(answer.count(name) < names.count(name) for name in names):
-        raise BadRowError(f"the chat template cannot show all of its tool calls; {_OTHER_TEMPLATE}")
-    text, reasoning = message["content"].strip(), message.get("reasoning_content", "").strip()
-    if not text and not names:
-        raise BadRowError("one of its answers is empty")
-    # Templates may reflow an answer's beginning, where they look for reasoning, but not its end.
-    if text.rpartition("</think>")[2].strip()[-20:] not in answer:
-        return "text"
-    return "reasoning" if reasoning[-20:] not in answer else None
+def _is_shown(message: Message, prompt: str) -> bool:
+    """A template may show a text as a JSON string."""
+    for text in message.get("parts") or (message["content"],):
+        is_missing = isinstance(text, str) and not holds(prompt, text)
+        if is_missing and not holds(prompt, json.dumps(text, ensure_ascii=False)[1:-1]):
+            return False
+    return True
+
+
+def normalization_of(text: str, chat: ChatFormat) -> str | None:
+    """How the tokenizer's normalization changes a text, if it does."""
+    normal = chat.segmenter.normalized(text)
+    if normal == text:
+        return None
+    start = len(commonprefix([text, normal]))
+    before, after = (own[start:].partition("\n")[0][:12] for own in (text, normal))
+    before, after = (chat.segmenter.pattern.split(own)[0].partition("<")[0] for own in (before, after))
+    return f'the tokenizer turns "{before}" into "{after}"'

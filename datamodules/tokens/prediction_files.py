@@ -36,6 +36,7 @@ class PredictionFile(HeldFile):
             if self.admits(entry.row, next(measured) if example.media else len(example.tokens), max_length):
                 self.hold(example, example.line, entry.shape, 0, len(example.tokens), 0)
                 self.summary.note_unused(entry.ignored_keys)
+                self.summary.note_prose(entry)
         self.close()
 
     def _example(self, entry: Parsed, chat: ChatFormat, max_length: int) -> Example:

@@ -17,13 +17,18 @@ from stagelm.plan import derive_seed
 from stagelm.reading import shapes
 from stagelm.reading.conversation import Conversation, Message
 from stagelm.reading.json_values import as_written, lowered
+from stagelm.reading.keys import RARER_ANSWER_KEYS, RARER_PROMPT_KEYS, Keys
 from stagelm.reading.messages import parse_messages
+from stagelm.reading.pairs import BESIDE_A_PROMPT
 from stagelm.reading.rows import Passage, Remark, Row
 from stagelm.reading.sources import Source
 from stagelm.rollouts.prompts import Prompt
-from stagelm.tokenization.chat import ChatFormat, typed_parts
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.rendering import typed_parts
 
 _PLACEHOLDER = re.compile(f"<({'|'.join(TYPES)})>")
+# A reward function may well need these, even where they have gone into the prompt or the label.
+_ALSO_IN_METADATA = {*BESIDE_A_PROMPT, *RARER_PROMPT_KEYS, *RARER_ANSWER_KEYS, "system_prompt"}
 
 
 class PromptFile(HeldFile):
@@ -37,7 +42,7 @@ class PromptFile(HeldFile):
         cache: Path,
     ) -> None:
         super().__init__(source.path)
-        assert isinstance(source.keys, shapes.Keys)
+        assert isinstance(source.keys, Keys)
         self._chat, self._keys, self._needs_labels = chat, source.keys, needs_labels
         read = list(self._read(source))
         with_media = [(np.array(prompt.tokens), prompt.media) for _, _, prompt in read if prompt.media]
@@ -61,12 +66,21 @@ class PromptFile(HeldFile):
 
     def _parse(self, row: Row) -> tuple[str, Prompt]:
         """The label is what `answer_key` or "label" names, whatever its type; or else the row's answer."""
-        fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
+        fields: dict[str, Any] = (
+            {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
+        )
         answers = self._keys.answers if "response_length" not in fields else ()  # a rollout's response is no reference
-        named = answers if self._keys.answer else ("label", *answers)
+        template, in_prompt = self._keys.template("answer"), self._keys.template("prompt")
+        is_chosen = self._keys.answer or template
+        if template:
+            fields["answer_template"], answers = template.fill(fields), ("answer_template",)
+        named = answers if is_chosen else ("label", *answers)
         taken = next((key for key in named if not _is_blank(fields.get(key))), "")
-        rest = {key: value for key, value in fields.items() if key not in named}
-        parsed = shapes.parse(replace(row, value=rest), replace(self._keys, answer=None), answered=False)
+        rest = {
+            key: value for key, value in fields.items() if key not in named or (in_prompt and key in in_prompt.columns)
+        }
+        keys = replace(self._keys, answer=None, answer_template=None)
+        parsed = shapes.parse(replace(row, value=rest), keys, answered=False)
         label, whole = fields.get(taken), parsed.content
         if isinstance(whole, Passage):
             whole = Conversation([{"role": "user", "content": whole.text}])
@@ -75,19 +89,22 @@ class PromptFile(HeldFile):
         last = whole.messages[-1]
         if last["role"] == "assistant":
             whole = whole.before(-1)
-            label = label if taken or self._keys.answer else _answer_of(last)
+            label = label if taken or is_chosen else _answer_of(last)
         label = None if _is_blank(label) else label
-        if label is None and (self._needs_labels or self._keys.answer):
+        if label is None and (self._needs_labels or is_chosen):
             raise BadRowError("it has no label or answer for the reward to compare with; answer_key can name one")
         unused = {key for key in fields if key in (*parsed.ignored_keys, *named) or _is_blank(fields[key])} - {taken}
-        metadata = {key: value for key, value in _items(row.value) if key.strip().lower() in unused}
+        kept = unused | _ALSO_IN_METADATA | (in_prompt.columns if in_prompt else set())
+        metadata = {key: value for key, value in _items(row.value) if key.strip().lower() in kept}
         metadata |= metadata.pop("metadata") if isinstance(metadata.get("metadata"), dict) else {}
-        self.summary.note_unused([f"{key} (but in metadata)" for key in parsed.ignored_keys if key != "metadata"])
+        self.summary.note_unused([key for key in parsed.ignored_keys if key not in ("metadata", "extra_info")])
+        self.summary.note_prose(parsed)
         self._check(whole, label)
         whole = whole.with_media_under(self.path.parent)
         tokens = self._chat.prompt_ids(self._chat.guard(whole))
         self.summary.multi_turn += len(whole.exchange_starts()) > 1
         metadata |= {"tools": whole.tools} if whole.tools else {}
+        metadata |= {"chat_template_kwargs": whole.template_kwargs} if whole.template_kwargs else {}
         return parsed.shape, Prompt(
             _shown(whole), tokens, len(tokens), whole.media, label, metadata, str(self.path), row.line
         )

@@ -3,12 +3,17 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
+from transformers import TokenizersBackend
+
 from stagelm import files
+from stagelm.batch import Example
 from stagelm.datamodules.tokens.example_files import ExampleFile
 from stagelm.errors import counted, printable
+
+_STRETCHES = 6
 
 
 def overview(tokenized: Sequence[ExampleFile]) -> str:
@@ -40,6 +45,32 @@ def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
     ignored = sum((file.summary.ignored_keys for file in tokenized), Counter())
     if ignored:
         yield f"keys not used: {printable(', '.join(ignored), 200)}"
+    for summary in {file.summary.remedy: file.summary for file in tokenized if file.summary.remedy}.values():
+        for key, prose in summary.unused_prose.items():
+            yield f'WARNING: the model does not see "{printable(key, 60)}", which holds text such as: {prose}'
+        yield f"  To use it, {summary.remedy}"
+
+
+def marked(example: Example, tokenizer: TokenizersBackend, colour: bool, most: int) -> str:
+    """With the tokens that bear loss set off. `most` is for the characters of each stretch with or without loss."""
+    before, after = ("\033[4;32m", "\033[0m") if colour else ("[[", "]]")
+    shown, decoded, end = "", 0, 0
+    for bears_loss, run in groupby(example.loss_mask):
+        end += len(list(run))
+        # Decoded from the start each time, since a token's text can depend on what precedes it.
+        so_far = tokenizer.backend_tokenizer.decode(example.tokens[:end].tolist(), skip_special_tokens=False)
+        text, decoded = shortened(so_far[decoded:], most), len(so_far)
+        shown += before + text + after if bears_loss else text
+        if len(shown) > _STRETCHES * most and end < len(example.tokens):
+            return f"{shown} (... {counted(len(example.tokens) - end, 'token')} not shown)"
+    return shown
+
+
+def shortened(text: str, most: int) -> str:
+    hidden = len(text) - most
+    if hidden > 100:
+        text = f"{text[: most // 2]} (... {hidden:,} characters not shown ...) {text[-most // 2 :]}"
+    return printable(text)
 
 
 def write_remarks(path: Path, tokenized: Iterable[ExampleFile]) -> None:

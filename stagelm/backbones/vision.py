@@ -1,7 +1,6 @@
 """The adapter for models that take images or video. The vision tower stays frozen."""
 
 import shutil
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from cachetools import LRUCache
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -125,8 +125,7 @@ class _Features:
     """The frozen tower's output for the latest media, so that further questions and epochs need not run it again."""
 
     def __init__(self) -> None:
-        self._kept: OrderedDict[Any, tuple[Any, int]] = OrderedDict()
-        self._bytes = 0
+        self._kept = LRUCache[Any, Any](_KEPT_BYTES, lambda output: min(_bytes_of(output), _KEPT_BYTES))
 
     @contextmanager
     def keeping(self, model: nn.Module, key: Any) -> Iterator[None]:
@@ -149,10 +148,9 @@ class _Features:
             output = compute(*args, **kwargs)
             self._is_computing = False
             unused = ("last_hidden_state", "hidden_states", "attentions")
-            output = tree_map_only(Tensor, Tensor.cpu, type(output)(**dict(output) | dict.fromkeys(unused)))
-            self._kept[key] = output, sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-            self._bytes += self._kept[key][1]
-        self._kept.move_to_end(key)
-        while self._bytes > _KEPT_BYTES and len(self._kept) > 1:
-            self._bytes -= self._kept.popitem(last=False)[1][1]
-        return tree_map_only(Tensor, lambda tensor: tensor.to(device), self._kept[key][0])
+            self._kept[key] = tree_map_only(Tensor, Tensor.cpu, type(output)(**dict(output) | dict.fromkeys(unused)))
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device), self._kept[key])
+
+
+def _bytes_of(output: Any) -> int:
+    return sum(leaf.nbytes for leaf in tree_leaves(output) if isinstance(leaf, Tensor))

@@ -11,6 +11,7 @@ from torch.func import functional_call
 from transformers import TokenizersBackend
 
 from stagelm.errors import StagelmError
+from stagelm.tokenization.storage import add_user_tokens
 
 
 def add_special_tokens(tokenizer: TokenizersBackend, tokens: Sequence[str]) -> list[int]:
@@ -18,7 +19,7 @@ def add_special_tokens(tokenizer: TokenizersBackend, tokens: Sequence[str]) -> l
     if any(len(token.strip()) < 2 for token in tokens):
         raise StagelmError(f"Each of special_tokens needs at least two characters, but they are {list(tokens)}.")
     known = len(tokenizer)
-    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    add_user_tokens(tokenizer, tokens)
     return list(range(known, len(tokenizer)))
 
 

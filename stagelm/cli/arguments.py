@@ -91,6 +91,8 @@ def _reading(parser: ArgumentParser) -> None:
     flag("--prompt_key", str, None, "the key or column of the prompt, if it is not a usual one")
     flag("--answer_key", str, None, "the same for the answer")
     flag("--text_key", str, None, "the same for plain text")
+    flag("--prompt_template", str, None, r"builds the prompt from any columns, as in '{context}\n\n{question}'")
+    flag("--answer_template", str, None, "the same for the answer")
     flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
 
 
@@ -106,6 +108,7 @@ def _inspect(parser: ArgumentParser) -> None:
     flag("--min_reward", float, None, "of saved rollouts, only those with at least this reward")
     flag("--reward_key", str, None, "picks the number out of a reward that is a dict")
     flag("--chat_template", str, None, "a Jinja file, or plain or chatml, in place of the tokenizer's own")
+    flag("--chat_template_kwargs", str, None, "arguments of the template, as in '{enable_thinking: false}'")
     parser.add_argument("--json", action="store_true", help="print every example as JSON, and the report to stderr")
     _reading(parser)
 

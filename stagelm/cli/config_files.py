@@ -15,6 +15,7 @@ from jsonargparse import get_loader
 from stagelm.cli.modules import arguments_for, built_in_module
 from stagelm.errors import StagelmError
 from stagelm.models import folders
+from stagelm.reading.finding import HUB
 from stagelm.tokenization.templates import TEMPLATES
 from stagelm.tokenization.training import KINDS
 
@@ -119,11 +120,17 @@ def for_run_folder(config: dict[str, Any]) -> str:
 
 def _map_paths(value: Any, change: Callable[[str], str], base: Path, key: str = "") -> Any:
     """Change every path. A value that may also be a name counts as a path only if it exists under `base`."""
-    if isinstance(value, dict) and key not in ("trainer", "options", "rewards", "media_options"):
+    if isinstance(value, dict) and key not in (
+        "trainer",
+        "options",
+        "rewards",
+        "media_options",
+        "chat_template_kwargs",
+    ):
         return {name: _map_paths(item, change, base, str(name).rpartition(".")[2]) for name, item in value.items()}
     if isinstance(value, list):
         return [_map_paths(item, change, base, key) for item in value]
-    if not isinstance(value, str):
+    if not isinstance(value, str) or value.startswith(HUB):
         return value
     is_name = value in KINDS or value in TEMPLATES
     exists = os.path.exists(base / os.path.expanduser(value))  # noqa: PTH110, PTH111 - these take any text

@@ -16,9 +16,10 @@ from stagelm.decisions.inference import LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
 from stagelm.decisions.records import Columns
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
+from stagelm.reading.finding import find_files
 from stagelm.reading.json_values import as_written
 from stagelm.reading.rows import Remark, Row, batched
-from stagelm.reading.sources import Source, find_files
+from stagelm.reading.sources import Source
 
 log = logging.getLogger(__name__)
 

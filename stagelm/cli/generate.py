@@ -4,7 +4,9 @@ import logging
 import secrets
 from argparse import Namespace
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -18,15 +20,19 @@ from stagelm.errors import BadRowError, StagelmError, at_least, counted, printab
 from stagelm.generation import Generator, Response, Sampling
 from stagelm.generation.generator import Prompt
 from stagelm.media import TYPES
+from stagelm.reading import unused_keys
 from stagelm.reading.conversation import Conversation
+from stagelm.reading.finding import find_files
 from stagelm.reading.json_values import as_written
+from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Remark, batched
-from stagelm.reading.shapes import Keys, Parsed
-from stagelm.reading.sources import Source, find_files
+from stagelm.reading.shapes import Parsed
+from stagelm.reading.sources import Source
 
 log = logging.getLogger(__name__)
 
 _READ_AHEAD = 2048  # prompts are sorted by length within this many rows
+_ROWS_TRIED = 5
 CUT_NOTICE = "the prompt was shortened to fit the model's context"
 
 
@@ -76,10 +82,10 @@ def run(arguments: Namespace) -> None:
 def _answer_file(arguments: Namespace) -> None:
     """One line of output for each row, bad ones too, so that the two files stay side by side."""
     at_least(1, batch_size=arguments.batch_size)
-    keys = Keys(arguments.prompt_key, arguments.answer_key, arguments.text_key)
+    keys = keys_of(arguments)
     sources = [Source(path, keys, arguments.encoding) for path in find_files(arguments.input, "--input")]
     generator, sampling = load(arguments)
-    entries = ((source, entry) for source in sources for entry in _read(source))
+    entries = ((own, entry) for own in sources for entry in _read(_as_in_training(own, generator.prompt_template)))
     rows = failed = answered = 0
     report, read_ahead = DraftReport(), 1 if arguments.draft else max(arguments.batch_size or 0, _READ_AHEAD)
     with tqdm(desc="Answering", unit=" rows", delay=2, leave=False, disable=None) as bar:
@@ -112,8 +118,32 @@ def _warnings(entry: Parsed | Remark, outcome: Response | Remark) -> Iterator[st
             yield f"{entry.row.line}: {CUT_NOTICE}"
 
 
+def keys_of(arguments: Namespace) -> Keys:
+    templates = arguments.prompt_template, arguments.answer_template
+    return Keys(arguments.prompt_key, arguments.answer_key, arguments.text_key, *templates)
+
+
+def _as_in_training(source: Source, template: str | None) -> Source:
+    """With the run's prompt_template, if no key is chosen and the first rows have the columns that it needs."""
+    if template is None or source.keys != Keys() or source.kind == "text":
+        return source
+    templated = replace(source, keys=Keys(prompt_template=template))
+    with suppress(StagelmError):
+        entries = (entry for entry in templated.prompts() if isinstance(entry, Parsed) or entry.action == "skipped")
+        if any(isinstance(entry, Parsed) for entry in islice(entries, _ROWS_TRIED)):
+            log.info(printable(f"Prompts are built as in training, by the prompt_template {template}"))
+            return templated
+    return source
+
+
 def _read(source: Source) -> Iterator[Parsed | Remark]:
+    looked_into = set[str]()
     for entry in source.prompts():
+        if isinstance(entry, Parsed):
+            for key in set(entry.ignored_keys) - looked_into:
+                looked_into.add(key)
+                if unused_keys.prose_in(entry, key):
+                    log.warning(printable(f'{source.path}: the model does not see "{key}"; set --prompt_template'))
         if isinstance(entry, Remark) and entry.action != "skipped":
             log.info(printable(f"{source.path}:{entry.line}: {entry.action}: {entry.cause}"))
         else:

@@ -7,15 +7,17 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby, pairwise
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import yaml
 from transformers import TokenizersBackend
 
 from stagelm import files
 from stagelm.backbones import BackboneAdapter
-from stagelm.batch import Example, common_prefix
+from stagelm.batch import common_prefix
 from stagelm.datamodules.sampler import Pool
 from stagelm.datamodules.stages import Stage, resolve_stages
 from stagelm.datamodules.tokens import report
@@ -38,7 +40,10 @@ _SAMPLED_BATCHES = 30
 def run(arguments: Namespace) -> None:
     at_least(0, examples=arguments.examples)
     settings = {name: getattr(arguments, name) for name in ("batch_size", "max_length", "valid")}
-    keys = {name: getattr(arguments, name) for name in ("prompt_key", "answer_key", "text_key")}
+    keys = {
+        name: getattr(arguments, name)
+        for name in ("prompt_key", "answer_key", "text_key", "prompt_template", "answer_template")
+    }
     [stage] = resolve_stages(None, Stage(arguments.file, **settings, **keys), Stage(epochs=1), arguments.encoding)
     sources = [source for entry in arguments.file for source in stage.sources([entry], "FILE")]
     adapter = None
@@ -46,7 +51,7 @@ def run(arguments: Namespace) -> None:
         tokenizer = training.train_on(StageCorpus([stage], files.default_cache_dir()), arguments.tokenizer)
     else:
         tokenizer, adapter = _load(arguments.tokenizer)
-    storage.set_template(tokenizer, arguments.chat_template)
+    storage.set_template(tokenizer, arguments.chat_template, _mapping(arguments.chat_template_kwargs))
     cache = TokenCache(files.default_cache_dir(), tokenizer, adapter)
     masking = Masking(stage.max_length, arguments.loss_on, False, arguments.min_reward, arguments.reward_key)
 
@@ -71,9 +76,20 @@ def run(arguments: Namespace) -> None:
         print(f"Tokens that bear loss are {'green' if colour else 'in [[brackets]]'}.\n")
         for example in pool.examples(np.arange(min(arguments.examples, len(pool)))):
             print(
-                printable(f"{example.file}:{example.line}"), _marked(example, tokenizer, colour), sep="\n", end="\n\n"
+                printable(f"{example.file}:{example.line}"),
+                report.marked(example, tokenizer, colour, _SHOWN_CHARACTERS),
+                sep="\n",
+                end="\n\n",
             )
     print(*_report(pool, valid, arguments.batch_size, arguments.reward_key), sep="\n", file=out)
+
+
+def _mapping(text: str | None) -> dict[str, Any] | None:
+    with suppress(yaml.YAMLError):
+        value = yaml.safe_load(text or "null")
+        if value is None or isinstance(value, dict):
+            return value
+    raise StagelmError(f"--chat_template_kwargs is {printable(str(text), 60)}, but should be as in '{{name: value}}'.")
 
 
 def _load(name: str) -> tuple[TokenizersBackend, BackboneAdapter | None]:
@@ -84,22 +100,6 @@ def _load(name: str) -> tuple[TokenizersBackend, BackboneAdapter | None]:
     except StagelmError:
         return storage.load_tokenizer(name), None
     return source.tokenizer, adapter
-
-
-def _marked(example: Example, tokenizer: TokenizersBackend, colour: bool) -> str:
-    before, after = ("\033[4;32m", "\033[0m") if colour else ("[[", "]]")
-    shown, decoded, end = "", 0, 0
-    for bears_loss, run in groupby(example.loss_mask):
-        end += len(list(run))
-        # Decoded from the start each time, since a token's text can depend on what precedes it.
-        so_far = tokenizer.backend_tokenizer.decode(example.tokens[:end].tolist(), skip_special_tokens=False)
-        text, decoded = so_far[decoded:], len(so_far)
-        hidden = len(text) - _SHOWN_CHARACTERS
-        if hidden > 100:
-            half = _SHOWN_CHARACTERS // 2
-            text = f"{text[:half]} (... {hidden:,} characters not shown ...) {text[-half:]}"
-        shown += before + printable(text) + after if bears_loss else printable(text)
-    return shown
 
 
 def _report(pool: Pool, valid: Pool | None, batch_size: int, reward_key: str | None) -> Iterator[str]:

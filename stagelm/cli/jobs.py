@@ -48,6 +48,8 @@ class Job(Callback):
         if trainers.is_dry_run(trainer):  # it writes nothing
             trainer.fit(self._model, datamodule=self._data)
             return
+        if ranks.on_first(self._folder.is_legacy):
+            self._data.resume_legacy_run()
         schedule = next(own for own in trainers.callbacks_of(trainer) if isinstance(own, WarmupCosine))
         self._settings = ranks.on_first(lambda: settings.of_run(self._config, type(self._model), self._data, schedule))
         try:
@@ -84,6 +86,10 @@ class Job(Callback):
                     f"To resume from {path}, FSDP2Strategy's sharded_checkpoints must be {path.is_dir()}."
                 )
             log.info(f"Resuming from {path}, after step {checkpoint['global_step']:,}")
+            if self._folder.is_legacy():
+                log.warning(
+                    "An earlier release began this run. From here on, its rows are read as this one reads them."
+                )
             if changed:
                 log.warning(f"Your settings apply from here on, not the checkpoint's:{''.join(changed.values())}")
         self._folder.begin(self._settings, config_files.for_run_folder(self._config))

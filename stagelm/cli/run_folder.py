@@ -11,6 +11,7 @@ from stagelm import files
 from stagelm.errors import StagelmError, check_format
 
 FORMAT = 1
+_READER = 2  # the version of the rules by which rows become examples
 _OURS = (
     "config.yaml",
     "history.json",
@@ -61,9 +62,8 @@ class RunFolder:
         if not self._record.exists():
             return True
         record = self._read()
-        has_work = record["finished"] or (self.path / "model").exists() or any(self.path.glob("checkpoints/*.ckpt"))
         changed = differences(record["settings"], settings)
-        if has_work and changed:
+        if self._has_work() and changed:
             raise StagelmError(
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run that differs:"
                 f"{''.join(changed.values())}\nNothing was changed. Set another --run_dir, or remove this one"
@@ -75,8 +75,16 @@ class RunFolder:
             )
         return not record["finished"] or not (self.path / "model").exists()  # that can be written again
 
+    def is_legacy(self) -> bool:
+        """Whether it holds work that was begun before rows were read as they are now."""
+        return self._record.exists() and self._has_work() and self._read().get("reader", 1) < _READER
+
+    def _has_work(self) -> bool:
+        return self._read()["finished"] or (self.path / "model").exists() or any(self.path.glob("checkpoints/*.ckpt"))
+
     def begin(self, settings: Settings, config: str) -> None:
-        files.write_json(self._record, {"format": FORMAT, "finished": False, "settings": settings})
+        reader = 1 if self.is_legacy() else _READER
+        files.write_json(self._record, {"format": FORMAT, "reader": reader, "finished": False, "settings": settings})
         files.write_text(self.path / "config.yaml", config)
 
     def finish(self) -> None:

@@ -15,6 +15,7 @@ IN_CHECKPOINT = "stagelm_settings"
 
 _NOT_SHAPING: tuple[str, ...] = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
 _NOT_SHAPING += ("server_url", "server_concurrency", "server_timeout", "server_retries", "feature_cache_gb")
+_NOT_SHAPING += ("normalize_answers",)  # a run that is resumed has its tokenizer
 _FOLDERS = {"tokenizer": "tokenizer.json", "base": "*.safetensors", "teacher": "*.safetensors"}
 _FILES = ("draft_template", "draft_config")
 

@@ -12,9 +12,10 @@ from tqdm import tqdm
 from stagelm import files
 from stagelm.datamodules.tokens.corpus import read_lines
 from stagelm.errors import StagelmError, at_least, printable
+from stagelm.reading.finding import find_files, kind_of
+from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Remark
-from stagelm.reading.shapes import Keys
-from stagelm.reading.sources import Source, find_files, kind_of
+from stagelm.reading.sources import Source
 from stagelm.tokenization import training
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,13 @@ def run(arguments: Namespace) -> None:
     output = Path(arguments.output).resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise StagelmError(f"--output {arguments.output} exists already. Choose a new folder, or remove it.")
-    keys = Keys(arguments.prompt_key, arguments.answer_key, arguments.text_key)
+    keys = Keys(
+        arguments.prompt_key,
+        arguments.answer_key,
+        arguments.text_key,
+        arguments.prompt_template,
+        arguments.answer_template,
+    )
     sources = [Source(path, keys, arguments.encoding) for entry in arguments.input for path in _find(entry)]
     scan = _Scan(sources, arguments.max_lines, arguments.max_chars, arguments.stride)
     if arguments.kind == "hybrid":

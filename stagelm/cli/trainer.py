@@ -81,6 +81,7 @@ class _Command(LightningCLI):
 
     def __init__(self, argv: list[str], is_demo: bool) -> None:
         self._is_demo, self._command = is_demo, argv[0]
+        self._named = set(re.findall(r"\b(normalization|normalize_answers)\b", " ".join(argv)))  # configs are in it
         super().__init__(
             BaseModule,
             subclass_mode_model=True,
@@ -120,6 +121,12 @@ class _Command(LightningCLI):
 
     def _parse_ckpt_path(self) -> None:
         """LightningCLI would replace the model's flags with the checkpoint's. We compare them instead."""
+
+    def before_instantiate_classes(self) -> None:
+        """Once it is parsed, a normalization that the user chose looks like the default."""
+        settings = self._get(self.config, "model").get("init_args", {})
+        if self._named == {"normalization"} and "normalize_answers" in settings:
+            settings["normalize_answers"] = True
 
     def instantiate_classes(self) -> None:
         try:

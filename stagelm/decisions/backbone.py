@@ -30,6 +30,7 @@ class DecisionBackbone(Pretrained):
         if self.order not in ("auto", "state_first", "question_first"):
             raise StagelmError(f"order is {self.order}; it can be auto, state_first or question_first.")
         super().__post_init__()
+        self.writes_text = False
 
     @property
     def earlier(self) -> dict[str, Any] | None:

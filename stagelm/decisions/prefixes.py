@@ -1,11 +1,11 @@
 """Keep the keys and values of prefixes that come up again and again, such as one long list of options."""
 
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache
 from torch import Tensor
 
 from stagelm.batch import Ids
@@ -18,16 +18,14 @@ _PACKED_TOKENS = 512  # continuations in one pass; their attention to one anothe
 class PrefixCache:
     def __init__(self, decoder: Any, takes_masks: bool) -> None:
         self._decoder, self._takes_masks = decoder, takes_masks
-        self._seen: OrderedDict[bytes, None] = OrderedDict()
-        self._kept: OrderedDict[bytes, tuple[Any, Tensor]] = OrderedDict()
+        self._seen = LRUCache[bytes, None](_REMEMBERED)
+        self._kept = LRUCache[bytes, tuple[Any, Tensor]](_KEPT_TOKENS, lambda kept: min(len(kept[1]), _KEPT_TOKENS))
 
     def is_worth_keeping(self, prefix: Ids) -> bool:
         """Only from a prefix's second batch on, since within one batch the tree shares it anyway."""
         key = prefix.tobytes()
         is_known = key in self._seen or key in self._kept
         self._seen[key] = None
-        if len(self._seen) > _REMEMBERED:
-            self._seen.popitem(last=False)
         return is_known and len(prefix) >= _SHORTEST
 
     def hidden_states(self, prefix: Ids, continuations: Sequence[Ids]) -> tuple[Tensor, list[Ids]]:
@@ -41,8 +39,6 @@ class PrefixCache:
             packed.append(continuation)
         parts.append(self._continue(cache, len(prefix), packed))
         self._kept[prefix.tobytes()] = cache, states  # only now, since a pass that is interrupted leaves it too long
-        while len(self._kept) > 1 and sum(len(kept) for _, kept in self._kept.values()) > _KEPT_TOKENS:
-            self._kept.popitem(last=False)
         ends = len(prefix) + np.cumsum([len(continuation) for continuation in continuations])
         rows = [np.r_[: len(prefix), end - len(own) : end] for own, end in zip(continuations, ends, strict=True)]
         return torch.cat(parts), rows

@@ -1,6 +1,7 @@
 """A state with typed questions about it, from JevAny's JSON or from a row with a text and a label."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +11,7 @@ from stagelm.errors import BadRowError, printable
 from stagelm.media import Media
 from stagelm.reading.json_values import as_text, as_written, describe, lowered
 from stagelm.reading.media_fields import parse_media
+from stagelm.reading.messages import if_structured
 
 TABLE_QUESTION = "label"  # the id of the one question that a plain table asks
 
@@ -36,6 +38,14 @@ class Question:
     @cached_property
     def _places(self) -> dict[str, int]:
         return {key: i for i, key in enumerate(self.keys)}
+
+    @cached_property
+    def one_by_one(self) -> dict[str, "Question"]:
+        """For each option, the question whether it applies."""
+        asked = (
+            Question("noul", f"{self.instructions} {text}", ("false", "true"), ("no", "yes")) for text in self.texts
+        )
+        return dict(zip(self.keys, asked, strict=True))
 
     def place_of(self, option: Any, what: str) -> int:
         key = as_text(option, what)
@@ -80,6 +90,7 @@ class Columns:
     text: str | None = None
     label: str | None = None
     usual_text: str | None = None  # the one that was detected in training, which then comes first
+    multi_label: bool = False
 
     hint: ClassVar[str] = "Set text_key and label_key."
 
@@ -91,8 +102,8 @@ class Columns:
         texts, labels = self._names()
         return name.lower() in (*texts, *labels, "state", "questions")
 
-    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, str, str]:
-        """A row's text, its label and the text's key. They are removed from `fields`."""
+    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, list[str], str]:
+        """A row's text, its labels and the text's key. They are removed from `fields`."""
         texts, labels = self._names()
         texts = (self.usual_text,) if self.usual_text in fields and not self.text else texts
         key = _only(fields, texts, "text_key")
@@ -101,11 +112,22 @@ class Columns:
         if not text.strip() and not fields.get("media"):
             raise BadRowError(f'"{key}" is empty')
         if name is None:
-            return text, "", key
+            return text, [], key
+        if self.multi_label:
+            return text, split_labels(fields.pop(name)), key
+        if isinstance(fields[name], list):
+            raise BadRowError(f'"{name}" is a list; if a row may have several labels, set multi_label')
         label = as_text(fields.pop(name), name).strip()
         if not label:
             raise BadRowError(f'"{name}" is empty')
-        return text, label, key
+        return text, [label], key
+
+
+def split_labels(value: Any) -> list[str]:
+    """Of a list, or of a cell with commas, semicolons or bars between them."""
+    value = if_structured(value)
+    items = value if isinstance(value, list) else re.split("[,;|]", as_text(value, "label"))
+    return list(filter(None, (as_text(item, "label").strip() for item in items)))
 
 
 def _only(fields: dict[str, Any], names: Sequence[str | None], setting: str) -> str:
@@ -127,10 +149,14 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
     fields = lowered(value, "the row")
     is_table = is_table_row(fields)
     if is_table:
-        state, label, _ = columns.take(fields, labelled)
+        state, labels, _ = columns.take(fields, labelled)
         if table is None:
             raise BadRowError('it has no "questions", and the model was not trained on a table of texts and labels')
-        asked = [Asked(TABLE_QUESTION, table, table.place_of(label, "label") if labelled else 0)]
+        places = [table.place_of(label, "label") for label in labels]
+        if columns.multi_label:
+            asked = [Asked(key, own, int(i in places)) for i, (key, own) in enumerate(table.one_by_one.items())]
+        else:
+            asked = [Asked(TABLE_QUESTION, table, places[0] if places else 0)]
     else:
         questions = fields.pop("questions")
         if not isinstance(questions, dict):

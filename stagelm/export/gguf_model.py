@@ -13,6 +13,7 @@ from stagelm import files
 from stagelm.errors import StagelmError
 from stagelm.export.gguf_tokenizer import add_tokenizer
 from stagelm.models.source import ModelSource
+from stagelm.models.stopping import declared_stop_ids
 
 Precision = Literal["f16", "q8_0"]
 
@@ -31,7 +32,7 @@ def write(folder: Path, output: Path, precision: Precision, trust_remote_code: b
     writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16 if precision == "f16" else gguf.LlamaFileType.MOSTLY_Q8_0)
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model.config)
-    add_tokenizer(writer, source.tokenizer, model.config.vocab_size)
+    add_tokenizer(writer, source.tokenizer, model.config.vocab_size, declared_stop_ids(model))
     for name, tensor in _tensors(model):
         kind = _storage(tensor, precision)
         writer.add_tensor(name, gguf.quantize(tensor.numpy(), kind), raw_dtype=kind)

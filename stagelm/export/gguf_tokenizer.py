@@ -7,6 +7,7 @@ to one that gives the same ids.
 import json
 import logging
 import re
+from functools import partial
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
@@ -15,6 +16,7 @@ from transformers import TokenizersBackend
 from stagelm.errors import StagelmError
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import BYTE_TOKEN, bytes_of
+from stagelm.tokenization.segments import UNICODE_FORMS, pipeline_steps
 from stagelm.tokenization.training import WHITESPACE_ONLY
 
 log = logging.getLogger(__name__)
@@ -33,22 +35,24 @@ _SPLITTERS = {
     (WHITESPACE_ONLY,): "bloom",
 }
 _UNSPLIT_BY_BLOOM = re.compile(r" ?[^(\s|.,!?…。，、।۔،)\ufffd]+| ?\ufffd")
-_UNICODE_FORMS = ("NFC", "NFKC", "NFD", "NFKD")
+# GGUF has no list of stop tokens. llama.cpp ends an answer on EOS, and on the token of each of these roles.
+_STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
 _SPACE = "▁"  # llama.cpp's SentencePiece always writes a space so
 
 
-def add_tokenizer(writer: GGUFWriter, tokenizer: TokenizersBackend, rows: int) -> None:
+def add_tokenizer(writer: GGUFWriter, tokenizer: TokenizersBackend, rows: int, stop_ids: set[int]) -> None:
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    model, steps = spec["model"], _steps(spec["normalizer"]) + _steps(spec["pre_tokenizer"])
+    model, steps = spec["model"], pipeline_steps(spec["normalizer"]) + pipeline_steps(spec["pre_tokenizer"])
     if model["type"] != "BPE":
         raise _not_reproducible(f"its {model['type']} model")
-    for form in (step["type"] for step in steps if step["type"] in _UNICODE_FORMS):
+    for form in (step["type"] for step in steps if step["type"] in UNICODE_FORMS):
         log.warning(f"llama.cpp does not apply the tokenizer's {form} normalization. Give it text that is in {form}.")
-    steps = [step for step in steps if step["type"] not in _UNICODE_FORMS]
+    steps = [step for step in steps if step["type"] not in UNICODE_FORMS]
     by_id = {i: token for token, i in tokenizer.get_vocab().items()}
     tokens = [by_id.get(i, f"[PAD{i}]") for i in range(rows)]
     kinds = [TokenType.NORMAL if i in by_id else TokenType.UNUSED for i in range(rows)]
     chat = ChatFormat(tokenizer)
+    chat.stop_ids |= stop_ids
     for i, added in tokenizer.added_tokens_decoder.items():
         if added.lstrip or added.rstrip:
             log.warning(f"llama.cpp does not strip the whitespace beside {added.content}, as the tokenizer does.")
@@ -62,12 +66,6 @@ def add_tokenizer(writer: GGUFWriter, tokenizer: TokenizersBackend, rows: int) -
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
     _add_roles(writer, tokenizer, chat)
-
-
-def _steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
-    if step and step["type"] == "Sequence":
-        return [inner for part in step.get("normalizers", step.get("pretokenizers", [])) for inner in _steps(part)]
-    return [step] if step else []
 
 
 def _not_reproducible(setting: str) -> StagelmError:
@@ -131,14 +129,16 @@ def _add_sentencepiece(
 
 
 def _add_roles(writer: GGUFWriter, tokenizer: TokenizersBackend, chat: ChatFormat) -> None:
-    ids = {
+    ids: dict[Any, Any] = {
         writer.add_bos_token_id: chat.text_start()[0],
         writer.add_eos_token_id: tokenizer.eos_token_id,
         writer.add_unk_token_id: tokenizer.unk_token_id,
         writer.add_pad_token_id: tokenizer.pad_token_id,
     }
     others = sorted(chat.stop_ids - {tokenizer.eos_token_id}, key=lambda token: token != chat.end_id)
-    ids |= dict(zip((writer.add_eot_token_id, writer.add_eom_token_id), others, strict=False))
+    ids |= {partial(writer.add_uint32, key): token for key, token in zip(_STOP_KEYS, others, strict=False)}
+    for token in others[len(_STOP_KEYS) :]:
+        log.warning(f"GGUF has no room for the stop token {tokenizer.convert_ids_to_tokens(token)}. Pass it as `stop`.")
     for add, token in ids.items():
         if token is not None:
             add(token)

@@ -13,7 +13,7 @@ from stagelm.errors import StagelmError
 from stagelm.generation.lockstep import in_step_with_other_ranks
 from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete
 from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.decoding import decode, decode_answer
+from stagelm.tokenization.decoding import decode, decode_answer, is_same_text
 from stagelm.tokenization.storage import pad_id
 
 _CONTINUED_TOKENS = 64
@@ -85,6 +85,6 @@ def answer_examples(
     answers = []
     for request, reference, output in zip(requests, references, outputs, strict=True):
         ended = bool(reference) and output[-1] in chat.stop_ids and reference[-1] in chat.stop_ids
-        exact = ended and text(output).strip() == text(reference).strip()
+        exact = ended and is_same_text(text(output), text(reference))
         answers.append(Answer(decode(chat.tokenizer, request.prompt), text(reference), text(output), exact))
     return answers

@@ -18,6 +18,7 @@ from stagelm.generation.counters import SpecInfo
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
 from stagelm.models.source import ModelSource
+from stagelm.models.stopping import declared_stop_ids
 from stagelm.reading.conversation import Conversation, Message
 from stagelm.reading.messages import read_parts
 from stagelm.tokenization.chat import ChatFormat
@@ -73,9 +74,10 @@ class Generator:
                 raise StagelmError(f"The draft {draft} was made for {stored.base}, and {run} has other weights.")
             self._speculator = Speculator(self._model, self._adapter, stored.load(), draft_steps)
         self._context = context_window(self._model.config) or sys.maxsize
-        self._stop_ids = self._chat.stop_ids | loop.declared_stop_ids(self._model)
+        self._stop_ids = self._chat.stop_ids | declared_stop_ids(self._model)
         self.raw = not source.record.get("answers", True) if raw is None else raw
         self.multi_turn: bool = source.record.get("multi_turn", True)
+        self.prompt_template: str | None = source.record.get("prompt_template")
 
     def generate(
         self,

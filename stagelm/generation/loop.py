@@ -146,11 +146,6 @@ def complete(
     return [completions[i] for i in range(len(requests))]
 
 
-def declared_stop_ids(model: PreTrainedModel) -> set[int]:
-    declared = model.generation_config.eos_token_id
-    return set([declared] if isinstance(declared, int) else declared or [])
-
-
 def _batch_size(model: PreTrainedModel, requests: Sequence[Request]) -> int:
     """A step of a small model costs much the same for few rows or many, so it gets as many as a modest cache holds."""
     config = model.config.get_text_config()

@@ -30,6 +30,7 @@ class Backbone:
         self.tokenizer: TokenizersBackend | None = None
         self.capabilities = Capabilities()
         self.stored_extras: dict[str, Tensor] = {}  # from a result: the weights of a module's layers beside its network
+        self.is_outdated = False  # a checkpoint has shown that the network must be built anew
         self._result: ModelSource | None = None
 
     @property

@@ -1,8 +1,10 @@
 """A pretrained decoder as a module's backbone, with LoRA or trained in full."""
 
 import logging
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,9 +18,10 @@ from transformers.pytorch_utils import Conv1D
 from stagelm import ranks
 from stagelm.backbones import BackboneAdapter, choosing, loading, vocabulary
 from stagelm.errors import StagelmError, at_least
-from stagelm.models import folders
+from stagelm.models import folders, stopping
 from stagelm.models.backbone import Backbone
 from stagelm.models.source import ModelSource, absolute_name
+from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.training import Corpus
 
 log = logging.getLogger(__name__)
@@ -65,7 +68,9 @@ class Pretrained(Backbone):
             raise StagelmError(f"media_options has the key {unknown[0]}; its keys are image and video.")
         self.base = absolute_name(self.base, self.revision)
         self._new_ids: list[int] = []
+        self._marker_ids: list[int] | None = None  # those of the chat template that the base never learned
         self._is_result = self._is_built = False
+        self.writes_text = self.trains_markers = True
 
     def open_base(self) -> ModelSource:
         """Anew, and so with a tokenizer and an adapter of its own. All ranks call this together."""
@@ -94,14 +99,20 @@ class Pretrained(Backbone):
 
     def trained_rows(self, model: PreTrainedModel, tables: list[str]) -> dict[str, list[int]]:
         """For each of the token tables, the rows that are trained beside a new adapter."""
-        return dict.fromkeys(tables, self._new_ids) if self._new_ids else {}
+        ids = sorted({*self._new_ids, *(self._marker_ids or ())})
+        return dict.fromkeys(tables, ids) if ids else {}
 
     def build(self, max_length: int | None) -> nn.Module:
         """Weights stay as they are stored, which maps them from disk, until `materialize` takes them block by block."""
         assert self.tokenizer is not None
         source, adapter = self.source, self.adapter
         model: Any = ranks.first_then_rest(lambda: adapter.load_model(attention=self.attention))
-        self.capabilities, self._is_built = adapter.probe(model, try_trees=self.attention is None), True
+        self.capabilities = adapter.probe(model, try_trees=self.attention is None)
+        self._is_built, self.is_outdated = True, False
+        self._of_base = (
+            stopping.as_ids(model.generation_config.eos_token_id),
+            model.get_input_embeddings().weight.shape[0],
+        )
         known = len(self.tokenizer) - len(self._new_ids)
         if self.activation_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
@@ -111,12 +122,27 @@ class Pretrained(Backbone):
             loading.cast(model, model.parameters(), torch.float32)
             model = source.attach_lora(model, known).merge_and_unload()
         tables = adapter.make_room(model, self._new_ids, known)
+        self._prepare_markers(model)
         if self.lora_rank:
             return self._with_new_lora(model, tables)
         model.requires_grad_(False)  # a composite's other parts, which text never reaches
         adapter.decoder(model).requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
         return model
+
+    def _chat(self) -> ChatFormat | None:
+        """None if there is no template to speak of, or none that works, as may be on a plain loader."""
+        with suppress(StagelmError):
+            return ChatFormat(self.tokenizer) if self.writes_text and self.tokenizer else None
+        return None
+
+    def _prepare_markers(self, model: PreTrainedModel) -> None:
+        chat = self._chat() if self.trains_markers else None
+        if self._marker_ids is None:
+            self._marker_ids = ranks.on_first(lambda: stopping.untrained_markers(model, chat)) if chat else []
+        if chat and self._marker_ids:
+            stopping.copy_known_end(model, chat)
+            log.info(f"The base has not learned to end an answer with {chat.end}, so that token's rows are trained too")
 
     def _with_new_lora(self, model: PreTrainedModel, tables: list[str]) -> nn.Module:
         config = LoraConfig(
@@ -153,6 +179,12 @@ class Pretrained(Backbone):
         layers = [module for module in lora.get_base_model().modules() if isinstance(module, LoraLayer)]
         for layer in layers:
             layer.lora_dropout["default"] = nn.Dropout(config.lora_dropout)
+        chat = self._chat() if self.trains_markers and not self._is_result else None
+        if chat and not config.trainable_token_indices and stopping.untrained_markers(lora.get_base_model(), chat):
+            log.warning(
+                f"Neither {self.base} nor its base has learned to end an answer with {chat.end}, and an adapter cannot "
+                "gain that token's rows, so answers may not end. Use `stagelm export --format merged` as the base."
+            )
         if not self._is_result:
             log.info(f"Training the adapter in {self.base} further: lora_rank {config.r}, on {len(layers)} layers")
         return lora
@@ -165,12 +197,15 @@ class Pretrained(Backbone):
     # Checkpoints and the result
 
     def state(self) -> dict[str, Any]:
-        return {"base": self.adapter.base, "revision": self.adapter.revision, "new_ids": self._new_ids}
+        ids = {"new_ids": self._new_ids, "marker_ids": self._marker_ids or []}
+        return {"base": self.adapter.base, "revision": self.adapter.revision} | ids
 
     def restore(self, state: dict[str, Any]) -> None:
         if self._is_built and state["revision"] != self.adapter.revision:
             raise StagelmError(f"The checkpoint is of revision {state['revision']} of the base. Set revision to that.")
         self.revision, self._new_ids = state["revision"], state["new_ids"]
+        marker_ids = state.get("marker_ids", [])  # the first release trained none
+        self.is_outdated, self._marker_ids = self._is_built and marker_ids != (self._marker_ids or []), marker_ids
 
     def load(self, folder: Path) -> None:
         self.base, self.revision, self._is_result = str(folder.resolve()), None, True
@@ -191,5 +226,21 @@ class Pretrained(Backbone):
 
     def save(self, folder: Path, network: nn.Module, weights: dict[str, Tensor], extras: dict[str, Tensor]) -> None:
         self.adapter.save_processor(folder)  # first, since it writes a tokenizer of its own
+        if isinstance(network, PeftModel):
+            self._add_base_if_needed(folder, network.peft_config["default"])
         options = {"save_embedding_layers": False} if self.lora_rank else {}  # of a grown table, only the new rows
         folders.save_pretrained(folder, network, self.tokenizer, state_dict=weights, **options)
+
+    def _add_base_if_needed(self, folder: Path, config: Any) -> None:
+        """Transformers takes an adapter's stop ids and vocabulary size from its base, unless that lies beside it."""
+        rows = config.trainable_token_indices or []
+        tokens = 1 + max(chain(*rows.values()) if isinstance(rows, dict) else rows, default=0)
+        chat, (stop_ids, base_tokens) = self._chat(), self._of_base
+        if chat and (tokens > base_tokens or chat.end_id not in stop_ids):
+            log.info(
+                "The result gets a copy of the base, since plain Transformers would not know its new tokens or end"
+            )
+            base: Any = self.adapter.load_model()
+            if tokens > base_tokens:
+                base.resize_token_embeddings(tokens, mean_resizing=False)
+            base.save_pretrained(folder)

@@ -20,6 +20,7 @@ from stagelm.backbones.vocabulary import keep_tables_own_forward
 from stagelm.errors import StagelmError, printable
 from stagelm.models import folders
 from stagelm.models.folders import LORA_CONFIG, LORA_WEIGHTS
+from stagelm.models.stopping import declared_stop_ids
 from stagelm.tokenization import storage
 
 
@@ -123,8 +124,6 @@ class ModelSource:
             lora: Any = self.attach_lora(model, len(self.tokenizer))
             # In 16 bits, much of a small change would be rounded away as it is added.
             model = lora.merge_and_unload() if model.dtype == torch.float32 else lora.get_base_model()
-            if (self.lora_folder / "generation_config.json").is_file():
-                model.generation_config = GenerationConfig.from_pretrained(self.lora_folder)
         return model.eval()
 
     def load_frozen(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
@@ -151,6 +150,9 @@ class ModelSource:
                 f"The adapter in {folder} does not fit its base: {printable(str(error), 300)}"
             ) from error
         keep_tables_own_forward(lora)
+        if (folder / "generation_config.json").is_file():
+            of_base, model.generation_config = declared_stop_ids(model), GenerationConfig.from_pretrained(folder)
+            model.generation_config.eos_token_id = sorted(of_base | declared_stop_ids(model))
         return lora
 
     def fingerprint(self) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stagelm.errors import BadRowError
-from stagelm.reading import messages, shapes
+from stagelm.reading import keys, messages, shapes
 from stagelm.reading.json_values import as_text, lowered
 from stagelm.reading.rows import Passage, Remark, Row
 from stagelm.reading.sources import Source
@@ -59,11 +59,11 @@ def _read(source: Source) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
 def _split(row: Row) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
     value = {"messages": row.value} if isinstance(row.value, list) else row.value
     fields = lowered(value, "the row")
-    others = {key: item for key, item in value.items() if key.strip().lower() not in shapes.CHAT_KEYS}
-    key = next((key for key in shapes.CHAT_KEYS if fields.get(key)), None)
+    others = {key: item for key, item in value.items() if key.strip().lower() not in keys.CHAT_KEYS}
+    key = next((key for key in keys.CHAT_KEYS if fields.get(key)), None)
     if key is None:
         try:
-            content = shapes.parse(row, shapes.Keys(), answered=False).content
+            content = shapes.parse(row, keys.Keys(), answered=False).content
         except BadRowError:
             if len(others) == len(value):
                 raise

@@ -1,6 +1,6 @@
 """The one form that rows of every shape come to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +9,21 @@ from stagelm.media import Media
 # As Transformers takes it, with `content` always a string. One with media also has `parts`: its texts and `Media`.
 Message = dict[str, Any]
 
+GIVEN_TO_TEMPLATES = {"messages", "tools", "add_generation_prompt"}  # so no `chat_template_kwargs` may name them
+
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]] | None = None
+    # A row's own `chat_template_kwargs`. Not in the repr, since which rows are held out follows from that.
+    template_kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
 
     def before(self, turn: int) -> "Conversation":
-        return Conversation(self.messages[:turn], self.tools)
+        return Conversation(self.messages[:turn], self.tools, self.template_kwargs)
+
+    def with_last(self, message: Message) -> "Conversation":
+        return replace(self, messages=[*self.messages[:-1], message])
 
     def without_answer(self) -> "Conversation":
         """A last answer is the reference, and no part of the prompt."""
@@ -40,4 +47,4 @@ class Conversation:
     def since(self, start: int) -> "Conversation":
         """Drop the turns before `start`, but for the system prompt."""
         system = [message for message in self.messages[:start] if message["role"] == "system"]
-        return Conversation(system + self.messages[start:], self.tools)
+        return replace(self, messages=system + self.messages[start:])

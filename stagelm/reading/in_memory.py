@@ -12,6 +12,7 @@ from uuid import UUID
 
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.json_files import parse_json
+from stagelm.reading.json_values import NOT_JSON, is_message
 from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
 
 
@@ -19,6 +20,11 @@ from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
 class RowsInMemory:
     name: str  # stands in messages where a file's name would
     values: Collection[Any]
+
+    @property
+    def is_arrow(self) -> bool:
+        """As a `datasets.Dataset` is."""
+        return hasattr(self.values, "features")
 
     def rows(self) -> Iterator[Row | Remark]:
         for number, value in enumerate(self.values, 1):
@@ -39,9 +45,7 @@ class RowsInMemory:
 
 def is_row(value: Any) -> bool:
     """A dict, or a conversation without one around it."""
-    if isinstance(value, list) and value and isinstance(value[0], Mapping):
-        return any(str(key).lower() in ("role", "from") for key in value[0])
-    return isinstance(value, Mapping)
+    return isinstance(value, Mapping) or (isinstance(value, list) and bool(value) and is_message(value[0]))
 
 
 def _as_line(value: Any) -> str:
@@ -60,4 +64,4 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, PurePath | date | time | Decimal | UUID):
         return str(value)
-    return dict(value) if isinstance(value, Mapping) else {"python_type": type(value).__name__}
+    return dict(value) if isinstance(value, Mapping) else {NOT_JSON: type(value).__name__}

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
 from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.reading.json_values import WrittenNumber
+from stagelm.reading.json_values import WrittenNumber, is_turn
 from stagelm.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
 from stagelm.reading.text_files import checked_lines, encoding_fault
 
@@ -16,6 +17,7 @@ _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 _STRUCTURE = re.compile(r'\\.|["\n\[\]{},]')
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _CHUNK = _SNIFFED = 1 << 20
+_MOST_MESSAGES = 100_000
 
 
 def _integer(text: str) -> int | WrittenNumber:
@@ -81,7 +83,24 @@ def read_json(file: TextIO, path: Path) -> Iterator[Row | Remark]:
     uncoupled = len(rest) > 1 and second.endswith("}") and rest[1].startswith("{")
     is_array = first.startswith("[") and not (first.endswith("]") and rest) and not uncoupled
     is_indented = first == "{" or (first.startswith("{") and first.endswith((",", "[")) and second.startswith('"'))
-    return _ValueStream(file, path).rows(is_array) if is_array or is_indented else _read_lines(file)
+    if not (is_array or is_indented):
+        return _read_lines(file)
+    rows = _ValueStream(file, path).rows(is_array)
+    return _joining_messages(rows, path) if is_array else rows
+
+
+def _joining_messages(rows: Iterator[Row | Remark], path: Path) -> Iterator[Row | Remark]:
+    """An array of messages, not of rows, is one conversation."""
+    for first in rows:
+        if isinstance(first, Remark) or not is_turn(first.value):
+            yield first
+            yield from rows
+            return
+        items = [first, *islice(rows, _MOST_MESSAGES)]
+        faults = [item for item in items if isinstance(item, Remark)]
+        if len(items) > _MOST_MESSAGES:
+            raise StagelmError(f"{path} is one list of more than {_MOST_MESSAGES:,} messages. Give each chat a row.")
+        yield faults[0] if faults else Row(first.line, [item.value for item in items if isinstance(item, Row)])
 
 
 def _read_lines(file: TextIO) -> Iterator[Row | Remark]:

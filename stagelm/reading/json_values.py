@@ -1,9 +1,12 @@
 """JSON values as the user wrote them."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from stagelm.errors import BadRowError, printable
+
+NOT_JSON = "python_type"  # the one key of an object that stands for what JSON cannot hold
 
 
 class WrittenNumber(float):
@@ -24,6 +27,34 @@ def as_written(value: Any) -> str:
     if isinstance(value, list | tuple):
         return "[" + ", ".join(map(as_written, value)) + "]"
     return value.text if isinstance(value, WrittenNumber) else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_json(value: Any, field: str) -> str:
+    text = as_written(value)
+    if f'{{"{NOT_JSON}": ' in text:
+        raise BadRowError(f'"{field}" holds a Python object, which is neither text nor JSON')
+    return text
+
+
+def is_scalar(value: Any) -> bool:
+    return not isinstance(value, dict | list)
+
+
+def is_message(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(str(key).lower() in ("role", "from") for key in value)
+
+
+def is_turn(value: Any) -> bool:
+    """Stricter: a row, or an object that is to be learned as JSON, may have a "role" or a "from" too."""
+    keys = {str(key).lower() for key in value} if is_message(value) else set()
+    return not keys.isdisjoint(("content", "value", "tool_calls", "parts")) and keys.isdisjoint(("prompt", "messages"))
+
+
+def without_null_fields(value: Any) -> Any:
+    """Arrow gives each object of a column the fields of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_null_fields(item) for key, item in value.items() if item is not None}
+    return [without_null_fields(item) for item in value] if isinstance(value, list) else value
 
 
 def lowered(value: Any, what: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ class Row:
     line: int  # where it starts, from 1; in Parquet, the row's number
     value: Any
     item: int | None = None  # its place in a JSON array, from 1, since many rows may share a line
+    in_cells: bool = False  # all its values are text, so a list can only have been spelled out
 
     def remark(self, action: "Action", cause: str) -> "Remark":
         return Remark(self.line, action, cause if self.item is None else f"item {self.item}: {cause}")
@@ -34,7 +35,15 @@ class Passage:
 
 
 Action = Literal[
-    "skipped", "ignored", "filtered", "ambiguous", "turns dropped", "prompt cut", "answer cut", "part left out"
+    "skipped",
+    "ignored",
+    "filtered",
+    "ambiguous",
+    "normalized",
+    "turns dropped",
+    "prompt cut",
+    "answer cut",
+    "part left out",
 ]
 
 

@@ -1,52 +1,28 @@
 """Tell from its keys what a row holds: a conversation, a prompt and its answer, or plain text."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
-from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.errors import BadRowError, printable
 from stagelm.reading.attachments import attach_media
-from stagelm.reading.conversation import Conversation, Message
-from stagelm.reading.json_values import as_text, lowered
-from stagelm.reading.messages import as_items, parse_messages, parse_tools, to_json
+from stagelm.reading.conversation import GIVEN_TO_TEMPLATES, Conversation, Message
+from stagelm.reading.json_values import as_text, describe, is_message, lowered, without_null_fields
+from stagelm.reading.keys import ANSWER_KEYS, CHAT_KEYS, HINT, PROMPT_KEYS, RARER_PROMPT_KEYS, Keys
+from stagelm.reading.messages import as_items, as_truth, decoded, parse_messages, parse_tools, read_parts, to_json
+from stagelm.reading.pairs import Fields, Pair, first_filled, listed, missing, read_pair
 from stagelm.reading.rows import Passage, Row
 
-CHAT_KEYS = ("messages", "conversations", "conversation")
 _ROLLOUT_KEYS = {"prompt", "response", "response_length", "status"}
-_PROMPT_KEYS = ("prompt", "instruction", "question")
-_ANSWER_KEYS = ("answer", "completion", "response", "output")
-_LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *_ANSWER_KEYS)
+_LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *ANSWER_KEYS)
+_SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
+_VERDICT_KEYS = ("label", "kto_tag", "desirable", "is_desirable")  # false marks a bad example
+_STRUCTURED_KEYS = {*CHAT_KEYS, "contents", *PROMPT_KEYS, *ANSWER_KEYS, "tools", "functions", "chat_template_kwargs"}
 
-HINT = "Set prompt_key and answer_key to learn answers, or text_key to learn plain text."
 
-
-@dataclass(frozen=True)
-class Keys:
-    """Keys chosen by the user. Once set, they are required of every row, so a typing error cannot go unnoticed."""
-
-    prompt: str | None = None
-    answer: str | None = None
-    text: str | None = None
-
-    hint: ClassVar[str] = HINT
-
-    def __post_init__(self) -> None:
-        if self.text and (self.prompt or self.answer):
-            raise StagelmError("text_key cannot be combined with prompt_key or answer_key. Set them stage by stage.")
-
-    @property
-    def prompts(self) -> tuple[str, ...]:
-        return (self.prompt.strip().lower(),) if self.prompt else _PROMPT_KEYS
-
-    @property
-    def answers(self) -> tuple[str, ...]:
-        return (self.answer.strip().lower(),) if self.answer else _ANSWER_KEYS
-
-    def knows(self, name: str) -> bool:
-        if self.text:
-            return name.lower() == self.text.strip().lower()
-        detected = () if self.prompt or self.answer else (*CHAT_KEYS, "text")
-        return name.lower() in (*self.prompts, *self.answers, *detected)
+class UnwantedRowError(BadRowError):
+    """The row itself says that it is not to be learned. That is no fault of the file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +32,9 @@ class Parsed:
     content: Conversation | Passage
     ignored_keys: tuple[str, ...] = ()
     rollout: dict[str, Any] | None = None  # all the fields of a saved rollout
+    prompt_keys: Sequence[str] = ()  # of a pair, in the order of their texts
+    answer_key: str | None = None
+    doubt: str | None = None  # why it may not be meant as it was read
 
     def prompt(self, folder: Path) -> Conversation | str:
         """What a model is to continue. `folder` is where the row's media lie."""
@@ -66,12 +45,13 @@ class Parsed:
             raise BadRowError("it has no prompt")
         return prompt.with_media_under(folder)
 
-    def texts(self) -> list[str]:
-        """All the text that a tokenizer would meet in it."""
+    def texts(self, role: str | None = None) -> list[str]:
+        """All the text that a tokenizer would meet in it, or only that of one role."""
         if isinstance(self.content, Passage):
             return [self.content.text]
-        messages = self.content.messages
-        structured = [*(self.content.tools or ()), *(c["function"] for m in messages for c in m.get("tool_calls", ()))]
+        messages = [m for m in self.content.messages if m["role"] == role] if role else self.content.messages
+        tools = [] if role else self.content.tools or []
+        structured = [*tools, *(c["function"] for m in messages for c in m.get("tool_calls", ()))]
         prose = [text for m in messages for text in (m.get("reasoning_content"), m["content"]) if text]
         return prose + [to_json(value) for value in structured]
 
@@ -79,113 +59,150 @@ class Parsed:
 def parse(row: Row, keys: Keys, answered: bool = True) -> Parsed:
     """Each step takes the keys that it uses out of `fields`; what is left is reported as ignored."""
     fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
-    content: Conversation | Passage
-    pair_wanted = keys.prompt or keys.answer
-    if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not pair_wanted:
+    if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not keys.wants_pair:
         return _rollout(row, fields, answered)
-    chat_key = None if pair_wanted else _filled(fields, CHAT_KEYS)
     if keys.text:
-        shape, content = "text", _passage(row, fields, keys.text.strip().lower())
-    elif chat_key:
-        messages = parse_messages(as_items(fields.pop(chat_key), chat_key), fields)
-        shape, content = chat_key, _conversation(fields, messages)
-    elif pair_wanted or _filled(fields, _PROMPT_KEYS):
-        shape, messages = _pair(fields, keys, answered)
-        content = _conversation(fields, messages)
-    elif _filled(fields, ("text",)):
-        label = _filled(fields, _LABEL_KEYS)
+        return Parsed(row, "text", _passage(row, fields, keys.text.strip().lower()), _unused(fields))
+    chat_key = None if keys.wants_pair else _chat_key(fields, keys)
+    if chat_key:
+        read = Pair(chat_key, parse_messages(as_items(fields.pop(chat_key), chat_key), fields), [], None)
+    elif keys.wants_pair or _is_pair(fields, keys, answered):
+        read = read_pair(fields, keys, answered, row.in_cells)
+    elif first_filled(fields, ("text",)):
+        label = first_filled(fields, _LABEL_KEYS)
         if answered and label:
             raise BadRowError(f'it has "text" and "{label}", which may be plain text or a pair. {HINT}')
-        shape, content = "text", _passage(row, fields, "text")
+        return Parsed(row, "text", _passage(row, fields, "text"), _unused(fields))
     else:
-        raise _unknown_shape(fields)
-    return Parsed(row, shape, content, tuple(key for key, value in fields.items() if value not in (None, "")))
+        raise _unknown_shape(fields, keys)
+    conversation = _conversation(fields, read.messages)
+    doubt = _take_verdict(fields) if answered and fields else None
+    return Parsed(row, read.shape, conversation, _unused(fields), None, read.prompt_keys, read.answer_key, doubt)
 
 
-def _unknown_shape(fields: dict[str, Any]) -> BadRowError:
-    empty = next((key for key in (*CHAT_KEYS, *_PROMPT_KEYS, "text") if key in fields), None)
+def inner_rows(row: Row, keys: Keys) -> Iterator[Row]:
+    """The row itself, or the rows in its one list of objects. Those also get the keys that stand beside the list."""
+    fields = row.value if isinstance(row.value, dict) else {}
+    lists = [key for key, value in fields.items() if type(value) is list and value and isinstance(value[0], dict)]
+    if len(lists) != 1 or not _holds_rows(fields, lists[0], keys):
+        yield row
+        return
+    beside = {key: value for key, value in fields.items() if key != lists[0]}
+    for number, item in enumerate(fields[lists[0]], 1):
+        yield from inner_rows(replace(row, value=beside | item, item=row.item or number), keys)
+
+
+def _holds_rows(fields: Fields, key: str, keys: Keys) -> bool:
+    items = fields[key]
+    if not all(isinstance(item, dict) and item for item in items) or is_message(items[0]):
+        return False
+    names = {name.strip().lower() for name in fields}
+    if key.lower() == "instances" and "instruction" in names:
+        return first_filled(lowered(fields, "the row"), keys.answers) is None
+    return not keys.suit(names)
+
+
+def without_arrows_nulls(row: Row) -> Row:
+    """Only where they would be learned. Other keys go to the user's own reward functions as they are."""
+    if not isinstance(row.value, dict):
+        return row
+    value = {key: without_null_fields(v) if key.lower() in _STRUCTURED_KEYS else v for key, v in row.value.items()}
+    return replace(row, value=value)
+
+
+def _unused(fields: Fields) -> tuple[str, ...]:
+    return tuple(key for key, value in fields.items() if value not in (None, "", [])) if fields else ()
+
+
+def _chat_key(fields: Fields, keys: Keys) -> str | None:
+    """A usual one; or, in a row with no prompt or text, that of its one list of messages, as in Gemini's."""
+    key = first_filled(fields, CHAT_KEYS)
+    if key or first_filled(fields, (*keys.prompts, "text")):
+        return key
+    lists = [key for key, value in fields.items() if isinstance(value, list) and value and is_message(value[0])]
+    return lists[0] if len(lists) == 1 and "rejected" not in fields else None
+
+
+def _is_pair(fields: Fields, keys: Keys, answered: bool) -> bool:
+    if first_filled(fields, PROMPT_KEYS):
+        return True
+    if not first_filled(fields, RARER_PROMPT_KEYS):
+        return False
+    has_text = first_filled(fields, ("text",))
+    return not has_text or (answered and bool(first_filled(fields, ANSWER_KEYS)))
+
+
+def _unknown_shape(fields: Fields, keys: Keys) -> BadRowError:
+    empty = next((key for key in (*CHAT_KEYS, *PROMPT_KEYS, "text") if key in fields), None)
     if empty:
         return BadRowError(f'"{empty}" is empty')
-    if _filled(fields, _ANSWER_KEYS):
-        return _missing(fields, _PROMPT_KEYS, "prompt_key")
-    listed = next((key for key, value in fields.items() if isinstance(value, list) and value), None)
-    if listed:
+    if first_filled(fields, ANSWER_KEYS):
+        return missing(fields, keys.prompts, "prompt_key")
+    key = next((key for key, value in fields.items() if isinstance(value, list) and value), None)
+    if key and isinstance(fields[key][0], dict):
         return BadRowError(
-            f'its keys ({_listed(fields)}) fit no known shape. If "{printable(listed, 40)}" holds the rows, save that '
+            f'its keys ({listed(fields)}) fit no known shape. If "{printable(key, 40)}" holds the rows, save that '
             f'list as the file; if it holds messages, name it "messages". {HINT}'
         )
-    return BadRowError(f"its keys ({_listed(fields)}) fit no known shape. {HINT}")
+    return BadRowError(f"its keys ({listed(fields)}) fit no known shape. {HINT}")
 
 
-def _rollout(row: Row, fields: dict[str, Any], answered: bool) -> Parsed:
-    metadata = fields.get("metadata")
-    given = {"prompt": fields["prompt"], "tools": metadata.get("tools") if isinstance(metadata, dict) else None}
-    _, messages = _pair(given, Keys(), answered=False)
+def _take_verdict(fields: Fields) -> str | None:
+    """Returns a doubt, since a 0 may also be a class or a score."""
+    for key in _VERDICT_KEYS:
+        truth = as_truth(fields.get(key))
+        if truth is None:
+            continue
+        is_number = str(fields[key]).strip()[0].isdigit() and key == "label"
+        if is_number:
+            return None if truth else 'its "label" is 0, and it is learned; to mark a bad example, write false'
+        if not truth:
+            raise UnwantedRowError(f'its "{key}" is false, which marks a bad example')
+        del fields[key]
+    return None
+
+
+def _rollout(row: Row, fields: Fields, answered: bool) -> Parsed:
+    metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
+    given = {"prompt": fields["prompt"]} | {key: metadata.get(key) for key in ("tools", "chat_template_kwargs")}
+    messages = read_pair(given, Keys(), answered=False).messages
     answer = [{"role": "assistant", "content": as_text(fields["response"], "response")}] * answered
     return Parsed(row, "rollout", _conversation(given, messages + answer), (), fields)
 
 
-def _filled(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    """The first of `names` with a value. Tables give every row every column, so empty ones do not count."""
-    return next((name for name in names if fields.get(name) not in (None, "", [])), None)
-
-
-def _listed(fields: dict[str, Any]) -> str:
-    return printable(", ".join(fields), 200) or "none"
-
-
-def _missing(fields: dict[str, Any], names: tuple[str, ...], setting: str) -> BadRowError:
-    present = next((name for name in names if name in fields), None)
-    if present:
-        return BadRowError(f'"{present}" is empty')
-    return BadRowError(f'it has no "{names[0]}" among its keys ({_listed(fields)}); {setting} can name another')
-
-
-def _passage(row: Row, fields: dict[str, Any], key: str) -> Passage:
+def _passage(row: Row, fields: Fields, key: str) -> Passage:
     if not as_text(fields.get(key), key).strip():
-        raise _missing(fields, (key,), "text_key")
+        raise missing(fields, (key,), "text_key")
     return Passage(row.line, as_text(fields.pop(key), key))
 
 
-def _conversation(fields: dict[str, Any], messages: list[Message]) -> Conversation:
+def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
     if not messages:
         raise BadRowError("the conversation is empty")
-    system = as_text(fields.pop("system", None), "system") if messages[0]["role"] != "system" else ""
+    key = first_filled(fields, _SYSTEM_KEYS) if messages[0]["role"] != "system" else None
+    system = _system(fields.pop(key), key) if key else ""
     if system:
         messages.insert(0, {"role": "system", "content": system})
     attach_media(messages, fields)
-    return Conversation(messages, parse_tools(fields.pop("tools", None) or fields.pop("functions", None)))
+    if not fields:
+        return Conversation(messages)
+    fields.pop("schemaversion", None)
+    tools = fields.pop("tools", None) or fields.pop("functions", None)
+    if not tools and isinstance(fields.get("toolconfig"), dict) and "tools" in fields["toolconfig"]:
+        tools = fields.pop("toolconfig")["tools"]
+    return Conversation(messages, parse_tools(tools), _template_kwargs(fields.pop("chat_template_kwargs", None)))
 
 
-def _pair(fields: dict[str, Any], keys: Keys, answered: bool) -> tuple[str, list[Message]]:
-    prompt_key, answer_key = _filled(fields, keys.prompts), _filled(fields, keys.answers)
-    if prompt_key is None:
-        raise _missing(fields, keys.prompts, "prompt_key")
-    if answer_key is None and answered:
-        raise _missing(fields, keys.answers, "answer_key")
-    # A prompt that is itself a conversation is context: only the answer that follows it is learned.
-    messages: list[Message] = [message | {"weight": 0} for message in _turns(fields, prompt_key, "user")]
-    if answer_key is not None:
-        messages += _turns(fields, answer_key, "assistant")
-    if prompt_key != "instruction":
-        return f"{prompt_key}/{answer_key}" if answer_key else prompt_key, messages
-    extra_key = _filled(fields, ("input", "context"))
-    if extra_key:
-        messages[0]["content"] += "\n\n" + as_text(fields.pop(extra_key), extra_key)
-    history = []
-    for exchange in as_items(fields.pop("history", None), "history"):
-        if not isinstance(exchange, list) or len(exchange) != 2:
-            raise BadRowError('"history" must be a list of [instruction, output] pairs')
-        turns = zip(("user", "assistant"), exchange, strict=True)
-        history += [{"role": role, "content": as_text(text, "history")} for role, text in turns]
-    return "alpaca", history + messages
+def _system(value: Any, key: str) -> str:
+    parts = value["parts"] if isinstance(value, dict) and "parts" in value else value
+    return read_parts(parts)["content"] if isinstance(parts, list) else as_text(parts, key)
 
 
-def _turns(fields: dict[str, Any], key: str, role: str) -> list[Message]:
-    value = fields.pop(key)
-    if isinstance(value, list) and all(isinstance(item, dict) for item in value):
-        return parse_messages(value, fields)
-    text = as_text(value, key)
-    if not text.strip():
-        raise BadRowError(f'"{key}" is empty')
-    return [{"role": role, "content": text}]
+def _template_kwargs(value: Any) -> dict[str, Any]:
+    kwargs = decoded(value, "chat_template_kwargs") or {}
+    if not isinstance(kwargs, dict):
+        raise BadRowError(f'"chat_template_kwargs" is {describe(kwargs)}, not an object')
+    reserved = kwargs.keys() & GIVEN_TO_TEMPLATES
+    if reserved:
+        raise BadRowError(f'"chat_template_kwargs" cannot set {min(reserved)}')
+    return {name: item for name, item in kwargs.items() if item not in (None, "", [])}

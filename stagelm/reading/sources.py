@@ -1,41 +1,22 @@
-"""Find the files or rows that a setting stands for, and give each to the reader for its kind."""
+"""Give a file, or some rows in memory, to the reader for its kind."""
 
-import glob
-import logging
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
-from stagelm import files, ranks
-from stagelm.errors import BadRowError, StagelmError, counted
-from stagelm.reading import json_files, shapes, tables
+from stagelm import files
+from stagelm.errors import BadRowError, StagelmError
+from stagelm.reading import binary_tables, json_files, shapes, tables
+from stagelm.reading.finding import KINDS, find_files, kind_of
 from stagelm.reading.in_memory import RowsInMemory, is_row
+from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Passage, Remark, Row
-from stagelm.reading.shapes import Keys, Parsed
+from stagelm.reading.shapes import Parsed
+from stagelm.reading.tables import ColumnNames
 from stagelm.reading.text_files import checked_lines, open_text, read_passages
 
-log = logging.getLogger(__name__)
-
 Entry = str | RowsInMemory  # a file, glob or folder; or rows
-
-_KINDS = {
-    ".jsonl": "json",
-    ".ndjson": "json",
-    ".json": "json",
-    ".csv": "csv",
-    ".tsv": "csv",
-    ".txt": "text",
-    ".parquet": "parquet",
-}
-
-
-class ColumnNames(Protocol):
-    """What finding a table's header needs to know."""
-
-    hint: ClassVar[str]  # how to name other columns
-
-    def knows(self, name: str) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -46,6 +27,7 @@ class Source:
     keys: ColumnNames = Keys()  # noqa: RUF009 - it is frozen
     encoding: str | None = None
     in_memory: RowsInMemory | None = None
+    legacy: bool = False  # a run of the first release was begun on it, so it is not refused for a doubt that is newer
 
     @property
     def kind(self) -> str | None:
@@ -59,24 +41,34 @@ class Source:
 
     def key(self, content_hash: str) -> list[Any]:
         """All that decides what is read, to name a cache entry by."""
-        return [content_hash, self.kind, vars(self.keys), self.encoding]
+        return [content_hash, self.kind, vars(self.keys), self.encoding, self.legacy]
 
     def rows(self) -> Iterator[Row | Passage | Remark]:
-        kind = self.kind
+        is_arrow = self.in_memory.is_arrow if self.in_memory else self.kind == "parquet"
+        for row in self._stored_rows():
+            if isinstance(row, Row) and isinstance(self.keys, Keys) and not row.in_cells:
+                yield from shapes.inner_rows(shapes.without_arrows_nulls(row) if is_arrow else row, self.keys)
+            else:
+                yield row
+
+    def _stored_rows(self) -> Iterator[Row | Passage | Remark]:
         if self.in_memory:
-            yield from self.in_memory.rows()
-            return
-        if kind == "parquet":
-            yield from tables.read_parquet(self.path)
-            return
+            return self.in_memory.rows()
+        if self.kind == "parquet":
+            return binary_tables.read_parquet(self.path)
+        if self.kind == "spreadsheet":
+            return binary_tables.read_spreadsheet(self.path, self.keys)
+        return self._text_rows()
+
+    def _text_rows(self) -> Iterator[Row | Passage | Remark]:
         with open_text(self.path, self.encoding) as file:
-            if kind is None and file.read(1000).lstrip()[:1] not in ("{", "["):
-                raise StagelmError(f"{self.path} is of no known kind. Give it one of the endings {', '.join(_KINDS)}.")
+            if self.kind is None and file.read(1000).lstrip()[:1] not in ("{", "["):
+                raise StagelmError(f"{self.path} is of no known kind. Give it one of the endings {', '.join(KINDS)}.")
             file.seek(0)
-            if kind == "text":
+            if self.kind == "text":
                 yield from read_passages(file)
-            elif kind == "csv":
-                yield from tables.read_csv(file, self.path, self.keys.knows, self.keys.hint)
+            elif self.kind == "csv":
+                yield from tables.read_csv(file, self.path, self.keys, self.legacy)
             else:
                 yield from json_files.read_json(file, self.path)
 
@@ -104,7 +96,9 @@ class Source:
                 try:
                     yield shapes.parse(row, self.keys, answered)
                 except BadRowError as error:
-                    yield row.remark("skipped", str(error))
+                    yield row.remark(
+                        "filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error)
+                    )
 
     def prompts(self) -> Iterator[Parsed | Remark]:
         """Rows that need no answer. A text file has one on each line."""
@@ -113,10 +107,6 @@ class Source:
             return
         for row in self.rows_or_lines("prompt"):
             yield row if isinstance(row, Remark) else Parsed(row, "text", Passage(row.line, row.value["prompt"]))
-
-
-def kind_of(path: Path) -> str | None:
-    return _KINDS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
 def as_entries(setting: Any, name: str) -> list[Entry]:
@@ -145,31 +135,9 @@ def _as_entry(value: Any, name: str) -> Entry:
     raise StagelmError(f"{name} cannot be a {type(value).__name__}. {remedy}")
 
 
-def find_sources(entry: Entry, setting: str, keys: ColumnNames, encoding: str | None) -> list[Source]:
+def find_sources(
+    entry: Entry, setting: str, keys: ColumnNames, encoding: str | None, legacy: bool = False
+) -> list[Source]:
     if isinstance(entry, RowsInMemory):
         return [Source(Path(entry.name), keys, None, entry)]
-    return [Source(path, keys, encoding) for path in find_files(entry, setting)]
-
-
-def find_files(entry: str, setting: str) -> list[Path]:
-    """A file itself, a glob's matches, or the data files under a folder; in sorted order."""
-    path = Path(entry).expanduser()
-    if path.is_file():
-        return [path]
-    if path.is_dir():
-        visible = [Path(name) for name in glob.glob(f"{glob.escape(str(path))}/**", recursive=True)]  # noqa: PTH207
-        present = sorted(file for file in visible if file.is_file())
-        found = [file for file in present if kind_of(file)]
-        if not found:
-            raise StagelmError(f"{setting}: the folder {path} holds no file that ends in {', '.join(_KINDS)}.")
-        others = [file for file in present if not kind_of(file)]
-        if others and ranks.is_first():
-            log.warning(f"{setting}: left out {counted(len(others), 'file')} of no known kind, such as {others[0]}")
-        return found
-    if path.exists():
-        raise StagelmError(f"{setting}: {path} is not a regular file. Data is read more than once, so save it to one.")
-    found = sorted(Path(name) for name in glob.glob(str(path), recursive=True) if Path(name).is_file())  # noqa: PTH207
-    if found:
-        return found
-    cause = "no file matches" if glob.has_magic(entry) else "there is no file"
-    raise StagelmError(f"{setting}: {cause} {path}." + " A list is written as '[a.jsonl, b.jsonl]'." * ("," in entry))
+    return [Source(path, keys, encoding, legacy=legacy) for path in find_files(entry, setting, legacy)]

@@ -1,61 +1,104 @@
-"""CSV, TSV and Parquet. Cells are text and stay text."""
+"""CSV and TSV, and what spreadsheets share with them. Cells are text and stay text."""
 
 import csv
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
+from typing import ClassVar, NamedTuple, Protocol, TextIO
 
 from stagelm.errors import StagelmError, printable
+from stagelm.reading.finding import ending_of
 from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
 from stagelm.reading.text_files import bounded_lines, encoding_fault
 
+HEADER_LINES = 50  # the header is looked for among this many
 _SEPARATORS = ",;\t|"
-_TITLE_LINES = 3  # a line under more than this many of its own width is data, whatever words it holds
-_HEADER_LINES = 50  # the header is looked for among this many
+_LEGACY_TITLE_LINES = 3
 
 
-def read_csv(file: TextIO, path: Path, known: Callable[[str], bool], hint: str) -> Iterator[Row | Remark]:
-    """`known` tells which column names mean something; the line that has most of them is the header."""
+class ColumnNames(Protocol):
+    """What finding a table's header needs to know."""
+
+    hint: ClassVar[str]  # how to name other columns
+
+    def knows(self, name: str) -> bool: ...
+
+
+class Header(NamedTuple):
+    known: int  # how many of its names mean something
+    at: int  # its line, from 0
+    names: list[str]
+
+
+def read_csv(file: TextIO, path: Path, columns: ColumnNames, legacy: bool) -> Iterator[Row | Remark]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = bounded_lines(file)
-    head = list(islice(lines, _HEADER_LINES))
+    head = list(islice(lines, HEADER_LINES))
     if not any(text is None or text.strip() for _, text in head):
         return
-    at, separator, names = _find_header([text or "" for _, text in head], known, path, hint)
-    for number, text in head[:at]:
-        if text and text.strip(_SEPARATORS + ' "\n'):
-            yield Remark(number, "ignored", f"it stands above the header: {printable(text.strip(), 60)}")
-    padded = separator + " " in (head[at][1] or "") and separator != "\t"  # "a, b": the spaces are layout
-    for record in _records(deque(head[at + 1 :]), lines, separator, padded):
+    texts = [text or "" for _, text in head]
+    headers = {separator: _header_with(separator, texts, columns, legacy) for separator in _SEPARATORS}
+    separator = max(headers, key=lambda own: _rank(headers[own]))
+    header = headers[separator]
+    fault = None if header.known else encoding_fault(texts[header.at], file)
+    if fault:
+        raise StagelmError(f"{path}:{header.at + 1}: {fault}.")
+    check_header(header, path, columns)
+    if len(header.names) == 1 and ending_of(path) == ".tsv":
+        separator = "\t"
+    for number, text in enumerate(texts[: header.at], 1):
+        if text.strip(_SEPARATORS + ' "\n'):
+            yield above_the_header(number, text)
+    padded = separator + " " in texts[header.at] and separator != "\t"  # "a, b": the spaces are layout
+    for record in _records(deque(head[header.at + 1 :]), lines, separator, padded):
         if isinstance(record, Remark):
             yield record
         elif any(cell.strip() for cell in record.value):
-            yield _named(record, names, file)
+            fault = encoding_fault("".join(record.value), file)
+            yield record.remark("skipped", fault) if fault else named(record, header.names)
 
 
-def _find_header(lines: list[str], known: Callable[[str], bool], path: Path, hint: str) -> tuple[int, str, list[str]]:
-    candidates = []
-    for separator in _SEPARATORS:
-        widths: list[int] = []  # of the lines since the last empty one
-        for at, text in enumerate(lines):
-            names = [cell.strip() for cell in next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])]
-            width = sum(map(bool, names))
-            is_data = width > 1 and widths.count(width) > _TITLE_LINES
-            candidates.append((0 if is_data else sum(map(known, names)), -at, len(names), separator, names))
-            widths = [*widths, width] if width else []
-    matches, at, _, separator, names = max(candidates, key=lambda candidate: candidate[:3])
-    if not matches:
-        first = max((c for c in candidates if c[1] > -5), key=lambda candidate: candidate[2])[4]
-        raise StagelmError(f"{path} has no header with known columns; found {printable(', '.join(first), 200)}. {hint}")
-    lowered = [name.lower() for name in names]
-    twice = next((name for name in lowered if (known(name) or name == "label") and lowered.count(name) > 1), None)
-    if twice:
-        raise StagelmError(f'{path}:{1 - at}: two columns are named "{printable(twice)}". Rename one.')
-    if len(names) == 1 and path.name.lower().removesuffix(".gz").endswith(".tsv"):
-        separator = "\t"
-    return -at, separator, names
+def _header_with(separator: str, texts: list[str], columns: ColumnNames, legacy: bool) -> Header:
+    lines = [next(csv.reader([text], delimiter=separator, skipinitialspace=True), []) for text in texts]
+    return find_header(lines, columns, [f"{separator} " in text for text in texts], legacy)
+
+
+def _rank(header: Header) -> tuple[int, int, int]:
+    return header.known, -header.at if header.known else 0, len(header.names)
+
+
+def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool], legacy: bool = False) -> Header:
+    """The line with most known names. If none has any, the widest of the first few.
+
+    A line under others of its own form is data, whatever words it holds. One such line may be a title, though, and so
+    may any that are `spaced` otherwise, as prose with a comma is.
+    """
+    headers: list[Header] = []
+    forms: list[tuple[int, bool]] = []  # of the lines since the last empty one
+    for at, cells in enumerate(lines):
+        names = [cell.strip() for cell in cells]
+        width, known = sum(map(bool, names)), sum(map(columns.knows, names))
+        as_wide, alike = sum(own == width for own, _ in forms), forms.count((width, spaced[at]))
+        is_data = as_wide > _LEGACY_TITLE_LINES or (not legacy and alike > (known > 1))
+        headers.append(Header(0 if is_data and width > 1 else known, at, names))
+        forms = [*forms, (width, spaced[at])] if width else []
+    best = max(headers, key=_rank)
+    return best if best.known else max(headers[:5], key=lambda header: sum(map(bool, header.names)))
+
+
+def check_header(header: Header, path: Path, columns: ColumnNames) -> None:
+    if not header.known:
+        found = printable(", ".join(filter(None, header.names)), 200)
+        raise StagelmError(f"{path}:{header.at + 1}: no header has known columns; found {found}. {columns.hint}")
+    lowered = [name.lower() for name in header.names]
+    for name in lowered:
+        if (columns.knows(name) or name == "label") and lowered.count(name) > 1:
+            raise StagelmError(f'{path}:{header.at + 1}: two columns are named "{printable(name)}". Rename one.')
+
+
+def above_the_header(line: int, text: str) -> Remark:
+    return Remark(line, "ignored", f"it stands above the header: {printable(text.strip(), 60)}")
 
 
 def _records(
@@ -96,29 +139,12 @@ def _records(
                 yield Remark(number, "skipped", TOO_LARGE if text is None else f"its quotes are broken ({error})")
 
 
-def _named(record: Row, names: list[str], file: TextIO) -> Row | Remark:
+def named(record: Row, names: list[str]) -> Row | Remark:
     cells = record.value
-    fault = encoding_fault("".join(cells), file)
-    if fault:
-        return record.remark("skipped", fault)
     if [cell.strip() for cell in cells] == names:
         return record.remark("ignored", "it repeats the header")
     width = max(i for i, name in enumerate(names) if name) + 1
     if any(cell.strip() for cell in cells[width:]):
         return record.remark("skipped", f"it has {len(cells)} cells under {width} columns; is a separator unquoted?")
     cells += [""] * (width - len(cells))
-    return Row(record.line, {name: cell for name, cell in zip(names, cells, strict=False) if name})
-
-
-def read_parquet(path: Path) -> Iterator[Row]:
-    try:
-        import pyarrow
-        from pyarrow import parquet
-    except ImportError as error:
-        raise StagelmError(f"Reading {path} needs the parquet extra, which is: pip install pyarrow") from error
-    try:
-        with parquet.ParquetFile(path) as file:
-            values = (value for batch in file.iter_batches(batch_size=1000) for value in batch.to_pylist())
-            yield from (Row(number, value) for number, value in enumerate(values, 1))
-    except (pyarrow.ArrowException, OSError) as error:
-        raise StagelmError(f"Could not read {path} as Parquet: {printable(str(error), 200)}") from error
+    return Row(record.line, {name: cell for name, cell in zip(names, cells, strict=False) if name}, in_cells=True)

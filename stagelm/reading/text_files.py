@@ -1,25 +1,22 @@
-"""Open a text file however it was saved: gzipped or not, in UTF-8, -16 or -32, with any line ending."""
+"""Open a text file however it was saved: compressed or not, in UTF-8, -16 or -32, with any line ending."""
 
 import codecs
-import gzip
 import io
+import os
 import re
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
+
+import chardet
+from xopen import xopen
 
 from stagelm.errors import StagelmError
 from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Passage, Remark
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",  # before UTF-16, whose mark it begins with
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
+_UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_SAMPLE_BYTES = 1 << 16
 _BINARY = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xd0\xcf\x11\xe0": "a spreadsheet", b"%PDF-": "a PDF"}
 _UNDECODED = re.compile("[\udc00-\udcff]")
 _PASSAGE_CHARACTERS = 200_000
@@ -35,52 +32,44 @@ codecs.register_error("stagelm-mark", _mark_undecoded)
 
 @contextmanager
 def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
-    """`encoding` is for a file that has no byte-order mark and is not evidently UTF-8."""
+    """One `encoding` serves all of a run's files, so it applies only to those that are not evidently Unicode."""
     try:
-        with path.open("rb") as stored:
-            raw: Any = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
-            head = raw.read(1 << 20)
-            raw.seek(0)
+        "".encode(encoding or "utf-8")
+    except LookupError as error:
+        raise StagelmError(f"encoding {encoding} is unknown. Examples: utf-8, cp1252, shift_jis.") from error
+    try:
+        # By its descriptor, so that the content decides: a browser may unpack a download and keep its name.
+        with os.fdopen(os.open(path, os.O_RDONLY), "rb") as stored, xopen(stored, "rb", threads=0) as raw:
+            sample = _sample(raw, finds_an_accent=bool(encoding))
             for start, kind in _BINARY.items():
-                if head.startswith(start):
-                    raise StagelmError(f"{path} is {kind}, not text. Save it as JSONL or CSV.")
-            yield io.TextIOWrapper(raw, _encoding_of(head, encoding), errors="stagelm-mark")
-    except (OSError, EOFError, zlib.error, UnicodeError) as error:
+                if sample.startswith(start):
+                    raise StagelmError(f"{path} is {kind}, not text. Give it its own ending, or save it as CSV.")
+            found = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding=None, compat_names=False)
+            yield io.TextIOWrapper(raw, found["encoding"] or encoding or "utf-8-sig", errors="stagelm-mark")
+    except StagelmError:
+        raise
+    except Exception as error:  # each decompressor has errors of its own
         raise StagelmError(f"Could not read {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
-def _encoding_of(head: bytes, given: str | None) -> str:
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    if given and not _is_utf8(head):
-        try:
-            "".encode(given)
-            return codecs.lookup(given).name
-        except LookupError as error:
-            raise StagelmError(f"encoding {given} is unknown. Examples: utf-8, cp1252, shift_jis.") from error
-    head = head[:400]
-    even, odd = head[::2].count(0), head[1::2].count(0)  # UTF-16 has a zero byte in each ASCII character
-    if max(even, odd) > len(head) // 16 and max(even, odd) > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8"
-
-
-def _is_utf8(head: bytes) -> bool:
-    """One setting serves all of a run's files. Text in another encoding is hardly ever valid UTF-8 by chance."""
-    try:
-        return not codecs.getincrementaldecoder("utf-8")().decode(head).isascii()
-    except UnicodeDecodeError:
-        return False
+def _sample(raw: BinaryIO, finds_an_accent: bool) -> bytes:
+    """The file's beginning. Or, since ASCII reads alike in most encodings, its first block that has anything else."""
+    sample = raw.read(_SAMPLE_BYTES)
+    if finds_an_accent and sample.isascii():
+        blocks = iter(lambda: raw.read(_SAMPLE_BYTES), b"")
+        sample = next((block + raw.read(_SAMPLE_BYTES) for block in blocks if not block.isascii()), sample)
+    raw.seek(0)
+    return sample
 
 
 def encoding_fault(text: str, file: TextIO) -> str | None:
     match = None if text.isascii() else _UNDECODED.search(text)
     if not match:
         return None
+    name = codecs.lookup(file.encoding).name.removesuffix("-sig").upper()
     return (
-        f"byte 0x{ord(match[0]) - 0xDC00:02X} is not valid {file.encoding.removesuffix('-sig').upper()}; "
-        "if the file has another encoding, such as cp1252, set encoding"
+        f"byte 0x{ord(match[0]) - 0xDC00:02X} is not valid {name}; "
+        "save the file as UTF-8, or set encoding to the very one that it was saved in"
     )
 
 

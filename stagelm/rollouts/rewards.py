@@ -5,47 +5,32 @@ import math
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from decimal import Decimal
-from fractions import Fraction
-from functools import partial
 from typing import Any
 
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.reading.json_values import as_text
+from stagelm.rollouts import numbers
 from stagelm.rollouts.sample import Sample, Status, as_reward
+from stagelm.tokenization.decoding import is_same_text
 from stagelm.user_code import import_object
 
 RewardSetting = str | list[str] | dict[str, float] | None
 
 _NEED_LABELS = ("exact_match", "final_number")
-# A minus between two terms is an operator, and a comma counts only before exactly three digits.
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])[-−])?\$?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b|/0*[1-9]\d*)?",
-    re.ASCII,
-)
 
 
-def exact_match(sample: Sample, normalize: Callable[[str], str] = str) -> bool:
+def exact_match(sample: Sample) -> bool:
     """The model must have stopped by itself."""
     if sample.label is None:
         raise BadRowError("the row has no label")
-    response, label = (normalize(text.strip()) for text in (sample.response, as_text(sample.label, "label")))
-    return sample.status == Status.COMPLETED and response == label
-
-
-def last_number(text: str) -> Fraction | None:
-    found = _NUMBER.findall(text)
-    if not found:
-        return None
-    above, _, below = re.sub("[,$]", "", found[-1]).replace("−", "-").partition("/")
-    return Fraction(Decimal(above)) / Fraction(Decimal(below or 1))
+    return sample.status == Status.COMPLETED and is_same_text(sample.response, as_text(sample.label, "label"))
 
 
 def final_number(sample: Sample) -> bool:
-    expected = last_number(as_text(sample.label, "label"))
+    expected = numbers.of_label(as_text(sample.label, "label"))
     if expected is None:
         raise BadRowError("the label holds no number")
-    return sample.status == Status.COMPLETED and last_number(sample.response) == expected
+    return sample.status == Status.COMPLETED and numbers.are_equal(expected, numbers.final(sample.response))
 
 
 def valid_json(sample: Sample) -> bool:
@@ -57,12 +42,12 @@ def valid_json(sample: Sample) -> bool:
 
 
 class Rewards:
-    def __init__(self, setting: RewardSetting, key: str | None, normalize: Callable[[str], str]) -> None:
+    def __init__(self, setting: RewardSetting, key: str | None) -> None:
         names: Sequence[str] | Mapping[str, float] = [setting] if isinstance(setting, str) else setting or ()
         self._weights = dict(names) if isinstance(names, Mapping) else dict.fromkeys(names, 1.0)
         if not all(map(math.isfinite, self._weights.values())):
             raise StagelmError(f"The weights of rewards must be finite, but are {self._weights}.")
-        self.exact_match, self._key = partial(exact_match, normalize=normalize), key
+        self._key = key
         self._functions = {name: self._function(name) for name in self._weights}
         self.needs_labels = any(name in _NEED_LABELS for name in self._weights)
 
@@ -70,7 +55,7 @@ class Rewards:
         return bool(self._weights)
 
     def _function(self, name: str) -> Callable[[Sample], Any]:
-        built_in: dict[str, Any] = {"exact_match": self.exact_match, "final_number": final_number, "json": valid_json}
+        built_in: dict[str, Any] = {"exact_match": exact_match, "final_number": final_number, "json": valid_json}
         if name in built_in:
             return built_in[name]
         if name.startswith("regex:"):

@@ -1,15 +1,14 @@
 """An SGLang server as the engine: `/generate` on token ids, and `/update_weights_from_disk`."""
 
-import json
 import threading
 import time
 from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPException
 from pathlib import Path
 from typing import Any
-from urllib.error import HTTPError
-from urllib.request import Request, urlopen
+
+from urllib3 import PoolManager, Retry
+from urllib3.exceptions import HTTPError
 
 from stagelm import files, ranks
 from stagelm.errors import BadRowError, StagelmError, printable
@@ -19,12 +18,16 @@ from stagelm.rollouts.sample import Status
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 10.0
 _LOADING_SECONDS = 1800
+_BUSY = {408, 429, *range(500, 600)}
 
 
 class SGLangEngine:
     def __init__(self, url: str, concurrency: int, timeout: float, retries: int, stop_ids: Collection[int]) -> None:
         self._url, self._concurrency, self._timeout, self._retries = url.rstrip("/"), concurrency, timeout, retries
         self._stop_ids = sorted(stop_ids)
+        waits: dict[str, Any] = {"backoff_factor": _FIRST_WAIT, "backoff_max": _LONGEST_WAIT}
+        retry = Retry(retries, allowed_methods=None, status_forcelist=_BUSY, raise_on_status=False, **waits)
+        self._pool = PoolManager(retries=retry, maxsize=concurrency)
         self.version: str | None = None
 
     def update(self, model: Any, folder: Path, version: str) -> None:
@@ -105,28 +108,14 @@ class SGLangEngine:
                 sample.status = Status.TRUNCATED
             if sample.status != Status.ABORTED or attempt == self._retries:
                 return
-            _wait(attempt)
+            time.sleep(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT))
 
     def _post(self, path: str, body: Any, timeout: float, headers: dict[str, str] | None = None) -> dict[str, Any]:
         """Tried again after a timeout, a broken connection or a busy server, but not after a refusal."""
-        request = Request(
-            self._url + path, json.dumps(body).encode(), {"Content-Type": "application/json"} | (headers or {})
-        )
-        attempt = 0
-        while True:
-            try:
-                with urlopen(request, timeout=timeout) as response:
-                    return dict(json.load(response))
-            except HTTPError as error:
-                cause = f"HTTP {error.code} {printable(error.read(300).decode(errors='replace'))}"
-                is_final = error.code < 500 and error.code not in (408, 429)
-            except (OSError, HTTPException, ValueError, TypeError) as error:
-                cause, is_final = printable(str(getattr(error, "reason", error)), 200), False
-            if is_final or attempt == self._retries:
-                raise BadRowError(cause)
-            _wait(attempt)
-            attempt += 1
-
-
-def _wait(attempt: int) -> None:
-    time.sleep(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT))
+        try:
+            response = self._pool.request("POST", self._url + path, json=body, headers=headers, timeout=timeout)
+            if response.status >= 400:
+                raise BadRowError(f"HTTP {response.status} {printable(response.data[:300].decode(errors='replace'))}")
+            return dict(response.json())
+        except (HTTPError, ValueError, TypeError) as error:
+            raise BadRowError(printable(str(getattr(error, "reason", error)), 200)) from error

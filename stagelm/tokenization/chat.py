@@ -5,22 +5,21 @@ answer is what the template adds once the turn is there, up to the end token. Th
 merge can cross the boundary.
 """
 
-import json
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from os.path import commonprefix
 
-from jinja2 import Template, TemplateError
 from transformers import TokenizersBackend
-from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.media import Media
+from stagelm.errors import BadRowError
 from stagelm.reading.conversation import Conversation, Message
+from stagelm.tokenization import storage
+from stagelm.tokenization.rendering import ANSWER, ANSWERING, ASKING, QUESTION, Renderer, probe_call, probe_tools
 from stagelm.tokenization.segments import Place, Segmenter
-
-_PROBE = "QZXJ"
+from stagelm.tokenization.templates import source_of
+from stagelm.tokenization.thoughts import THINK, find_thought, shared_start
 
 
 @dataclass(frozen=True)
@@ -35,138 +34,160 @@ class ChatFormat:
     """A tokenizer's template, and what probing it has shown. Conversations must have passed through `guard`."""
 
     def __init__(self, tokenizer: TokenizersBackend, placeholder: Callable[[str], str] | None = None) -> None:
-        self.tokenizer, self._placeholder = tokenizer, placeholder
-        self._shown_media: dict[str, bool] = {}
-        self._templates: dict[bool, tuple[Template, dict[str, Any]]] = {}  # some tokenizers have another for tools
-        self._arguments_as_text = False
-        question = {"role": "user", "content": "?"}
-        try:
-            prompt = self.prompt_text(Conversation([question]))
-            whole = self.render(Conversation([question, {"role": "assistant", "content": _PROBE}]))
-        except BadRowError as error:
-            raise StagelmError(f"The chat template cannot show one question and its answer: {error}.") from error
-        if _PROBE not in whole:
-            raise StagelmError("The chat template does not show the content of an assistant message.")
-        trailer = whole.rpartition(_PROBE)[2]
-        # Some tokenizers do not call their role markers special. Reasoning tags, though, belong in users' text.
-        added = tokenizer.added_tokens_decoder.values()
-        framing = {t.content for t in added if t.content in prompt + trailer and "think" not in t.content}
-        markers = {t.content for t in added if t.special} | {token for token in framing if token.strip()}
-        self.segmenter = Segmenter(tokenizer, markers)
-        end = self.segmenter.pattern.search(trailer)
-        self._end = end[0] if end else str(tokenizer.eos_token)
-        self._after_end = trailer[end.end() :] if end else trailer
-        self.end_id = self.segmenter.encode([(self._end, Place.START)])[0][-1]
-        self.stop_ids = {self.end_id, int(tokenizer.eos_token_id)}
+        self.tokenizer, self.source = tokenizer, source_of(tokenizer.chat_template)
+        self._renderer = Renderer(tokenizer, placeholder)
+        self.render = self._renderer.render
+        prompt, whole = self.prompt_text(Conversation([ASKING])), self.render(Conversation([ASKING, ANSWERING]))
+        self._markers = self._find_markers(prompt + whole.rpartition(ANSWER)[2])
+        self.segmenter = Segmenter(tokenizer, self._markers)
         self.starts_with_bos = bool(tokenizer.bos_token) and prompt.startswith(str(tokenizer.bos_token))
-        self._probe_features(question)
+        self.thought = find_thought(self._renderer, self.source)
+        self._inline_tags = [tuple(map(self.segmenter.guard, tags)) for tags in dict.fromkeys([THINK, self._own_tags])]
+        before_thought = prompt[: self.thought.in_prompt(prompt)[1]]
+        self._probe_end(before_thought.rpartition(QUESTION)[2], whole.rpartition(ANSWER)[2])
+        opened = whole[shared_start(before_thought, whole) :].rpartition(ANSWER)[0]
+        self._before_content = "" if QUESTION in opened else opened
+        self._probe_tools()
+        self.shows_system = self._renderer.shows({"role": "system", "content": ANSWER}, ASKING)
+        self.end_id = self._last_id(self.end)
+        self.stop_ids = {self.end_id, self._last_id(self.call_end), int(tokenizer.eos_token_id)}
 
-    def _probe_features(self, question: Message) -> None:
-        """Find out what the template shows. Many leave out, without a word, what they do not know."""
+    @property
+    def _own_tags(self) -> tuple[str, str]:
+        return self.thought.opener, self.thought.closer
 
-        def shows(*messages: Message, tools: Any = None) -> bool:
-            try:
-                return _PROBE in self.render(Conversation(list(messages), tools))
-            except BadRowError:
-                return False
+    def _find_markers(self, framing: str) -> set[str]:
+        """The tokens that only the template may write. Some tokenizers do not call their role markers special."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        framed = {t.content for t in added if t.content in framing and t.content.strip() and "think" not in t.content}
+        named = set(map(str, self.tokenizer.special_tokens_map.values()))
+        for_text = {token for token in storage.user_tokens(self.tokenizer) if token not in self.source} - named
+        return ({t.content for t in added if t.special} - for_text) | framed
 
-        def call(name: str) -> Message:
-            function = {"name": name, "arguments": {"a": 1}}
-            calls = [{"type": "function", "id": "call00001", "function": function}]
-            return {"role": "assistant", "content": "", "tool_calls": calls}
+    def _probe_end(self, after_question: str, after_answer: str) -> None:
+        """A turn ends with EOS, unless only the last turn has one. Otherwise it ends as a user's turn does."""
+        find = self.segmenter.pattern.findall
+        in_history = self._renderer.attempt(ASKING, ANSWERING, ASKING, prompt=True).rpartition(ANSWER)[2]
+        eos, after_every_answer = str(self.tokenizer.eos_token), find(commonprefix([after_answer, in_history]))
+        likeliest = [token for token in (eos, *find(after_question)[:1]) if token in after_every_answer]
+        ends = likeliest or find(after_answer)
+        self.end = ends[0] if ends else eos
+        self._after_end = {False: after_answer.partition(self.end)[2] if ends else after_answer}
+        with_tools = self._renderer.attempt(ASKING, ANSWERING, tools=probe_tools()).rpartition(ANSWER)[2]
+        self._after_end[True] = with_tools.partition(self.end)[2] if ends else with_tools
+        closer = (likeliest or find(in_history) or [self.end])[0]  # as gpt-oss does, a template may end it anew
+        self._end_in_history = "".join(in_history.partition(closer)[:2]) if ends else eos
+        self.answer_header = after_question.rpartition(self.end)[2].lstrip() or after_question
 
-        if not shows(question, call(_PROBE)):
-            self._arguments_as_text = True
-        self.shows_calls = shows(question, call(_PROBE))
-        result = {"role": "tool", "content": _PROBE, "tool_call_id": "call00001", "name": "f"}
-        self.shows_results = shows(question, call("f"), result)
-        self.shows_system = shows({"role": "system", "content": _PROBE}, question)
-        schema = {"name": _PROBE, "description": "d", "parameters": {"type": "object", "properties": {}}}
-        self.shows_tools = shows(question, tools=[{"type": "function", "function": schema}])
-        if self.shows_calls:  # a call may end with a token of its own
-            calling = Conversation([question, call("f")])
-            answer = self.answer_text(calling, self.prompt_text(calling.before(1)))
-            self.stop_ids.add(self.segmenter.encode([(answer, Place.START)])[0][-1])
+    def _probe_tools(self) -> None:
+        shows, result = self._renderer.shows, {"role": "tool", "content": ANSWER, "tool_call_id": "call00001"}
+        self.shows_tools = shows(ASKING, tools=probe_tools(ANSWER))
+        self.shows_calls = shows(ASKING, probe_call(ANSWER))
+        self.shows_results = shows(ASKING, probe_call("f"), result | {"name": "f"})
+        # A call may end with a token of its own, but one that stands between two calls ends no turn.
+        once, twice = (self._renderer.attempt(ASKING, probe_call(*[ANSWER] * n), tools=probe_tools()) for n in (1, 2))
+        after_call = once.rpartition(ANSWER)[2].removesuffix(self._after_end[True]).rstrip()
+        is_own = ANSWER in once and self.end not in after_call and self.segmenter.ends_with_marker(after_call)
+        last = self.segmenter.pattern.findall(after_call)[-1] if is_own else self.end
+        self.call_end = last if twice.partition(ANSWER)[2].count(last) < 2 else self.end
+
+    def _last_id(self, text: str) -> int:
+        return self.segmenter.encode([(text, Place.START)])[0][-1]
+
+    @cached_property
+    def segmenter_as_written(self) -> Segmenter:
+        """It leaves out the tokenizer's normalization."""
+        return Segmenter(self.tokenizer, self._markers, normalizes=False)
 
     def guard(self, conversation: Conversation) -> Conversation:
         """Make sure that markers in the conversation's text stay text."""
-        return Conversation(self.segmenter.guard(conversation.messages), self.segmenter.guard(conversation.tools))
-
-    def render(self, conversation: Conversation, generation_prompt: bool = False) -> str:
-        """What `apply_chat_template` gives, at a third of its cost: each row is rendered twice for each turn."""
-        has_tools = conversation.tools is not None
-        if has_tools not in self._templates:
-            self._templates[has_tools] = self._compile(conversation.tools)
-        template, constants = self._templates[has_tools]
-        messages = [m if len(m) == 2 else self._for_template(m) for m in conversation.messages]
-        values = {"messages": messages, "tools": conversation.tools, "add_generation_prompt": generation_prompt}
-        try:
-            return "".join(template.root_render_func(template.new_context(constants | values, shared=True)))
-        except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
-            raise BadRowError(f"the chat template refuses it: {printable(str(error), 200)}") from error
-
-    def _compile(self, tools: Any) -> tuple[Template, dict[str, Any]]:
-        try:
-            template = _compile_jinja_template(self.tokenizer.get_chat_template(tools=tools))
-        except (TemplateError, ValueError) as error:
-            raise StagelmError(f"The chat template cannot be used: {printable(str(error), 200)}") from error
-        return template, {**template.globals, **self.tokenizer.special_tokens_map, "documents": None}
-
-    def _with_media(self, parts: list[str | Media]) -> str | list[dict[str, str]]:
-        """Typed parts if the template knows them, so that the prompt is the one that the model's processor makes."""
-        kinds = [part.type for part in parts if isinstance(part, Media)]
-        if self._placeholder is None:
-            raise BadRowError(f"it has {kinds[0]}, but the model takes text alone")
-        for kind in set(kinds) - self._shown_media.keys():
-            placeholder, content = self._placeholder(kind), [{"type": kind}, {"type": "text", "text": _PROBE}]
-            try:
-                self._shown_media[kind] = placeholder in self.render(
-                    Conversation([{"role": "user", "content": content}])
-                )
-            except BadRowError:
-                self._shown_media[kind] = False
-        if all(self._shown_media[kind] for kind in kinds):
-            return typed_parts(parts)
-        return "".join(part if isinstance(part, str) else self._placeholder(part.type) for part in parts)
-
-    def _for_template(self, message: Message) -> Message:
-        if "parts" in message:
-            message = message | {"content": self._with_media(message["parts"])}
-        if "reasoning_content" in message:  # templates know it by either name
-            message = message | {"thinking": message["reasoning_content"]}
-        return _with_text_arguments(message) if self._arguments_as_text and "tool_calls" in message else message
+        guard, kwargs = self.segmenter.guard, conversation.template_kwargs
+        return Conversation(guard(conversation.messages), guard(conversation.tools), kwargs and guard(kwargs))
 
     def prompt_text(self, conversation: Conversation) -> str:
         return self.render(conversation, generation_prompt=True)
 
     def answer_text(self, conversation: Conversation, prompt: str) -> str:
         """What the model must write after `prompt` for the conversation's last message, end token included."""
-        whole = self.render(conversation)
-        start = len(prompt) if whole.startswith(prompt) else self._answer_start(conversation, prompt, whole)
-        answer = whole[start:].removesuffix(self._after_end)
-        return answer.rstrip() if self.segmenter.ends_with_marker(answer.rstrip()) else answer + self._end
+        reasoning, text = self.reasoning_and_text(conversation.messages[-1])
+        if reasoning is None:
+            answer = self._plain_answer(conversation, prompt)
+        else:
+            answer = self._reasoned_answer(conversation, prompt, reasoning, text)
+        answer = answer.removesuffix(self._after_end[conversation.tools is not None])
+        if self.end not in answer and answer.rstrip().endswith(self.call_end):
+            return answer.rstrip()
+        return answer.partition(self.end)[0] + self.end
 
-    def _answer_start(self, conversation: Conversation, prompt: str, whole: str) -> int:
+    def reasoning_and_text(self, message: Message) -> tuple[str | None, str]:
+        """Reasoning has a field of its own, or opens the content. Its opening tag is often left to the prompt."""
+        reasoning, content = message.get("reasoning_content"), message["content"]
+        for opener, closer in self._inline_tags:
+            if closer in content:
+                inline, _, text = content.lstrip().partition(closer)
+                if inline.startswith(opener) or (opener not in inline and closer == self._inline_tags[0][1]):
+                    return "\n".join(filter(None, [reasoning, inline.removeprefix(opener).strip()])), text.lstrip()
+        return reasoning, content
+
+    def _plain_answer(self, conversation: Conversation, prompt: str) -> str:
+        """For a message without reasoning. A thought that the prompt opens is closed at once."""
+        whole, (state, length) = self.render(conversation), self.thought.in_prompt(prompt)
+        if state == "open" and conversation.messages[-1]["content"].lstrip().startswith(self._inline_tags[0][0]):
+            raise BadRowError("one of its answers opens a thought, and never closes it")
+        if whole.startswith(prompt):
+            answer = whole[len(prompt) :]
+            is_left_open = state == "open" and self.thought.is_named and self.thought.closer not in answer
+            return self.thought.closing(prompt) + answer if is_left_open else answer
+        answer = whole[length if whole.startswith(prompt[:length]) else self._answer_start(conversation, whole) :]
+        if state == "unopened":
+            return answer
+        return self.thought.closing(prompt) * (state == "open") + self.thought.without_empty(answer).removeprefix(
+            self.answer_header
+        )
+
+    def _reasoned_answer(self, conversation: Conversation, prompt: str, reasoning: str, text: str) -> str:
+        """As the template shows it, if it can. Otherwise the reasoning is put into the thought, if there is one."""
+        message, state = conversation.messages[-1], self.thought.in_prompt(prompt)[0]
+        bare = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": text}
+        forms = [message] * (self._inline_tags == [THINK] or text == message["content"])
+        forms += [bare | {"reasoning_content": reasoning}] * (bool(reasoning) and text != message["content"])
+        for form in forms if state != "closed" else ():
+            whole = self.render(conversation.with_last(form))
+            answer = whole[len(prompt) :]
+            has_one_thought = answer.count(self.thought.closer) <= 1 + text.count(self.thought.closer)
+            is_opened_twice = state == "open" and answer.lstrip().startswith(self.thought.opener)
+            if whole.startswith(prompt) and holds(answer, reasoning) and has_one_thought and not is_opened_twice:
+                return answer
+        answer = self._plain_answer(conversation.with_last(bare), prompt)
+        if state == "closed" or not reasoning:
+            return answer
+        if state == "open":
+            return reasoning + answer
+        may_think = conversation.messages[-2]["role"] == "user" and all(tag in self.source for tag in self._own_tags)
+        return self.thought.filled(answer, reasoning) or self.thought.around(reasoning) * may_think + answer
+
+    def _answer_start(self, conversation: Conversation, whole: str) -> int:
         """For templates that word a prompt anew once it is answered, as by moving the system prompt."""
-        stand_in = [*conversation.messages[:-1], {"role": "assistant", "content": _PROBE}]
-        content_start = _shared_length(whole, self.render(replace(conversation, messages=stand_in)))
-        for length in range(min(len(prompt), 40), 3, -1):
-            found = whole.rfind(prompt[-length:], max(content_start - 80, 0), content_start)
-            if found >= 0:
-                return found + length
-        return content_start
+        stand_ins = (conversation.with_last({"role": "assistant", "content": text}) for text in (ANSWER, QUESTION))
+        start = min(shared_start(whole, self.render(stand_in)) for stand_in in stand_ins)
+        lead = self._before_content
+        return start - next(n for n in range(len(lead), -1, -1) if whole.endswith(lead[:n], 0, start))
 
     def between_answers(self, messages: list[Message]) -> list[int]:
         """What the template puts after an answer's end token to show these messages, and to ask for the next."""
-        before = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _PROBE}]
-        conversation = Conversation([*before, *self.guard(Conversation(messages)).messages])
-        hidden = self.hidden_part(conversation)
+        messages = self.guard(Conversation(messages)).messages
+        hidden = self.hidden_part(Conversation(messages))
         if hidden:
             raise BadRowError(f"the chat template cannot show {hidden}")
-        text = self.prompt_text(conversation).partition(_PROBE)[2]
-        return self.segmenter.encode(
-            [(text.partition(self._end)[2] if self._end in text else text, Place.AFTER_MARKER)]
-        )[0]
+        text = self._renderer.attempt(ASKING, ANSWERING, *messages, prompt=True).partition(ANSWER)[2]
+        if text:
+            text = text.removeprefix(self._end_in_history)
+        else:  # some templates take a tool's result only after a call
+            call = probe_call(messages[0].get("name", "tool"))
+            call["tool_calls"][0]["function"]["arguments"] = {"a": ANSWER}
+            after_call = self.prompt_text(Conversation([ASKING, call, *messages])).partition(ANSWER)[2]
+            text = after_call.partition(self.call_end)[2]
+        return self.segmenter.encode([(text, Place.AFTER_MARKER)])[0]
 
     def hidden_part(self, conversation: Conversation) -> str | None:
         """What of its tool use the template would leave out."""
@@ -215,21 +236,10 @@ class ChatFormat:
         return [self.tokenizer.eos_token_id if bos is None else bos]
 
 
-def typed_parts(parts: list[str | Media], with_files: bool = False) -> list[dict[str, str]]:
-    def typed(part: Media) -> dict[str, str]:
-        return {"type": part.type} | ({"path": part.uri} if with_files else {})
-
-    return [{"type": "text", "text": part} if isinstance(part, str) else typed(part) for part in parts]
+def holds(rendered: str, text: str) -> bool:
+    """Whether a template has shown all of a text, though it may have changed its white space."""
+    return text in rendered or "".join(text.split()) in "".join(rendered.split())
 
 
-def _shared_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
     return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
-
-
-def _with_text_arguments(message: Message) -> Message:
-    """Some templates paste a call's arguments in as text instead of encoding them."""
-    calls = []
-    for call in message["tool_calls"]:
-        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
-        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
-    return message | {"tool_calls": calls}

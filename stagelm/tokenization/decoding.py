@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import groupby
 
@@ -42,3 +43,8 @@ def bytes_of(token: str) -> bytes:
         return bytes(_BYTE_OF_LETTER[letter] for letter in token)
     except KeyError:  # an added token is stored as it is written
         return token.encode()
+
+
+def is_same_text(a: str, b: str) -> bool:
+    """But for white space around them, and for whether an accent is stored with its letter or after it."""
+    return unicodedata.normalize("NFC", a.strip()) == unicodedata.normalize("NFC", b.strip())

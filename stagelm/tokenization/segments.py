@@ -12,9 +12,12 @@ from enum import IntEnum
 from typing import Any
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 from transformers import TokenizersBackend
 
 _GUARD = "\ufdd0\ufdd1\ufdd2"  # Unicode reserves these for a program's own use
+_SPELLS_SPACES = ("Prepend", "Replace")  # normalizers that a decoder undoes
+UNICODE_FORMS = ("NFC", "NFKC", "NFD", "NFKD")
 
 
 class Place(IntEnum):
@@ -26,7 +29,7 @@ class Place(IntEnum):
 
 
 class Segmenter:
-    def __init__(self, tokenizer: TokenizersBackend, markers: Collection[str]) -> None:
+    def __init__(self, tokenizer: TokenizersBackend, markers: Collection[str], normalizes: bool = True) -> None:
         self._markers = {t.content: (i, t) for i, t in tokenizer.added_tokens_decoder.items() if t.content in markers}
         choices = "|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)"
         self.pattern = re.compile(f"({choices})")
@@ -34,6 +37,12 @@ class Segmenter:
         self._spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         for token in self._spec["added_tokens"]:
             token["special"] = token["content"] in markers
+        steps = pipeline_steps(self._spec["normalizer"])
+        lossy = [step for step in steps if step["type"] not in _SPELLS_SPACES]
+        self._normalizer = _normalizer_of(lossy) if lossy else None
+        self._keeps_ascii = all(step["type"] in UNICODE_FORMS for step in lossy)
+        if not normalizes:
+            self._spec["normalizer"] = {"type": "Sequence", "normalizers": [s for s in steps if s not in lossy]}
         self._by_steps: dict[str, Tokenizer] = {}
         self._by_place = [self._tokenizer_for(place) for place in Place]
         del self._spec
@@ -45,6 +54,12 @@ class Segmenter:
         if isinstance(value, dict):
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         return [self.guard(item) for item in value] if isinstance(value, list) else value
+
+    def normalized(self, text: str) -> str:
+        """What is left of a text once it is tokenised."""
+        if self._normalizer is None or (self._keeps_ascii and text.isascii()):
+            return text
+        return self._normalizer.normalize_str(text)
 
     def ends_with_marker(self, text: str) -> bool:
         pieces = self.pattern.split(text[-200:])
@@ -84,6 +99,19 @@ class Segmenter:
             self._by_steps[key] = Tokenizer.from_str(json.dumps(self._spec | steps))
             self._by_steps[key].encode_special_tokens = True
         return self._by_steps[key]
+
+
+def pipeline_steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+    """Those of a normalizer or a pre-tokenizer, as tokenizer.json has it."""
+    if step and step["type"] == "Sequence":
+        parts = step.get("normalizers", step.get("pretokenizers", []))
+        return [inner for part in parts for inner in pipeline_steps(part)]
+    return [step] if step else []
+
+
+def _normalizer_of(steps: list[dict[str, Any]]) -> Any:
+    empty = json.loads(Tokenizer(BPE()).to_str())
+    return Tokenizer.from_str(json.dumps(empty | {"normalizer": {"type": "Sequence", "normalizers": steps}})).normalizer
 
 
 def _without_prefix(step: Any, place: Place) -> Any:

@@ -1,13 +1,17 @@
 """Load tokenizers, and carry them inside checkpoints."""
 
 import tempfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from transformers import AutoTokenizer, TokenizersBackend
 
 from stagelm import files
 from stagelm.errors import StagelmError, printable
-from stagelm.tokenization.templates import TEMPLATES, resolve_template
+from stagelm.tokenization.templates import TEMPLATES, resolve_template, with_defaults
+
+_USER_TOKENS = "stagelm_user_tokens"  # a key of tokenizer_config.json
 
 
 def load_tokenizer(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> TokenizersBackend:
@@ -29,12 +33,26 @@ def load_tokenizer(name: str | Path, revision: str | None = None, trust_remote_c
     return tokenizer
 
 
-def set_template(tokenizer: TokenizersBackend, template: str | None) -> None:
+def set_template(tokenizer: TokenizersBackend, template: str | None, kwargs: Mapping[str, Any] | None = None) -> None:
     """Give the tokenizer the user's template, or the plain one if it has none. It is then saved with the model."""
     if template is not None:
         tokenizer.chat_template = resolve_template(template)
     elif not tokenizer.chat_template:
         tokenizer.chat_template = TEMPLATES["plain"]
+    if kwargs:
+        markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        tokenizer.chat_template = with_defaults(tokenizer.chat_template, kwargs, markers)
+
+
+def user_tokens(tokenizer: TokenizersBackend) -> list[str]:
+    """The special tokens that the user added, and so means wherever the data spells them."""
+    return tokenizer.init_kwargs.get(_USER_TOKENS, [])
+
+
+def add_user_tokens(tokenizer: TokenizersBackend, tokens: Sequence[str]) -> None:
+    tokenizer.add_tokens(list(tokens), special_tokens=True)
+    if tokens:
+        tokenizer.init_kwargs[_USER_TOKENS] = sorted({*user_tokens(tokenizer), *tokens})
 
 
 def pad_id(tokenizer: TokenizersBackend) -> int:
@@ -44,7 +62,7 @@ def pad_id(tokenizer: TokenizersBackend) -> int:
 def fingerprint(tokenizer: TokenizersBackend) -> str:
     """Changes with anything that changes the ids of a text or of a conversation."""
     named = {name: str(token) for name, token in tokenizer.special_tokens_map.items()}
-    return files.digest([tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, named])
+    return files.digest([tokenizer.backend_tokenizer.to_str(), tokenizer.chat_template, named, *user_tokens(tokenizer)])
 
 
 def to_texts(tokenizer: TokenizersBackend) -> dict[str, str]:

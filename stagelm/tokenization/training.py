@@ -4,7 +4,8 @@ import json
 import logging
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
@@ -12,7 +13,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_toke
 from transformers import TokenizersBackend
 
 from stagelm import __version__, files
-from stagelm.errors import StagelmError, at_least
+from stagelm.errors import StagelmError, at_least, printable
 from stagelm.reading.rows import batched
 from stagelm.tokenization.storage import load_tokenizer
 from stagelm.tokenization.templates import ROLE_MARKERS, TEMPLATES
@@ -27,6 +28,7 @@ SPECIAL_TOKENS = (*_NAMED.values(), *ROLE_MARKERS)
 SMALLEST_VOCABULARY = len(SPECIAL_TOKENS) + 256
 
 _BATCH = 1000
+_CACHE_FORMAT = 2  # raise it whenever the same file would give another tokenizer
 WHITESPACE_ONLY = r" ?\S+|\s+(?!\S)|\s+"  # a word keeps the one space before it
 
 
@@ -40,6 +42,9 @@ class Corpus(Protocol):
         """Changes whenever the text does."""
 
     def texts(self) -> Iterable[str]: ...
+
+    def answers(self) -> Iterable[str]:
+        """Those of the texts that the model is to learn to write."""
 
 
 def train_bpe(
@@ -99,12 +104,35 @@ def train_on(corpus: Corpus, kind: str, vocab_size: int = 868, **bpe_options: An
 
     def train(folder: Path) -> None:
         log.info(f"Training a {kind} tokenizer")
-        texts = corpus.texts()
-        tokenizer = train_bpe(texts, vocab_size, **bpe_options) if kind == "bpe" else train_hybrid(texts, vocab_size)
+        is_bpe = kind == "bpe"
+        tokenizer = _bpe_on(corpus, vocab_size, **bpe_options) if is_bpe else train_hybrid(corpus.texts(), vocab_size)
         tokenizer.save_pretrained(folder)
 
-    key = files.digest([__version__, corpus.key(), kind, vocab_size, bpe_options])
+    key = files.digest([_CACHE_FORMAT, __version__, corpus.key(), kind, vocab_size, bpe_options])
     return load_tokenizer(files.cached(corpus.cache_dir / "tokenizers" / key, train))
+
+
+def _bpe_on(
+    corpus: Corpus, vocab_size: int, normalization: Normalization = "nfkc", normalize_answers: bool = False, **more: Any
+) -> TokenizersBackend:
+    """NFKC, the default, gives way if it would change an answer. Data that it leaves alone is read just once."""
+    changed: list[str] = []
+
+    def until_an_answer_changes() -> Iterator[str]:
+        texts = iter(corpus.texts())
+        for text in texts:
+            if not unicodedata.is_normalized("NFKC", text):
+                changed.extend(islice((a for a in corpus.answers() if not unicodedata.is_normalized("NFKC", a)), 1))
+                yield from () if changed else chain([text], texts)
+                return
+            yield text
+
+    texts = until_an_answer_changes() if normalization == "nfkc" and not normalize_answers else corpus.texts()
+    tokenizer = train_bpe(texts, vocab_size, normalization=normalization, **more)
+    if not changed:
+        return tokenizer
+    log.info(f'NFKC would change answers such as "{printable(changed[0], 40)}", so the tokenizer does not normalize')
+    return train_bpe(corpus.texts(), vocab_size, normalization="none", **more)
 
 
 def refuse_bpe_options(kind: str, **changed: bool) -> None:

@@ -1,0 +1,57 @@
+"""That a tuned model stops: which ids end its answers, and whether its base has ever learned the template's own."""
+
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+
+from stagelm.reading.conversation import Conversation
+from stagelm.tokenization.chat import ChatFormat
+from stagelm.tokenization.segments import Place
+
+_EXCHANGE = [
+    {"role": "user", "content": "What is the capital of France?"},
+    {"role": "assistant", "content": "The capital of France is Paris."},
+]
+_LEARNED = 0.01  # the probability of the end token after that answer; a base model gives it a millionth or less
+
+
+def declared_stop_ids(model: PreTrainedModel) -> set[int]:
+    """Its generation config and its config often differ."""
+    return as_ids(model.generation_config.eos_token_id) | as_ids(
+        getattr(model.config.get_text_config(), "eos_token_id", None)
+    )
+
+
+def as_ids(declared: int | list[int] | None) -> set[int]:
+    return set([declared] if isinstance(declared, int) else declared or [])
+
+
+def untrained_markers(model: Any, chat: ChatFormat) -> list[int]:
+    """The template's own tokens, if the model does not end an answer with them, as a base model does not."""
+    if chat.end_id in declared_stop_ids(model) or _known_end(model, chat) is None:
+        return []
+    conversation = Conversation(_EXCHANGE)
+    prompt = chat.prompt_text(conversation.before(1))
+    texts = [(prompt, Place.START), (chat.answer_text(conversation, prompt), chat.answer_place(prompt))]
+    ids = [token for own in chat.segmenter.encode(texts) for token in own]
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor([ids[:-1]], device=model.device)).logits[0, -1]
+    if logits.float().softmax(-1)[chat.end_id] >= _LEARNED:
+        return []
+    known = {chat.tokenizer.bos_token_id, *declared_stop_ids(model)}
+    return sorted((set(ids) & chat.tokenizer.added_tokens_decoder.keys()) - known | {chat.end_id})
+
+
+@torch.no_grad()
+def copy_known_end(model: Any, chat: ChatFormat) -> None:
+    """The end token starts as a copy of the one that ends documents. From its own row it would take a long run."""
+    head = model.get_output_embeddings()
+    for values in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
+        if values is not None:
+            values[chat.end_id] = values[_known_end(model, chat)]
+
+
+def _known_end(model: PreTrainedModel, chat: ChatFormat) -> int | None:
+    special = chat.tokenizer.added_tokens_decoder.keys() - {chat.end_id}
+    return next((i for i in (*sorted(declared_stop_ids(model)), chat.tokenizer.eos_token_id) if i in special), None)

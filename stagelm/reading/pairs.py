@@ -1,0 +1,158 @@
+"""A row with a prompt and an answer, and with what belongs to them: a passage, options, earlier turns."""
+
+from typing import Any, NamedTuple
+
+from stagelm.errors import BadRowError, printable
+from stagelm.reading.conversation import Message
+from stagelm.reading.json_values import as_json, as_text, is_message, is_scalar, is_turn
+from stagelm.reading.keys import Keys
+from stagelm.reading.messages import as_items, if_structured, parse_messages
+from stagelm.reading.row_templates import as_lines, as_options
+
+Fields = dict[str, Any]
+
+_BEFORE = ("context", "body")
+_AFTER = ("input", "options", "choices")
+_AFTER_AN_INSTRUCTION = ("input", "context", "body", "options", "choices")  # as in Alpaca and Dolly
+BESIDE_A_PROMPT = {*_AFTER_AN_INSTRUCTION, "history"}
+_OPTIONS = ("options", "choices")
+
+
+class Pair(NamedTuple):
+    shape: str
+    messages: list[Message]
+    prompt_keys: list[str]  # in the order of their texts
+    answer_key: str | None
+
+
+def read_pair(fields: Fields, keys: Keys, answered: bool, in_cells: bool = False) -> Pair:
+    """It takes the keys that it uses out of `fields`."""
+    prompt_keys, answer_keys, in_templates = keys.prompts, keys.answers, set[str]()
+    if keys.prompt_template or keys.answer_template:
+        in_templates = _fill_templates(fields, keys, answered)
+        prompt_keys = _own_keys(prompt_keys, "prompt", keys, in_templates)
+        answer_keys = _own_keys(answer_keys, "answer", keys, in_templates)
+    prompt_key, answer_key = first_filled(fields, prompt_keys), first_filled(fields, answer_keys)
+    if prompt_key is None:
+        raise missing(fields, prompt_keys, "prompt_key")
+    if answer_key is None and answered:
+        raise missing(fields, answer_keys, "answer_key")
+    # A prompt that is itself a conversation is context: only the answer that follows it is learned.
+    messages: list[Message] = [message | {"weight": 0} for message in _turns(fields, prompt_key, "user", in_cells)]
+    answers = _turns(fields, answer_key, "assistant", in_cells) if answer_key else []
+    for column in in_templates:
+        fields.pop(column, None)
+    used = [prompt_key]
+    if not BESIDE_A_PROMPT.isdisjoint(fields):
+        is_chosen = keys.prompt_template or (keys.prompt and prompt_key != "instruction")
+        if not is_chosen and messages[-1]["role"] == "user" and "parts" not in messages[-1]:
+            used = _join(messages[-1], fields, prompt_key)
+        messages = _history(fields, is_required=prompt_key == "instruction") + messages
+    shape = "alpaca" if prompt_key == "instruction" else f"{prompt_key}/{answer_key}" if answer_key else prompt_key
+    return Pair(shape, messages + answers, used, answer_key)
+
+
+def first_filled(fields: Fields, names: tuple[str, ...]) -> str | None:
+    """Tables give every row every column, so empty ones do not count."""
+    for name in names:
+        if name in fields and fields[name] not in (None, "", []):
+            return name
+    return None
+
+
+def listed(fields: Fields) -> str:
+    return printable(", ".join(fields), 200) or "none"
+
+
+def missing(fields: Fields, names: tuple[str, ...], setting: str) -> BadRowError:
+    present = next((name for name in names if name in fields), None)
+    if present:
+        return BadRowError(f'"{present}" is empty')
+    return BadRowError(f'it has no "{names[0]}" among its keys ({listed(fields)}); {setting} can name another')
+
+
+def _fill_templates(fields: Fields, keys: Keys, answered: bool) -> set[str]:
+    """Each text goes into `fields`, under its setting's name. Returns the columns that they were made of."""
+    texts, columns = {}, set[str]()
+    for side in ("prompt", "answer"):
+        template = keys.template(side)
+        if template and (answered or side == "prompt" or template.is_served_by(fields)):
+            texts[f"{side}_template"] = template.fill(fields)
+            columns |= template.columns
+    fields |= texts
+    return columns
+
+
+def _own_keys(names: tuple[str, ...], side: str, keys: Keys, in_templates: set[str]) -> tuple[str, ...]:
+    if keys.template(side):
+        return (f"{side}_template",)
+    return names if len(names) == 1 else tuple(name for name in names if name not in in_templates)
+
+
+def _turns(fields: Fields, key: str, role: str, in_cells: bool) -> list[Message]:
+    value = fields.pop(key)
+    spelled = if_structured(value) if in_cells and not key.endswith("_template") else value
+    if key == "answers":
+        value = _first_answer(spelled, fields)
+    elif isinstance(spelled, list) and spelled and all(map(is_turn, spelled)):
+        return parse_messages(spelled, fields)
+    elif isinstance(value, list) and any(map(is_message, value)):
+        return parse_messages(value, fields)
+    if isinstance(value, dict) and is_turn(value):
+        return parse_messages([value], fields)
+    is_structured = isinstance(value, dict) or (isinstance(value, list) and not any(map(is_scalar, value)))
+    if isinstance(value, list) and not is_structured:
+        side = "prompt" if role == "user" else "answer"
+        raise BadRowError(f'"{key}" is a list, not text; set {side}_template to "{{{key}:json}}" or "{{{key}[0]}}"')
+    text = as_json(value, key) if is_structured else as_text(value, key)
+    if not text.strip():
+        raise BadRowError(f'"{key}" is empty')
+    return [{"role": role, "content": text}]
+
+
+def _first_answer(value: Any, unused: Fields) -> Any:
+    """As in SQuAD, which lists all that would be right."""
+    texts = value["text"] if isinstance(value, dict) and "text" in value else value
+    if not isinstance(texts, list):
+        return texts
+    texts = [item["text"] if isinstance(item, dict) and "text" in item else item for item in texts]
+    if any(text != texts[0] for text in texts):
+        unused["answers (after the first)"] = True
+    return texts[0] if texts else None
+
+
+def _join(message: Message, fields: Fields, prompt_key: str) -> list[str]:
+    """A passage goes before its question, and an input or options after it. Returns the keys in that order."""
+    order = (prompt_key, *_AFTER_AN_INSTRUCTION) if prompt_key == "instruction" else (*_BEFORE, prompt_key, *_AFTER)
+    prompt, texts = message["content"], {}
+    for key in order:
+        if key == prompt_key:
+            texts[key] = prompt
+        elif first_filled(fields, (key,)):
+            value = fields.pop(key)
+            text = (as_options if key in _OPTIONS else as_lines)(value, key)
+            if (prompt_key == "instruction" and key not in _OPTIONS) or not _is_within(prompt, value, text):
+                texts[key] = text
+    message["content"] = "\n\n".join(texts.values())
+    return list(texts)
+
+
+def _is_within(prompt: str, value: Any, text: str) -> bool:
+    """Many files have the finished prompt beside the parts that it was made of."""
+    parts = [as_text(item, "") for item in value] if isinstance(value, list) and all(map(is_scalar, value)) else [text]
+    return all(part.strip() in prompt for part in parts) and (len(parts) > 1 or len(text) > 15 or not text.strip())
+
+
+def _history(fields: Fields, is_required: bool) -> list[Message]:
+    """Beside any prompt but an instruction, a history that is no list is some other text."""
+    value = if_structured(fields.get("history"))
+    is_turns = isinstance(value, list) and not any(map(is_scalar, value))
+    if not (is_required or is_turns):
+        return []
+    items = as_items(fields.pop("history", None), "history")
+    if items and all(map(is_message, items)):
+        return parse_messages(items, fields)
+    if not all(isinstance(exchange, list) and len(exchange) == 2 for exchange in items):
+        raise BadRowError('"history" must be a list of [instruction, output] pairs, or of messages')
+    turns = (zip(("user", "assistant"), exchange, strict=True) for exchange in items)
+    return [{"role": role, "content": as_text(text, "history")} for exchange in turns for role, text in exchange]
