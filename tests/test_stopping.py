@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from lightning.pytorch import Trainer
+from support import hub
 from support.command import stagelm
 from support.data import checkpoint, largest_difference, write_jsonl
 from support.examples import inspected, save_tokenizer
@@ -103,3 +104,10 @@ def test_a_checkpoint_without_those_rows_resumes_without_them(tmp_path):
     train(earlier, 1).save_checkpoint(tmp_path / "a.ckpt")
     assert train(later := LoraLM(base), 2, ckpt_path=tmp_path / "a.ckpt").global_step == 2
     assert later.state_dict().keys() == earlier.state_dict().keys()
+
+
+def test_on_a_real_base_a_new_end_token_starts_as_likely_as_the_end_of_a_document():
+    module = LoraLM(hub.available(hub.GPT2), special_tokens=["<|im_start|>", "<|im_end|>"])
+    Trainer(**QUIET).validate(module, datamodule=SupervisedData(ROWS, ROWS[:1], chat_template="chatml"), verbose=False)
+    logits = module.network(torch.tensor([[40, 13]])).logits[0, -1].tolist()
+    assert logits[-1] == pytest.approx(logits[module.tokenizer.eos_token_id], abs=1e-3) != logits[-2]

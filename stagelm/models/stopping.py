@@ -3,8 +3,10 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import PreTrainedModel
 
+from stagelm.backbones.adapter import context_window
 from stagelm.reading.conversation import Conversation
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.segments import Place
@@ -14,6 +16,7 @@ _EXCHANGE = [
     {"role": "assistant", "content": "The capital of France is Paris."},
 ]
 _LEARNED = 0.01  # the probability of the end token after that answer; a base model gives it a millionth or less
+_FAR_LIKELIER = 100
 
 
 def declared_stop_ids(model: PreTrainedModel) -> set[int]:
@@ -31,13 +34,8 @@ def untrained_markers(model: Any, chat: ChatFormat) -> list[int]:
     """The template's own tokens, if the model does not end an answer with them, as a base model does not."""
     if chat.end_id in declared_stop_ids(model) or _known_end(model, chat) is None:
         return []
-    conversation = Conversation(_EXCHANGE)
-    prompt = chat.prompt_text(conversation.before(1))
-    texts = [(prompt, Place.START), (chat.answer_text(conversation, prompt), chat.answer_place(prompt))]
-    ids = [token for own in chat.segmenter.encode(texts) for token in own]
-    with torch.no_grad():
-        logits = model(input_ids=torch.tensor([ids[:-1]], device=model.device)).logits[0, -1]
-    if logits.float().softmax(-1)[chat.end_id] >= _LEARNED:
+    ids, log_probs = _after_an_answer(model, chat)
+    if log_probs[chat.end_id].exp() >= _LEARNED:
         return []
     known = {chat.tokenizer.bos_token_id, *declared_stop_ids(model)}
     return sorted((set(ids) & chat.tokenizer.added_tokens_decoder.keys()) - known | {chat.end_id})
@@ -45,11 +43,28 @@ def untrained_markers(model: Any, chat: ChatFormat) -> list[int]:
 
 @torch.no_grad()
 def copy_known_end(model: Any, chat: ChatFormat) -> None:
-    """The end token starts as a copy of the one that ends documents. From its own row it would take a long run."""
-    head = model.get_output_embeddings()
+    """The end token starts as a copy of the one that ends documents, if that is far likelier after an answer.
+
+    From its own row, or from the mean of all, it would take a long run to be written at all.
+    """
+    known, head = _known_end(model, chat), model.get_output_embeddings()
+    _, log_probs = _after_an_answer(model, chat)
+    if known is None or (log_probs[known] - log_probs[chat.end_id]).exp() < _FAR_LIKELIER:
+        return
     for values in (model.get_input_embeddings().weight, head.weight, getattr(head, "bias", None)):
         if values is not None:
-            values[chat.end_id] = values[_known_end(model, chat)]
+            values[chat.end_id] = values[known]
+
+
+@torch.no_grad()
+def _after_an_answer(model: Any, chat: ChatFormat) -> tuple[list[int], Tensor]:
+    """The ids of a short exchange, and the log-probs in the place of its end token: [vocabulary]."""
+    conversation = Conversation(_EXCHANGE)
+    prompt = chat.prompt_text(conversation.before(1))
+    texts = [(prompt, Place.START), (chat.answer_text(conversation, prompt), chat.answer_place(prompt))]
+    ids = [token for own in chat.segmenter.encode(texts) for token in own]
+    row = ids[-(context_window(model.config) or len(ids)) : -1]
+    return ids, model(input_ids=torch.tensor([row], device=model.device)).logits[0, -1].float().log_softmax(-1)
 
 
 def _known_end(model: PreTrainedModel, chat: ChatFormat) -> int | None:
