@@ -246,3 +246,13 @@ def test_a_run_of_the_first_release_resumes_though_its_rows_are_now_read_differe
     assert [record["examples"] for record in history(folder / "run")] == [12, 6, 6]
     assert "has finished" in stagelm("fit", "--config=config.yaml", cwd=folder).ok().err
     stagelm("fit", "--config=config.yaml", "--run_dir=new", cwd=folder).refused("found Frage, Antwort")
+
+
+def test_columns_without_a_header_are_named_by_their_numbers(tmp_path):
+    (path := tmp_path / "t.csv").write_text('"Why, then?",x|y,1\nHow?,z,0\nWho?,w,2\n')
+    with pytest.raises(StagelmError, match="by their numbers"):
+        read(path)
+    expected = [["Why, then? x|y", "1"], ["How? z", "0"], ["Who? w", "2"]]
+    assert read(path, keys=Keys(answer="2", prompt_template="{0} {1}")) == expected
+    path.write_text("0,1\nq,a\n")  # as pandas writes columns that have no names
+    assert read(path, keys=Keys("0", "1")) == [["q", "a"]]

@@ -148,7 +148,7 @@ def test_prose_that_is_not_used_is_named_with_a_setting_that_uses_it(inspect):
     report = inspect([row]).report
     assert [line.split('"')[1] for line in report.splitlines() if "WARNING" in line] == ["passage", "a", "rationale"]
     assert "such as: The mill was built." in report
-    prompt, answer = report.partition("To use it")[2].splitlines()[0].split('"')[1::2]
+    prompt, answer = report.partition("If that belongs")[2].splitlines()[0].split('"')[1::2]
     found = inspect([row], "--prompt_template", prompt, "--answer_template", answer)
     assert "The mill was built.\n\nWhen?\n\n1802" in found.texts[0] and "WARNING" not in found.report
     assert found.learned == [["It says so above.\n\nA" + END]]
@@ -242,3 +242,28 @@ def test_normalization_never_changes_an_answer_in_silence(tmp_path):
             "fit", f"--config={run}/config.yaml", f"--run_dir={run}-2", "--trainer.max_steps=1", cwd=tmp_path
         )
         assert ("normalized" in again.ok().err) == (run == "chosen")
+
+
+def test_no_advice_would_teach_a_wrong_answer(inspect):
+    row = {"question": "q", "answer": "a", "incorrect answers": "It is not so.", "output": "The answer is b."}
+    advice = inspect([row]).report.partition("If that belongs")[2].splitlines()[0]
+    assert 'answer_key: "output"' in advice and "incorrect" not in advice
+
+
+def test_a_question_that_is_an_object_is_read_or_refused_with_its_keys():
+    question = {"choices": [{"label": "A", "text": "x"}], "stem": "q"}
+    assert messages({"question": question, "answerKey": "A"}) == [("user", "q\n\nA. x"), ("assistant", "A")]
+    for row, keys in (({"question": {"en": "q"}, "answer": "a"}, "question.en"), ({"pair": {"en": "q"}}, "pair.en")):
+        with pytest.raises(StagelmError, match=rf"keys \({keys}\)"):
+            messages(row)
+
+
+def test_the_chosen_side_of_a_preference_is_learned_with_its_prompt_once():
+    turns = [("user", "q"), ("assistant", "a")]
+    row = {"chosen": [{"role": role, "content": text} for role, text in turns], "rejected": []}
+    with pytest.raises(StagelmError, match='answer_key to "chosen"'):
+        messages(row)
+    assert messages(row, answer="chosen") == messages(row | {"prompt": "q"}, answer="chosen") == turns
+    assert messages(row, prompt="chosen", answer="chosen") == turns
+    with pytest.raises(StagelmError, match="both prompt and answer"):
+        messages({"a": "x"}, prompt="a", answer="a")

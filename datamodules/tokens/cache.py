@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, astuple
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -178,12 +179,13 @@ def _count(summary: Summary, row: Encoded) -> None:
     else:
         summary.shapes[row.sample.shape] += 1
         summary.multi_turn += len(content.messages) > 2 and len(content.exchange_starts()) > 1
-    summary.note_unused(row.sample.ignored_keys)
-    summary.note_prose(row.sample)
+    if row.sample.ignored_keys:
+        summary.note_unused(row.sample.ignored_keys)
+        summary.note_prose(row.sample)
 
 
 def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:
-    packed = np.array([token for sequence in sequences for token in sequence.tokens], "<u4")
+    packed = np.fromiter(chain.from_iterable(sequence.tokens for sequence in sequences), "<u4")
     written, start, records = tokens.tell() // packed.itemsize, 0, []
     for s in sequences:
         for first, end in s.spans:

@@ -79,6 +79,8 @@ class Encoder:
     def _takes_rendered_text(self, row: Encoded, parsed: Parsed) -> bool:
         if parsed.doubt:
             row.remarks.append(parsed.row.remark("ambiguous", parsed.doubt))
+        if not rendered_text.may_be_rendered(parsed):
+            return False
         turns = rendered_text.turns_of(parsed, self._chat)
         if turns is None:
             if rendered_text.looks_rendered(parsed):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,10 @@ class ExampleFile:
         if not bad:
             raise StagelmError(f"{self.path} has no rows.")
         skipped = (remark for remark in self.remarks() if remark.action == "skipped")
-        named = "".join(f"\n  {self.path}:{r.line}: {r.cause}" for r, _ in zip(skipped, range(5), strict=False))
+        named, before = "", None
+        for remark in islice(skipped, 5):
+            named += f"\n  {self.path}:{remark.line}: {'the same' if remark.cause == before else remark.cause}"
+            before = remark.cause
         if "max_length" in named:
             named += f"\nThe longest row needs max_length {self.summary.needed}."
         if not len(self):

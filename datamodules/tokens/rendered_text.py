@@ -16,6 +16,11 @@ OTHER_TEMPLATE = (
 )
 
 
+def may_be_rendered(parsed: Parsed) -> bool:
+    """A quick look: it must begin with a marker."""
+    return not _opening_text(parsed)[:1].isalnum()
+
+
 def turns_of(parsed: Parsed, chat: ChatFormat) -> list[str] | None:
     """Prompts and answers, alternating, if the row is a rendered text, or a rendered prompt with its answer."""
     text = _opening_text(parsed).lstrip()

@@ -48,7 +48,7 @@ def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
     for summary in {file.summary.remedy: file.summary for file in tokenized if file.summary.remedy}.values():
         for key, prose in summary.unused_prose.items():
             yield f'WARNING: the model does not see "{printable(key, 60)}", which holds text such as: {prose}'
-        yield f"  To use it, {summary.remedy}"
+        yield f"  If that belongs in the example, {summary.remedy}"
 
 
 def marked(example: Example, tokenizer: TokenizersBackend, colour: bool, most: int) -> str:

@@ -92,7 +92,7 @@ def _reading(parser: ArgumentParser) -> None:
     flag("--answer_key", str, None, "the same for the answer")
     flag("--text_key", str, None, "the same for plain text")
     flag("--prompt_template", str, None, r"builds the prompt from any columns, as in '{context}\n\n{question}'")
-    flag("--answer_template", str, None, "the same for the answer")
+    flag("--answer_template", str, None, "the same for the answer. A field may be {a.b[0]}, {a:json} or {a:options}")
     flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
 
 

@@ -31,7 +31,7 @@ class Conversation:
 
     @property
     def media(self) -> tuple[Media, ...]:
-        return tuple(part for m in self.messages for part in m.get("parts", ()) if isinstance(part, Media))
+        return tuple([part for m in self.messages if "parts" in m for part in m["parts"] if isinstance(part, Media)])
 
     def with_media_under(self, folder: Path) -> "Conversation":
         def placed(parts: list[str | Media]) -> list[str | Media]:

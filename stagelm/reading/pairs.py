@@ -33,8 +33,14 @@ def read_pair(fields: Fields, keys: Keys, answered: bool, in_cells: bool = False
         prompt_keys = _own_keys(prompt_keys, "prompt", keys, in_templates)
         answer_keys = _own_keys(answer_keys, "answer", keys, in_templates)
     prompt_key, answer_key = first_filled(fields, prompt_keys), first_filled(fields, answer_keys)
+    if keys.answer and answer_key and _is_whole(fields, prompt_key, answer_key, in_cells):
+        whole = _turns(fields, answer_key, "assistant", in_cells)
+        fields.pop(prompt_key or answer_key, None)
+        return Pair(answer_key, whole, [], answer_key)
     if prompt_key is None:
         raise missing(fields, prompt_keys, "prompt_key")
+    if prompt_key == answer_key:
+        raise BadRowError(f'"{prompt_key}" cannot be both prompt and answer; for plain text, set text_key')
     if answer_key is None and answered:
         raise missing(fields, answer_keys, "answer_key")
     # A prompt that is itself a conversation is context: only the answer that follows it is learned.
@@ -61,14 +67,27 @@ def first_filled(fields: Fields, names: tuple[str, ...]) -> str | None:
 
 
 def listed(fields: Fields) -> str:
-    return printable(", ".join(fields), 200) or "none"
+    """With those of any objects in it, as a template names them."""
+    inner = {key: [f"{key}.{name}" for name in value] for key, value in fields.items() if isinstance(value, dict)}
+    return printable(", ".join(name for key in fields for name in inner.get(key) or [key]), 200) or "none"
 
 
 def missing(fields: Fields, names: tuple[str, ...], setting: str) -> BadRowError:
     present = next((name for name in names if name in fields), None)
     if present:
         return BadRowError(f'"{present}" is empty')
+    if "." in names[0] and setting != "text_key":
+        return BadRowError(f'for a key within another, set {setting.replace("key", "template")} to "{{{names[0]}}}"')
     return BadRowError(f'it has no "{names[0]}" among its keys ({listed(fields)}); {setting} can name another')
+
+
+def _is_whole(fields: Fields, prompt_key: str | None, answer_key: str, in_cells: bool) -> bool:
+    """Whether the answer is a conversation that has its prompt in it, as the "chosen" side of a preference often is."""
+    turns = if_structured(fields[answer_key]) if in_cells else fields[answer_key]
+    if not (isinstance(turns, list) and len(turns) > 1 and all(map(is_turn, turns))):
+        return False
+    asked = [message["content"] for message in parse_messages(turns, {}) if message["role"] == "user"]
+    return bool(asked) and (prompt_key in (None, answer_key) or fields[prompt_key or ""] in asked)
 
 
 def _fill_templates(fields: Fields, keys: Keys, answered: bool) -> set[str]:
@@ -91,6 +110,8 @@ def _own_keys(names: tuple[str, ...], side: str, keys: Keys, in_templates: set[s
 
 def _turns(fields: Fields, key: str, role: str, in_cells: bool) -> list[Message]:
     value = fields.pop(key)
+    if type(value) is str and not in_cells and value.strip():
+        return [{"role": role, "content": value}]
     spelled = if_structured(value) if in_cells and not key.endswith("_template") else value
     if key == "answers":
         value = _first_answer(spelled, fields)
@@ -100,6 +121,8 @@ def _turns(fields: Fields, key: str, role: str, in_cells: bool) -> list[Message]
         return parse_messages(value, fields)
     if isinstance(value, dict) and is_turn(value):
         return parse_messages([value], fields)
+    if isinstance(value, dict) and role == "user":
+        value = _stem_and_choices(value, key, fields)
     is_structured = isinstance(value, dict) or (isinstance(value, list) and not any(map(is_scalar, value)))
     if isinstance(value, list) and not is_structured:
         side = "prompt" if role == "user" else "answer"
@@ -108,6 +131,15 @@ def _turns(fields: Fields, key: str, role: str, in_cells: bool) -> list[Message]
     if not text.strip():
         raise BadRowError(f'"{key}" is empty')
     return [{"role": role, "content": text}]
+
+
+def _stem_and_choices(question: Fields, key: str, unused: Fields) -> str:
+    """As ARC and its kin have a question. Of any other object, only the user knows what the model is to see."""
+    if not {"stem", "choices"} <= question.keys():
+        remedy = f'set prompt_template to "{{{key}:json}}", or to some of its keys ({listed({key: question})})'
+        raise BadRowError(f'"{key}" is an object, not text; {remedy}')
+    unused |= {f"{key}.{name}": value for name, value in question.items() if name not in ("stem", "choices")}
+    return f"{as_text(question['stem'], 'stem')}\n\n{as_options(question['choices'], 'choices')}"
 
 
 def _first_answer(value: Any, unused: Fields) -> Any:

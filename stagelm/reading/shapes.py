@@ -1,6 +1,6 @@
 """Tell from its keys what a row holds: a conversation, a prompt and its answer, or plain text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -63,10 +63,11 @@ def parse(row: Row, keys: Keys, answered: bool = True) -> Parsed:
         return _rollout(row, fields, answered)
     if keys.text:
         return Parsed(row, "text", _passage(row, fields, keys.text.strip().lower()), _unused(fields))
-    chat_key = None if keys.wants_pair else _chat_key(fields, keys)
+    is_pair = keys.wants_pair
+    chat_key = None if is_pair else _chat_key(fields, keys)
     if chat_key:
         read = Pair(chat_key, parse_messages(as_items(fields.pop(chat_key), chat_key), fields), [], None)
-    elif keys.wants_pair or _is_pair(fields, keys, answered):
+    elif is_pair or _is_pair(fields, keys, answered):
         read = read_pair(fields, keys, answered, row.in_cells)
     elif first_filled(fields, ("text",)):
         label = first_filled(fields, _LABEL_KEYS)
@@ -80,16 +81,15 @@ def parse(row: Row, keys: Keys, answered: bool = True) -> Parsed:
     return Parsed(row, read.shape, conversation, _unused(fields), None, read.prompt_keys, read.answer_key, doubt)
 
 
-def inner_rows(row: Row, keys: Keys) -> Iterator[Row]:
+def inner_rows(row: Row, keys: Keys) -> list[Row]:
     """The row itself, or the rows in its one list of objects. Those also get the keys that stand beside the list."""
     fields = row.value if isinstance(row.value, dict) else {}
     lists = [key for key, value in fields.items() if type(value) is list and value and isinstance(value[0], dict)]
     if len(lists) != 1 or not _holds_rows(fields, lists[0], keys):
-        yield row
-        return
+        return [row]
     beside = {key: value for key, value in fields.items() if key != lists[0]}
-    for number, item in enumerate(fields[lists[0]], 1):
-        yield from inner_rows(replace(row, value=beside | item, item=row.item or number), keys)
+    items = (replace(row, value=beside | item, item=row.item or n) for n, item in enumerate(fields[lists[0]], 1))
+    return [inner for item in items for inner in inner_rows(item, keys)]
 
 
 def _holds_rows(fields: Fields, key: str, keys: Keys) -> bool:
@@ -117,7 +117,7 @@ def _unused(fields: Fields) -> tuple[str, ...]:
 def _chat_key(fields: Fields, keys: Keys) -> str | None:
     """A usual one; or, in a row with no prompt or text, that of its one list of messages, as in Gemini's."""
     key = first_filled(fields, CHAT_KEYS)
-    if key or first_filled(fields, (*keys.prompts, "text")):
+    if key or first_filled(fields, keys.prompts) or first_filled(fields, ("text",)):
         return key
     lists = [key for key, value in fields.items() if isinstance(value, list) and value and is_message(value[0])]
     return lists[0] if len(lists) == 1 and "rejected" not in fields else None
@@ -136,6 +136,10 @@ def _unknown_shape(fields: Fields, keys: Keys) -> BadRowError:
     empty = next((key for key in (*CHAT_KEYS, *PROMPT_KEYS, "text") if key in fields), None)
     if empty:
         return BadRowError(f'"{empty}" is empty')
+    if first_filled(fields, ("chosen",)):
+        return BadRowError(
+            'it is a pair of a chosen and a rejected answer; to learn the first, set answer_key to "chosen"'
+        )
     if first_filled(fields, ANSWER_KEYS):
         return missing(fields, keys.prompts, "prompt_key")
     key = next((key for key, value in fields.items() if isinstance(value, list) and value), None)
@@ -179,7 +183,7 @@ def _passage(row: Row, fields: Fields, key: str) -> Passage:
 def _conversation(fields: Fields, messages: list[Message]) -> Conversation:
     if not messages:
         raise BadRowError("the conversation is empty")
-    key = first_filled(fields, _SYSTEM_KEYS) if messages[0]["role"] != "system" else None
+    key = first_filled(fields, _SYSTEM_KEYS) if fields and messages[0]["role"] != "system" else None
     system = _system(fields.pop(key), key) if key else ""
     if system:
         messages.insert(0, {"role": "system", "content": system})

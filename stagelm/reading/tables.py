@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import ClassVar, NamedTuple, Protocol, TextIO
 
 from stagelm.errors import StagelmError, printable
@@ -27,7 +28,7 @@ class ColumnNames(Protocol):
 
 class Header(NamedTuple):
     known: int  # how many of its names mean something
-    at: int  # its line, from 0
+    at: int  # its line, from 0; -1 if the columns have only their numbers
     names: list[str]
 
 
@@ -47,10 +48,12 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames, legacy: bool) -> It
     check_header(header, path, columns)
     if len(header.names) == 1 and ending_of(path) == ".tsv":
         separator = "\t"
-    for number, text in enumerate(texts[: header.at], 1):
+    for number, text in enumerate(texts[: max(header.at, 0)], 1):
         if text.strip(_SEPARATORS + ' "\n'):
             yield above_the_header(number, text)
-    padded = separator + " " in texts[header.at] and separator != "\t"  # "a, b": the spaces are layout
+    padded = (
+        header.at >= 0 and separator + " " in texts[header.at] and separator != "\t"
+    )  # "a, b": the spaces are layout
     for record in _records(deque(head[header.at + 1 :]), lines, separator, padded):
         if isinstance(record, Remark):
             yield record
@@ -65,7 +68,7 @@ def _header_with(separator: str, texts: list[str], columns: ColumnNames, legacy:
 
 
 def _rank(header: Header) -> tuple[int, int, int]:
-    return header.known, -header.at if header.known else 0, len(header.names)
+    return header.known, -max(header.at, 0) if header.known else 0, len(header.names)
 
 
 def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool], legacy: bool = False) -> Header:
@@ -83,14 +86,24 @@ def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool]
         is_data = as_wide > _LEGACY_TITLE_LINES or (not legacy and alike > (known > 1))
         headers.append(Header(0 if is_data and width > 1 else known, at, names))
         forms = [*forms, (width, spaced[at])] if width else []
-    best = max(headers, key=_rank)
+    best, numbers = max(headers, key=_rank), [str(i) for i in range(_usual_width(lines))]
+    by_number = sum(map(columns.knows, numbers))
+    if by_number and not (best.at == 0 and sum(map(columns.knows, set(best.names))) >= max(by_number, 2)):
+        return Header(by_number, -1, numbers)
     return best if best.known else max(headers[:5], key=lambda header: sum(map(bool, header.names)))
+
+
+def _usual_width(lines: list[list[str]]) -> int:
+    return mode([len(cells) for cells in lines if cells] or [0])
 
 
 def check_header(header: Header, path: Path, columns: ColumnNames) -> None:
     if not header.known:
         found = printable(", ".join(filter(None, header.names)), 200)
-        raise StagelmError(f"{path}:{header.at + 1}: no header has known columns; found {found}. {columns.hint}")
+        raise StagelmError(
+            f"{path}:{header.at + 1}: no header has known columns; found {found}. {columns.hint} "
+            "If it has no header, name its columns by their numbers, from 0."
+        )
     lowered = [name.lower() for name in header.names]
     for name in lowered:
         if (columns.knows(name) or name == "label") and lowered.count(name) > 1:

@@ -10,7 +10,9 @@ from stagelm.reading.json_values import as_written
 from stagelm.reading.shapes import Parsed
 
 _OPTION = re.compile(r"(op|option|choice|distractor|ending|sol|answer|endings|candidates)[_ ]?\w?s?|[a-e]")
-_OF_AN_ANSWER = re.compile("solution|rationale|explanation|reason|thinking|thought|cot|steps|answer|response|output")
+_REASONING = re.compile("rationale|explanation|reason|thinking|thought|cot|steps")
+_AN_ANSWER = re.compile("solution|answer|response|output|completion|summary|target|chosen")
+_UNWANTED = re.compile(r"incorrect|wrong|rejected|negative|canary|licen[cs]e|^(tests?|source|test_list)$")
 _FEWEST_WORDS = 3
 _FEWEST_IDEOGRAPHS = 6  # in scripts that put no spaces between words
 
@@ -34,19 +36,21 @@ def setting_for(parsed: Parsed, keys: list[str]) -> str:
         if isinstance(parsed.content, Conversation):
             return "put it into the messages, or build the example with prompt_template and answer_template"
         return f'set text_key, or learn the text as an answer: prompt_template: "{{{keys[0]}}}", answer_key: text'
-    options = [key for key in keys if _OPTION.fullmatch(key)]
-    of_answer = [key for key in keys if key not in options and _OF_AN_ANSWER.search(key)]
-    before = [key for key in keys if key not in options + of_answer]
-    sides = {
-        "prompt": (before + options) and [*before, *parsed.prompt_keys, *options],
-        "answer": of_answer and [*of_answer, parsed.answer_key or "answer"],
-    }
-    templates = {side: r"\n\n".join(f"{{{key}}}" for key in names) for side, names in sides.items() if names}
-    settings = [
-        f"add it to {side}_template" if f"{side}_template" in text else f'set {side}_template: "{text}"'
-        for side, text in templates.items()
-    ]
-    return printable(" and ".join(settings))
+    wanted = [key for key in keys if not _UNWANTED.search(key)]
+    options = [key for key in wanted if _OPTION.fullmatch(key) and key != "answer"]
+    reasons = [key for key in wanted if _REASONING.search(key)]
+    answers = [key for key in wanted if _AN_ANSWER.search(key) and key not in options + reasons]
+    before = [key for key in wanted if key not in options + reasons + answers]
+    settings = [_template("prompt", [*before, *parsed.prompt_keys, *options])] * bool(before + options)
+    settings += [_template("answer", [*reasons, parsed.answer_key or "answer"])] * bool(reasons)
+    settings += [f'set answer_key: "{key}" to learn that instead' for key in answers[:1]]
+    return printable("; or ".join(settings) or f'name it in prompt_template, as "{{{keys[0]}}}"')
+
+
+def _template(side: str, keys: list[str]) -> str:
+    if f"{side}_template" in keys:
+        return f"add it to {side}_template"
+    return f'set {side}_template: "' + r"\n\n".join(f"{{{key}}}" for key in keys) + '"'
 
 
 def _texts(value: Any) -> Iterator[str]:
@@ -59,5 +63,5 @@ def _texts(value: Any) -> Iterator[str]:
 
 def _is_prose(text: str) -> bool:
     start = text[:200]
-    words = [word for word in start.split() if any(map(str.isalpha, word))]
+    words = [word for word in start.split() if any(map(str.isalpha, word)) and "://" not in word]
     return len(words) >= _FEWEST_WORDS or sum(ord(letter) >= 0x0E00 for letter in start) >= _FEWEST_IDEOGRAPHS

@@ -102,7 +102,7 @@ class ChatFormat:
     def guard(self, conversation: Conversation) -> Conversation:
         """Make sure that markers in the conversation's text stay text."""
         guard, kwargs = self.segmenter.guard, conversation.template_kwargs
-        return Conversation(guard(conversation.messages), guard(conversation.tools), kwargs and guard(kwargs))
+        return Conversation(guard(conversation.messages), guard(conversation.tools), guard(kwargs))
 
     def prompt_text(self, conversation: Conversation) -> str:
         return self.render(conversation, generation_prompt=True)

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Collection, Sequence
 from enum import IntEnum
+from itertools import chain
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -31,6 +32,7 @@ class Place(IntEnum):
 class Segmenter:
     def __init__(self, tokenizer: TokenizersBackend, markers: Collection[str], normalizes: bool = True) -> None:
         self._markers = {t.content: (i, t) for i, t in tokenizer.added_tokens_decoder.items() if t.content in markers}
+        self._strips = any(token.lstrip or token.rstrip for _, token in self._markers.values())
         choices = "|".join(map(re.escape, sorted(self._markers, key=len, reverse=True))) or "(?!)"
         self.pattern = re.compile(f"({choices})")
         self._first_letters = re.compile(f"(?=(?:{choices}))(.)", re.DOTALL)
@@ -51,7 +53,14 @@ class Segmenter:
         """Break every marker in the strings of a JSON value."""
         if isinstance(value, str):
             return self._first_letters.sub(rf"\1{_GUARD}", value) if self.pattern.search(value) else value
+        if not value:
+            return value
         if isinstance(value, dict):
+            for text in (*value, *value.values()):  # nearly every message holds only plain text and numbers
+                if type(text) is not int and (type(text) is not str or self.pattern.search(text)):
+                    break
+            else:
+                return value
             return {self.guard(key): self.guard(item) for key, item in value.items()}
         return [self.guard(item) for item in value] if isinstance(value, list) else value
 
@@ -72,7 +81,7 @@ class Segmenter:
         for text, place in texts:
             parts = self.pattern.split(text)  # text, marker, text, ...
             layout = []
-            for i in range(1, len(parts), 2):
+            for i in range(1, len(parts), 2) if self._strips else ():
                 token = self._markers[parts[i]][1]
                 parts[i - 1] = parts[i - 1].rstrip() if token.lstrip else parts[i - 1]
                 parts[i + 1] = parts[i + 1].lstrip() if token.rstrip else parts[i + 1]
@@ -86,7 +95,7 @@ class Segmenter:
             encodings = tokenizer.encode_batch_fast([p.replace(_GUARD, "") for p in table], add_special_tokens=False)
             for ids, encoding in zip(table.values(), encodings, strict=True):
                 ids += encoding.ids
-        return [[token for ids in layout for token in ids] for layout in layouts]
+        return [list(chain.from_iterable(layout)) for layout in layouts]
 
     def plain(self, place: Place) -> Tokenizer:
         """The tokenizer for text that begins at `place`; it treats markers as text."""

@@ -27,7 +27,8 @@ class Thought:
 
     def in_prompt(self, prompt: str) -> tuple[State, int]:
         """With the length of what precedes the thought."""
-        found = self._at_the_end.search(prompt, max(len(prompt) - _LONGEST_TAGS, 0))
+        start = max(len(prompt) - _LONGEST_TAGS, 0)
+        found = prompt[start:].rstrip().endswith((self.opener, self.closer)) and self._at_the_end.search(prompt, start)
         if not found:
             return "unopened", len(prompt)
         return "closed" if found[1] else "open", found.start()
