@@ -21,7 +21,7 @@ demo: .venv/runnable
 	$(BIN)/stagelm fit --config demo --run_dir $$run
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -117,7 +117,7 @@ class SupervisedData(StagedDataModule):
         return Batch.from_examples(examples, step_labels, self._pad_id)
 
     def shown(self, example: Example) -> str:
-        text = report.marked(example, self._cache.chat.tokenizer, colour=False, most=400)
+        text = report.marked(example, self._cache.tokenizer, colour=False, most=400)
         return f"An example, with what bears loss in [[brackets]] ({printable(example.file)}:{example.line}):\n  {text}"
 
     def settings(self) -> dict[str, Any]:

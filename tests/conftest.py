@@ -31,6 +31,12 @@ def pytest_collection():
         gc.enable()
 
 
+def pytest_collection_modifyitems(items):
+    """The slowest files first, so that no worker is left alone with one at the end."""
+    slowest = [f"test_{name}.py" for name in ("strategies", "lora", "grpo_command", "fit_command", "media", "resume")]
+    items.sort(key=lambda item: slowest.index(item.path.name) if item.path.name in slowest else len(slowest))
+
+
 @pytest.fixture(autouse=True)
 def _no_leftover_seed(monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")

@@ -105,14 +105,14 @@ class TokenCache:
         adapter: BackboneAdapter | None = None,
         answerer: Answerer | None = None,
     ) -> None:
-        self._folder, self._tokenizer, self._answerer = folder, tokenizer, answerer
+        self._folder, self.tokenizer, self._answerer = folder, tokenizer, answerer
         self._adapter = adapter or TextOnlyAdapter()
         self._key = [FORMAT, __version__, fingerprint(tokenizer), [self._adapter.base, self._adapter.media_types]]
         self._key += [answerer.key] if answerer else []
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self._tokenizer, self._adapter.placeholder)
+        return ChatFormat(self.tokenizer, self._adapter.placeholder)
 
     def open(self, source: Source, content_hash: str, masking: Masking) -> TokenizedFile:
         key = [*self._key, *source.key(content_hash), asdict(masking)]

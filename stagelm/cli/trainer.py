@@ -193,7 +193,9 @@ class _Command(LightningCLI):
 
     def _run_subcommand(self, subcommand: str) -> None:
         """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""
-        config = yaml.safe_load(self._parser(subcommand).dump(self.config[subcommand], skip_none=False))
+        config = yaml.safe_load(
+            self._parser(subcommand).dump(self.config[subcommand], skip_none=False, skip_validation=True)
+        )
         at_least(1, threads=config["threads"])
         threads = config["threads"] or (None if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads())
         job = Job(self.trainer, self.model, self.datamodule, config, self._wants_tensorboard)

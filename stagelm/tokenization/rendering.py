@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jinja2 import Template, TemplateError
+from jinja2.runtime import Context
 from transformers import TokenizersBackend
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
@@ -67,7 +68,8 @@ class Renderer:
         values["tools"] = conversation.tools if has_tools else self._no_tools
         values["add_generation_prompt"] = generation_prompt
         try:
-            return "".join(template.root_render_func(template.new_context(values, shared=True)))
+            context = Context(template.environment, values, template.name, template.blocks)
+            return "".join(template.root_render_func(context))
         except (TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise BadRowError(f"the chat template refuses it: {printable(str(error), 200)}") from error
 

@@ -129,15 +129,7 @@ def _working_in(cwd):
                 del sys.modules[name]
 
 
-def _leave_the_second_of_earlier_curves(cwd):
-    """TensorBoard orders a run's files by the second in their names. A real process takes longer than that to start."""
-    if any(Path(cwd).glob(f"*/tensorboard/events.out.tfevents.{int(time.time())}.*")):
-        time.sleep(1 - time.time() % 1)
-
-
 def in_process(*argv, cwd, stdin="", target=main):
-    if argv[:1] == ("fit",):
-        _leave_the_second_of_earlier_curves(cwd)
     with ExitStack() as stack:
         given, out, err = (stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8")) for _ in range(3))
         given.write(stdin)

@@ -3,6 +3,8 @@
 import itertools
 import json
 import random
+import tempfile
+from pathlib import Path
 
 import torch
 import yaml
@@ -82,8 +84,14 @@ def curves(run):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.util.tensor_util import make_ndarray
 
-    events = EventAccumulator(str(run / "tensorboard"), size_guidance={"tensors": 0})
-    events.Reload()
+    # It orders the files by the second in their names. Only here, with no imports to wait for, can two share one.
+    written = sorted(
+        run.glob("tensorboard/events.*"), key=lambda path: (path.name.split(".")[3], path.stat().st_mtime_ns)
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        for number, path in enumerate(written):
+            Path(folder, f"events.out.tfevents.{number:03d}").symlink_to(path)
+        events = EventAccumulator(folder, size_guidance={"tensors": 0}).Reload()
     tags = events.Tags()["tensors"]
     return {tag: [(e.step, make_ndarray(e.tensor_proto).item()) for e in events.Tensors(tag)] for tag in tags}
 
