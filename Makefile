@@ -20,8 +20,9 @@ demo: .venv/runnable
 	@run=runs/demo; n=1; while [ -e $$run ]; do n=$$((n + 1)); run=runs/demo-$$n; done; \
 	$(BIN)/stagelm fit --config demo --run_dir $$run
 
+# Three workers for two cores, since tests with several ranks often wait.
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 lint: install
 	$(BIN)/ruff check .

@@ -121,6 +121,7 @@ def test_a_tiny_model_gives_the_same_answers_in_llama_cpp(trained, tmp_path, dty
 def test_a_lora_on_smollm2_keeps_what_it_learned_in_llama_cpp(tmp_path):
     write_jsonl(tmp_path / "t.jsonl", [{"prompt": "Who are you?", "answer": "I am Zorblax."}])
     flags = ["--model.base", hub.available(hub.SMOL), "--data.train=t.jsonl", "--data.epochs=12", "--data.lr=1e-3"]
+    flags += ["--model.lora_dropout=0", "--sample_answers.count=0"]
     stagelm("fit", "--config=lora", *flags, "--trainer.enable_checkpointing=false", cwd=tmp_path).ok()
     stagelm("export", "runs/lora", "--format=gguf", "--dtype=q8_0", "--output=m.gguf", cwd=tmp_path).ok()
     tokenizer = AutoTokenizer.from_pretrained(hub.SMOL)

@@ -230,8 +230,9 @@ def test_labels_that_are_no_single_classes_are_refused_and_several_can_be_learne
     fit = ["fit", "--config=decider", "--model.base", save_family(tmp_path / "base", "llama"), "--data.holdout=0"]
     stagelm(*fit, "--data.train", CASES / "numbers-as-labels.csv", cwd=tmp_path).refused("not classes")
     fit += ["--data.train", CASES / "several-labels.csv"]
+    quick = ["--trainer.enable_checkpointing=false", "--trainer.precision=32-true", "--data.instructions=?"]
     stagelm(*fit, cwd=tmp_path).refused("set data.multi_label")
-    stagelm(*fit, "--data.multi_label=true", "--data.epochs=150", "--data.lr=1e-2", cwd=tmp_path).ok()
+    stagelm(*fit, "--data.multi_label=true", "--data.epochs=100", "--data.lr=1e-2", *quick, cwd=tmp_path).ok()
     decided = read_jsonl(stagelm("decide", "runs/decider", "--input", fit[-1], cwd=tmp_path).ok().out)
     chosen = [{label for label, answer in row["answers"].items() if answer["noul"] > 0.5} for row in decided]
     assert chosen == [set(row["label"].replace("|", ",").split(",")) for row in decided]

@@ -1,6 +1,7 @@
 """A mistyped setting gets its nearest valid name, and what is printed says what it means."""
 
 import pytest
+import yaml
 from support.command import stagelm
 
 from stagelm.cli.results import print_results
@@ -46,3 +47,10 @@ def test_a_metric_with_an_unusual_name_is_explained(capsys):
         "  the share of rows that can be answered, surest first, with at most 1% wrong",
         "plain: 3.0000",
     ]
+
+
+@pytest.mark.parametrize("text", ["Q: {question}", "{0}", "- {a} # b", "?"])
+def test_a_flags_text_is_not_read_as_yaml(tmp_path, text):
+    flags = [f"--data.prompt_template={text}", "--data.answer_template", text, "--print_config"]
+    data = yaml.safe_load(stagelm("fit", "--config=tiny", *flags, cwd=tmp_path).ok().out)["data"]["init_args"]
+    assert (data["prompt_template"], data["answer_template"], data["max_length"]) == (text, text, 128)

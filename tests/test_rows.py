@@ -232,6 +232,7 @@ def test_normalization_never_changes_an_answer_in_silence(tmp_path):
     data = {"train": str(CASES / "full-width.jsonl"), "epochs": 120, "holdout": 0, "lr": 2e-2}
     write_config(tmp_path / "config.yaml", TINY | {"tokenizer": "bpe"}, data | {"test": data["train"]})
     fit = ["fit", "--config=config.yaml", "--sample_answers.count=0", "--trainer.precision=32-true"]
+    fit += ["--trainer.enable_checkpointing=false", "--trainer.logger=false"]
     default = stagelm(*fit, cwd=tmp_path).ok()
     assert "->  ２０㎡です！\n" in default.out and "exact_match: 100.00%" in default.out
     chosen = stagelm(*fit, "--run_dir=chosen", "--model.normalization=nfkc", cwd=tmp_path).ok()

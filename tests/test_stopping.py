@@ -46,7 +46,13 @@ def test_a_base_learns_to_stop_and_a_new_token_and_does_so_in_plain_transformers
     import gguf
 
     save_base(tmp_path / "base", tied)
-    err = fit(tmp_path, "--data.epochs=60", "--data.lr=1e-2", '--model.special_tokens=["<CALL>"]').err
+    err = fit(
+        tmp_path,
+        "--data.epochs=60",
+        "--trainer.enable_checkpointing=false",
+        "--data.lr=1e-2",
+        '--model.special_tokens=["<CALL>"]',
+    ).err
     assert "has not learned to end an answer with <|im_end|>" in err
     [response] = Generator(tmp_path / "run").generate(["q1"])
     assert (response.text, response.finish_reason) == (ROWS[0]["answer"], "stop")

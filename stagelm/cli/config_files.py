@@ -3,7 +3,8 @@
 import glob
 import logging
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _PATHS = ("run_dir", "ckpt_path", "train", "valid", "test", "cache_dir", "draft_template", "draft_config")
 _PATHS_OR_NAMES = ("tokenizer", "chat_template", "base", "teacher")
+_TEXT_FLAG = re.compile(r"--data\.(?:init_args\.)?(prompt_template|answer_template|instructions)(?:=(.*))?", re.DOTALL)
 _SECTIONS = ("model", "data", "trainer")
 
 
@@ -52,7 +54,20 @@ def expand_configs(argv: list[str]) -> tuple[list[str], list[str]]:
             if command != "fit":
                 _replace_absent_class(config)
             flags[i] = yaml.safe_dump(config, sort_keys=False)
-    return [command, *flags], names
+    return [command, *_with_text_kept(flags)], names
+
+
+def _with_text_kept(flags: list[str]) -> Iterator[str]:
+    """The parser reads a flag's value as YAML, and so "Q: {question}" as a mapping. In a config, text stays text."""
+    rest = iter(flags)
+    for flag in rest:
+        found = _TEXT_FLAG.fullmatch(flag)
+        value = found and (next(rest, None) if found[2] is None else found[2])
+        if found and value is not None:
+            settings = {found[1]: None if value == "null" else value}
+            yield from ("--config", yaml.safe_dump({"data": {"init_args": settings}}))
+        else:
+            yield flag
 
 
 def _with_own_config(command: str, flags: list[str]) -> list[str]:

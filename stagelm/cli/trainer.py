@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import warnings
-from argparse import ArgumentParser
 from typing import Any, Literal, NoReturn
 
 import torch
@@ -35,7 +34,6 @@ _SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
     "sample_answers": callbacks.SampleAnswers,
     "log_rollouts": callbacks.LogRollouts,
 }
-_NOT_FLAGS = {"model", "datamodule", "dataloaders", "train_dataloaders", "val_dataloaders", "weights_only", "verbose"}
 _MONITOR_HELP = "The metric that picks each stage's best checkpoint. Left out: valid/loss, or for GRPO valid/reward."
 _MODE_HELP = "Whether its lowest or its highest value is the best. Needed only for a metric of your own."
 _TRAINER_DEFAULTS = {
@@ -55,7 +53,7 @@ def run(argv: list[str]) -> None:
     hardware.keep_freed_memory()
     argv, names = config_files.expand_configs(argv)
     try:
-        _Command(argv, is_demo="demo" in names)
+        _Command(argv, is_demo="demo" in names).run()
     except MisconfigurationException as error:
         raise StagelmError(str(error)) from error
 
@@ -65,15 +63,7 @@ class _Parser(LightningArgumentParser):
         """The cause alone, without pages of usage."""
         if not self.exit_on_error:
             super().error(message, ex)
-        raise StagelmError(mistakes.explain(message, _keys(self)))
-
-
-def _keys(parser: ArgumentParser) -> list[str]:
-    """With those of its subcommands."""
-    subcommands = [
-        own for action in parser._actions if isinstance(action.choices, dict) for own in action.choices.values()
-    ]
-    return [action.dest for own in (parser, *subcommands) for action in own._actions]
+        raise StagelmError(mistakes.explain(message, [action.dest for action in self._actions]))
 
 
 class _Command(LightningCLI):
@@ -81,22 +71,19 @@ class _Command(LightningCLI):
 
     def __init__(self, argv: list[str], is_demo: bool) -> None:
         self._is_demo, self._command = is_demo, argv[0]
-        self._named = set(re.findall(r"\b(normalization|normalize_answers)\b", " ".join(argv)))  # configs are in it
+        self._argv = argv  # with the text of each config in it
         super().__init__(
             BaseModule,
             subclass_mode_model=True,
-            args=argv,
+            args=argv[1:],
+            run=False,  # with no subcommands, since the parser would check each setting once more for them
             parser_class=_Parser,
-            parser_kwargs={"prog": "stagelm", self._command: {"description": TRAINER_COMMANDS[self._command]}},
+            parser_kwargs={"prog": f"stagelm {self._command}", "description": TRAINER_COMMANDS[self._command]},
             seed_everything_default=0,
             save_config_callback=None,
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,
         )
-
-    def subcommands(self) -> dict[str, set[str]]:  # type: ignore[override]
-        """Only the one that is run, since each parser takes long to build."""
-        return {self._command: _NOT_FLAGS}
 
     def add_core_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--run_dir", type=str, required=True, help="The folder for all that the run writes.")
@@ -111,6 +98,7 @@ class _Command(LightningCLI):
         parser.add_argument("--best_checkpoint.monitor", type=str | None, help=_MONITOR_HELP)
         parser.add_argument("--best_checkpoint.mode", type=Literal["min", "max"] | None, help=_MODE_HELP)
         parser.add_lightning_class_args(Trainer, "trainer")
+        parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to use in place of the run's own.")
         parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})
 
     def _set_seed(self) -> None:
@@ -119,14 +107,14 @@ class _Command(LightningCLI):
         except ValueError as error:
             raise StagelmError(f"seed_everything: {error}") from error
 
-    def _parse_ckpt_path(self) -> None:
-        """LightningCLI would replace the model's flags with the checkpoint's. We compare them instead."""
-
     def before_instantiate_classes(self) -> None:
         """Once it is parsed, a normalization that the user chose looks like the default."""
         settings = self._get(self.config, "model").get("init_args", {})
-        if self._named == {"normalization"} and "normalize_answers" in settings:
+        if "normalize_answers" in settings and self._names("normalization") and not self._names("normalize_answers"):
             settings["normalize_answers"] = True
+
+    def _names(self, setting: str) -> bool:
+        return any(re.search(rf'^--model\.(init_args\.)?{setting}\b|\b{setting}"?:', part) for part in self._argv)
 
     def instantiate_classes(self) -> None:
         try:
@@ -191,11 +179,9 @@ class _Command(LightningCLI):
             return callbacks.BestCheckpoint(given.monitor, given.mode or results.mode_of(given.monitor))
         return callbacks.BestCheckpoint(monitor, given.mode or mode)
 
-    def _run_subcommand(self, subcommand: str) -> None:
+    def run(self) -> None:
         """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""
-        config = yaml.safe_load(
-            self._parser(subcommand).dump(self.config[subcommand], skip_none=False, skip_validation=True)
-        )
+        config = yaml.safe_load(self.parser.dump(self.config, skip_none=False, skip_validation=True))
         at_least(1, threads=config["threads"])
         threads = config["threads"] or (None if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads())
         job = Job(self.trainer, self.model, self.datamodule, config, self._wants_tensorboard)
@@ -209,10 +195,10 @@ class _Command(LightningCLI):
             with shared_failure():
                 if self._is_demo:
                     demo.write_data()
-                if subcommand == "fit":
+                if self._command == "fit":
                     job.fit()
                 else:
-                    job.evaluate(subcommand)
+                    job.evaluate(self._command)
 
         strategy: Any = self.trainer.strategy
         if strategy.launcher:

@@ -130,6 +130,7 @@ class Pretrained(Backbone):
         model.get_output_embeddings().requires_grad_(True)
         return model
 
+    @cached_property
     def _chat(self) -> ChatFormat | None:
         """None if there is no template to speak of, or none that works, as may be on a plain loader."""
         with suppress(StagelmError):
@@ -137,7 +138,7 @@ class Pretrained(Backbone):
         return None
 
     def _prepare_markers(self, model: PreTrainedModel) -> None:
-        chat = self._chat() if self.trains_markers else None
+        chat = self._chat if self.trains_markers else None
         if self._marker_ids is None:
             self._marker_ids = ranks.on_first(lambda: stopping.untrained_markers(model, chat)) if chat else []
         if chat and self._marker_ids:
@@ -179,7 +180,7 @@ class Pretrained(Backbone):
         layers = [module for module in lora.get_base_model().modules() if isinstance(module, LoraLayer)]
         for layer in layers:
             layer.lora_dropout["default"] = nn.Dropout(config.lora_dropout)
-        chat = self._chat() if self.trains_markers and not self._is_result else None
+        chat = self._chat if self.trains_markers and not self._is_result else None
         if chat and not config.trainable_token_indices and stopping.untrained_markers(lora.get_base_model(), chat):
             log.warning(
                 f"Neither {self.base} nor its base has learned to end an answer with {chat.end}, and an adapter cannot "
@@ -210,7 +211,8 @@ class Pretrained(Backbone):
     def load(self, folder: Path) -> None:
         self.base, self.revision, self._is_result = str(folder.resolve()), None, True
         self.tokenizer = None
-        vars(self).pop("source", None)
+        for cached in ("source", "_chat"):
+            vars(self).pop(cached, None)
 
     def describe(self) -> folders.Record:
         base, revision = self.adapter.base, self.adapter.revision
@@ -235,7 +237,7 @@ class Pretrained(Backbone):
         """Transformers takes an adapter's stop ids and vocabulary size from its base, unless that lies beside it."""
         rows = config.trainable_token_indices or []
         tokens = 1 + max(chain(*rows.values()) if isinstance(rows, dict) else rows, default=0)
-        chat, (stop_ids, base_tokens) = self._chat(), self._of_base
+        chat, (stop_ids, base_tokens) = self._chat, self._of_base
         if chat and (tokens > base_tokens or chat.end_id not in stop_ids):
             log.info(
                 "The result gets a copy of the base, since plain Transformers would not know its new tokens or end"
