@@ -3,6 +3,7 @@ import os
 import tempfile
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 os.environ["STAGELM_CACHE"] = (_cache := tempfile.TemporaryDirectory(prefix="stagelm-tests-")).name
@@ -28,6 +29,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(20_000)
         gc.enable()
 
 
@@ -56,10 +58,13 @@ def trained(tmp_path_factory):
     from support.command import stagelm
     from support.data import reversing_project
 
-    folder = tmp_path_factory.mktemp("trained")
-    reversing_project(folder)
-    outcome = stagelm("fit", "--config", "config.yaml", cwd=folder)
-    assert outcome.code == 0, outcome.err
-    (folder / "fit.out").write_text(outcome.out)
-    (folder / "fit.err").write_text(outcome.err)
+    own = tmp_path_factory.getbasetemp()
+    folder = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "trained"  # one for all workers
+    with FileLock(f"{folder}.lock"):
+        if not (folder / "fit.err").exists():
+            folder.mkdir()
+            reversing_project(folder)
+            outcome = stagelm("fit", "--config", "config.yaml", cwd=folder).ok()
+            (folder / "fit.out").write_text(outcome.out)
+            (folder / "fit.err").write_text(outcome.err)
     return folder

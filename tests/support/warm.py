@@ -9,4 +9,5 @@ for name in ("stagelm.cli.trainer", "support.command", "support.sabotage", "torc
 import_module("transformers.models.auto.tokenization_auto")
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 gc.freeze()
+gc.set_threshold(20_000)
 gc.enable()
