@@ -58,7 +58,7 @@ def test_data_that_looks_like_a_header_is_not_taken_for_one(tmp_path):
     with pytest.raises(StagelmError, match=r"own-header.csv:1: .* found Frage, Antwort\. Set prompt_key"):
         read(CASES / "own-header.csv")
     assert len(read(CASES / "own-header.csv", keys=Keys("Frage", "Antwort"))) == 3
-    for title in ("Exported,2024\n", "My rows, March\nBy Ann, 2024\n", "Name,x\nDate,y\n\n"):
+    for title in ("Exported,2024\nBy,Bob\n", "Name,x\n", "My rows, March\nBy Ann, 2024\n", "Name,x\nDate,y\n\n"):
         (path := tmp_path / "t.csv").write_text(f"{title}prompt,answer\nq,a\n")
         assert read(path)[-1] == ["q", "a"]
 
@@ -76,6 +76,8 @@ def test_cells_that_hold_messages_are_the_conversation(tmp_path, spell):
 def test_an_accent_is_read_alike_wherever_it_comes(tmp_path, saved_in, before):
     (path := tmp_path / "t.jsonl").write_bytes((PAIR * before + PAIR.replace("q", "café")).encode(saved_in))
     assert read(path, encoding="cp1252")[-1] == ["café", "a"]
+    (path := tmp_path / "t.csv").write_bytes("prompt,answer\nq,café".encode(saved_in))
+    assert read(path, encoding="cp1252") == [["q", "café"]]
 
 
 @pytest.mark.parametrize("header", ["prompt,answer", "質問,答え"])
@@ -136,10 +138,14 @@ def test_a_spreadsheet_gives_any_text_back(tmp_path_factory, pairs):
 
 
 def test_notes_and_lock_files_are_left_out_and_named(tmp_path, caplog):
-    for name in ("a.csv", "README.txt", "~$a.csv", "LICENSE.txt", "readme_answers.jsonl", "story.txt"):
+    for name in ("a.csv", "README.txt", "~$a.csv", "LICENSE.txt", "readme_answers.jsonl", "license-plates.txt"):
         (tmp_path / name).touch()
     for entry in (tmp_path, tmp_path / "*"):
-        assert [path.name for path in find_files(str(entry), "train")] == ["a.csv", "readme_answers.jsonl", "story.txt"]
+        assert [path.name for path in find_files(str(entry), "train")] == [
+            "a.csv",
+            "license-plates.txt",
+            "readme_answers.jsonl",
+        ]
     assert caplog.text.count("LICENSE.txt, README.txt, ~$a.csv") == 2
     assert find_files(str(tmp_path / "README.txt"), "train") == [tmp_path / "README.txt"]
 

@@ -11,9 +11,13 @@ from support.data import TINY, read_jsonl, write_config, write_jsonl
 from support.examples import inspected, save_tokenizer
 
 from stagelm import StagelmError
+from stagelm.backbones.adapter import TextOnlyAdapter
+from stagelm.datamodules.tokens.prompt_files import PromptFile
 from stagelm.reading import shapes
 from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Row
+from stagelm.reading.sources import Source
+from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.storage import load_tokenizer
 
 CASES = Path(__file__).parent / "cases"
@@ -59,6 +63,11 @@ def test_a_row_teaches_what_it_means(inspect, chatml, case):
         ({"prompt": "Read: a rather long passage. Why?", "context": "a rather long passage"}, None),
         ({"instruction": "q", "input": "x", "context": "y"}, "q\n\nx\n\ny"),
         ({"input": "q"}, "q"),
+        ({"question": "q", "options": ["1.5", "2.5"]}, "q\n\nA. 1.5\nB. 2.5"),
+        ({"question": "cat or dog?", "choices": "['cat' 'dog']"}, "cat or dog?\n\nA. cat\nB. dog"),
+        ({"prompt": "Which?\nA) cat\nB) dog", "choices": ["cat", "dog"]}, None),
+        ({"prompt": "q", "context": [128006, 882], "options": {"temperature": 0.7}, "body": "a"}, None),
+        ({"prompt": "q", "choices": [{"text": "a", "index": 0}], "history": [{"user": "x", "bot": "y"}]}, None),
     ],
 )
 def test_what_belongs_to_a_prompt_joins_it(row, prompt):
@@ -268,3 +277,34 @@ def test_the_chosen_side_of_a_preference_is_learned_with_its_prompt_once():
     assert messages(row, prompt="chosen", answer="chosen") == turns
     with pytest.raises(StagelmError, match="both prompt and answer"):
         messages({"a": "x"}, prompt="a", answer="a")
+
+
+def test_only_a_right_answer_is_taken_from_several():
+    marked = [{"text": "Rome", "correct": False}, {"text": "Paris", "correct": True}]
+    assert messages({"question": "q", "answers": marked})[1] == ("assistant", "Paris")
+    with pytest.raises(StagelmError, match="may be options"):
+        messages({"question": "q", "answers": ["Rome", "Paris"], "correct": 1})
+    printed = Row(1, {"question": "q", "answers": "{'text': array(['Paris'], dtype=object)}"}, in_cells=True)
+    assert shapes.parse(printed, Keys()).content.messages[1]["content"] == "Paris"
+    assert len(shapes.parse(Row(1, {"question": "q", "answers": {"text": []}}), Keys(), False).content.messages) == 1
+
+
+def test_what_may_be_misread_is_pointed_out(inspect):
+    rows = [
+        {"question": "q", "choices": ["x", "y"], "answer": 1},
+        {"prompt": TURN.format(1), "completion": "a", "system": "s"},
+        {"text": "bad", "desirable": False},
+        {"turns": [{"user": "hi", "assistant": "yo"}]},
+    ]
+    report = inspect(rows).report
+    for line, cause in enumerate(["its options are shown with", "it looks rendered", 'its "desirable"', "its keys"], 1):
+        assert f"rows.jsonl:{line}: {cause}" in report
+
+
+def test_a_reward_gets_the_conversations_own_answer_and_the_keys_that_joined_the_prompt(chatml, tmp_path):
+    turns = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "42"}]
+    rows = [{"messages": turns, "solution": "6 times 7"}, {"question": "q", "context": "c", "target": "t"}]
+    source, chat = Source(Path(write_jsonl(tmp_path / "t.jsonl", rows))), ChatFormat(load_tokenizer(chatml))
+    first, second = PromptFile(source, chat, TextOnlyAdapter(), True, 99, tmp_path)
+    assert (first.label, first.metadata) == ("42", {"solution": "6 times 7"})
+    assert (second.shown, second.label, second.metadata) == ("c\n\nq", "t", {"context": "c", "target": "t"})

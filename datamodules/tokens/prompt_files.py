@@ -89,7 +89,7 @@ class PromptFile(HeldFile):
         last = whole.messages[-1]
         if last["role"] == "assistant":
             whole = whole.before(-1)
-            label = label if taken or is_chosen else _answer_of(last)
+            label = label if is_chosen or taken not in ("", *RARER_ANSWER_KEYS) else _answer_of(last)
         label = None if _is_blank(label) else label
         if label is None and (self._needs_labels or is_chosen):
             raise BadRowError("it has no label or answer for the reward to compare with; answer_key can name one")

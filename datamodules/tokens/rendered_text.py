@@ -9,16 +9,16 @@ from stagelm.reading.shapes import Parsed
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.segments import Place
 
-_LOOKS_RENDERED = re.compile(r"\s*(<s>|<bos>)?\s*(<[|｜][\w▁]{2,30}[|｜]?>|\[INST\]|<start_of_turn>)")
+_LOOKS_RENDERED = re.compile(r"(<s>|<bos>)?\s?(<[|｜][\w▁]{2,30}[|｜]?>|\[INST\]|<start_of_turn>)")
 OTHER_TEMPLATE = (
-    "it looks rendered with another chat template than the model's, and its markers are learned as text; "
-    "set chat_template to that one, or give its messages"
+    "it looks rendered with another chat template than the model's, or only in part, and its markers are learned as "
+    "text; set chat_template to that one, or give its messages"
 )
 
 
 def may_be_rendered(parsed: Parsed) -> bool:
     """A quick look: it must begin with a marker."""
-    return not _opening_text(parsed)[:1].isalnum()
+    return len(parsed.prompt_keys) > 1 or not _opening_text(parsed)[:1].isalnum()
 
 
 def turns_of(parsed: Parsed, chat: ChatFormat) -> list[str] | None:
@@ -30,6 +30,8 @@ def turns_of(parsed: Parsed, chat: ChatFormat) -> list[str] | None:
     text = bos + text.removeprefix(bos)
     if isinstance(parsed.content, Passage):
         return None if parsed.content.spans_lines else _split(text, chat)
+    if len(parsed.content.messages) > 2 or len(parsed.prompt_keys) > 1:
+        return None
     if not text[: chat.thought.in_prompt(text)[1]].rstrip().endswith(chat.answer_header.rstrip()):
         return None
     answer = parsed.content.messages[1]["content"]
@@ -38,16 +40,17 @@ def turns_of(parsed: Parsed, chat: ChatFormat) -> list[str] | None:
 
 
 def looks_rendered(parsed: Parsed) -> bool:
-    return bool(_LOOKS_RENDERED.match(_opening_text(parsed)))
+    text = _opening_text(parsed).lstrip()
+    return bool(_LOOKS_RENDERED.match(text) or (len(parsed.prompt_keys) > 1 and _LOOKS_RENDERED.search(text)))
 
 
 def _opening_text(parsed: Parsed) -> str:
-    """Of plain text or a lone pair. Markers in a list of messages are always text."""
+    """Of plain text or a pair's prompt. Markers in a list of messages are always text."""
     if isinstance(parsed.content, Passage):
         return parsed.content.text if parsed.content.first else ""
     messages = parsed.content.messages
-    is_a_pair = len(parsed.prompt_keys) == 1 and len(messages) == 2 and not parsed.prompt_keys[0].endswith("_template")
-    return messages[0]["content"] if is_a_pair and "parts" not in messages[0] else ""
+    is_a_pair = parsed.prompt_keys and len(messages) > 1 and not parsed.prompt_keys[0].endswith("_template")
+    return messages[-2]["content"] if is_a_pair and "parts" not in messages[-2] else ""
 
 
 def _split(text: str, chat: ChatFormat) -> list[str]:

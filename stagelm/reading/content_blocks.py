@@ -19,8 +19,8 @@ def split_blocks(fields: Fields) -> list[Fields]:
     """One message, with its keys in lower case, as one or more."""
     if "role" not in fields and fields.get("type") in (*_CALLS, *_RESULTS):  # an item of OpenAI's Responses
         fields = {"role": "assistant", "content": [fields]}
-    key = next((key for key in ("content", "parts") if isinstance(fields.get(key), list)), None)
-    if key is None:
+    key = "parts" if fields.get("content") is None and fields.get("value") is None else "content"
+    if not isinstance(fields.get(key), list):
         return [fields]
     calls, results, others = [], [], []
     for block in fields[key]:

@@ -18,7 +18,9 @@ KINDS = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | {".csv": "csv", 
 KINDS |= {".parquet": "parquet"} | dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "spreadsheet")
 
 _COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
-_NO_DATA = re.compile(r"~\$.*|(read_?me|licen[cs]e|copying|changelog|requirements)\b.*\.txt|dataset_infos?\.json", re.I)
+_NO_DATA = re.compile(
+    r"~\$.*|(read_?me|licen[cs]e|copying|changelog|requirements)([._-][a-z]{2})?\.txt|dataset_infos?\.json", re.I
+)
 _IN_FORMAT_1 = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet)(\.gz)?", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|valid(?:ation)?|dev)(?![a-z])", re.I)
 _ON_THE_HUB = re.compile(rf"{HUB}datasets/([\w.-]+/[\w.-]+)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -32,6 +33,8 @@ _LOSS_FLAGS = dict.fromkeys(("loss", "loss_scale", "loss_weight", "loss_mask", "
 _LOSS_FLAGS |= {"masked": True}
 _KNOWN = {"role", "from", "content", "value", "name", "tool_call_id", *_REASONING, *_CALLS, *_WEIGHTS}
 _TRUTH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+# NumPy puts no commas between its items. Strings are matched whole, so that nothing within them is changed.
+_AS_NUMPY_PRINTS = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?|array(?=\()|,\s*dtype=\w+""")
 _LONGEST_REPR = 1_000_000  # Python's parser takes a hundred times the memory
 
 
@@ -53,8 +56,12 @@ def decoded(value: Any, field: str) -> Any:
     except BadRowError as error:
         if value.startswith(("[{'", "['", "[['", "{'")) and len(value) < _LONGEST_REPR:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse_json(json.dumps(ast.literal_eval(value)))
+                return parse_json(json.dumps(ast.literal_eval(_AS_NUMPY_PRINTS.sub(_as_python, value))))
         raise BadRowError(f'"{field}" holds {error}') from error
+
+
+def _as_python(found: re.Match[str]) -> str:
+    return (found[1] or "") + "," * bool(found[2])
 
 
 def if_structured(value: Any) -> Any:

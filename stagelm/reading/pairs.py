@@ -1,13 +1,14 @@
 """A row with a prompt and an answer, and with what belongs to them: a passage, options, earlier turns."""
 
+import re
 from typing import Any, NamedTuple
 
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.conversation import Message
 from stagelm.reading.json_values import as_json, as_text, is_message, is_scalar, is_turn
-from stagelm.reading.keys import Keys
-from stagelm.reading.messages import as_items, if_structured, parse_messages
-from stagelm.reading.row_templates import as_lines, as_options
+from stagelm.reading.keys import RARER_ANSWER_KEYS, Keys
+from stagelm.reading.messages import as_items, as_truth, if_structured, parse_messages
+from stagelm.reading.row_templates import as_lines, as_options, option_lines
 
 Fields = dict[str, Any]
 
@@ -16,6 +17,8 @@ _AFTER = ("input", "options", "choices")
 _AFTER_AN_INSTRUCTION = ("input", "context", "body", "options", "choices")  # as in Alpaca and Dolly
 BESIDE_A_PROMPT = {*_AFTER_AN_INSTRUCTION, "history"}
 _OPTIONS = ("options", "choices")
+_LABEL_IN_A_PROMPT = re.compile(r"(?:^|[\s(])[A-Da-d1-4][.):]\s")
+_MARKS_THE_RIGHT_ONE = re.compile("correct|label|gold|answer_?(id|index|idx)")
 
 
 class Pair(NamedTuple):
@@ -23,6 +26,7 @@ class Pair(NamedTuple):
     messages: list[Message]
     prompt_keys: list[str]  # in the order of their texts
     answer_key: str | None
+    doubt: str | None = None  # why it may not be meant as it was read
 
 
 def read_pair(fields: Fields, keys: Keys, answered: bool, in_cells: bool = False) -> Pair:
@@ -45,17 +49,26 @@ def read_pair(fields: Fields, keys: Keys, answered: bool, in_cells: bool = False
         raise missing(fields, answer_keys, "answer_key")
     # A prompt that is itself a conversation is context: only the answer that follows it is learned.
     messages: list[Message] = [message | {"weight": 0} for message in _turns(fields, prompt_key, "user", in_cells)]
-    answers = _turns(fields, answer_key, "assistant", in_cells) if answer_key else []
+    try:
+        answers = _turns(fields, answer_key, "assistant", in_cells) if answer_key else []
+    except BadRowError:
+        if answered or answer_key not in RARER_ANSWER_KEYS:
+            raise
+        answers, answer_key = [], None
     for column in in_templates:
         fields.pop(column, None)
-    used = [prompt_key]
+    used, doubt = [prompt_key], None
     if not BESIDE_A_PROMPT.isdisjoint(fields):
         is_chosen = keys.prompt_template or (keys.prompt and prompt_key != "instruction")
         if not is_chosen and messages[-1]["role"] == "user" and "parts" not in messages[-1]:
-            used = _join(messages[-1], fields, prompt_key)
+            answer = answers[-1]["content"] if answers else ""
+            used = _join(messages[-1], fields, prompt_key, answer)
+            prompt = messages[-1]["content"] + "\n"
+            if used[-1] in _OPTIONS and answer.isdigit() and "\nA. " in prompt and f". {answer}\n" not in prompt:
+                doubt = "its options are shown with letters, but its answer is a number, and is learned as one"
         messages = _history(fields, is_required=prompt_key == "instruction") + messages
     shape = "alpaca" if prompt_key == "instruction" else f"{prompt_key}/{answer_key}" if answer_key else prompt_key
-    return Pair(shape, messages + answers, used, answer_key)
+    return Pair(shape, messages + answers, used, answer_key, doubt)
 
 
 def first_filled(fields: Fields, names: tuple[str, ...]) -> str | None:
@@ -143,43 +156,61 @@ def _stem_and_choices(question: Fields, key: str, unused: Fields) -> str:
 
 
 def _first_answer(value: Any, unused: Fields) -> Any:
-    """As in SQuAD, which lists all that would be right."""
+    """As in SQuAD, which lists all that would be right. Other files list wrong ones too, and mark the right one."""
     texts = value["text"] if isinstance(value, dict) and "text" in value else value
     if not isinstance(texts, list):
         return texts
+    marks = {
+        key for item in texts if isinstance(item, dict) for key in item if _MARKS_THE_RIGHT_ONE.search(key.lower())
+    }
+    texts = [
+        item for item in texts if not marks or (isinstance(item, dict) and any(as_truth(item.get(k)) for k in marks))
+    ]
     texts = [item["text"] if isinstance(item, dict) and "text" in item else item for item in texts]
     if any(text != texts[0] for text in texts):
+        if not marks and any(map(_MARKS_THE_RIGHT_ONE.search, unused)):
+            raise BadRowError('its "answers" may be options to choose from; set prompt_template and answer_key')
         unused["answers (after the first)"] = True
     return texts[0] if texts else None
 
 
-def _join(message: Message, fields: Fields, prompt_key: str) -> list[str]:
-    """A passage goes before its question, and an input or options after it. Returns the keys in that order."""
-    order = (prompt_key, *_AFTER_AN_INSTRUCTION) if prompt_key == "instruction" else (*_BEFORE, prompt_key, *_AFTER)
+def _join(message: Message, fields: Fields, prompt_key: str, answer: str) -> list[str]:
+    """A passage goes before its question, and an input or options after it. Returns the keys in that order.
+
+    Logs of an API use these names for token ids, settings and the answer itself. Those stay unused.
+    """
+    is_alpaca = prompt_key == "instruction"
     prompt, texts = message["content"], {}
-    for key in order:
-        if key == prompt_key:
-            texts[key] = prompt
-        elif first_filled(fields, (key,)):
-            value = fields.pop(key)
-            text = (as_options if key in _OPTIONS else as_lines)(value, key)
-            if (prompt_key == "instruction" and key not in _OPTIONS) or not _is_within(prompt, value, text):
+    for key in (prompt_key, *_AFTER_AN_INSTRUCTION) if is_alpaca else (*_BEFORE, prompt_key, *_AFTER):
+        value = fields.get(key)
+        text = prompt if key == prompt_key else option_lines(value, key) if key in _OPTIONS else _passage(value, key)
+        is_in_alpaca = is_alpaca and key in ("input", "context")
+        if text and (key == prompt_key or is_in_alpaca or text != answer):
+            fields.pop(key, None)
+            if key == prompt_key or is_in_alpaca or not _is_within(prompt, key, text):
                 texts[key] = text
     message["content"] = "\n\n".join(texts.values())
     return list(texts)
 
 
-def _is_within(prompt: str, value: Any, text: str) -> bool:
+def _passage(value: Any, key: str) -> str | None:
+    is_text = is_scalar(value) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
+    return as_lines(value, key) if is_text else None
+
+
+def _is_within(prompt: str, key: str, text: str) -> bool:
     """Many files have the finished prompt beside the parts that it was made of."""
-    parts = [as_text(item, "") for item in value] if isinstance(value, list) and all(map(is_scalar, value)) else [text]
-    return all(part.strip() in prompt for part in parts) and (len(parts) > 1 or len(text) > 15 or not text.strip())
+    if key not in _OPTIONS:
+        return not text.strip() or (len(text) > 15 and text.strip() in prompt)
+    options = (line.partition(" ")[2] for line in text.splitlines())
+    return len(_LABEL_IN_A_PROMPT.findall(prompt)) > 1 and all(option in prompt for option in options)
 
 
 def _history(fields: Fields, is_required: bool) -> list[Message]:
-    """Beside any prompt but an instruction, a history that is no list is some other text."""
+    """Beside any prompt but an instruction, a history of another form is something else, and stays unused."""
     value = if_structured(fields.get("history"))
-    is_turns = isinstance(value, list) and not any(map(is_scalar, value))
-    if not (is_required or is_turns):
+    is_pairs = isinstance(value, list) and all(isinstance(item, list) and len(item) == 2 for item in value)
+    if not (is_required or is_pairs or (isinstance(value, list) and all(map(is_turn, value)))):
         return []
     items = as_items(fields.pop("history", None), "history")
     if items and all(map(is_message, items)):

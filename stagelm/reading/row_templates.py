@@ -11,7 +11,7 @@ from stagelm.reading.json_values import as_json, as_text, describe, is_scalar
 from stagelm.reading.messages import if_structured
 
 _STEP = re.compile(r"[^.\[\]]+")
-_HAS_LABEL = re.compile(r"\s*\(?([A-Za-z]|\d{1,2})\s?[.):]")
+_HAS_LABEL = re.compile(r"\s*\(?([A-Za-z]|\d{1,2})\s?[.):](?!\d)")
 _LABELS = ("label", "key", "letter", "id")
 
 
@@ -86,8 +86,24 @@ def as_lines(value: Any, name: str) -> str:
 
 
 def as_options(value: Any, name: str) -> str:
-    """Those of a multiple-choice question, one on each line. They keep their own labels, or else get letters."""
     value = if_structured(value)
+    return _labelled(value, name) or as_lines(value, name)
+
+
+def option_lines(value: Any, name: str) -> str | None:
+    """None unless these are evidently the options of a question: text, or several things with short labels."""
+    value = if_structured(value)
+    if isinstance(value, dict):
+        are_options = "text" in value or all(len(label) < 3 for label in value)
+    elif isinstance(value, list):
+        are_options = all(is_scalar(item) or (isinstance(item, dict) and "index" not in item) for item in value)
+    else:
+        return value if isinstance(value, str) else None
+    return _labelled(value, name) if are_options else None
+
+
+def _labelled(value: Any, name: str) -> str | None:
+    """Options, one on each line. They keep their own labels, or else get letters."""
     if isinstance(value, dict) and value and all(isinstance(item, list) for item in value.values()):
         value = [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=False)]
     if isinstance(value, list) and value and all(isinstance(item, dict) and "text" in item for item in value):
@@ -103,7 +119,7 @@ def as_options(value: Any, name: str) -> str:
         value = dict(zip(ascii_uppercase, texts, strict=False))
     if isinstance(value, dict) and all(map(is_scalar, value.values())):
         return "\n".join(f"{label}. {as_text(text, name)}" for label, text in value.items() if text is not None)
-    return as_lines(value, name)
+    return None
 
 
 _FORMS: dict[str | None, Callable[[Any, str], str]] = {"": as_lines, "json": as_json, "options": as_options}

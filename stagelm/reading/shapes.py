@@ -1,5 +1,6 @@
 """Tell from its keys what a row holds: a conversation, a prompt and its answer, or plain text."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,6 +19,11 @@ _ROLLOUT_KEYS = {"prompt", "response", "response_length", "status"}
 _LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *ANSWER_KEYS)
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _VERDICT_KEYS = ("label", "kto_tag", "desirable", "is_desirable")  # false marks a bad example
+# Under other names, such as "turns" or "entities", the objects of a list do not stand alone.
+_HOLDS_ROWS = re.compile(
+    r"(?i)(\w+_)?(data(set)?|examples|rows|items|records|entries|instances|samples"
+    r"|paragraphs|qas?|pairs|questions|faqs?|train)"
+)
 _STRUCTURED_KEYS = {*CHAT_KEYS, "contents", *PROMPT_KEYS, *ANSWER_KEYS, "tools", "functions", "chat_template_kwargs"}
 
 
@@ -62,7 +68,7 @@ def parse(row: Row, keys: Keys, answered: bool = True) -> Parsed:
     if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not keys.wants_pair:
         return _rollout(row, fields, answered)
     if keys.text:
-        return Parsed(row, "text", _passage(row, fields, keys.text.strip().lower()), _unused(fields))
+        return _text(row, fields, keys.text.strip().lower(), answered)
     is_pair = keys.wants_pair
     chat_key = None if is_pair else _chat_key(fields, keys)
     if chat_key:
@@ -73,11 +79,11 @@ def parse(row: Row, keys: Keys, answered: bool = True) -> Parsed:
         label = first_filled(fields, _LABEL_KEYS)
         if answered and label:
             raise BadRowError(f'it has "text" and "{label}", which may be plain text or a pair. {HINT}')
-        return Parsed(row, "text", _passage(row, fields, "text"), _unused(fields))
+        return _text(row, fields, "text", answered)
     else:
         raise _unknown_shape(fields, keys)
     conversation = _conversation(fields, read.messages)
-    doubt = _take_verdict(fields) if answered and fields else None
+    doubt = (_take_verdict(fields) if answered and fields else None) or read.doubt
     return Parsed(row, read.shape, conversation, _unused(fields), None, read.prompt_keys, read.answer_key, doubt)
 
 
@@ -94,7 +100,11 @@ def inner_rows(row: Row, keys: Keys) -> list[Row]:
 
 def _holds_rows(fields: Fields, key: str, keys: Keys) -> bool:
     items = fields[key]
-    if not all(isinstance(item, dict) and item for item in items) or is_message(items[0]):
+    if (
+        not _HOLDS_ROWS.fullmatch(key)
+        or not all(isinstance(item, dict) and item for item in items)
+        or is_message(items[0])
+    ):
         return False
     names = {name.strip().lower() for name in fields}
     if key.lower() == "instances" and "instruction" in names:
@@ -151,9 +161,9 @@ def _unknown_shape(fields: Fields, keys: Keys) -> BadRowError:
     return BadRowError(f"its keys ({listed(fields)}) fit no known shape. {HINT}")
 
 
-def _take_verdict(fields: Fields) -> str | None:
+def _take_verdict(fields: Fields, keys: Sequence[str] = _VERDICT_KEYS) -> str | None:
     """Returns a doubt, since a 0 may also be a class or a score."""
-    for key in _VERDICT_KEYS:
+    for key in keys:
         truth = as_truth(fields.get(key))
         if truth is None:
             continue
@@ -174,10 +184,15 @@ def _rollout(row: Row, fields: Fields, answered: bool) -> Parsed:
     return Parsed(row, "rollout", _conversation(given, messages + answer), (), fields)
 
 
-def _passage(row: Row, fields: Fields, key: str) -> Passage:
+def _text(row: Row, fields: Fields, key: str, answered: bool) -> Parsed:
+    """A text's "label" is more likely its class than a verdict on it."""
     if not as_text(fields.get(key), key).strip():
         raise missing(fields, (key,), "text_key")
-    return Passage(row.line, as_text(fields.pop(key), key))
+    passage = Passage(row.line, as_text(fields.pop(key), key))
+    if answered and fields:
+        _take_verdict(fields, _VERDICT_KEYS[1:])
+    doubt = 'its "label" is false, and it is learned' if fields.get("label") is False else None
+    return Parsed(row, "text", passage, _unused(fields), doubt=doubt)
 
 
 def _conversation(fields: Fields, messages: list[Message]) -> Conversation:

@@ -1,6 +1,7 @@
 """CSV and TSV, and what spreadsheets share with them. Cells are text and stay text."""
 
 import csv
+import re
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -15,7 +16,8 @@ from stagelm.reading.text_files import bounded_lines, encoding_fault
 
 HEADER_LINES = 50  # the header is looked for among this many
 _SEPARATORS = ",;\t|"
-_LEGACY_TITLE_LINES = 3
+_MOST_TITLE_LINES = 3
+_NAME = re.compile(r"[^\W\d].{0,40}")
 
 
 class ColumnNames(Protocol):
@@ -74,8 +76,8 @@ def _rank(header: Header) -> tuple[int, int, int]:
 def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool], legacy: bool = False) -> Header:
     """The line with most known names. If none has any, the widest of the first few.
 
-    A line under others of its own form is data, whatever words it holds. One such line may be a title, though, and so
-    may any that are `spaced` otherwise, as prose with a comma is.
+    A line under others of its own form is data, whatever words it holds. They may be a title, though: if there is only
+    one, if the first is no row of names, or if they are `spaced` otherwise, as prose with a comma is.
     """
     headers: list[Header] = []
     forms: list[tuple[int, bool]] = []  # of the lines since the last empty one
@@ -83,7 +85,8 @@ def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool]
         names = [cell.strip() for cell in cells]
         width, known = sum(map(bool, names)), sum(map(columns.knows, names))
         as_wide, alike = sum(own == width for own, _ in forms), forms.count((width, spaced[at]))
-        is_data = as_wide > _LEGACY_TITLE_LINES or (not legacy and alike > (known > 1))
+        is_under_names = alike and all(map(_NAME.fullmatch, filter(None, headers[at - len(forms)].names)))
+        is_data = as_wide > _MOST_TITLE_LINES or (not legacy and is_under_names and alike > (known > 1))
         headers.append(Header(0 if is_data and width > 1 else known, at, names))
         forms = [*forms, (width, spaced[at])] if width else []
     best, numbers = max(headers, key=_rank), [str(i) for i in range(_usual_width(lines))]

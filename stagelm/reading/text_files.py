@@ -58,8 +58,9 @@ def _sample(raw: BinaryIO, finds_an_accent: bool) -> bytes:
     if finds_an_accent and sample.isascii():
         blocks = iter(lambda: raw.read(_SAMPLE_BYTES), b"")
         sample = next((block + raw.read(_SAMPLE_BYTES) for block in blocks if not block.isascii()), sample)
+    is_whole = not raw.read(1) and b"\0" not in sample
     raw.seek(0)
-    return sample
+    return sample + b"\n" * is_whole  # or an accent at its very end would pass for half a character of UTF-8
 
 
 def encoding_fault(text: str, file: TextIO) -> str | None:

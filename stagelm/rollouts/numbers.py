@@ -14,10 +14,11 @@ _PLAIN = re.compile(
     r"(?:(?<![\w)])[-−])?\$?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}\b|/0*[1-9]\d*)?",
     re.ASCII,
 )
-_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
+_BOX = re.compile(r"\\(?:boxed|fbox)\s*\{(?!\s*\})")
 _MATH = re.compile(r"(?<!\\)\$\$?([^$]{1,1000})\$|\\[(\[](.{1,1000}?)\\[)\]]", re.DOTALL)
 _LAYOUT = re.compile(r"\\(?:text\w{0,2}|math[a-z]{2}|mbox)\b|\\[$%,;! ]|\^\{?\\circ\}?")
 _LATEX = re.compile(r"\\[a-zA-Z]|[\^√π]")
+_UNIT = re.compile(r"\s(?:[a-zA-Z]{2,}|[amg])\b")
 _WORD = re.compile(r"(?<![\\a-zA-Z{])[a-zA-Z]{2,}")
 
 
@@ -42,13 +43,23 @@ def final(text: str) -> Number | None:
 def of_label(text: str) -> Number | None:
     """A label is often an expression alone, with nothing to mark it as LaTeX."""
     text = text.rpartition("####")[2].strip()
-    is_bare = _is_latex(text) and not (_BOX.search(text) or _WORD.search(text))
-    return _read(text.strip("$")) if is_bare else final(text)
+    is_bare = (_is_latex(text) or _PLAIN.search(text)) and not (_BOX.search(text) or _WORD.search(text))
+    return _read(text.strip("$") if _is_latex(text) else text.rpartition("=")[2]) if is_bare else final(text)
 
 
-def are_equal(expected: Number, given: Number | None) -> bool:
+def ends_on(expected: Number, text: str) -> bool:
+    given = final(text)
+    if isinstance(expected, str) and not _BOX.search(text):  # such as 3:45, which nothing marks as one expression
+        spelled = re.escape("".join(expected.split()))
+        if re.search(rf"(?<![\d.,:+*/^-]){spelled}[.!$*]*$", "".join(text[-_LONGEST:].split())):
+            return True
     if given is None or expected == given or not (isinstance(expected, str) or isinstance(given, str)):
         return expected == given
+    if any(
+        isinstance(own, Fraction) and (own.numerator * own.denominator).bit_length() > _LONGEST
+        for own in (expected, given)
+    ):
+        return False
     from math_verify import parse, verify  # only now, since it takes a while
 
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None  # its limit is a signal
@@ -62,9 +73,9 @@ def _is_latex(text: str) -> bool:
 
 def _read(expression: str) -> Number:
     """One number, with at most a unit or a sign of currency, needs no parser."""
-    bare = re.sub("[{}]", "", _LAYOUT.sub("", expression))
+    bare = re.sub("[{}]", "", _LAYOUT.sub(lambda layout: " " * layout[0][1].isalpha(), expression))
     numbers = _PLAIN.findall(bare)
-    is_plain = len(numbers) == 1 and not _WORD.sub("", _PLAIN.sub("", bare)).strip(" .%") and not _is_latex(bare)
+    is_plain = len(numbers) == 1 and not _PLAIN.sub("", _UNIT.sub("", bare)).strip(" .%") and not _is_latex(bare)
     return _fraction(numbers[0]) if is_plain else expression[:_LONGEST]
 
 

@@ -30,7 +30,7 @@ def final_number(sample: Sample) -> bool:
     expected = numbers.of_label(as_text(sample.label, "label"))
     if expected is None:
         raise BadRowError("the label holds no number")
-    return sample.status == Status.COMPLETED and numbers.are_equal(expected, numbers.final(sample.response))
+    return sample.status == Status.COMPLETED and numbers.ends_on(expected, sample.response)
 
 
 def valid_json(sample: Sample) -> bool:
