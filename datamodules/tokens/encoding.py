@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import islice
 
@@ -45,6 +46,17 @@ class Encoder:
         self._window_line = 0
 
     def encode(self, entries: Iterable[Parsed | Remark]) -> Iterator[Encoded]:
+        """Each chunk is tokenised on another thread, outside the GIL, while the next is read and rendered."""
+        with ThreadPoolExecutor(1) as thread:
+            waiting: list[tuple[list[Encoded], Future[list[list[int]]]]] = []
+            for chunk in self._rendered_chunks(entries):
+                texts = [text for row in chunk if row.rendered for text in row.rendered.texts]
+                waiting.append((chunk, thread.submit(self._chat.segmenter.encode, texts)))
+                if len(waiting) > 1:
+                    yield from self._finish(*waiting.pop(0))
+            yield from self._finish(*waiting.pop())
+
+    def _rendered_chunks(self, entries: Iterable[Parsed | Remark]) -> Iterator[list[Encoded]]:
         chunk: list[Encoded] = []
         size = 0
         for entry in entries:
@@ -52,9 +64,9 @@ class Encoder:
             chunk.append(row)
             size += self._render(row)
             if len(chunk) >= _CHUNK_ROWS or size >= _CHUNK_CHARACTERS:
-                yield from self._tokenise(chunk)
+                yield chunk
                 chunk, size = [], 0
-        yield from self._tokenise(chunk)
+        yield chunk
 
     def _render(self, row: Encoded) -> int:
         """Returns the number of characters to tokenise."""
@@ -107,8 +119,8 @@ class Encoder:
             row.sequences = [sequence]
         return sequence is not None
 
-    def _tokenise(self, chunk: list[Encoded]) -> list[Encoded]:
-        ids = iter(self._chat.segmenter.encode([text for row in chunk if row.rendered for text in row.rendered.texts]))
+    def _finish(self, chunk: list[Encoded], tokenised: Future[list[list[int]]]) -> list[Encoded]:
+        ids = iter(tokenised.result())
         waiting = [row for row in chunk if not row.sequences]
         passages = [row.sample.content for row in waiting if row.sample and isinstance(row.sample.content, Passage)]
         encodings = {}

@@ -44,12 +44,17 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             for start, kind in _BINARY.items():
                 if sample.startswith(start):
                     raise StagelmError(f"{path} is {kind}, not text. Give it its own ending, or save it as CSV.")
-            found = chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding=None, compat_names=False)
-            yield io.TextIOWrapper(raw, found["encoding"] or encoding or "utf-8-sig", errors="stagelm-mark")
+            yield io.TextIOWrapper(raw, _unicode_form(sample) or encoding or "utf-8-sig", errors="stagelm-mark")
     except StagelmError:
         raise
     except Exception as error:  # each decompressor has errors of its own
         raise StagelmError(f"Could not read {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def _unicode_form(sample: bytes) -> str | None:
+    if sample.isascii() and b"\0" not in sample:  # it would tell nothing, and chardet's models take 30 MB
+        return None
+    return chardet.detect(sample, include_encodings=_UNICODE, no_match_encoding=None, compat_names=False)["encoding"]
 
 
 def _sample(raw: BinaryIO, finds_an_accent: bool) -> bytes:
