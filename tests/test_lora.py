@@ -118,7 +118,7 @@ def test_the_users_adapter_is_saved_with_the_run_and_used_to_generate(project):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_under_fsdp_no_rank_ever_holds_the_whole_base(project):
-    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16}
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     save_family(project / "large", "llama", torch.bfloat16, initializer_range=0.02, **sizes)
     flags = ["--model.base=large", "--trainer.max_steps=1", "--data.max_length=30", sabotage.flag("ReportLoading")]
     run(project, "large-run", *flags, "--sample_answers.count=0", "--trainer.limit_val_batches=0", strategy="fsdp").ok()
