@@ -58,10 +58,6 @@ class Stage:
     answer_template: str | None = None
 
 
-def _keys_of(stage: Stage) -> Keys:
-    return Keys(stage.prompt_key, stage.answer_key, stage.text_key, stage.prompt_template, stage.answer_template)
-
-
 class StageFiles:
     """A stage with nothing left out. Its files are looked for only when they are needed."""
 
@@ -75,7 +71,7 @@ class StageFiles:
         keys: ColumnNames | None,
     ) -> None:
         self.own = set(given(stage))
-        self.keys = keys or _keys_of(shared if _keys_of(stage) == Keys() else stage)
+        self.keys = keys or Keys.of(shared if Keys.of(stage) == Keys() else stage)
         self.legacy = False
         self.weights = stage.weights or (None if "train" in self.own else shared.weights)
         stage = replace(shared, **given(stage))

@@ -82,7 +82,7 @@ def run(arguments: Namespace) -> None:
 def _answer_file(arguments: Namespace) -> None:
     """One line of output for each row, bad ones too, so that the two files stay side by side."""
     at_least(1, batch_size=arguments.batch_size)
-    keys = keys_of(arguments)
+    keys = Keys.of(arguments)
     sources = [Source(path, keys, arguments.encoding) for path in find_files(arguments.input, "--input")]
     generator, sampling = load(arguments)
     entries = ((own, entry) for own in sources for entry in _read(_as_in_training(own, generator.prompt_template)))
@@ -116,11 +116,6 @@ def _warnings(entry: Parsed | Remark, outcome: Response | Remark) -> Iterator[st
             yield f'{entry.row.line}: its "{kind}" is not used, since it has no <{kind}>'
         if outcome.prompt_cut:
             yield f"{entry.row.line}: {CUT_NOTICE}"
-
-
-def keys_of(arguments: Namespace) -> Keys:
-    templates = arguments.prompt_template, arguments.answer_template
-    return Keys(arguments.prompt_key, arguments.answer_key, arguments.text_key, *templates)
 
 
 def _as_in_training(source: Source, template: str | None) -> Source:

@@ -72,13 +72,7 @@ def run(arguments: Namespace) -> None:
     output = Path(arguments.output).resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise StagelmError(f"--output {arguments.output} exists already. Choose a new folder, or remove it.")
-    keys = Keys(
-        arguments.prompt_key,
-        arguments.answer_key,
-        arguments.text_key,
-        arguments.prompt_template,
-        arguments.answer_template,
-    )
+    keys = Keys.of(arguments)
     sources = [Source(path, keys, arguments.encoding) for entry in arguments.input for path in _find(entry)]
     scan = _Scan(sources, arguments.max_lines, arguments.max_chars, arguments.stride)
     if arguments.kind == "hybrid":

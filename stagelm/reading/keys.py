@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from stagelm.errors import StagelmError
 from stagelm.reading.row_templates import RowTemplate, row_template
@@ -40,6 +40,11 @@ class Keys:
         for side, key in (("prompt", self.prompt), ("answer", self.answer)):
             if self.template(side) and key:
                 raise StagelmError(f"Set {side}_key or {side}_template, but not both.")
+
+    @classmethod
+    def of(cls, given: Any) -> Self:
+        """From a stage, or from a command's flags."""
+        return cls(given.prompt_key, given.answer_key, given.text_key, given.prompt_template, given.answer_template)
 
     @property
     def wants_pair(self) -> bool:
