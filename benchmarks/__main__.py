@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.harness import Setup
 
 NAMES = ("tiny_speed", "lora_speed", "generation_speed", "few_steps", "sharding", "preparation")
-NAMES += ("banking", "shapes", "policies", "drafting", "templates")
+NAMES += ("banking", "shapes", "policies", "drafting", "templates", "growth", "soak")
 
 
 def machine() -> str:
@@ -25,14 +25,19 @@ def machine() -> str:
     return f"{features['cpu_name']}, {os.cpu_count()} cores, {bf16[0]}; Python {platform.python_version()}, {versions}"
 
 
-parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-parser.add_argument("data", type=Path, help="the folder of data sets that docs/performance.md describes")
-parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
-parser.add_argument("--rounds", type=int, default=3, help="how often the contenders take turns")
-parser.add_argument("--cases", nargs="+", default=(), help="rows of the speed tables, by their full names")
-arguments = parser.parse_args()
-for name in arguments.only:
-    with tempfile.TemporaryDirectory() as scratch:
-        setup = Setup(arguments.data.resolve(), Path(scratch), arguments.rounds, arguments.cases)
-        print(import_module(f"benchmarks.{name}").run(setup), end="\n\n", flush=True)
-print(machine())
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("data", type=Path, help="the folder of data sets that docs/performance.md describes")
+    parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
+    parser.add_argument("--rounds", type=int, default=3, help="how often the contenders take turns")
+    parser.add_argument("--cases", nargs="+", default=(), help="rows of the speed tables, by their full names")
+    arguments = parser.parse_args()
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as scratch:
+            setup = Setup(arguments.data.resolve(), Path(scratch), arguments.rounds, arguments.cases)
+            print(import_module(f"benchmarks.{name}").run(setup), end="\n\n", flush=True)
+    print(machine())
+
+
+if __name__ == "__main__":
+    main()

@@ -6,6 +6,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from tqdm import tqdm
 
+from stagelm import progress
 from stagelm.training.interfaces import VALID_LOSS
 from stagelm.training.trainers import is_fitting, plan_of
 
@@ -13,9 +14,9 @@ _LINE_EVERY = 50
 
 
 class Progress(ProgressBar):
-    """On stderr: a bar over the whole run on a terminal, or else a line every 50 steps; and one for each validation.
+    """On stderr: a bar over the whole run on a terminal, or else a line every 50 steps or 15 seconds.
 
-    Each has the loss, and whatever the module logs with `prog_bar=True`.
+    Each validation gets a line too. All have the loss, and whatever the module logs with `prog_bar=True`.
     """
 
     def __init__(self) -> None:
@@ -23,7 +24,7 @@ class Progress(ProgressBar):
         self._enabled = True
         self._bar: Any = None
         self._steps = self._first_step = self._step = self._shown_step = 0
-        self._began = 0.0
+        self._began = self._printed_at = time.monotonic()
 
     def disable(self) -> None:
         self._enabled = False
@@ -34,6 +35,14 @@ class Progress(ProgressBar):
     def print(self, *args: Any, **kwargs: Any) -> None:
         if self._enabled:
             tqdm.write(" ".join(map(str, args)), file=sys.stderr)
+        self._printed_at = time.monotonic()
+
+    def _is_line_due(self) -> bool:
+        return self._bar is None and time.monotonic() - self._printed_at >= progress.LINE_SECONDS
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._printed_at = time.monotonic()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         plan = plan_of(trainer)
@@ -54,10 +63,12 @@ class Progress(ProgressBar):
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
     ) -> None:
+        if trainer.global_step == self._step and self._is_line_due():
+            self.print(f"{_place(trainer)}, accumulating the batches of step {self._step + 1}/{self._steps}")
         if trainer.global_step == self._step or not self._enabled:
             return
         self._step = trainer.global_step
-        if self._bar is None and self._step % _LINE_EVERY:
+        if self._bar is None and self._step % _LINE_EVERY and not self._is_line_due():
             return
         loss = trainer.callback_metrics.get("train/loss", outputs.get("loss") if isinstance(outputs, dict) else None)
         shown = ", ".join([*([] if loss is None else [f"loss {float(loss):.4f}"]), *_own_metrics(trainer)])
@@ -71,6 +82,20 @@ class Progress(ProgressBar):
             self.print(
                 ", ".join(filter(None, [_place(trainer), f"step {self._step}/{self._steps}", shown, f"{left} left"]))
             )
+
+    def on_validation_batch_end(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: Any,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if self._is_line_due():
+            self.print(f"{'Testing' if trainer.testing else 'Validating'}: batch {batch_idx + 1:,}")
+
+    on_test_batch_end = on_validation_batch_end
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loss = trainer.callback_metrics.get(VALID_LOSS)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule
@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.optim import Optimizer
 from transformers import TokenizersBackend
 
-from stagelm import kernels, ranks
+from stagelm import kernels, ranks, user_code
 from stagelm.backbones import BackboneAdapter, Capabilities
 from stagelm.batch import Batch
 from stagelm.errors import StagelmError, at_least, check_format
@@ -340,6 +340,11 @@ class BaseModule(LightningModule):
             raise StagelmError(f"The checkpoint has other trained weights than this model, such as {differing[0]}.")
         unmatched = super().load_state_dict(state_dict, strict=False, assign=assign)
         return unmatched._replace(missing_keys=[name for name in unmatched.missing_keys if name in differing])
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        with user_code.opening_checkpoint(checkpoint_path, kwargs.get("trust_remote_code", False)):
+            return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._flush_steps()  # so that no step that was not finite is ever saved

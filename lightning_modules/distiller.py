@@ -12,6 +12,7 @@ from stagelm import ranks
 from stagelm.batch import Batch
 from stagelm.errors import StagelmError, at_least, printable
 from stagelm.lightning_modules.grpo import GRPO
+from stagelm.models import folders
 from stagelm.models.source import ModelSource, absolute_name
 from stagelm.rollouts.objective import Tokens
 from stagelm.rollouts.prompts import Prompt
@@ -56,9 +57,12 @@ class Distiller(GRPO):
             self.monitor = VALID_LOSS, "min"
         self._teacher_commit, self._teacher_weight = teacher_revision, teacher_weight
         self._teacher_context = self._teacher_vocab_size = sys.maxsize
+        self._teacher_fingerprint: str | None = None
 
     def setup(self, stage: str) -> None:
-        name = self.hparams["teacher"]
+        name, stored = self.hparams["teacher"], self.backbone.result_record.get("teacher")
+        if stored:
+            self._teacher_commit, self._teacher_fingerprint = stored["revision"], stored["fingerprint"]
         teacher = ModelSource(name, self._teacher_commit, "auto", self.backbone.trust_remote_code)
         if not teacher.folder:
             self._teacher_commit = teacher.pin_revision()
@@ -72,8 +76,17 @@ class Distiller(GRPO):
             )
         super().setup(stage)
         self.scorers["teacher"] = self.load_scorer(teacher)
+        self._expect_teacher(ranks.on_first(teacher.fingerprint))
         self._teacher_context = teacher.context or sys.maxsize
         self._teacher_vocab_size = teacher.config().get_text_config().vocab_size
+
+    def _expect_teacher(self, fingerprint: str | None) -> None:
+        if fingerprint and self._teacher_fingerprint not in (None, fingerprint):
+            raise StagelmError(
+                f"The student learned from other weights than its teacher {self.hparams['teacher']} has now. If you "
+                "still have the earlier teacher, point at it with --model.teacher PATH. If not, begin a new run."
+            )
+        self._teacher_fingerprint = fingerprint or self._teacher_fingerprint
 
     @property
     def context(self) -> int:
@@ -110,6 +123,7 @@ class Distiller(GRPO):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.STATE]["teacher_revision"] = self._teacher_commit
+        checkpoint[checkpoints.STATE]["teacher_fingerprint"] = self._teacher_fingerprint
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         super().restore(checkpoint)
@@ -117,3 +131,9 @@ class Distiller(GRPO):
         if "teacher" in self.scorers and commit != self._teacher_commit:
             raise StagelmError(f"The checkpoint's teacher is of revision {commit}. Set teacher_revision to that.")
         self._teacher_commit = commit
+        self._expect_teacher(checkpoint[checkpoints.STATE].get("teacher_fingerprint"))
+
+    def describe(self, step: int, valid_loss: float | None) -> folders.Record:
+        teacher = {"name": self.hparams["teacher"], "revision": self._teacher_commit}
+        known = {"teacher": teacher | {"fingerprint": self._teacher_fingerprint}} if self._teacher_fingerprint else {}
+        return super().describe(step, valid_loss) | known

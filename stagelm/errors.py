@@ -6,6 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_NO_MEMORY = re.compile("out of memory|(can't|cannot|could not) allocate|not enough memory|bad_alloc", re.IGNORECASE)
 
 
 class StagelmError(Exception):
@@ -14,6 +15,21 @@ class StagelmError(Exception):
 
 class BadRowError(StagelmError):
     """One row cannot be used. Whoever catches this knows its file and line."""
+
+
+class UntrustedCodeError(StagelmError):
+    """Code that came with a run or a model, and that the user has not agreed to run."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(
+            f"{cause} If you trust it, add --trust_remote_code; in a config or in Python, set trust_remote_code."
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """PyTorch has a class for it only on a GPU."""
+    is_told = isinstance(error, RuntimeError | OSError) and _NO_MEMORY.search(str(error))
+    return isinstance(error, MemoryError) or bool(is_told)
 
 
 def printable(text: str, limit: int | None = None) -> str:

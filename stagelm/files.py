@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -78,8 +78,31 @@ def write_json(path: Path, value: Any) -> None:
 def read_json(path: Path) -> Any:
     try:
         return json.loads(path.read_text(encoding="utf-8"))
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise StagelmError(f"{path} is damaged: {error}.") from error
+
+
+def read_object(path: Path, needed: Mapping[str, Any], optional: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """A JSON object whose keys have these types."""
+    return checked(read_json(path), needed, optional, path)
+
+
+def checked(value: Any, needed: Mapping[str, Any], optional: Mapping[str, Any] | None, source: Path) -> dict[str, Any]:
+    if not isinstance(value, dict):
+        raise StagelmError(f"{source} is damaged: an object was expected.")
+    for key, kind in {**(optional or {}), **needed}.items():
+        if not (isinstance(value[key], kind) if key in value else key not in needed):
+            raise StagelmError(f'{source} is damaged: its "{key}" is missing, or of the wrong type.')
+    return value
+
+
+def places_near(path: Path, near: Path) -> Iterator[Path]:
+    """Where `path` may lie if it was moved together with `near`: its last parts, under each folder above that."""
+    for start in range(1, len(path.parts)):
+        for above in near.resolve().parents:
+            place = above.joinpath(*path.parts[start:])
+            if os.path.exists(place) and not place.is_relative_to(near.resolve()):  # noqa: PTH110 - it may be closed to us
+                yield place
 
 
 def sha256(path: Path) -> str:

@@ -82,6 +82,8 @@ class FSDP2Strategy(ModelParallelStrategy):
         if Path(checkpoint_path).is_dir() != self._sharded:
             raise StagelmError(f"To resume from {checkpoint_path}, sharded_checkpoints must be {not self._sharded}.")
         if self._sharded:
+            if weights_only is not False:
+                checkpoints.read(Path(checkpoint_path))
             return super().load_checkpoint(checkpoint_path, weights_only is not False)
         return self.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
 

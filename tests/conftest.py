@@ -7,6 +7,7 @@ from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 os.environ["STAGELM_CACHE"] = (_cache := tempfile.TemporaryDirectory(prefix="stagelm-tests-")).name
+os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # as the command sets it, before PyTorch is imported
 os.environ["OMP_NUM_THREADS"] = "1"  # the tests themselves run in parallel
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if os.uname().sysname == "Darwin" else "lo"
 os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("STAGELM_TEST_GPUS", "")

@@ -58,7 +58,7 @@ def test_a_family_trains_and_exports(family, base, data, tmp_path, caplog):
     assert model.eval()(batch).loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (logits(reloaded) - logits(plain(family, folder))).abs().max() > 0.01
 
-    folders.merge(tmp_path / "model", tmp_path / "merged", torch.float32, False)
+    folders.merge(ModelSource(tmp_path / "model"), tmp_path / "merged", torch.float32)
     torch.testing.assert_close(logits(plain(family, tmp_path / "merged")), logits(reloaded), atol=1e-4, rtol=1e-4)
 
     merged = ModelSource(tmp_path / "merged").load_for_inference("cpu")
@@ -123,7 +123,7 @@ def test_new_tokens_start_at_the_mean_and_only_their_rows_are_trained(base, tmp_
     ):
         assert max(len(weight) for weight in saved.values()) <= 64
 
-    folders.merge(tmp_path / "model", tmp_path / "merged", torch.float32, False)
+    folders.merge(ModelSource(tmp_path / "model"), tmp_path / "merged", torch.float32)
     merged, tokenizer = plain(family, tmp_path / "merged"), AutoTokenizer.from_pretrained(tmp_path / "merged")
     table, before = merged.get_input_embeddings().weight, original.get_input_embeddings().weight
     assert len(table) == max(rows, VOCABULARY + 2)
@@ -148,7 +148,7 @@ def test_an_fp8_release_loads_as_ordinary_weights(base, data, tmp_path):
     loaded = BackboneAdapter(folder).load_model().state_dict()
     assert all(torch.equal(loaded[name], weight) for name, weight in expected.items())
     model, _, _ = fit(tmp_path, data, SaveResult(), model=LoraLM(folder))
-    folders.merge(tmp_path / "model", tmp_path / "merged", torch.float32, False)
+    folders.merge(ModelSource(tmp_path / "model"), tmp_path / "merged", torch.float32)
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
     torch.testing.assert_close(logits(plain("llama", tmp_path / "merged")), logits(model.network), atol=1e-4, rtol=1e-4)
 

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from stagelm import StagelmError
 from stagelm.export import gguf_model
 from stagelm.generation import Generator
+from stagelm.models.source import ModelSource
 from stagelm.tokenization.training import train_bpe, train_hybrid
 
 TEXTS = [
@@ -47,7 +48,7 @@ def test_what_gguf_cannot_hold_is_named(tmp_path):
 def with_tokenizer(folder, tokenizer, precision="f16", **changes):
     save_family(folder / "model", "llama", vocab_size=len(tokenizer) + 3, **changes)
     tokenizer.save_pretrained(folder / "model")
-    gguf_model.write(folder / "model", folder / "model.gguf", precision, False)
+    gguf_model.write(ModelSource(folder / "model"), folder / "model.gguf", precision)
     return folder / "model.gguf"
 
 

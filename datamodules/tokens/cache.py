@@ -19,10 +19,9 @@ from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
-from tqdm import tqdm
 from transformers import TokenizersBackend
 
-from stagelm import __version__, files
+from stagelm import __version__, files, progress
 from stagelm.backbones import BackboneAdapter
 from stagelm.backbones.adapter import TextOnlyAdapter
 from stagelm.batch import Example
@@ -147,7 +146,7 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
         (folder / "remarks.jsonl").open("w", encoding="utf-8") as remarks,
         (folder / "media.jsonl").open("w", encoding="utf-8") as media,
     ):
-        for row in tqdm(rows, f"Tokenising {name}", unit=" rows", delay=2, leave=False, disable=None):
+        for row in progress.shown(rows, f"Tokenising {name}"):
             _count(summary, row)
             remarks.writelines(json.dumps(asdict(remark)) + "\n" for remark in row.remarks)
             for sequence in row.sequences:

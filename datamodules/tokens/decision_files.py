@@ -43,6 +43,7 @@ class DecisionFile(HeldFile):
         self, source: Source, layout: Layout, adapter: BackboneAdapter, max_length: int, cache: Path, labelled: bool
     ) -> None:
         super().__init__(source.path)
+        self._max_length = max_length
         read = list(self._read(source, layout, labelled))
         with_media = [(record.state, record.media) for _, _, _, record in read if record.media]
         measured = iter(expanded_lengths(adapter, with_media, cache, self.path.name))
@@ -63,7 +64,7 @@ class DecisionFile(HeldFile):
                 fields = fields_of(row, source)
                 record = parse_record(fields, source.keys, layout.table, labelled)
                 placed = replace(record, media=tuple(item.under(self.path.parent) for item in record.media))
-                encoded = layout.encode(placed, str(self.path), row.line)
+                encoded = layout.encode(placed, str(self.path), row.line, self._max_length)
             except BadRowError as error:
                 self._remarks.append(row.remark("skipped", str(error)))
                 continue

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 
 from tokenizers import Encoding
 
@@ -16,6 +16,7 @@ from stagelm.reading.conversation import Conversation
 from stagelm.reading.rows import Passage, Remark
 from stagelm.reading.shapes import Parsed
 from stagelm.rollouts.sample import Sample
+from stagelm.tokenization import long_texts
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.segments import Place
 
@@ -59,7 +60,7 @@ class Encoder:
     def _rendered_chunks(self, entries: Iterable[Parsed | Remark]) -> Iterator[list[Encoded]]:
         chunk: list[Encoded] = []
         size = 0
-        for entry in entries:
+        for entry in chain.from_iterable(map(_in_slices, entries)):
             row = Encoded(None, [entry]) if isinstance(entry, Remark) else Encoded(entry)
             chunk.append(row)
             size += self._render(row)
@@ -160,6 +161,20 @@ class Encoder:
                 line, counted_to = line + passage.text.count("\n", counted_to, offset), offset
                 self._window_line = line
         self._window = tokens[start:]
+
+
+def _in_slices(entry: Parsed | Remark) -> Iterator[Parsed | Remark]:
+    """A very long document, as several passages."""
+    whole = None if isinstance(entry, Remark) else entry.content
+    is_long = isinstance(whole, Passage) and len(whole.text) > long_texts.LONG
+    if isinstance(entry, Remark) or not (is_long and isinstance(whole, Passage)) or rendered_text.looks_rendered(entry):
+        yield entry
+        return
+    done, line = 0, whole.line
+    for text in long_texts.slices(whole.text):
+        first, last = whole.first and not done, whole.last and done + len(text) == len(whole.text)
+        yield replace(entry, content=Passage(line, text, first, last, whole.spans_lines))
+        done, line = done + len(text), line + text.count("\n") * whole.spans_lines
 
 
 def _digest(content: object) -> int:

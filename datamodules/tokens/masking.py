@@ -1,10 +1,13 @@
 """A conversation's sequences: each turn in the context that inference would give it, with loss on its answer."""
 
 import json
+import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Literal
 
+from stagelm.datamodules.tokens.long_chats import spans_in_one_sequence
 from stagelm.errors import BadRowError, counted, printable
 from stagelm.media import Media
 from stagelm.reading.conversation import Conversation, Message
@@ -16,6 +19,7 @@ from stagelm.tokenization.templates import variables_of
 LossOn = Literal["assistant", "last", "all"]
 
 _MANY_MESSAGES = 40  # each turn is rendered with all before it, so a longer conversation is shortened first
+_MOST_RENDERED = 64_000_000  # characters, over all turns of a row
 _OTHER_TEMPLATE = "set chat_template to one that can, such as chatml or plain"
 _NAMES = {"system": "its system prompt", "user": "a user's message", "tool": "a tool's result"}
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -42,6 +46,8 @@ class Rendered:
     losses: dict[Action, str] = field(default_factory=dict)  # what will not be learned as written, and why
     needed: int = 0  # the `max_length` that it would take to lose nothing, as far as that was measured
     lost_prompt: bool = False
+    unread: int = 0  # characters of very long texts that were cut before they were tokenised
+    spans: list[tuple[int, int]] = field(default_factory=list)  # if known, of all answers; `texts` is then of the last
 
     def leave_out(self, cause: str) -> None:
         earlier = self.losses.get("part left out")
@@ -69,7 +75,8 @@ class Masker:
         turns = self._turns(conversation)
         if not turns:
             raise BadRowError("it has no assistant message to learn from")
-        rendered = Rendered(self._chat.guard(conversation.before(turns[-1] + 1)))
+        kept, unread = self._chat.shortened(conversation.before(turns[-1] + 1), self._max_length)
+        rendered = Rendered(self._chat.guard(kept), unread=unread)
         unanswered = len(conversation.messages) - turns[-1] - 1
         if unanswered:
             rendered.leave_out(f"{counted(unanswered, 'message')} after the last answer to learn")
@@ -92,6 +99,9 @@ class Masker:
             ids = self._chat.segmenter.encode(rendered.texts)
         if self._keep_prompts and "normalized" in rendered.losses:  # a test compares with the row's own text
             ids[-1:] = self._chat.segmenter_as_written.encode(rendered.texts[-1:])
+        if rendered.spans:
+            spans = [*rendered.spans[:-1], (len(ids[0]), len(ids[0]) + len(ids[1]))]
+            return [Masked(ids[0] + ids[1], spans, len(ids[0]))]
         sequences: list[Masked] = []
         for turn, prompt, answer in zip(rendered.turns, ids[::2], ids[1::2], strict=True):
             if len(prompt) + len(answer) > self._max_length and not has_media:
@@ -106,6 +116,8 @@ class Masker:
             sequences.append(Masked(tokens, spans, len(prompt)))
             if has_media:
                 sequences[-1].media = rendered.conversation.before(turn).media
+        for action in rendered.losses.keys() & {"prompt cut", "answer cut"} if rendered.unread else ():
+            rendered.losses[action] += f", and {rendered.unread:,} characters more that were not tokenised"
         return sequences
 
     def _turns(self, conversation: Conversation) -> list[int]:
@@ -126,14 +138,32 @@ class Masker:
 
     def _render_turns(self, rendered: Rendered) -> None:
         conversation = rendered.conversation
-        rendered.turns, rendered.texts = self._turns(conversation), []
-        for turn in rendered.turns:
+        rendered.turns, rendered.texts, rendered.spans = self._turns(conversation), [], []
+
+        def checked_texts(conversation: Conversation, turn: int) -> list[tuple[str, Place]]:
             prompt, answer = self._texts(conversation, turn)
             self._check_answer(rendered, conversation.messages[turn], prompt[0], answer[0])
-            rendered.texts += [prompt, answer]
-        for message in conversation.messages[:-1]:  # earlier answers are shown as at inference, whatever that strips
-            if message["role"] != "assistant" and not _is_shown(message, rendered.texts[-2][0]):
-                rendered.leave_out(f"the chat template does not show all of {_NAMES[message['role']]}")
+            return [prompt, answer]
+
+        if len(rendered.turns) > _MANY_MESSAGES // 2 and not conversation.media:
+            spans = spans_in_one_sequence(self._chat, conversation, rendered.turns, checked_texts) or [(0, sys.maxsize)]
+            rendered.spans = spans if spans[-1][1] <= self._max_length else []
+            rendered.turns = rendered.turns[-1:] if rendered.spans else rendered.turns
+            if not rendered.spans:
+                self._check_cost(rendered)
+        for turn in rendered.turns:
+            rendered.texts += checked_texts(conversation, turn)
+        for role in _roles_not_shown(conversation.messages[:-1], rendered.texts[-2][0]):
+            rendered.leave_out(f"the chat template does not show all of {_NAMES[role]}")
+
+    def _check_cost(self, rendered: Rendered) -> None:
+        """Each turn is to be rendered with all before it."""
+        (prompt, _), _ = self._texts(rendered.conversation, rendered.turns[-1])
+        if len(prompt) * len(rendered.turns) / 2 > _MOST_RENDERED:
+            raise BadRowError(
+                f"its {len(rendered.turns):,} answers cannot share one sequence, and apart they are past the limit of "
+                f"{_MOST_RENDERED:,} characters; split it, or set loss_on to last"
+            )
 
     def _check_answer(self, rendered: Rendered, message: Message, prompt: str, answer: str) -> None:
         """To lose a call, or all of the answer, is an error."""
@@ -195,13 +225,18 @@ class Masker:
         return prompt.ids, answer[:room]
 
 
-def _is_shown(message: Message, prompt: str) -> bool:
-    """A template may show a text as a JSON string."""
-    for text in message.get("parts") or (message["content"],):
-        is_missing = isinstance(text, str) and not holds(prompt, text)
-        if is_missing and not holds(prompt, json.dumps(text, ensure_ascii=False)[1:-1]):
-            return False
-    return True
+def _roles_not_shown(messages: list[Message], prompt: str) -> Iterator[str]:
+    """Answers are shown as at inference, whatever that strips. A template may show a text as a JSON string."""
+    searched, dense = 0, ""
+    for message in (message for message in messages if message["role"] != "assistant"):
+        for text in (text for text in message.get("parts") or (message["content"],) if isinstance(text, str)):
+            found = prompt.find(text, searched)
+            if found >= 0:
+                searched = found
+                continue
+            dense = dense or "".join(prompt.split())
+            if not any("".join(form.split()) in dense for form in (text, json.dumps(text, ensure_ascii=False)[1:-1])):
+                yield message["role"]
 
 
 def normalization_of(text: str, chat: ChatFormat) -> str | None:

@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tqdm import tqdm
-
-from stagelm import __version__, files
+from stagelm import __version__, files, progress
 from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Ids
 from stagelm.errors import BadRowError
@@ -24,7 +22,7 @@ def expanded_lengths(
             return str(error)
 
     def build(folder: Path) -> None:
-        shown = tqdm(rows, f"Checking the media of {name}", unit=" rows", delay=2, leave=False, disable=None)
+        shown = progress.shown(rows, f"Checking the media of {name}")
         files.write_json(folder / "lengths.json", [measure(*row) for row in shown])
 
     if not rows:

@@ -15,6 +15,8 @@ from stagelm.reading.sources import Source
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.prompts import fitted_ids
 
+_MOST_MEASURED = 1 << 20  # tokens of a prompt that is cut
+
 
 class PredictionFile(HeldFile):
     def __init__(
@@ -43,7 +45,7 @@ class PredictionFile(HeldFile):
         prompt = entry.prompt(self.path.parent)
         ids, is_cut = fitted_ids(chat, prompt, max_length, new_tokens=1)
         if is_cut:
-            whole = chat.text_ids(prompt) if isinstance(prompt, str) else chat.prompt_ids(chat.guard(prompt))
+            whole, _ = fitted_ids(chat, prompt, _MOST_MEASURED, new_tokens=1)
             self.summary.needed = max(self.summary.needed, len(whole) + 1)
             ids, _ = fitted_ids(chat, prompt, max_length, new_tokens=max_length)
             self._remarks.append(entry.row.remark("prompt cut", f"to fit max_length {max_length}"))

@@ -44,6 +44,7 @@ class PromptFile(HeldFile):
         super().__init__(source.path)
         assert isinstance(source.keys, Keys)
         self._chat, self._keys, self._needs_labels = chat, source.keys, needs_labels
+        self._max_length = max_length
         read = list(self._read(source))
         with_media = [(np.array(prompt.tokens), prompt.media) for _, _, prompt in read if prompt.media]
         measured = iter(expanded_lengths(adapter, with_media, cache, self.path.name))
@@ -101,6 +102,8 @@ class PromptFile(HeldFile):
         self.summary.note_prose(parsed)
         self._check(whole, label)
         whole = whole.with_media_under(self.path.parent)
+        for message in whole.messages:
+            self._chat.segmenter.refuse_if_longer(message["content"], self._max_length)
         tokens = self._chat.prompt_ids(self._chat.guard(whole))
         self.summary.multi_turn += len(whole.exchange_starts()) > 1
         metadata |= {"tools": whole.tools} if whole.tools else {}

@@ -1,12 +1,10 @@
 """Load a decoder whole, or say why not."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from torch import nn
 from transformers import (
     AutoConfig,
@@ -20,30 +18,20 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from stagelm import files
-from stagelm.errors import StagelmError, printable
+from stagelm.errors import StagelmError, UntrustedCodeError, printable
+from stagelm.load_errors import explained
 
 _UNPACKED = ("fp8", "mxfp4", "compressed-tensors")  # Transformers can turn these into ordinary weights as it loads
 
 
-@contextmanager
-def _explained(base: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        if "trust_remote_code" in str(error):
-            raise StagelmError(f"{base} needs code of its own. If you trust it, set trust_remote_code.") from error
-        cause = printable(str(error).strip().split("\n")[0], 300)
-        raise StagelmError(f"Could not load the model {base}, as a folder or from the hub: {cause}") from error
-
-
 def commit_of(name: str, revision: str | None) -> str:
     """The commit that a revision on the hub stands for now. The download cache names its folders so."""
-    with _explained(name):
+    with explained("model", name):
         return Path(str(cached_file(name, "config.json", revision=revision))).parent.name
 
 
 def weight_files(base: str, revision: str | None) -> list[Path]:
-    with _explained(base):
+    with explained("model", base):
         index = cached_file(
             base, SAFE_WEIGHTS_INDEX_NAME, revision=revision, _raise_exceptions_for_missing_entries=False
         )
@@ -51,12 +39,34 @@ def weight_files(base: str, revision: str | None) -> list[Path]:
         return [Path(str(cached_file(base, name, revision=revision))) for name in names]
 
 
+def own_code(base: str, revision: str | None) -> list[str]:
+    """The classes that Transformers would take from the model's own Python files, or from another repository's."""
+    names = set[str]()
+    with explained("model", base):
+        for name in ("config", "tokenizer_config", "processor_config", "preprocessor_config"):
+            file = cached_file(base, f"{name}.json", revision=revision, _raise_exceptions_for_missing_entries=False)
+            names.update(_code_named_in(files.read_json(Path(file))) if file else ())
+    return sorted(names)
+
+
+def _code_named_in(value: Any, is_code: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _code_named_in(item, is_code or key == "auto_map" or "attn_implementation" in key)
+    elif isinstance(value, list):
+        yield from (name for item in value for name in _code_named_in(item, is_code))
+    elif is_code and isinstance(value, str) and ("." in value or "/" in value):
+        yield value
+
+
 def load_config(base: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
     path = Path(base)
     if (path.exists() or path.is_absolute()) and not (path / "config.json").is_file():
         raise StagelmError(f"{base} is neither a model folder nor a finished run.")
-    with _explained(base):
+    with explained("model", base):
         config = AutoConfig.from_pretrained(base, revision=revision, trust_remote_code=trust_remote_code)
+    if "/" in str(config._attn_implementation) and not trust_remote_code:
+        raise UntrustedCodeError(printable(f"{base} asks for the kernel {config._attn_implementation} from the hub."))
     if getattr(config, "is_encoder_decoder", False):
         raise StagelmError(f"{base} is an encoder-decoder ({config.model_type}). stagelm trains decoder-only models.")
     quantization = getattr(config, "quantization_config", None)
@@ -81,7 +91,7 @@ def is_loaded_as_causal_lm(model: PreTrainedModel) -> bool:
 
 def load_model(base: str, config: PreTrainedConfig, text_only: bool, **options: Any) -> PreTrainedModel:
     factory: Any = AutoModelForCausalLM if text_only else AutoModelForImageTextToText
-    with _explained(base):
+    with explained("model", base):
         model, report = factory.from_pretrained(
             base, config=config, use_safetensors=True, output_loading_info=True, **options
         )

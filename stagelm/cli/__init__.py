@@ -7,7 +7,7 @@ from importlib import import_module
 
 from stagelm.cli.arguments import TRAINER_COMMANDS, build_parser, evaluation_help
 from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging
-from stagelm.errors import StagelmError
+from stagelm.errors import StagelmError, is_out_of_memory
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -20,15 +20,19 @@ def main(argv: list[str] | None = None) -> None:
         set_up_logging()
         gc.disable()  # each full collection would walk through all of PyTorch's and Transformers' objects
         command = import_module(f"stagelm.cli.{arguments.command.replace('-', '_') if arguments else 'trainer'}")
+        user_code = import_module("stagelm.user_code")
         gc.freeze()
         gc.enable()
         sys.path.append(os.curdir)  # last, so that a setting can name the user's own classes but shadow nothing
-        command.run(arguments or argv)
+        with user_code.guarded():
+            command.run(arguments or argv)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
-    except (StagelmError, OSError) as error:
+    except Exception as error:
+        if not (isinstance(error, StagelmError | OSError) or is_out_of_memory(error)):
+            raise
         if is_local_rank_zero():
             print(explain(error), file=sys.stderr)
         sys.exit(1)

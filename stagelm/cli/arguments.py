@@ -13,6 +13,7 @@ TRAINER_COMMANDS = {
     "validate": "report a run's validation loss",
     "test": "report a run's loss, and exact match or calibration, on --data.test",
 }
+TRUST = "--trust_remote_code"
 _ANY_MODEL = "a run folder, a model folder or a hub name"
 
 
@@ -49,6 +50,8 @@ def evaluation_help(command: str) -> str:
     flag("--config", metavar="FILE", help="in place of RUN: the config or recipe that trained it, with its flags")
     flag(data, metavar="FILE", help="files, globs or folders (default: those of the run)")
     flag("--ckpt_path", metavar="FILE", help="a checkpoint to measure in place of RUN/model")
+    flag("--model.base", metavar="PATH", help="where the base is now, if it has been moved apart from the run")
+    _trust(parser)
     flag("--data.batch_size", help="examples at a time, over all devices")
     flag("--data.max_length", help="tokens in an example")
     flag("--threads", help="CPU threads")
@@ -110,6 +113,7 @@ def _inspect(parser: ArgumentParser) -> None:
     flag("--chat_template", str, None, "a Jinja file, or plain or chatml, in place of the tokenizer's own")
     flag("--chat_template_kwargs", str, None, "arguments of the template, as in '{enable_thinking: false}'")
     parser.add_argument("--json", action="store_true", help="print every example as JSON, and the report to stderr")
+    _trust(parser)
     _reading(parser)
 
 
@@ -131,7 +135,12 @@ def _tokenizer(parser: ArgumentParser) -> None:
 
 def _model(parser: ArgumentParser, name: str = "run", text: str = "a run folder, or a model folder") -> None:
     parser.add_argument(name, metavar=name.upper(), help=text)
-    parser.add_argument("--trust_remote_code", action="store_true", help="run the code that comes with the model")
+    _flag(parser, "--base", str, None, "for an adapter: where its base is now, if the two have been moved apart")
+    _trust(parser)
+
+
+def _trust(parser: ArgumentParser) -> None:
+    parser.add_argument(TRUST, action="store_true", help="run the code that comes with the model or the run")
 
 
 def _decoding(parser: ArgumentParser) -> None:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from importlib import resources
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,18 +14,22 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
+from stagelm.cli.arguments import TRUST
 from stagelm.cli.modules import arguments_for, built_in_module
+from stagelm.cli.run_folder import RunFolder
 from stagelm.errors import StagelmError
 from stagelm.models import folders
 from stagelm.reading.finding import HUB
 from stagelm.tokenization.templates import TEMPLATES
 from stagelm.tokenization.training import KINDS
+from stagelm.user_code import Guard
 
 log = logging.getLogger(__name__)
 
 _PATHS = ("run_dir", "ckpt_path", "train", "valid", "test", "cache_dir", "draft_template", "draft_config")
 _PATHS_OR_NAMES = ("tokenizer", "chat_template", "base", "teacher")
 _TEXT_FLAG = re.compile(r"--data\.(?:init_args\.)?(prompt_template|answer_template|instructions)(?:=(.*))?", re.DOTALL)
+_TRUSTING = re.compile(rf"({TRUST}|--model\.(init_args\.)?trust_remote_code[= ](?i:true|yes))( |$)")
 _SECTIONS = ("model", "data", "trainer")
 
 
@@ -33,28 +38,48 @@ def recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def expand_configs(argv: list[str]) -> tuple[list[str], list[str]]:
-    """Replace each `--config` value by the config's text, with its paths resolved. Also returns those values."""
+@dataclass(frozen=True)
+class CommandLine:
+    command: str
+    flags: list[str]  # with the text of each config in place of its name
+    configs: list[str]  # those names
+    run: Path | None  # the run whose own config.yaml is among them
+    trusts_code: bool
+
+    def sets(self, pattern: str) -> bool:
+        """Whether a flag, or a config that is not a run's own, may give a setting such as `model.base`."""
+        flagged = (flag[2:].partition("=")[0].replace(".init_args", "") for flag in self.flags if flag[:2] == "--")
+        return self.flags.count("--config") != 1 or not self.run or any(re.fullmatch(pattern, f) for f in flagged)
+
+
+def read_command_line(argv: list[str], guard: Guard) -> CommandLine:
+    """A run's own config may be anyone's, so `guard` is told of its folder before anything is imported."""
     command, *flags = [
         part
         for flag in argv
         for part in (flag.split("=", 1) if flag.startswith(("--config=", "--run_dir=")) else [flag])
     ]
+    guard.trusts_all = any(_TRUSTING.match(" ".join(flags[i : i + 2])) for i in range(len(flags)))
+    flags, run = [flag for flag in flags if flag != TRUST], None
     if flags[-1:] in (["--model.help"], ["--data.help"]):  # alone, they would describe the base classes
         flags.append("TinyLM" if flags[-1] == "--model.help" else "SupervisedData")
     elif command != "fit" and not any(flag in ("--config", "-c", "-h") or flag.endswith("help") for flag in flags):
         flags = _with_own_config(command, flags)
+        run = Path(flags[1]).parent
     places = [i + 1 for i, flag in enumerate(flags[:-1]) if flag in ("--config", "-c")]
     if not flags:
         raise StagelmError(f"Give --config with a YAML file, or with a recipe: {', '.join(recipes())}.")
     names = [flags[i] for i in places]
-    for i in places:
-        if not flags[i].lstrip().startswith("{"):
-            config = _load(flags[i])
-            if command != "fit":
-                _replace_absent_class(config)
-            flags[i] = yaml.safe_dump(config, sort_keys=False)
-    return [command, *_with_text_kept(flags)], names
+    for i in (i for i in places if not flags[i].lstrip().startswith("{")):
+        config, path = _load(flags[i]), Path(flags[i]).expanduser()
+        if path.parent == run or RunFolder(path.parent).owns(path):
+            run, guard.settings_are_stored = path.parent, True
+            guard.watch(run)
+            config = _map_paths(config, RunFolder(run).moved_along, Path())
+        if command != "fit":
+            _replace_absent_class(config)
+        flags[i] = yaml.safe_dump(config, sort_keys=False)
+    return CommandLine(command, list(_with_text_kept(flags)), names, run, guard.trusts_all)
 
 
 def _with_text_kept(flags: list[str]) -> Iterator[str]:
@@ -85,10 +110,10 @@ def _replace_absent_class(config: dict[str, Any]) -> None:
     """A run with a loss of its own can be measured without that code, by the module that it was built on."""
     model, run = config.get("model"), config.get("run_dir")
     package, _, name = str(model.get("class_path") if isinstance(model, dict) else "").partition(".")
-    if not (model and package and name and isinstance(run, str)) or find_spec(package):
+    if not (model and package.isidentifier() and name and isinstance(run, str)) or find_spec(package):
         return
     kind = built_in_module(folders.read_record(Path(run, "model")).get("module"))
-    if kind:
+    if kind and isinstance(model.get("init_args", {}), dict):
         log.warning(f"{package}.{name} is not to be found, so the loss is that of {kind.__name__}")
         config["model"] = {"class_path": kind.__name__, "init_args": arguments_for(kind, model.get("init_args", {}))}
 
@@ -110,7 +135,7 @@ def _load(name: str) -> dict[str, Any]:
 def _read(path: Path) -> dict[str, Any]:
     try:
         config = get_loader("yaml")(path.read_text(encoding="utf-8-sig"))
-    except (yaml.YAMLError, UnicodeError) as error:
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise StagelmError(f"{path} is not valid YAML: {error}") from error
     if not isinstance(config, dict):
         raise StagelmError(f"{path} is no config: it should hold keys such as run_dir, model and data.")
@@ -149,4 +174,5 @@ def _map_paths(value: Any, change: Callable[[str], str], base: Path, key: str = 
         return value
     is_name = value in KINDS or value in TEMPLATES
     exists = os.path.exists(base / os.path.expanduser(value))  # noqa: PTH110, PTH111 - these take any text
+    exists = exists or Path(value).is_absolute()
     return change(value) if key in _PATHS or (key in _PATHS_OR_NAMES and not is_name and exists) else value

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
+from stagelm import progress
 from stagelm.cli.generate import with_added
 from stagelm.datamodules.tokens.decision_files import fields_of
 from stagelm.decisions.inference import LoadedDecider
@@ -31,7 +31,9 @@ def run(arguments: Namespace) -> None:
     disable_progress_bar()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
-    decider = LoadedDecider(arguments.run, arguments.device, arguments.prefix_cache, arguments.trust_remote_code)
+    decider = LoadedDecider(
+        arguments.run, arguments.device, arguments.prefix_cache, arguments.trust_remote_code, arguments.base
+    )
     if arguments.text is not None:
         [answers] = decider.answer([decider.encode(arguments.text, Path())], 1)
         print(as_written({"text": arguments.text, "answers": answers}))
@@ -40,19 +42,15 @@ def run(arguments: Namespace) -> None:
     columns = replace(columns, text=arguments.text_key or columns.text)
     entries = (entry for path in paths for entry in _read(Source(path, columns, arguments.encoding), columns, decider))
     rows = failed = 0
-    with tqdm(desc="Deciding", unit=" rows", delay=2, leave=False, disable=None) as bar:
-        for chunk in batched(entries, arguments.batch_size):
-            usable = [outcome for _, outcome in chunk if not isinstance(outcome, Remark)]
-            found = iter(decider.answer(usable, arguments.batch_size))
-            for value, outcome in chunk:
-                if isinstance(outcome, Remark):
-                    print(
-                        as_written(with_added(value, {"answers": None, "line": outcome.line, "error": outcome.cause}))
-                    )
-                else:
-                    print(as_written(with_added(value, {"answers": next(found)})), flush=True)
-            rows, failed = rows + len(chunk), failed + len(chunk) - len(usable)
-            bar.update(len(chunk))
+    for chunk in batched(progress.shown(entries, "Deciding"), arguments.batch_size):
+        usable = [outcome for _, outcome in chunk if not isinstance(outcome, Remark)]
+        found = iter(decider.answer(usable, arguments.batch_size))
+        for value, outcome in chunk:
+            if isinstance(outcome, Remark):
+                print(as_written(with_added(value, {"answers": None, "line": outcome.line, "error": outcome.cause})))
+            else:
+                print(as_written(with_added(value, {"answers": next(found)})), flush=True)
+        rows, failed = rows + len(chunk), failed + len(chunk) - len(usable)
     if failed or not rows:
         raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No records.")
 

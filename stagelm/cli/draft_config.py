@@ -13,6 +13,6 @@ def run(arguments: Namespace) -> None:
     output = Path(arguments.output)
     if output.exists():
         raise StagelmError(f"--output {output} exists already. Choose a new path, or remove it.")
-    target = ModelSource(arguments.target, arguments.revision, "auto", arguments.trust_remote_code)
+    target = ModelSource(arguments.target, arguments.revision, "auto", arguments.trust_remote_code, arguments.base)
     files.write_json(output, derive(target.config(), arguments.template))
     print(output)

@@ -3,7 +3,7 @@
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,12 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 from transformers.utils.logging import disable_progress_bar
 
+from stagelm import files, user_code
 from stagelm.cli.modules import arguments_for, built_in_module
 from stagelm.errors import StagelmError
 from stagelm.export import folders, gguf_model
-from stagelm.models.folders import model_folder
+from stagelm.models import bases
+from stagelm.models.source import ModelSource
 from stagelm.training import checkpoints
 
 # For each format; the first is its default.
@@ -29,23 +31,23 @@ def run(arguments: Namespace) -> None:
         raise StagelmError(f"--dtype {dtype} does not go with --format {arguments.format}.")
     if output.exists() and (arguments.format == "gguf" or not output.is_dir() or any(output.iterdir())):
         raise StagelmError(f"--output {arguments.output} exists already. Choose a new path, or remove it.")
-    with _model_folder(Path(arguments.run), arguments.ckpt_path, arguments.trust_remote_code) as folder:
-        if output.is_relative_to(folder.resolve()):
-            raise StagelmError(f"--output must lie outside the model's own folder, {folder}.")
+    with _opened(Path(arguments.run), arguments.ckpt_path, arguments.trust_remote_code, arguments.base) as source:
+        if source.folder and output.is_relative_to(source.folder.resolve()):
+            raise StagelmError(f"--output must lie outside the model's own folder, {source.folder}.")
         if arguments.format == "hf":
-            folders.copy(folder, output)
+            folders.copy(source, output)
         elif arguments.format == "merged":
-            folders.merge(folder, output, getattr(torch, dtype), arguments.trust_remote_code)
+            folders.merge(source, output, getattr(torch, dtype))
         else:
-            gguf_model.write(folder, output, dtype, arguments.trust_remote_code)
+            gguf_model.write(source, output, dtype)
     print(arguments.output)
 
 
 @contextmanager
-def _model_folder(run: Path, chosen: str | None, trust_remote_code: bool) -> Iterator[Path]:
+def _opened(run: Path, chosen: str | None, trust_remote_code: bool, base: str | None) -> Iterator[ModelSource]:
     """The run's result, or a checkpoint saved in the same form."""
     if chosen is None and run.suffix != ".ckpt":
-        yield model_folder(run)
+        yield ModelSource(run, trust_remote_code=trust_remote_code, base=base)
         return
     candidates = (
         [Path(chosen), *(run / "checkpoints" / name for name in (chosen, f"{chosen}.ckpt"))] if chosen else [run]
@@ -58,8 +60,11 @@ def _model_folder(run: Path, chosen: str | None, trust_remote_code: bool) -> Ite
         raise StagelmError(f"{path} was saved by none of stagelm's own modules, nor by a subclass of one.")
     if "trust_remote_code" in settings:  # for the user to say, not the file
         settings["trust_remote_code"] = trust_remote_code
-    module = kind(**arguments_for(kind, settings))
-    module.on_load_checkpoint(checkpoint)
+    with user_code.opening(path.parent, trust_remote_code):
+        if "base" in settings:
+            settings["base"] = base or _base_of(path, settings["base"], state)
+        module = kind(**arguments_for(kind, settings))
+        module.on_load_checkpoint(checkpoint)
     if path.is_dir():
         load({"state_dict": module.state_dict()}, checkpoint_id=path, no_dist=True)
     else:
@@ -69,4 +74,17 @@ def _model_folder(run: Path, chosen: str | None, trust_remote_code: bool) -> Ite
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary, "model")
         module.save_model(folder, step, module.history.valid_loss_at(step))
-        yield folder
+        yield ModelSource(folder, trust_remote_code=trust_remote_code)
+
+
+def _base_of(checkpoint: Path, name: str, state: dict[str, Any]) -> str:
+    """The run or folder that was named as the base, where it is now. That may itself hold an adapter."""
+    if "base" not in state or not Path(name).is_absolute():  # a draft is saved without its target
+        return name
+    expected = state.get("base_fingerprint")
+    for place in [Path(name), *files.places_near(Path(name), checkpoint.parent.parent / "model")]:
+        with suppress(StagelmError):
+            is_same = ModelSource(place).base.fingerprint() == expected if expected else place == Path(name)
+            if is_same and place.exists():
+                return str(place)
+    return bases.find(bases.Base(state["base"]), expected, checkpoint.parent, None).name

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 from transformers.utils.logging import disable_progress_bar
 
+from stagelm import progress
 from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
@@ -44,7 +44,9 @@ def load(arguments: Namespace) -> tuple[Generator, Sampling]:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     drafting = arguments.draft, arguments.draft_steps
-    generator = Generator(arguments.run, arguments.device, arguments.raw, arguments.trust_remote_code, *drafting)
+    generator = Generator(
+        arguments.run, arguments.device, arguments.raw, arguments.trust_remote_code, *drafting, arguments.base
+    )
     if generator.raw and arguments.system:
         raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")
     return generator, sampling
@@ -88,20 +90,18 @@ def _answer_file(arguments: Namespace) -> None:
     entries = ((own, entry) for own in sources for entry in _read(_as_in_training(own, generator.prompt_template)))
     rows = failed = answered = 0
     report, read_ahead = DraftReport(), 1 if arguments.draft else max(arguments.batch_size or 0, _READ_AHEAD)
-    with tqdm(desc="Answering", unit=" rows", delay=2, leave=False, disable=None) as bar:
-        for chunk in batched(entries, read_ahead):
-            prompts = [_prompt_or_fault(entry, s.path.parent, generator, arguments.system) for s, entry in chunk]
-            usable = [prompt for prompt in prompts if not isinstance(prompt, Remark)]
-            with report.timing() as made:
-                made += generator.generate(usable, sampling, arguments.max_new_tokens, arguments.batch_size, answered)
-            responses = iter(made)
-            for (source, entry), prompt in zip(chunk, prompts, strict=True):
-                outcome = prompt if isinstance(prompt, Remark) else next(responses)
-                for warning in _warnings(entry, outcome):
-                    log.warning(printable(f"{source.path}:{warning}"))
-                print(as_written(_output_row(entry, outcome)), flush=True)
-            rows, answered, failed = rows + len(chunk), answered + len(usable), failed + len(chunk) - len(usable)
-            bar.update(len(chunk))
+    for chunk in batched(progress.shown(entries, "Answering"), read_ahead):
+        prompts = [_prompt_or_fault(entry, s.path.parent, generator, arguments.system) for s, entry in chunk]
+        usable = [prompt for prompt in prompts if not isinstance(prompt, Remark)]
+        with report.timing() as made:
+            made += generator.generate(usable, sampling, arguments.max_new_tokens, arguments.batch_size, answered)
+        responses = iter(made)
+        for (source, entry), prompt in zip(chunk, prompts, strict=True):
+            outcome = prompt if isinstance(prompt, Remark) else next(responses)
+            for warning in _warnings(entry, outcome):
+                log.warning(printable(f"{source.path}:{warning}"))
+            print(as_written(_output_row(entry, outcome)), flush=True)
+        rows, answered, failed = rows + len(chunk), answered + len(usable), failed + len(chunk) - len(usable)
     report.log()
     if failed or not rows:
         raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No prompts.")

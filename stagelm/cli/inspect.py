@@ -25,7 +25,7 @@ from stagelm.datamodules.tokens.cache import TokenCache
 from stagelm.datamodules.tokens.corpus import StageCorpus
 from stagelm.datamodules.tokens.example_files import check_all
 from stagelm.datamodules.tokens.masking import Masking
-from stagelm.errors import StagelmError, at_least, counted, printable
+from stagelm.errors import StagelmError, UntrustedCodeError, at_least, counted, printable
 from stagelm.models.source import ModelSource
 from stagelm.reading.rows import Remark
 from stagelm.reading.sources import Source
@@ -50,7 +50,7 @@ def run(arguments: Namespace) -> None:
     if arguments.tokenizer in training.KINDS:
         tokenizer = training.train_on(StageCorpus([stage], files.default_cache_dir()), arguments.tokenizer)
     else:
-        tokenizer, adapter = _load(arguments.tokenizer)
+        tokenizer, adapter = _load(arguments.tokenizer, arguments.trust_remote_code)
     storage.set_template(tokenizer, arguments.chat_template, _mapping(arguments.chat_template_kwargs))
     cache = TokenCache(files.default_cache_dir(), tokenizer, adapter)
     masking = Masking(stage.max_length, arguments.loss_on, False, arguments.min_reward, arguments.reward_key)
@@ -92,13 +92,15 @@ def _mapping(text: str | None) -> dict[str, Any] | None:
     raise StagelmError(f"--chat_template_kwargs is {printable(str(text), 60)}, but should be as in '{{name: value}}'.")
 
 
-def _load(name: str) -> tuple[TokenizersBackend, BackboneAdapter | None]:
+def _load(name: str, trust_remote_code: bool) -> tuple[TokenizersBackend, BackboneAdapter | None]:
     """The adapter is for rows with media. A tokenizer may come without a model."""
     try:
-        source = ModelSource(name)
+        source = ModelSource(name, trust_remote_code=trust_remote_code)
         adapter = source.adapter
+    except UntrustedCodeError:
+        raise
     except StagelmError:
-        return storage.load_tokenizer(name), None
+        return storage.load_tokenizer(name, None, trust_remote_code), None
     return source.tokenizer, adapter
 
 

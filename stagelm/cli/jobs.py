@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from stagelm import ranks
 from stagelm.callbacks import BestCheckpoint, LastCheckpoint, WarmupCosine
 from stagelm.cli import config_files, settings
+from stagelm.cli.config_files import CommandLine
 from stagelm.cli.results import print_results
 from stagelm.cli.run_folder import RunFolder, Settings, differences
 from stagelm.datamodules.base import StagedDataModule
@@ -30,14 +32,20 @@ log = logging.getLogger(__name__)
 
 class Job(Callback):
     def __init__(
-        self, trainer: Trainer, model: BaseModule, data: LightningDataModule, config: dict[str, Any], tensorboard: bool
+        self,
+        trainer: Trainer,
+        model: BaseModule,
+        data: LightningDataModule,
+        config: dict[str, Any],
+        line: CommandLine,
+        tensorboard: bool,
     ) -> None:
         if not isinstance(data, StagedDataModule):
             raise StagelmError(
                 "data must be a stagelm datamodule, such as SupervisedData. Others need your own Trainer."
             )
         self._trainer, self._model, self._data, self._config = trainer, model, data, config
-        self._tensorboard = tensorboard
+        self._line, self._tensorboard = line, tensorboard
         self._folder = RunFolder(Path(config["run_dir"]).expanduser())
         self._chosen = Path(config["ckpt_path"]).expanduser() if config["ckpt_path"] else None
         self._settings: Settings = {}
@@ -52,8 +60,9 @@ class Job(Callback):
             self._data.resume_legacy_run()
         schedule = next(own for own in trainers.callbacks_of(trainer) if isinstance(own, WarmupCosine))
         self._settings = ranks.on_first(lambda: settings.of_run(self._config, type(self._model), self._data, schedule))
+        advice, is_own_config = partial(settings.advice, self._config), not self._line.sets("(model|data).*")
         try:
-            if ranks.on_first(lambda: self._folder.claim(self._settings)):
+            if ranks.on_first(lambda: self._folder.claim(self._settings, advice, is_own_config)):
                 self._train(ranks.on_first(self._begin))
             else:
                 log.info(f"The run in {self._folder.path} has finished. To train again, set another --run_dir.")
@@ -114,9 +123,25 @@ class Job(Callback):
             ranks.on_first(self._folder.finish)
             self._log_hyperparameters(len(self._data.plan.stages))
         elif trainer.is_global_zero:
-            log.info(f"Stopped early, at step {trainer.global_step:,} of {self._data.plan.steps:,}; it can be resumed")
+            stop = "Stopped early, at" if trainer.global_step >= first_step else "No step was taken. The run is at"
+            log.info(f"{stop} step {trainer.global_step:,} of {self._data.plan.steps:,}; {self._how_to_go_on()}")
         if self._config["data"].get("init_args", {}).get("test"):
             self._print(trainer.test(self._model, datamodule=self._data, verbose=False))
+
+    def _how_to_go_on(self) -> str:
+        trainer, limits = self._trainer, self._config["trainer"]
+        is_reached = {
+            "max_steps=-1": 0 <= trainer.max_steps <= trainer.global_step,
+            "max_epochs=-1": limits["max_epochs"] is not None
+            and 0 <= limits["max_epochs"] <= self._model.history.epoch,
+            "max_time=null": limits["max_time"] is not None and trainer.should_stop,
+        }
+        lifted = [f"trainer.{flag}" for flag in is_reached if is_reached[flag]]
+        causes = " and ".join(
+            f"{name} is {limits[name.partition('.')[2]]}" for name in (f.partition("=")[0] for f in lifted)
+        )
+        command = " --".join([f"{_program('stagelm')} fit --config {self._folder.quoted}/config.yaml", *lifted])
+        return f"{causes}{', and ' * bool(causes)}it can be resumed:\n  {command}"
 
     def _log_savings(self) -> None:
         history = self._model.history
@@ -144,8 +169,7 @@ class Job(Callback):
     def evaluate(self, command: str) -> None:
         """With the weights of `--ckpt_path`, or else the run's result."""
         model = self._model
-        own = settings.of_model(self._config, type(model))
-        own.pop("model.tokenizer", None)
+        own = settings.of_model(self._config, type(model), left_out=["tokenizer", *self._checked_elsewhere()])
         if self._chosen:
             checkpoint = checkpoints.read(self._chosen, verify=self._trainer.is_global_zero)
             changed = settings.changed_since(checkpoint, self._chosen, own)
@@ -157,16 +181,25 @@ class Job(Callback):
             changed.pop("model", None)
         lines = [line for name, line in changed.items() if name in own]
         if lines:
-            raise StagelmError(
-                f"The model was trained with other settings:{''.join(lines)}\n"
-                f"To use its own: stagelm {command} {self._folder.quoted}"
-            )
+            to_use_its_own = f"\nTo use its own: stagelm {command} {self._folder.quoted}" * self._line.sets("model.*")
+            advice = settings.advice(self._config, changed.keys() & own.keys())
+            raise StagelmError(f"The model was trained with other settings:{''.join(lines)}{advice}{to_use_its_own}")
         if self._chosen:
             model.restore(checkpoint)
         else:
             model.backbone.read_result(folders.model_folder(self._folder.path))
         method = self._trainer.test if command == "test" else self._trainer.validate
         self._print(method(model, datamodule=self._data, ckpt_path=self._chosen, verbose=False, weights_only=True))
+
+    def _checked_elsewhere(self) -> list[str]:
+        """An adapter finds and checks its own base, and a whole model needs none."""
+        if self._chosen or not (self._folder.path / "model").exists():
+            return []
+        folder = folders.model_folder(self._folder.path)
+        record = folders.read_record(folder)
+        if folders.has_lora(folder):
+            return ["base"] if record.get("base_fingerprint") else []
+        return [] if "draft" in record or self._line.sets("model.base") else ["base"]
 
     def _print(self, results: Sequence[Mapping[str, float]]) -> None:
         if self._trainer.is_global_zero:

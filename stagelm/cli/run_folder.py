@@ -1,14 +1,20 @@
 """Whose a run folder is, and whether a command may go on with the run in it."""
 
+import glob
 import json
+import logging
+import os
 import shlex
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stagelm import files
-from stagelm.errors import StagelmError, check_format
+from stagelm import files, user_code
+from stagelm.errors import StagelmError, check_format, printable
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 _READER = 2  # the version of the rules by which rows become examples
@@ -44,8 +50,27 @@ class RunFolder:
         self.path, self.quoted = path, shlex.quote(str(path))
         self._record = path / "run.json"
         self._lock = FileLock(path / ".lock", timeout=0)
+        self._told: set[tuple[str, str]] = set()
 
-    def claim(self, settings: Settings) -> bool:
+    def owns(self, config: Path) -> bool:
+        return config.name == "config.yaml" and (self._record.exists() or (self.path / "model/stagelm.json").exists())
+
+    def moved_along(self, stored: str) -> str:
+        """A path of the run's config, where it lies now if it was moved or copied together with the run."""
+        if not Path(stored).is_absolute():
+            return stored
+        was, now = self._read().get("path") if self._record.exists() else None, self.path.resolve()
+        if was:
+            places = [os.path.normpath(now / os.path.relpath(stored, was)), stored]
+        else:  # the first release did not note where a run lay
+            places = [stored, *map(str, files.places_near(Path(stored), now / "model"))]
+        found = next((place for place in places if os.path.exists(place) or glob.glob(place)), stored)  # noqa: PTH110, PTH207
+        if found != stored and (found, stored) not in self._told:
+            self._told.add((found, stored))
+            log.info(printable(f"The run has moved, so {found} stands for {stored}"))
+        return found
+
+    def claim(self, settings: Settings, advice: Callable[[Collection[str]], str], is_own_config: bool) -> bool:
         """Lock the folder, and make sure that nothing in it would be lost. Tells whether there is work left."""
         taken = [name for name in _OURS if (self.path / name).exists()]
         if taken and not self._record.exists():
@@ -64,14 +89,12 @@ class RunFolder:
         record = self._read()
         changed = differences(record["settings"], settings)
         if self._has_work() and changed:
+            as_it_was = f", or resume it as it was: stagelm fit --config {self.quoted}/config.yaml"
+            as_it_was = ", or put back what has changed." if is_own_config else as_it_was
             raise StagelmError(
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run that differs:"
-                f"{''.join(changed.values())}\nNothing was changed. Set another --run_dir, or remove this one"
-                + (
-                    "."
-                    if record["finished"]
-                    else f", or resume it as it was: stagelm fit --config {self.quoted}/config.yaml"
-                )
+                f"{''.join(changed.values())}{advice(changed)}\nNothing was changed. Set another --run_dir, or remove "
+                f"this one{'.' if record['finished'] else as_it_was}"
             )
         return not record["finished"] or not (self.path / "model").exists()  # that can be written again
 
@@ -84,8 +107,10 @@ class RunFolder:
 
     def begin(self, settings: Settings, config: str) -> None:
         reader = 1 if self.is_legacy() else _READER
-        files.write_json(self._record, {"format": FORMAT, "reader": reader, "finished": False, "settings": settings})
+        record = {"format": FORMAT, "reader": reader, "path": str(self.path.resolve()), "finished": False}
+        files.write_json(self._record, record | {"settings": settings})
         files.write_text(self.path / "config.yaml", config)
+        user_code.accept_imported(self.path)
 
     def finish(self) -> None:
         files.write_json(self._record, self._read() | {"finished": True})
@@ -99,6 +124,6 @@ class RunFolder:
         return self._read()["settings"]
 
     def _read(self) -> dict[str, Any]:
-        record = files.read_json(self._record)
-        check_format(record.get("format"), FORMAT, self._record)
-        return record
+        record = files.read_object(self._record, {"format": int})
+        check_format(record["format"], FORMAT, self._record)
+        return files.checked(record, {"finished": bool, "settings": dict}, {"reader": int, "path": str}, self._record)

@@ -1,12 +1,15 @@
 """The settings that shape training, by which a command tells whether a run is its own."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from stagelm import files
 from stagelm.callbacks import WarmupCosine
 from stagelm.cli.run_folder import Settings, differences
-from stagelm.errors import StagelmError
+from stagelm.errors import StagelmError, printable
+from stagelm.models.bases import by_content
+from stagelm.models.folders import model_folder
 from stagelm.tokenization.training import KINDS
 from stagelm.training import checkpoints
 from stagelm.training.interfaces import StagedData
@@ -26,18 +29,33 @@ def may_change_on_resume(name: str) -> bool:
     return name.endswith((" lr", ".lr", "dropout")) or name.startswith(sections)
 
 
-def of_model(config: dict[str, Any], kind: type) -> Settings:
-    arguments = config["model"].get("init_args", {})
+def of_model(config: dict[str, Any], kind: type, left_out: Collection[str] = ()) -> Settings:
+    arguments = {name: value for name, value in config["model"].get("init_args", {}).items() if name not in left_out}
     settings = {f"model.{name}": value for name, value in arguments.items() if name not in _NOT_SHAPING}
     paths = {name: Path(value) for name, value in arguments.items() if isinstance(value, str) and value not in KINDS}
     for name, path in paths.items():  # by content, so that they may move but not change
         if name in _FOLDERS and path.is_dir():
-            folder = path / "model" if (path / "run.json").exists() else path
-            stored = sorted(file for file in folder.iterdir() if file.match(_FOLDERS[name]))
-            settings[f"model.{name}"] = f"SHA-256 {files.digest([files.sha256(file) for file in stored])[:12]}"
+            is_a_run = (path / "run.json").exists()
+            settings[f"model.{name}"] = by_content(model_folder(path) if is_a_run else path, _FOLDERS[name])
+        elif name in _FOLDERS and path.is_absolute():
+            raise StagelmError(
+                f"model.{name}: {printable(str(path), 300)} is neither a run folder nor a model folder. If it has "
+                f"moved, point at it with --model.{name} PATH."
+            )
         elif name in _FILES and path.is_file():
             settings[f"model.{name}"] = f"SHA-256 {files.sha256(path)[:12]}"
     return {"model": kind.__name__} | settings
+
+
+def advice(config: dict[str, Any], changed: Collection[str]) -> str:
+    """A line for each folder that differs, since a hash does not say which is meant."""
+    arguments = config["model"].get("init_args", {})
+    return "".join(
+        f"\n{printable(str(arguments[name]), 300)} is not the {name} that the run began on. If that one has moved, "
+        f"point at it with --model.{name} PATH."
+        for name in _FOLDERS
+        if f"model.{name}" in changed and name in arguments and arguments[name] not in KINDS
+    )
 
 
 def of_run(config: dict[str, Any], kind: type, data: StagedData, schedule: WarmupCosine) -> Settings:

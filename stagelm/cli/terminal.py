@@ -1,17 +1,23 @@
 """Results go to stdout and all else to stderr, from one process only."""
 
+import errno
 import logging
 import os
 import sys
+import threading
 import traceback
 import warnings
 
-from stagelm.errors import StagelmError, printable
+from stagelm.errors import StagelmError, is_out_of_memory, printable
+
+
+def local_rank() -> int:
+    """This process's place on its node."""
+    return int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0)))
 
 
 def is_local_rank_zero() -> bool:
-    """Whether this is the first process of its node."""
-    return os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", "0")) == "0"
+    return local_rank() == 0
 
 
 class _AboveTheBar(logging.Handler):
@@ -27,16 +33,31 @@ def set_up_logging() -> None:
     logger.handlers = [_AboveTheBar()]
     logger.propagate = False
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or a rank that has gone is reported in C++ frames
+    threading.excepthook = _unless_raised_again
     if not sys.stderr.isatty() or not is_local_rank_zero():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if not is_local_rank_zero():
         warnings.simplefilter("ignore")
 
 
+def _unless_raised_again(failure: threading.ExceptHookArgs) -> None:
+    """TensorBoard's writer hands its error to the next call."""
+    if not type(failure.thread).__module__.startswith("tensorboard."):
+        threading.__excepthook__(failure)
+
+
 def explain(error: BaseException) -> str:
     """A user's mistake gets one message. Anything else is our fault, and keeps its traceback."""
     if isinstance(error, StagelmError):
         return f"Error: {error}"
+    if is_out_of_memory(error):
+        return "Error: Out of memory. Lower --batch_size or --max_new_tokens, or use a smaller model."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return (
+            f"Error: Could not write {error.filename or 'to the disk'}: {error.strerror}. Make room, and run the same "
+            "command again; a run resumes from its last checkpoint, which is whole."
+        )
     if isinstance(error, OSError):
         return f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}"
     return "".join(traceback.format_exception(error)).rstrip()

@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tqdm import tqdm
-
-from stagelm import files
+from stagelm import files, progress
 from stagelm.datamodules.tokens.corpus import read_lines
 from stagelm.errors import StagelmError, at_least, printable
 from stagelm.reading.finding import find_files, kind_of
@@ -22,7 +20,6 @@ log = logging.getLogger(__name__)
 
 _MEASURED_TEXTS = 20_000
 _NAMED_LINES = 20
-_LOG_EVERY = 500_000
 
 
 @dataclass
@@ -41,13 +38,11 @@ class _Scan:
 
     def texts(self) -> Iterator[str]:
         lines = ((source, line) for source in self.sources for line in read_lines(source))
-        for source, line in tqdm(lines, "Reading", unit=" lines", unit_scale=True, leave=False, disable=None):
+        for source, line in progress.shown(lines, "Reading", "lines"):
             if self.used == self.max_lines:
                 log.info(f"Stopped reading at --max_lines {self.max_lines:,}")
                 break
             self.scanned += 1
-            if self.scanned % _LOG_EVERY == 0 and not sys.stderr.isatty():
-                log.info(f"Read {self.scanned:,} lines")
             if isinstance(line, Remark):
                 self.bad += line.action == "skipped"
                 if self.bad <= _NAMED_LINES:

@@ -18,9 +18,9 @@ from torch.optim import Optimizer
 from transformers.utils.logging import disable_progress_bar
 
 import stagelm.datamodules  # noqa: F401 - so that a config can name its classes without their module
-from stagelm import callbacks, hardware
-from stagelm.cli import config_files, demo, mistakes, results
-from stagelm.cli.arguments import TRAINER_COMMANDS
+from stagelm import callbacks, hardware, user_code
+from stagelm.cli import config_files, demo, memory, mistakes, results, stored_classes
+from stagelm.cli.arguments import TRAINER_COMMANDS, TRUST
 from stagelm.cli.failures import shared_failure
 from stagelm.cli.jobs import Job
 from stagelm.errors import StagelmError, at_least
@@ -36,6 +36,7 @@ _SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
 }
 _MONITOR_HELP = "The metric that picks each stage's best checkpoint. Left out: valid/loss, or for GRPO valid/reward."
 _MODE_HELP = "Whether its lowest or its highest value is the best. Needed only for a metric of your own."
+_EPILOG = f"With {TRUST}, code that comes with a run or its base is executed."
 _TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "num_sanity_val_steps": 0,
@@ -51,9 +52,9 @@ def run(argv: list[str]) -> None:
     warnings.filterwarnings("ignore", "LightningCLI's args parameter|.*LeafSpec|.*no `val_dataloader`|Total length of")
     disable_progress_bar()
     hardware.keep_freed_memory()
-    argv, names = config_files.expand_configs(argv)
     try:
-        _Command(argv, is_demo="demo" in names).run()
+        with user_code.guarded() as guard:
+            _Command(config_files.read_command_line(argv, guard)).run()
     except MisconfigurationException as error:
         raise StagelmError(str(error)) from error
 
@@ -69,16 +70,19 @@ class _Parser(LightningArgumentParser):
 class _Command(LightningCLI):
     model: BaseModule
 
-    def __init__(self, argv: list[str], is_demo: bool) -> None:
-        self._is_demo, self._command = is_demo, argv[0]
-        self._argv = argv  # with the text of each config in it
+    def __init__(self, line: config_files.CommandLine) -> None:
+        self._line, self._command = line, line.command
         super().__init__(
             BaseModule,
             subclass_mode_model=True,
-            args=argv[1:],
+            args=line.flags,
             run=False,  # with no subcommands, since the parser would check each setting once more for them
             parser_class=_Parser,
-            parser_kwargs={"prog": f"stagelm {self._command}", "description": TRAINER_COMMANDS[self._command]},
+            parser_kwargs={
+                "prog": f"stagelm {self._command}",
+                "description": TRAINER_COMMANDS[self._command],
+                "epilog": _EPILOG,
+            },
             seed_everything_default=0,
             save_config_callback=None,
             auto_configure_optimizers=False,
@@ -108,13 +112,17 @@ class _Command(LightningCLI):
             raise StagelmError(f"seed_everything: {error}") from error
 
     def before_instantiate_classes(self) -> None:
-        """Once it is parsed, a normalization that the user chose looks like the default."""
+        if self._line.run and not self._line.trusts_code:
+            stored_classes.check(yaml.safe_load(self.parser.dump(self.config, skip_validation=True)), self._line.run)
         settings = self._get(self.config, "model").get("init_args", {})
+        if self._line.trusts_code and "trust_remote_code" in settings:
+            settings["trust_remote_code"] = True
+        # Once it is parsed, a normalization that the user chose looks like the default.
         if "normalize_answers" in settings and self._names("normalization") and not self._names("normalize_answers"):
             settings["normalize_answers"] = True
 
     def _names(self, setting: str) -> bool:
-        return any(re.search(rf'^--model\.(init_args\.)?{setting}\b|\b{setting}"?:', part) for part in self._argv)
+        return any(re.search(rf'^--model\.(init_args\.)?{setting}\b|\b{setting}"?:', part) for part in self._line.flags)
 
     def instantiate_classes(self) -> None:
         try:
@@ -184,7 +192,7 @@ class _Command(LightningCLI):
         config = yaml.safe_load(self.parser.dump(self.config, skip_none=False, skip_validation=True))
         at_least(1, threads=config["threads"])
         threads = config["threads"] or (None if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads())
-        job = Job(self.trainer, self.model, self.datamodule, config, self._wants_tensorboard)
+        job = Job(self.trainer, self.model, self.datamodule, config, self._line, self._wants_tensorboard)
 
         def work() -> None:
             self.model.trainer = self.trainer
@@ -192,8 +200,8 @@ class _Command(LightningCLI):
             self.trainer.strategy.setup_environment()
             if threads:
                 torch.set_num_threads(max(threads // self.trainer.num_devices, 1))
-            with shared_failure():
-                if self._is_demo:
+            with shared_failure(self.trainer.strategy.launcher), memory.explained(self.trainer, config):
+                if "demo" in self._line.configs:
                     demo.write_data()
                 if self._command == "fit":
                     job.fit()

@@ -19,6 +19,7 @@ from stagelm.decisions.readout import Readout
 from stagelm.decisions.records import Columns, parse_record
 from stagelm.errors import BadRowError, StagelmError, at_least, printable
 from stagelm.hardware import fast_paths_are_on
+from stagelm.load_errors import explained
 from stagelm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -37,14 +38,17 @@ def answers_of(records: Sequence[EncodedRecord], probabilities: Sequence[list[fl
 class LoadedDecider:
     """Encoding is apart from answering, so that a caller can name a bad record and go on."""
 
-    def __init__(self, run: str | Path, device: str | None, prefix_cache: bool, trust_remote_code: bool) -> None:
-        source = ModelSource(Path(run), trust_remote_code=trust_remote_code)
+    def __init__(
+        self, run: str | Path, device: str | None, prefix_cache: bool, trust_remote_code: bool, base: str | Path | None
+    ) -> None:
+        source = ModelSource(Path(run), trust_remote_code=trust_remote_code, base=base)
         settings = source.record.get("decider")
         if not settings or not source.folder:
             raise StagelmError(f"{run} holds no decision model. For a language model, use stagelm generate.")
         self._adapter = source.adapter
-        self.layout = Layout(source.tokenizer, self._adapter.placeholder, settings["readout"])
-        self.layout.restore(settings)
+        with explained("decision model", source.folder):
+            self.layout = Layout(source.tokenizer, self._adapter.placeholder, settings["readout"])
+            self.layout.restore(settings)
         self._model = source.load_for_inference(device)
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
@@ -65,7 +69,8 @@ class LoadedDecider:
         for key in filter(_MEANT_FOR_THE_MODEL.match, set(record.unused_keys) - self._told):
             self._told.add(key)
             log.warning(f"The model does not see the key {printable(key, 60)}")
-        encoded = self.layout.encode(replace(record, media=tuple(item.under(folder) for item in record.media)))
+        placed = replace(record, media=tuple(item.under(folder) for item in record.media))
+        encoded = self.layout.encode(placed, max_length=self._context)
         state = self._adapter.media_inputs(encoded.state, encoded.media) if encoded.media else encoded.state
         length = len(state) + self.layout.beside_state(encoded)
         if length > self._context:

@@ -6,6 +6,7 @@
 What comes first is shared in the prefix tree, and no question can see another.
 """
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
@@ -25,6 +26,7 @@ from stagelm.decisions.records import Asked, Columns, Question, Record
 from stagelm.errors import BadRowError
 from stagelm.media import Media
 from stagelm.plan import derive_seed
+from stagelm.tokenization import long_texts
 from stagelm.tokenization.segments import Place, Segmenter
 
 ReadoutKind = Literal["pointer", "token"]
@@ -118,7 +120,7 @@ class Layout:
 
     def _text(self, text: str) -> list[int]:
         """After a space, as words mostly stand. If merges happen to give a marker, it is spelled out instead."""
-        ids = self._plain.encode(f" {text}", add_special_tokens=False).ids if text else []
+        ids = long_texts.encoded(f" {text}", self._plain, self._plain) if text else []
         if self._reserved.keys().isdisjoint(ids):
             return ids
         spelled = (self._spelled(self._reserved[i]) if i in self._reserved else [i] for i in ids)
@@ -137,7 +139,8 @@ class Layout:
         length = len(head) + sum(map(len, options)) + len(options) * (2 + (self.readout == "token"))
         return EncodedQuestion(files.digest([head, options]), head, options, length)
 
-    def encode(self, record: Record, file: str = "", line: int = 0) -> EncodedRecord:
+    def encode(self, record: Record, file: str = "", line: int = 0, max_length: int = sys.maxsize) -> EncodedRecord:
+        self._segmenter.refuse_if_longer(record.state, max_length)
         placeholders = "".join(self._placeholder(item.type) for item in record.media)
         media = self._segmenter.encode([(placeholders, Place.AFTER_MARKER)])[0] if placeholders else []
         state = np.array([self.marks.state, *media, *self._text(record.state)], np.int64)

@@ -16,12 +16,18 @@ class Predictor:
         device: Left out: CUDA if there is one, else the CPU.
         prefix_cache: Keep the keys and values of a state or question that recurs, if the backbone allows it.
         trust_remote_code: Run the Python code that comes with the base.
+        base: Where the base is now, if it has been moved apart from the run.
     """
 
     def __init__(
-        self, run: str | Path, device: str | None = None, prefix_cache: bool = True, trust_remote_code: bool = False
+        self,
+        run: str | Path,
+        device: str | None = None,
+        prefix_cache: bool = True,
+        trust_remote_code: bool = False,
+        base: str | Path | None = None,
     ) -> None:
-        self._decider = LoadedDecider(run, device, prefix_cache, trust_remote_code)
+        self._decider = LoadedDecider(run, device, prefix_cache, trust_remote_code, base)
 
     def decide(self, records: Sequence[str | Mapping[str, Any]], batch_size: int = 32) -> list[Answers]:
         """For each record, its answers by question id.

@@ -73,7 +73,10 @@ class DraftBackbone(Backbone):
 
     def _expect(self, fingerprint: str) -> None:
         if self._fingerprint not in ("", fingerprint):
-            raise StagelmError(f"The draft was made for other weights than {self.base} has now.")
+            raise StagelmError(
+                f"The draft was made for other weights than {self.base} has now. If you still have the earlier "
+                "target, point at it with --model.base PATH. If not, train a new draft, in another run_dir."
+            )
         self._fingerprint = fingerprint
 
     def build(self, max_length: int | None) -> nn.Module:

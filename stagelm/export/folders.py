@@ -1,5 +1,6 @@
 """Transformers and PEFT folders."""
 
+import logging
 import shutil
 from pathlib import Path
 
@@ -8,22 +9,40 @@ import torch
 from stagelm import files
 from stagelm.backbones import loading
 from stagelm.decisions.readout import READOUT_FILE
-from stagelm.models import folders
+from stagelm.models import checksums, folders
+from stagelm.models.bases import MissingBaseError
+from stagelm.models.folders import LORA_BASE, LORA_CONFIG
 from stagelm.models.source import ModelSource
 
+log = logging.getLogger(__name__)
 
-def copy(folder: Path, output: Path) -> None:
+
+def copy(source: ModelSource, output: Path) -> None:
+    """An adapter's copy names its base where that is now, since PEFT would not look for it."""
+    assert source.folder
+    checksums.verify(source.folder, weights=True)
+    config = files.read_object(source.folder / LORA_CONFIG, {}) if source.lora_folder else {}
+    place = {}
+    try:
+        place = {LORA_BASE: source.base.name, "revision": source.base.revision} if source.lora_folder else {}
+    except MissingBaseError as error:
+        log.warning(f"The copy cannot be used as it is. {error}")
     with files.atomic(output) as partial:
-        shutil.copytree(folder, partial)
+        shutil.copytree(source.folder, partial)
+        if config | place != config:
+            files.write_json(partial / LORA_CONFIG, config | place)
+            if "checksums" in source.record:
+                source.record["checksums"][LORA_CONFIG] = files.sha256(partial / LORA_CONFIG)
+                folders.write_record(partial, source.record)
 
 
-def merge(folder: Path, output: Path, dtype: torch.dtype, trust_remote_code: bool) -> None:
+def merge(source: ModelSource, output: Path, dtype: torch.dtype) -> None:
     """The adapter is folded in at fp32, whatever type the sum is then stored in."""
-    source = ModelSource(folder, trust_remote_code=trust_remote_code)
+    assert source.folder
     model = source.load_for_inference("cpu")
     loading.cast(model, model.parameters(), dtype)
     with folders.writing(output, source.record) as partial:
         source.adapter.save_processor(partial)
         folders.save_pretrained(partial, model, source.tokenizer)
         if "decider" in source.record:
-            shutil.copy(folder / READOUT_FILE, partial)
+            shutil.copy(source.folder / READOUT_FILE, partial)

@@ -21,8 +21,7 @@ _FAMILY = ("llama", "mistral")
 _ELSEWHERE = "Export it with --format merged, and give that folder to llama.cpp's convert_hf_to_gguf.py."
 
 
-def write(folder: Path, output: Path, precision: Precision, trust_remote_code: bool) -> None:
-    source = ModelSource(folder, trust_remote_code=trust_remote_code)
+def write(source: ModelSource, output: Path, precision: Precision) -> None:
     if "decider" in source.record:
         raise StagelmError("llama.cpp cannot run a decision model's readout. Use --format hf or merged.")
     _check(source.config())  # before the weights are loaded

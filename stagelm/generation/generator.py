@@ -10,6 +10,7 @@ from typing import Literal
 
 import numpy as np
 
+from stagelm import user_code
 from stagelm.backbones.adapter import context_window
 from stagelm.drafts.storage import StoredDraft
 from stagelm.errors import BadRowError, StagelmError, at_least
@@ -47,6 +48,7 @@ class Generator:
         trust_remote_code: Run the Python code that comes with the model or its base.
         draft: The run of an `Eagle3Draft` for this model. Prompts are then answered one at a time, each sooner.
         draft_steps: How many tokens the draft guesses for each pass of the model. Left out: 2 on a CPU, else 3.
+        base: For an adapter: where its base is now, if the two have been moved apart.
     """
 
     def __init__(
@@ -57,21 +59,28 @@ class Generator:
         trust_remote_code: bool = False,
         draft: str | Path | None = None,
         draft_steps: int | None = None,
+        base: str | Path | None = None,
     ) -> None:
         at_least(1, draft_steps=draft_steps)
         if draft_steps and draft is None:
             raise StagelmError("draft_steps needs a draft.")
         stored = None if draft is None else StoredDraft(Path(draft))
-        source = _source_of(run, stored, trust_remote_code)
+        source = _source_of(run, stored, trust_remote_code, base)
         if "decider" in source.record:
             raise StagelmError(f"{run} holds a decision model, which writes no text. Use stagelm decide, or Predictor.")
-        self._adapter, self._tokenizer = source.adapter, source.tokenizer
+        with user_code.opening(
+            stored.folder if stored else None, trust_remote_code
+        ):  # a draft names its target's adapter
+            self._adapter, self._tokenizer = source.adapter, source.tokenizer
         self._chat = ChatFormat(self._tokenizer, self._adapter.placeholder)
         self._model = source.load_for_inference(device)
         self._speculator = None
         if stored:
             if stored.target_fingerprint != source.fingerprint():
-                raise StagelmError(f"The draft {draft} was made for {stored.base}, and {run} has other weights.")
+                raise StagelmError(
+                    f"The draft {draft} was made for {stored.base}, and {run} has other weights. Name the model that "
+                    "it was made for, or train a new draft for this one."
+                )
             self._speculator = Speculator(self._model, self._adapter, stored.load(), draft_steps)
         self._context = context_window(self._model.config) or sys.maxsize
         self._stop_ids = self._chat.stop_ids | declared_stop_ids(self._model)
@@ -143,13 +152,15 @@ class Generator:
         return Response(text, "stop" if stopped else "length", cut, copy(completion.spec_info))
 
 
-def _source_of(run: str | Path, draft: StoredDraft | None, trust_remote_code: bool) -> ModelSource:
+def _source_of(
+    run: str | Path, draft: StoredDraft | None, trust_remote_code: bool, base: str | Path | None
+) -> ModelSource:
     """Only the draft's own target, or `owner/name` where no such owner is a folder here, is looked for on the hub."""
     adapter = draft.backbone_adapter if draft else "auto"
     if draft and draft.base == run and not Path(run).exists():
-        return ModelSource(run, draft.revision, adapter, trust_remote_code)
+        return ModelSource(run, draft.revision, adapter, trust_remote_code, base)
     is_on_hub = isinstance(run, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", run) and not Path(run).parent.exists()
-    return ModelSource(run if is_on_hub else Path(run), None, adapter, trust_remote_code)
+    return ModelSource(run if is_on_hub else Path(run), None, adapter, trust_remote_code, base)
 
 
 def _as_conversation(prompt: Prompt) -> Conversation:

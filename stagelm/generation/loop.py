@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from stagelm import progress
 from stagelm.backbones.processing import MediaInputs
 from stagelm.generation.counters import SpecInfo
 from stagelm.generation.kv_cache import make_roomy
@@ -140,7 +141,8 @@ def complete(
     order = sorted((i for i, r in enumerate(requests) if not r.media), key=lambda i: len(requests[i].prompt))
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     completions: dict[int, Completion] = {}
-    for members in batches + [[i] for i, request in enumerate(requests) if request.media]:
+    batches += [[i] for i, request in enumerate(requests) if request.media]
+    for members in progress.shown(batches, "Generating", "batches") if len(batches) > 1 else batches:
         *_, finished = stream(model, [requests[i] for i in members], stop_ids, sampling, log_probs)
         completions.update(zip(members, finished, strict=True))
     return [completions[i] for i in range(len(requests))]

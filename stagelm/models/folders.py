@@ -9,13 +9,28 @@ from safetensors import SafetensorError
 from transformers import TokenizersBackend
 
 from stagelm import __version__, files
-from stagelm.errors import StagelmError, check_format
+from stagelm.errors import StagelmError, check_format, printable
 
 FORMAT = 1
 LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+LORA_BASE = "base_model_name_or_path"  # a key of that config
 _RECORD = "stagelm.json"
 
 Record = dict[str, Any]
+
+# The types of a record's keys.
+_NEEDED: dict[str, Any] = {"origin": str, "weights": dict, "tokenizer": dict | None, "data": list, "seed": int}
+_NEEDED |= dict.fromkeys(("parameters", "trained_parameters", "processed_tokens", "loss_tokens"), int)
+_OPTIONAL: dict[str, Any] = {"module": str, "backbone_adapter": str, "answers": bool, "multi_turn": bool}
+_OPTIONAL |= dict.fromkeys(("base", "base_fingerprint", "revision", "prompt_template"), str | None)
+_OPTIONAL |= dict.fromkeys(("media_options", "decider", "draft", "teacher", "checksums"), dict)
+_PARTS: dict[str, dict[str, Any]] = {
+    "weights": {"stage": int, "step": int, "valid_loss": float | int | None},
+    "tokenizer": {"source": str, "size": int},
+    "decider": {"readout": str, "order": str | None, "table": dict | None, "columns": dict},
+    "draft": {"target": str},
+    "teacher": {"revision": str | None, "fingerprint": str},
+}
 
 
 def model_folder(path: Path) -> Path:
@@ -23,9 +38,11 @@ def model_folder(path: Path) -> Path:
     for folder in (path / "model", path):
         if (folder / "config.json").is_file() or has_lora(folder):
             return folder
+    if (path / "model").is_dir():
+        raise StagelmError(f"{path / 'model'} is damaged: it has neither config.json nor {LORA_CONFIG}.")
     if (path / "run.json").is_file():
         raise StagelmError(f"The run in {path} has no model yet. To finish it: stagelm fit --config {path}/config.yaml")
-    raise StagelmError(f"{path} is neither a run folder nor a model folder.")
+    raise StagelmError(f"{printable(str(path), 300)} is neither a run folder nor a model folder.")
 
 
 def has_lora(folder: Path) -> bool:
@@ -36,9 +53,13 @@ def read_record(folder: Path) -> Record:
     """Empty for a model that was not trained here."""
     if not (folder / _RECORD).exists():
         return {}
-    record = files.read_json(folder / _RECORD)
-    check_format(record.get("format"), FORMAT, folder / _RECORD)
-    return record
+    record = files.read_object(folder / _RECORD, {"format": int})
+    check_format(record["format"], FORMAT, folder / _RECORD)
+    for part, needed in _PARTS.items():
+        if record.get(part):
+            files.checked(record[part], needed, None, folder / _RECORD)
+    needed = _NEEDED | ({"base": str, "revision": str | None} if "draft" in record else {})
+    return files.checked(record, needed, _OPTIONAL, folder / _RECORD)
 
 
 @contextmanager
@@ -51,10 +72,21 @@ def writing(folder: Path, record: Record) -> Iterator[Path]:
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
         if record:
-            files.write_json(partial / _RECORD, {"format": FORMAT, "stagelm": __version__, **record})
+            checksums = {name: files.sha256(partial / name) for name in sorted(_needed_files(partial))}
+            write_record(partial, {"format": FORMAT, "stagelm": __version__, **record, "checksums": checksums})
             files.write_text(
                 partial / "README.md", _model_card(record, "peft" if has_lora(partial) else "transformers")
             )
+
+
+def write_record(folder: Path, record: Record) -> None:
+    files.write_json(folder / _RECORD, record)
+
+
+def _needed_files(folder: Path) -> Iterator[str]:
+    """Beside an adapter, a copy of its base is for plain Transformers alone."""
+    spare = ["README.md", *(["config.json", "model*.safetensors*"] if has_lora(folder) else [])]
+    return (file.name for file in folder.iterdir() if file.is_file() and not any(map(file.match, spare)))
 
 
 def save_pretrained(folder: Path, model: Any, tokenizer: TokenizersBackend | None, **options: Any) -> None:

@@ -20,6 +20,7 @@ from stagelm.backbones import BackboneAdapter, choosing, loading, vocabulary
 from stagelm.errors import StagelmError, at_least
 from stagelm.models import folders, stopping
 from stagelm.models.backbone import Backbone
+from stagelm.models.bases import OtherBaseError
 from stagelm.models.source import ModelSource, absolute_name
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.training import Corpus
@@ -70,14 +71,21 @@ class Pretrained(Backbone):
         self._new_ids: list[int] = []
         self._marker_ids: list[int] | None = None  # those of the chat template that the base never learned
         self._is_result = self._is_built = False
+        self._moved_base: str | None = None  # of a result that is read
+        self._fingerprint: str | None = None  # of the base that the LoRA weights belong to
         self.writes_text = self.trains_markers = True
 
     def open_base(self) -> ModelSource:
         """Anew, and so with a tokenizer and an adapter of its own. All ranks call this together."""
-        source = ModelSource(self.base, self.revision, self.backbone_adapter, self.trust_remote_code)
+        source = ModelSource(self.base, self.revision, self.backbone_adapter, self.trust_remote_code, self._moved_base)
         self.revision = source.pin_revision(self.revision)
         source.adapter.media_options = self.media_options or source.adapter.media_options
         return source
+
+    @property
+    def result_record(self) -> folders.Record:
+        """Empty unless it is a result that is being measured."""
+        return self.source.record if self._is_result else {}
 
     @cached_property
     def source(self) -> ModelSource:
@@ -106,7 +114,8 @@ class Pretrained(Backbone):
         """Weights stay as they are stored, which maps them from disk, until `materialize` takes them block by block."""
         assert self.tokenizer is not None
         source, adapter = self.source, self.adapter
-        model: Any = ranks.first_then_rest(lambda: adapter.load_model(attention=self.attention))
+        model: Any = ranks.first_then_rest(lambda: source.load_model(attention=self.attention))
+        self._expect(ranks.on_first(source.base_fingerprint))
         self.capabilities = adapter.probe(model, try_trees=self.attention is None)
         self._is_built, self.is_outdated = True, False
         self._of_base = (
@@ -129,6 +138,12 @@ class Pretrained(Backbone):
         adapter.decoder(model).requires_grad_(True)
         model.get_output_embeddings().requires_grad_(True)
         return model
+
+    def _expect(self, fingerprint: str | None) -> None:
+        """A checkpoint and the base may come in either order."""
+        if self.lora_rank and fingerprint and self._fingerprint not in (None, fingerprint):
+            raise OtherBaseError("The checkpoint", self.base)
+        self._fingerprint = fingerprint or self._fingerprint
 
     @cached_property
     def _chat(self) -> ChatFormat | None:
@@ -199,16 +214,26 @@ class Pretrained(Backbone):
 
     def state(self) -> dict[str, Any]:
         ids = {"new_ids": self._new_ids, "marker_ids": self._marker_ids or []}
-        return {"base": self.adapter.base, "revision": self.adapter.revision} | ids
+        return {
+            "base": self.adapter.base,
+            "revision": self.adapter.revision,
+            "base_fingerprint": self._fingerprint,
+        } | ids
 
     def restore(self, state: dict[str, Any]) -> None:
-        if self._is_built and state["revision"] != self.adapter.revision:
+        is_local = Path(self.base).is_dir() and not folders.has_lora(
+            folders.model_folder(Path(self.base))
+        )  # perhaps a copy of one on the hub
+        if self._is_built and state["revision"] != self.adapter.revision and not is_local:
             raise StagelmError(f"The checkpoint is of revision {state['revision']} of the base. Set revision to that.")
-        self.revision, self._new_ids = state["revision"], state["new_ids"]
+        self._expect(state.get("base_fingerprint"))
+        self.revision, self._new_ids = None if is_local else state["revision"], state["new_ids"]
         marker_ids = state.get("marker_ids", [])  # the first release trained none
         self.is_outdated, self._marker_ids = self._is_built and marker_ids != (self._marker_ids or []), marker_ids
 
     def load(self, folder: Path) -> None:
+        is_gone = Path(self.base).is_absolute() and not Path(self.base).exists()
+        self._moved_base = self.base if folders.has_lora(folder) and not is_gone else None
         self.base, self.revision, self._is_result = str(folder.resolve()), None, True
         self.tokenizer = None
         for cached in ("source", "_chat"):
@@ -222,6 +247,7 @@ class Pretrained(Backbone):
             "tokenizer": self.describe_tokenizer(base),
             "base": base,
             "revision": revision,
+            "base_fingerprint": self._fingerprint,
             "backbone_adapter": choosing.name_of(self.adapter),
             "media_options": self.adapter.media_options,
         }
@@ -229,7 +255,9 @@ class Pretrained(Backbone):
     def save(self, folder: Path, network: nn.Module, weights: dict[str, Tensor], extras: dict[str, Tensor]) -> None:
         self.adapter.save_processor(folder)  # first, since it writes a tokenizer of its own
         if isinstance(network, PeftModel):
-            self._add_base_if_needed(folder, network.peft_config["default"])
+            config = network.peft_config["default"]  # that of a continued adapter names its base as it once lay
+            config.base_model_name_or_path, config.revision = self.adapter.base, self.adapter.revision
+            self._add_base_if_needed(folder, config)
         options = {"save_embedding_layers": False} if self.lora_rank else {}  # of a grown table, only the new rows
         folders.save_pretrained(folder, network, self.tokenizer, state_dict=weights, **options)
 

@@ -1,8 +1,7 @@
 """The one way from a run, a model folder or a hub name to a tokenizer and a loaded model."""
 
-import hashlib
 import shlex
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,14 +11,16 @@ from peft import PeftModel
 from safetensors import SafetensorError, safe_open
 from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TokenizersBackend
 
-from stagelm import files, kernels, ranks
+from stagelm import files, kernels, ranks, user_code
 from stagelm.backbones import BackboneAdapter, loading
 from stagelm.backbones.adapter import context_window
 from stagelm.backbones.choosing import make_adapter
 from stagelm.backbones.vocabulary import keep_tables_own_forward
-from stagelm.errors import StagelmError, printable
-from stagelm.models import folders
-from stagelm.models.folders import LORA_CONFIG, LORA_WEIGHTS
+from stagelm.errors import StagelmError, UntrustedCodeError, printable
+from stagelm.load_errors import explained
+from stagelm.models import bases, checksums, folders
+from stagelm.models.bases import Base
+from stagelm.models.folders import LORA_BASE, LORA_CONFIG, LORA_WEIGHTS
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.tokenization import storage
 
@@ -41,6 +42,7 @@ class ModelSource:
         revision: For a name on the hub.
         backbone_adapter: auto takes the one that the model was trained with, or else one that suits its type.
         trust_remote_code: Run the Python code that comes with the model or its base.
+        base: For LoRA weights: where their base is now, if it has moved apart from them.
     """
 
     def __init__(
@@ -49,15 +51,37 @@ class ModelSource:
         revision: str | None = None,
         backbone_adapter: str = "auto",
         trust_remote_code: bool = False,
+        base: str | Path | None = None,
     ) -> None:
         is_local = isinstance(name, Path) or Path(name).is_absolute() or Path(name).is_dir()
         self.folder = folders.model_folder(Path(name)) if is_local else None
         self.record = folders.read_record(self.folder) if self.folder else {}
         self.lora_folder = self.folder if self.folder and folders.has_lora(self.folder) else None
-        self._name, self._revision, self._trust = str(name), revision, trust_remote_code
+        self._name, self._revision, self._trust, self._given_base = str(name), revision, trust_remote_code, base
         self._adapter_name = (
             self.record.get("backbone_adapter", "auto") if backbone_adapter == "auto" else backbone_adapter
         )
+        if base and not self.lora_folder:
+            raise StagelmError(f"{name} holds a whole model, and no adapter, so it takes no base.")
+        with self._guarded() as guard:
+            if self.folder:
+                guard.watch(Path(name), trust_remote_code)
+                checksums.verify(self.folder, weights=False)
+
+    def _guarded(self) -> AbstractContextManager[user_code.Guard]:
+        return user_code.opening(self.folder, self._trust)
+
+    @cached_property
+    def base(self) -> Base:
+        """The whole model: this one, or the one that its LoRA weights were trained on."""
+        if not self.lora_folder:
+            return Base(str(self.folder)) if self.folder else Base(self._name, self._revision)
+        config = files.read_object(self.lora_folder / LORA_CONFIG, {}, {LORA_BASE: str | None, "revision": str | None})
+        if not (config.get(LORA_BASE) or self._given_base):
+            raise StagelmError(f"{self.lora_folder / LORA_CONFIG} does not name its base model. Give it with --base.")
+        stored = Base(config.get(LORA_BASE) or "", config.get("revision"))
+        given = ModelSource(absolute_name(self._given_base)).base if self._given_base else None
+        return bases.find(stored, self.record.get("base_fingerprint"), self.lora_folder, given)
 
     @cached_property
     def adapter(self) -> BackboneAdapter:
@@ -68,16 +92,29 @@ class ModelSource:
                 f"it here: stagelm generate {shlex.quote(self.record['base'])} --draft {shlex.quote(str(self.folder))}"
             )
         kind = self._adapter_name
-        base, revision = (str(self.folder), None) if self.folder else (self._name, self._revision)
-        if self.lora_folder:
-            config = files.read_json(self.lora_folder / LORA_CONFIG)
-            if not config.get("base_model_name_or_path"):
-                raise StagelmError(f"{self.lora_folder / LORA_CONFIG} does not name its base model.")
-            base, revision = config["base_model_name_or_path"], config.get("revision")
-            kind = "text" if kind == "auto" and not _is_for_a_composite(self.lora_folder) else kind
-        adapter = make_adapter(kind, base, revision, self._trust)
+        if self.lora_folder and kind == "auto" and not _is_for_a_composite(self.lora_folder):
+            kind = "text"
+        with self._guarded():
+            adapter = make_adapter(kind, self.base.name, self.base.revision, self._may_run_code(self.base))
         adapter.media_options = self.record.get("media_options") or {}
         return adapter
+
+    def _may_run_code(self, model: Base) -> bool:
+        """Where a run's own settings ask for it, the user must have agreed to that very code before."""
+        classes = loading.own_code(model.name, model.revision) if self._trust else []
+        with self._guarded() as guard:
+            is_granted = guard.is_granted(self._trust)
+        if not classes:
+            return self._trust and is_granted
+        folder = Path(model.name) if Path(model.name).is_dir() else None
+        commit = None if folder else loading.commit_of(model.name, model.revision)
+        code = [classes, list(map(user_code.identity, sorted(folder.rglob("*.py")))) if folder else model.name, commit]
+        if is_granted:
+            user_code.accept(code)
+        elif not user_code.is_accepted(code):
+            listed = ", ".join(classes)
+            raise UntrustedCodeError(printable(f"The run asks to execute the code of {model.name} ({listed}).", 600))
+        return True
 
     def pin_revision(self, commit: str | None = None) -> str | None:
         """Hold a base on the hub at one commit, since a branch may move during a run. All ranks call this together."""
@@ -90,7 +127,7 @@ class ModelSource:
     def tokenizer(self) -> TokenizersBackend:
         """With a chat template. A result has its own as it was trained; a PEFT folder may leave it to its base."""
         if self.folder and (self.folder / "tokenizer.json").exists() and (self.lora_folder or self.record):
-            tokenizer = storage.load_tokenizer(self.folder, None, self._trust)
+            tokenizer = storage.load_tokenizer(self.folder, None, self._may_run_code(Base(str(self.folder))))
         elif self.record and not self.record.get("tokenizer", True):
             raise StagelmError(
                 f"{self.folder} was trained on token ids alone, so it has no tokenizer to read text with."
@@ -112,6 +149,15 @@ class ModelSource:
             text.vocab_size = max(text.vocab_size, len(self.tokenizer))
         return config
 
+    def load_model(self, dtype: torch.dtype | None = None, **options: Any) -> PreTrainedModel:
+        """Without any LoRA weights."""
+        adapter = self.adapter
+        for folder in filter(None, {self.lora_folder, Path(adapter.base)}):
+            checksums.verify(folder, weights=True)
+        checksums.verify(Path(adapter.base), weights=False)
+        with self._guarded():
+            return adapter.load_model(dtype, **options)
+
     def load_for_inference(self, device: str | None) -> PreTrainedModel:
         """In fp32 on a CPU, else as stored. The device `auto` spreads the model over all there are."""
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -119,16 +165,17 @@ class ModelSource:
             torch.empty(0, device="cpu" if device == "auto" else device)
         except (RuntimeError, AssertionError) as error:
             raise StagelmError(f"The device {device} cannot be used: {printable(str(error), 100)}") from error
-        model: Any = self.adapter.load_model(torch.float32 if device == "cpu" else None, device_map=device)
+        model: Any = self.load_model(torch.float32 if device == "cpu" else None, device_map=device)
         if self.lora_folder:
             lora: Any = self.attach_lora(model, len(self.tokenizer))
             # In 16 bits, much of a small change would be rounded away as it is added.
-            model = lora.merge_and_unload() if model.dtype == torch.float32 else lora.get_base_model()
+            with explained("adapter", self.lora_folder):
+                model = lora.merge_and_unload() if model.dtype == torch.float32 else lora.get_base_model()
         return model.eval()
 
     def load_frozen(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
         """To run on training batches, as a teacher, a reference or the target of a draft."""
-        model: Any = self.adapter.load_model(dtype)
+        model: Any = self.load_model(dtype)
         if self.lora_folder:
             model = self.attach_lora(model, len(self.tokenizer)).get_base_model()
         self.adapter.probe(model.eval().requires_grad_(False))
@@ -143,30 +190,30 @@ class ModelSource:
             raise StagelmError(f"{self.folder} has no {LORA_WEIGHTS}.")
         if tokens > model.get_input_embeddings().weight.shape[0]:
             model.resize_token_embeddings(tokens, mean_resizing=False)
-        try:
-            lora = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
-        except (RuntimeError, ValueError, SafetensorError) as error:
-            raise StagelmError(
-                f"The adapter in {folder} does not fit its base: {printable(str(error), 300)}"
-            ) from error
+        with self._guarded(), explained("adapter", folder):
+            try:
+                lora = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
+            except (RuntimeError, ValueError) as error:
+                cause = printable(str(error), 300)
+                raise StagelmError(f"The adapter in {folder} does not fit its base: {cause}") from error
         keep_tables_own_forward(lora)
         if (folder / "generation_config.json").is_file():
-            of_base, model.generation_config = declared_stop_ids(model), GenerationConfig.from_pretrained(folder)
-            model.generation_config.eos_token_id = sorted(of_base | declared_stop_ids(model))
+            with explained("generation config of", folder):
+                of_base, model.generation_config = declared_stop_ids(model), GenerationConfig.from_pretrained(folder)
+                model.generation_config.eos_token_id = sorted(of_base | declared_stop_ids(model))
         return lora
 
+    def base_fingerprint(self) -> str | None:
+        return Base(self.adapter.base, self.adapter.revision).fingerprint()
+
     def fingerprint(self) -> str:
-        """Tells models apart by a few rows of each stored weight, wherever they lie and however they are loaded."""
+        """Of the base and any LoRA weights together."""
         paths = loading.weight_files(self.adapter.base, self.adapter.revision)
-        digests: list[str | None] = []
-        if self.lora_folder:
-            paths.append(self.lora_folder / LORA_WEIGHTS)
-            lora = files.read_json(self.lora_folder / LORA_CONFIG)
-            digests.append(files.digest([lora.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")]))
-        for path in paths:
-            with safe_open(path, "pt") as stored:
-                digests += [_digest(stored.get_slice(name)) for name in stored.keys()]  # noqa: SIM118
-        return files.digest(sorted(filter(None, digests)))
+        if not self.lora_folder:
+            return bases.fingerprint(paths)
+        lora = files.read_json(self.lora_folder / LORA_CONFIG)
+        scale = files.digest([lora.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")])
+        return bases.fingerprint([*paths, self.lora_folder / LORA_WEIGHTS], scale)
 
 
 def _is_for_a_composite(folder: Path) -> bool:
@@ -174,12 +221,3 @@ def _is_for_a_composite(folder: Path) -> bool:
     with suppress(OSError, SafetensorError), safe_open(folder / LORA_WEIGHTS, "pt") as weights:
         return any(".language_model." in name or ".text_model." in name for name in weights.keys())  # noqa: SIM118
     return False
-
-
-def _digest(weight: Any) -> str | None:
-    """At bf16's precision, so that a copy in a wider type is the same model."""
-    shape = weight.get_shape()
-    if not shape or not all(shape):
-        return None
-    rows = [weight[:]] if len(shape) == 1 else [weight[i : i + 1] for i in (0, shape[0] // 2, shape[0] - 1)]
-    return hashlib.sha256(torch.cat(rows).bfloat16().view(torch.int16).numpy().tobytes()).hexdigest()

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from stagelm.backbones.adapter import context_window
+from stagelm.errors import StagelmError, printable
 from stagelm.reading.conversation import Conversation
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.segments import Place
@@ -27,7 +28,12 @@ def declared_stop_ids(model: PreTrainedModel) -> set[int]:
 
 
 def as_ids(declared: int | list[int] | None) -> set[int]:
-    return set([declared] if isinstance(declared, int) else declared or [])
+    ids = declared if isinstance(declared, list | tuple) else [] if declared is None else [declared]
+    if not all(isinstance(own, int) for own in ids):
+        raise StagelmError(
+            f"The model's eos_token_id is {printable(str(declared), 60)}. Mend its generation_config.json."
+        )
+    return set(ids)
 
 
 def untrained_markers(model: Any, chat: ChatFormat) -> list[int]:

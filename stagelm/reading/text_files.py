@@ -20,6 +20,8 @@ _SAMPLE_BYTES = 1 << 16
 _BINARY = {b"PK\x03\x04": "a zip archive or a spreadsheet", b"\xd0\xcf\x11\xe0": "a spreadsheet", b"%PDF-": "a PDF"}
 _UNDECODED = re.compile("[\udc00-\udcff]")
 _PASSAGE_CHARACTERS = 200_000
+_FILLER = ' \t\r\n,;|"\ufeff'  # all that an empty row of a table has
+_MOST_EMPTY_LINES = 1_100_000  # beyond ten for each other line; more than a whole sheet of Excel has
 
 
 def _mark_undecoded(error: Any) -> tuple[str, int]:
@@ -81,7 +83,12 @@ def encoding_fault(text: str, file: TextIO) -> str | None:
 
 def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
     """Each line's number and text, with its newline. A line over the limit is None, and is never held whole."""
+    empty = 0
     for number, text in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
+        if text[0] in _FILLER and not text.strip(_FILLER):
+            empty += 1
+            if empty > _MOST_EMPTY_LINES + 10 * (number - empty):
+                raise ValueError(f"{empty:,} of its first {number:,} lines are empty, which is past the limit")
         if len(text.removesuffix("\n")) <= MAX_ROW_CHARACTERS:
             yield number, text
             continue

@@ -8,14 +8,14 @@ merge can cross the boundary.
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from os.path import commonprefix
 
 from transformers import TokenizersBackend
 
 from stagelm.errors import BadRowError
 from stagelm.reading.conversation import Conversation, Message
-from stagelm.tokenization import storage
+from stagelm.tokenization import long_texts, storage
 from stagelm.tokenization.rendering import ANSWER, ANSWERING, ASKING, QUESTION, Renderer, probe_call, probe_tools
 from stagelm.tokenization.segments import Place, Segmenter
 from stagelm.tokenization.templates import source_of
@@ -213,22 +213,37 @@ class ChatFormat:
         """Drop old turns, then cut text from its left. Markers and system prompt stay, even if they exceed `room`."""
         kept = self.drop_turns(conversation, room)
         dropped = len(conversation.messages) - len(kept.messages)
-        ids = self.prompt_ids(kept)
-        uncut, emptied = len(ids), []
-        for i, message in enumerate(kept.messages):
-            if len(ids) <= room:
-                break
-            if message["role"] == "system":
-                continue
-            kept = replace(kept, messages=[*kept.messages[:i], message | {"content": ""}, *kept.messages[i + 1 :]])
-            emptied = self.prompt_ids(kept)
-            start = _shared_length(ids, emptied)  # where this message's text begins
-            ids = ids[:start] + ids[start + len(ids) - room :] if len(emptied) < room else emptied
-        return FittedPrompt(ids, dropped, uncut - len(ids), ids == emptied)
+        uncut = self.prompt_ids(kept)
+        places = [i for i, message in enumerate(kept.messages) if message["role"] != "system"]
+        if len(uncut) <= room or not places:
+            return FittedPrompt(uncut, dropped, 0, False)
+
+        @cache
+        def with_emptied(count: int) -> list[int]:
+            first = set(places[:count])
+            messages = [m | {"content": ""} if i in first else m for i, m in enumerate(kept.messages)]
+            return self.prompt_ids(replace(kept, messages=messages)) if count else uncut
+
+        count = bisect_left(range(len(places)), True, lo=1, key=lambda n: len(with_emptied(n)) <= room)
+        ids, emptied = with_emptied(count - 1), with_emptied(count)
+        start = _shared_length(ids, emptied)  # where the text of the message that is cut begins
+        ids = ids[:start] + ids[start + len(ids) - room :] if len(emptied) < room else emptied
+        return FittedPrompt(ids, dropped, len(uncut) - len(ids), ids == emptied)
+
+    def shortened(self, conversation: Conversation, tokens: int) -> tuple[Conversation, int]:
+        """Before it is tokenised, a very long prompt loses its beginning, and an answer its end. With what was lost."""
+        messages, lost = list(conversation.messages), 0
+        for i, message in enumerate(conversation.messages):
+            if len(message["content"]) > long_texts.LONG and "parts" not in message:
+                is_answer = message["role"] == "assistant"
+                messages[i] = message | {"content": self.segmenter.shortened(message["content"], tokens, not is_answer)}
+                lost += len(message["content"]) - len(messages[i]["content"])
+        return replace(conversation, messages=messages) if lost else conversation, lost
 
     def text_ids(self, text: str) -> list[int]:
         """The beginning of a plain document, without the template."""
-        return self.text_start() + self.segmenter.plain(Place.START).encode(text, add_special_tokens=False).ids
+        first, later = (self.segmenter.plain(place) for place in (Place.START, Place.WITHIN_TEXT))
+        return self.text_start() + long_texts.encoded(text, first, later)
 
     def text_start(self) -> list[int]:
         """What precedes a plain document, so that its first token can be predicted too."""

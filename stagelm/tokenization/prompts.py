@@ -9,9 +9,9 @@ def fitted_ids(chat: ChatFormat, prompt: Conversation | str, context: int, new_t
     """With whether anything was lost. A string is plain text to be continued. A prompt with media is never cut."""
     room = context - min(new_tokens, context // 2)
     if isinstance(prompt, str):
-        ids = chat.text_ids(prompt)
+        ids = chat.text_ids(chat.segmenter.shortened(prompt, context, keeps_end=True))
         return (ids[-room:], True) if len(ids) >= context else (ids, False)
-    whole = chat.guard(prompt)
+    whole = chat.guard(chat.shortened(prompt, context)[0])
     if whole.media:
         return chat.prompt_ids(whole), False
     recent = chat.drop_turns(whole, room)

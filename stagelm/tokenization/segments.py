@@ -16,6 +16,9 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from transformers import TokenizersBackend
 
+from stagelm.errors import BadRowError
+from stagelm.tokenization import long_texts
+
 _GUARD = "\ufdd0\ufdd1\ufdd2"  # Unicode reserves these for a program's own use
 _SPELLS_SPACES = ("Prepend", "Replace")  # normalizers that a decoder undoes
 UNICODE_FORMS = ("NFC", "NFKC", "NFD", "NFKD")
@@ -68,7 +71,7 @@ class Segmenter:
         """What is left of a text once it is tokenised."""
         if self._normalizer is None or (self._keeps_ascii and text.isascii()):
             return text
-        return self._normalizer.normalize_str(text)
+        return "".join(map(self._normalizer.normalize_str, long_texts.slices(text, long_texts.LONG)))
 
     def ends_with_marker(self, text: str) -> bool:
         pieces = self.pattern.split(text[-200:])
@@ -92,10 +95,23 @@ class Segmenter:
                     layout.append(tables[Place.AFTER_MARKER if i else place].setdefault(part, []))
             layouts.append(layout)
         for tokenizer, table in pieces.items():
+            for piece in [piece for piece in table if len(piece) > long_texts.LONG]:
+                table.pop(piece).extend(long_texts.encoded(piece.replace(_GUARD, ""), tokenizer, self._by_place[-1]))
             encodings = tokenizer.encode_batch_fast([p.replace(_GUARD, "") for p in table], add_special_tokens=False)
             for ids, encoding in zip(table.values(), encodings, strict=True):
                 ids += encoding.ids
         return [list(chain.from_iterable(layout)) for layout in layouts]
+
+    def shortened(self, text: str, tokens: int, keeps_end: bool) -> str:
+        """A very long text, less what cannot be among its first or last `tokens`."""
+        if len(text) <= long_texts.LONG:
+            return text
+        return long_texts.shortened(text, tokens, self.plain(Place.WITHIN_TEXT), keeps_end)
+
+    def refuse_if_longer(self, text: str, tokens: int) -> None:
+        """For a row that is never cut. Only a very long text is looked at, and only its beginning."""
+        if len(self.shortened(text, tokens, keeps_end=False)) < len(text):
+            raise BadRowError(f"its {len(text):,} characters take far more than the limit of {tokens:,} tokens")
 
     def plain(self, place: Place) -> Tokenizer:
         """The tokenizer for text that begins at `place`; it treats markers as text."""

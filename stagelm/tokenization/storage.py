@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from stagelm import files
 from stagelm.errors import StagelmError, printable
+from stagelm.load_errors import explained
 from stagelm.tokenization.templates import TEMPLATES, resolve_template, with_defaults
 
 _USER_TOKENS = "stagelm_user_tokens"  # a key of tokenizer_config.json
@@ -21,11 +22,8 @@ def load_tokenizer(name: str | Path, revision: str | None = None, trust_remote_c
         name = path / "model"
     elif path.is_file() or (path.is_dir() and not any(path.iterdir())) or (path.is_absolute() and not path.exists()):
         raise StagelmError(f"{name} is not a folder that holds a tokenizer.")
-    try:
+    with explained("tokenizer", name):
         tokenizer = AutoTokenizer.from_pretrained(str(name), revision=revision, trust_remote_code=trust_remote_code)
-    except (OSError, ValueError) as error:
-        cause = printable(str(error).splitlines()[0], 200)
-        raise StagelmError(f"Could not load the tokenizer {name}, as a folder or from the hub: {cause}") from error
     if not isinstance(tokenizer, TokenizersBackend):
         raise StagelmError(f"{name} has no fast tokenizer (tokenizer.json), which stagelm needs.")
     if tokenizer.eos_token is None:

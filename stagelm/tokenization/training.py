@@ -15,6 +15,7 @@ from transformers import TokenizersBackend
 from stagelm import __version__, files
 from stagelm.errors import StagelmError, at_least, printable
 from stagelm.reading.rows import batched
+from stagelm.tokenization.long_texts import slices
 from stagelm.tokenization.storage import load_tokenizer
 from stagelm.tokenization.templates import ROLE_MARKERS, TEMPLATES
 
@@ -28,6 +29,7 @@ SPECIAL_TOKENS = (*_NAMED.values(), *ROLE_MARKERS)
 SMALLEST_VOCABULARY = len(SPECIAL_TOKENS) + 256
 
 _BATCH = 1000
+_LONGEST_WORD = 4096  # characters; a longer one is counted in parts, since each merge walks through a whole word
 _CACHE_FORMAT = 2  # raise it whenever the same file would give another tokenizer
 WHITESPACE_ONLY = r" ?\S+|\s+(?!\S)|\s+"  # a word keeps the one space before it
 
@@ -74,7 +76,8 @@ def train_bpe(
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=show_progress,
     )
-    tokenizer.train_from_iterator(batched(iter(texts), _BATCH), trainer)
+    parts = (part for text in texts for part in slices(text, _LONGEST_WORD))
+    tokenizer.train_from_iterator(batched(parts, _BATCH), trainer)
     # Text that often holds "</s>" teaches merges that spell it, and would give that text the special token's id.
     spec = json.loads(tokenizer.to_str())
     spec["model"]["merges"] = [pair for pair in spec["model"]["merges"] if "".join(pair) not in SPECIAL_TOKENS]

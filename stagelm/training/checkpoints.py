@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from stagelm import files, ranks
 from stagelm.errors import StagelmError, check_format, printable
+from stagelm.training import shards
 
 FORMAT = 1
 STATE = "stagelm"  # the entry of a checkpoint that holds our own state
@@ -88,6 +89,8 @@ def read(path: Path, verify: bool = False) -> dict[str, Any]:
                 if member:
                     raise zipfile.BadZipFile(f"wrong checksum in {member}")
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        if path.is_dir():
+            shards.check(path)
         checkpoint["global_step"]
     except PermissionError:
         raise

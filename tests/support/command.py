@@ -125,7 +125,12 @@ def _working_in(cwd):
     finally:
         sys.path_importer_cache.pop(os.curdir, None)
         for name in set(sys.modules) - known:
-            if Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(cwd):
+            own = getattr(sys.modules[name], "__dict__", {})
+            places = [
+                own.get("__file__") or "/",
+                *getattr(own.get("__path__"), "_path", ()),
+            ]  # a folder is a package too
+            if any(Path(place).is_relative_to(cwd) for place in places):
                 del sys.modules[name]
 
 

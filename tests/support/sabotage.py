@@ -29,7 +29,13 @@ class AtStep(Callback):
             return
         if self.action == "raise":
             raise ZeroDivisionError("the sabotaged rank")
-        if self.action == "nan gradient":
+        if self.action == "no memory":
+            torch.empty(1 << 60, dtype=torch.uint8)
+        elif self.action == "fill tensorboard":
+            [events] = Path(trainer.default_root_dir).glob("tensorboard/events.*")  # it is opened for each write
+            events.rename("events")
+            events.symlink_to("/dev/full")
+        elif self.action == "nan gradient":
             loss.register_hook(lambda gradient: gradient * torch.nan)
         elif self.action == "fill disk":
             signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
