@@ -40,7 +40,7 @@ def explained(trainer: Trainer, config: dict[str, Any]) -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        remedies = _for_a_batch(config) if place.text else _for_the_weights(config)
+        remedies = [*(_for_a_batch(config) if place.text else ()), *_for_the_weights(config, trainer)]
         lines = [
             f"Out of memory {place.text or 'while loading'}. What would lower it:",
             *(f"  {remedy}" for remedy in remedies),
@@ -66,14 +66,13 @@ def _for_a_batch(config: dict[str, Any]) -> Iterator[str]:
     for name in ("group_size", "max_new_tokens", "steps"):
         if name in model:
             yield f"a lower --model.{name} (now {model[name]}) *"
-    yield from _for_the_weights(config)
 
 
-def _for_the_weights(config: dict[str, Any]) -> Iterator[str]:
+def _for_the_weights(config: dict[str, Any], trainer: Trainer) -> Iterator[str]:
     model = config["model"].get("init_args", {})
     if model.get("lora_rank") == 0:
         yield "--model.lora_rank 16, in place of training all weights *"
-    elif model.get("dtype") in ("auto", "float32"):
+    elif model.get("dtype") == "float32" or (model.get("dtype") == "auto" and not trainers.computes_in_bf16(trainer)):
         yield "--model.dtype bfloat16"
     yield f"a smaller {'--model.base' if 'base' in model else '--model.hidden_size or --model.num_layers'} *"
     yield "more devices, with --trainer.strategy fsdp"
