@@ -7,6 +7,7 @@ from stagelm.callbacks.log_rollouts import LogRollouts
 from stagelm.callbacks.progress import Progress
 from stagelm.callbacks.sample_answers import SampleAnswers
 from stagelm.callbacks.save_result import SaveResult
+from stagelm.callbacks.score_answers import ScoreAnswers
 from stagelm.callbacks.stage_switch import StageSwitch
 from stagelm.callbacks.warmup_cosine import WarmupCosine
 
@@ -18,6 +19,7 @@ __all__ = [
     "Progress",
     "SampleAnswers",
     "SaveResult",
+    "ScoreAnswers",
     "StageSwitch",
     "WarmupCosine",
 ]

@@ -9,12 +9,14 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from stagelm import files, ranks
-from stagelm.errors import StagelmError, did_you_mean
+from stagelm.errors import StagelmError, counted, did_you_mean
 from stagelm.training import checkpoints
 from stagelm.training.interfaces import VALID_LOSS
-from stagelm.training.trainers import is_dry_run, is_fitting, stage_number
+from stagelm.training.trainers import is_dry_run, is_fitting, plan_of, stage_number
 
 log = logging.getLogger(__name__)
+
+_ENOUGH = 30  # validation examples
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,14 @@ class BestCheckpoint(Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drop_missing(trainer)
+        plan = plan_of(trainer)
+        sizes = [stage.valid_examples for stage in plan.stages if 0 < stage.valid_examples < _ENOUGH] if plan else []
+        if sizes and trainer.is_global_zero:
+            log.warning(
+                "The validation set is too small to choose the best checkpoint on: with "
+                f"{counted(min(sizes), 'example')}, chance will decide. Give it {_ENOUGH} or more, with data.valid or "
+                "a larger data.holdout"
+            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.strategy.restore_checkpoint_after_setup:  # then there were no scores yet at the fit's start

@@ -1,3 +1,4 @@
+import math
 import sys
 import time
 from typing import Any
@@ -8,7 +9,7 @@ from tqdm import tqdm
 
 from stagelm import progress
 from stagelm.training.interfaces import VALID_LOSS
-from stagelm.training.trainers import is_fitting, plan_of
+from stagelm.training.trainers import is_fitting, plan_of, timer_of
 
 _LINE_EVERY = 50
 
@@ -45,20 +46,25 @@ class Progress(ProgressBar):
         self._printed_at = time.monotonic()
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        plan = plan_of(trainer)
-        if plan and trainer.max_epochs != -1:
-            epochs = range(trainer.max_epochs or 0)
-            steps: float = sum(plan.stage_at(epoch).steps_per_epoch for epoch in epochs)
-        else:
-            steps = trainer.estimated_stepping_batches
-        self._steps = int(min(steps, trainer.max_steps if trainer.max_steps >= 0 else sys.maxsize))
+        self._steps = _last_step(trainer, trainer.fit_loop.batch_idx + 1)
         self._first_step = self._step = trainer.global_step
         self._began = time.monotonic()
         if self._enabled and sys.stderr.isatty():
-            layout = "{desc} |{bar}| {n_fmt}/{total_fmt}, {remaining} left{postfix}"
-            self._bar = tqdm(
-                total=self._steps, initial=self._step, bar_format=layout, dynamic_ncols=True, smoothing=0, leave=False
-            )
+            layout = "{desc} |{bar}| {n_fmt}/{total_fmt}{postfix}"
+            self._bar = tqdm(total=self._steps, initial=self._step, bar_format=layout, dynamic_ncols=True, leave=False)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if plan_of(trainer):  # a stage may have ended early
+            self._steps = _last_step(trainer, 0)
+            if self._bar is not None:
+                self._bar.total = self._steps
+
+    def _time_left(self, trainer: Trainer) -> str:
+        pace, timer = (time.monotonic() - self._began) / (self._step - self._first_step), timer_of(trainer)
+        needed, allowed = pace * max(self._steps - self._step, 0), timer.time_remaining() if timer else None
+        if allowed is not None and allowed < needed:
+            return f"{tqdm.format_interval(max(allowed, 0))} left until max_time"
+        return f"{tqdm.format_interval(needed)} left"
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *_: Any, **__: Any
@@ -71,17 +77,14 @@ class Progress(ProgressBar):
         if self._bar is None and self._step % _LINE_EVERY and not self._is_line_due():
             return
         loss = trainer.callback_metrics.get("train/loss", outputs.get("loss") if isinstance(outputs, dict) else None)
-        shown = ", ".join([*([] if loss is None else [f"loss {float(loss):.4f}"]), *_own_metrics(trainer)])
+        losses = [] if loss is None else [f"loss {float(loss):.4f}"]
+        shown = ", ".join([*losses, *_own_metrics(trainer), self._time_left(trainer)])
         if self._bar is not None:
             self._bar.set_description_str(_place(trainer), refresh=False)
             self._bar.set_postfix_str(shown, refresh=False)
             self._bar.update()
         else:
-            pace = (time.monotonic() - self._began) / (self._step - self._first_step)
-            left = tqdm.format_interval(pace * max(self._steps - self._step, 0))
-            self.print(
-                ", ".join(filter(None, [_place(trainer), f"step {self._step}/{self._steps}", shown, f"{left} left"]))
-            )
+            self.print(f"{_place(trainer)}, step {self._step}/{self._steps}, {shown}")
 
     def on_validation_batch_end(
         self,
@@ -116,6 +119,17 @@ class Progress(ProgressBar):
         if self._bar is not None:
             self._bar.close()
             self._bar = None
+
+
+def _last_step(trainer: Trainer, batches_done: int) -> int:
+    """`batches_done` are those of the epoch under way."""
+    plan = plan_of(trainer)
+    if plan and trainer.max_epochs != -1:
+        ahead = sum(plan.stage_at(own).steps_per_epoch for own in range(trainer.current_epoch, trainer.max_epochs or 0))
+        steps: float = trainer.global_step + ahead - math.ceil(batches_done / trainer.accumulate_grad_batches)
+    else:
+        steps = trainer.estimated_stepping_batches
+    return int(min(steps, trainer.max_steps if trainer.max_steps >= 0 else sys.maxsize))
 
 
 def _own_metrics(trainer: Trainer) -> list[str]:

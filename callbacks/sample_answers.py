@@ -18,19 +18,19 @@ class SampleAnswers(Callback):
 
     def __init__(self, count: int = 4) -> None:
         at_least(0, count=count)
-        self._count, self._is_on = count, False
+        self.count, self._is_on = count, False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         need = _unmet_need(trainer)
-        self._is_on = self._count > 0 and need is None
-        if need and self._count and stage == "fit" and trainer.is_global_zero:
+        self._is_on = self.count > 0 and need is None
+        if need and self.count and stage == "fit" and trainer.is_global_zero:
             log.warning(f"SampleAnswers shows nothing, since it needs {need}")
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module, data = module_of(trainer), data_of(trainer)
         if not (self._is_on and module and data) or trainer.sanity_checking:
             return
-        answers = module.answer(data.sample_examples(self._count))  # on every rank, as FSDP needs
+        answers = module.answer(data.sample_examples(self.count))  # on every rank, as FSDP needs
         for logger in tensorboards_of(trainer) if trainer.is_global_zero else ():
             logger.experiment.add_text(
                 "valid/answers", "\n\n---\n\n".join(map(_markdown, answers)), trainer.global_step
@@ -48,5 +48,5 @@ def _unmet_need(trainer: Trainer) -> str | None:
 
 def _markdown(answer: Answer) -> str:
     """As a code block, where neither Markdown nor HTML means anything."""
-    parts = {"prompt": answer.prompt[-600:], "expected": answer.expected, "generated": answer.generated}
+    parts = {"prompt": answer.prompt[-600:], "expected": answer.expected or "", "generated": answer.generated}
     return "\n".join(f"    {name + ':':<11}{printable(text, 600)}" for name, text in parts.items())

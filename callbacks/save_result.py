@@ -21,6 +21,8 @@ class SaveResult(Callback):
     stopped early on weights that were never validated, it keeps the latest.
     """
 
+    keeps_earlier = False  # a run that is stopped early leaves a result that is there as it is
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _module(trainer)
         data = data_of(trainer)
@@ -39,6 +41,10 @@ class SaveResult(Callback):
         _write_history(trainer)
         stage, keeper = history.totals[-1].stage, BestCheckpoint.of(trainer)
         has_finished = history.epoch >= plan.epochs if plan else history.epoch == trainer.max_epochs
+        if self.keeps_earlier and not has_finished:
+            if trainer.is_global_zero:
+                log.info("The earlier result stays until the added stages have finished")
+            return
         best = (
             keeper.best(stage) if keeper and (history.validated_step == trainer.global_step or has_finished) else None
         )

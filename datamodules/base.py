@@ -76,6 +76,7 @@ class StagedDataModule(LightningDataModule):
         self._adapter: BackboneAdapter = TextOnlyAdapter()
         self._pad_id = 0
         self.plan: Plan | None = None
+        self.finished_stages = 0  # of a run to which the others were added afterwards
         self.tests_after_fit = False  # if not, the test rows of a fit may be meant for `predict`, and lack answers
         self.context_length = max(stage.max_length for stage in self._stages)
 
@@ -168,14 +169,14 @@ class StagedDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Batches:
         assert self.plan
-        if len(self.plan.stages) > 1 and not trainers.reloads_each_epoch(self._trainer):
+        if (len(self.plan.stages) > 1 or self._stages[0].patience) and not trainers.reloads_each_epoch(self._trainer):
             raise StagelmError(
-                "The data has several stages, so the Trainer needs the callback StageSwitch(). "
+                "The data has several stages, or a patience, so the Trainer needs the callback StageSwitch(). "
                 "With LightningCLI: --trainer.callbacks+=stagelm.callbacks.StageSwitch"
             )
         planned = self.plan.stage_at(trainers.epochs_done(self._trainer))
         stage, split = self._stages[planned.number - 1], self._splits[planned.number - 1].train
-        seed = derive_seed(global_seed(), "shuffle", stage.number) if stage.seed is None else stage.seed
+        seed = stage.shuffle_seed
 
         def resume() -> tuple[Ids, int, int]:
             done = self._trainer.fit_loop.epoch_loop.batch_progress.current.ready
@@ -187,8 +188,11 @@ class StagedDataModule(LightningDataModule):
         )
 
     def val_dataloader(self) -> list[Batches]:
-        i = self._stage_index()
-        return [self.batches(split, self._stages[i], False) for split in self._splits[i].valid]
+        return self.loaders_of(self._stages[self._stage_index()].number)[1]
+
+    @property
+    def has_test(self) -> bool:
+        return self._test_split is not None
 
     def test_dataloader(self) -> Batches:
         if self._test_split is None:
@@ -197,6 +201,12 @@ class StagedDataModule(LightningDataModule):
 
     def predict_dataloader(self) -> Batches:
         return replace(self.test_dataloader(), fills_shares=False)
+
+    def loaders_of(self, number: int) -> tuple[Batches, list[Batches], int]:
+        """A stage's loaders for training and validation, in the order of their files; and its seed for shuffling."""
+        stage, splits = self._stages[number - 1], self._splits[number - 1]
+        valid = [self.batches(split, stage, False) for split in splits.valid]
+        return self.batches(splits.train, stage, True), valid, stage.shuffle_seed
 
     def longest_example(self) -> int:
         return max((file.longest for file in self._opened.values()), default=0)
@@ -281,6 +291,7 @@ class StagedDataModule(LightningDataModule):
         lacking = [splits for splits in self._splits if not splits.valid]
         slices = [splits.train.slice_to_hold_out(self._holdout, global_seed()) for splits in lacking]
         held_out = np.concatenate([np.zeros(0, np.uint64), *slices])
+        self._warn_of_late_holding_out(slices)
         for number, splits in enumerate(self._splits, 1):
             held = replace(splits.train, weights=None).select(held_out)
             splits.train = splits.train.select(held_out, invert=True)
@@ -294,6 +305,17 @@ class StagedDataModule(LightningDataModule):
                 sizes = zip(splits.train.quotas(), map(len, splits.train.groups), strict=True)
                 passes = ", ".join(f"{quota / max(size, 1):.3g}" for quota, size in sizes)
                 log.info(f"Stage {number}: by the weights, an epoch makes {passes} passes over the entries of train")
+
+    def _warn_of_late_holding_out(self, slices: list[Any]) -> None:
+        done, nothing = self._splits[: self.finished_stages], np.zeros(0, np.uint64)
+        count = sum(not splits.valid for splits in done)
+        late = np.setdiff1d(np.concatenate([nothing, *slices[count:]]), np.concatenate([nothing, *slices[:count]]))
+        seen = np.intersect1d(late, np.concatenate([nothing, *(splits.train.pool.column("digest") for splits in done)]))
+        if len(seen) and ranks.is_first():
+            log.warning(
+                f"The finished stages trained on {counted(len(seen), 'row')} that the added ones hold out, and would "
+                "not have with those there from the start. For a fair validation, give the added stages a valid file"
+            )
 
     def _make_plan(self) -> Plan:
         limit, accumulation = self._trainer.limit_train_batches, self._trainer.accumulate_grad_batches
@@ -312,11 +334,11 @@ class StagedDataModule(LightningDataModule):
                 )
             first_epoch, from_best = sum(earlier.epochs for earlier in planned), stage.start_from == "best"
             lr_from: LrSource = "stage" if "lr" in stage.own else "data" if "lr" in self._given else "default"
-            planned.append(
-                PlannedStage(
-                    stage.number, first_epoch, stage.epochs, batches, accumulation, stage.lr, lr_from, from_best
-                )
-            )
+            valid = sum(map(len, splits.valid))
+            if stage.patience and not valid:
+                raise StagelmError(f"Stage {stage.number} has a patience, but nothing to validate on. Set valid.")
+            schedule = stage.epochs, batches, accumulation, stage.lr, lr_from
+            planned.append(PlannedStage(stage.number, first_epoch, *schedule, from_best, stage.patience, valid))
         return Plan(tuple(planned))
 
     def _stage_index(self) -> int:

@@ -53,6 +53,7 @@ class DecisionData(StagedDataModule):
         max_bad_share: The run stops if a larger share of any file's rows cannot be used.
         cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or the user's cache folder.
         multi_label: For a table: a row has any number of labels, in a list or separated by commas, semicolons or bars.
+        patience: For every stage that sets none: end it after this many validations in a row without improvement.
     """
 
     batch_type = DecisionBatch
@@ -77,8 +78,9 @@ class DecisionData(StagedDataModule):
         max_bad_share: float = 0.1,
         cache_dir: str | None = None,
         multi_label: bool = False,
+        patience: int | None = None,
     ) -> None:
-        shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length)
+        shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, patience=patience)
         self._columns, self._instructions = Columns(text_key, label_key, multi_label=multi_label), instructions
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir, self._columns)
         self._tokenizer: TokenizersBackend | None = None
@@ -129,6 +131,7 @@ class DecisionData(StagedDataModule):
             )
         self._layout.table = Question.of_table(self._instructions, options)
         self._layout.columns = replace(self._columns, usual_text=text_keys.most_common(1)[0][0])
+        self._layout.is_of_the_data = True
         if ranks.is_first():
             _describe_labels({label: counts[label] for label in options})
 

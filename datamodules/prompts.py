@@ -54,6 +54,7 @@ class PromptData(StagedDataModule):
         chat_template_kwargs: Arguments of the template, such as {enable_thinking: false}. They are saved with it.
         prompt_template: In place of prompt_key, builds the prompt from any columns, each named in braces.
         answer_template: The same for the label.
+        patience: For every stage that sets none: end it after this many validations in a row without improvement.
     """
 
     batch_type = PromptBatch
@@ -80,11 +81,12 @@ class PromptData(StagedDataModule):
         chat_template_kwargs: dict[str, Any] | None = None,
         prompt_template: str | None = None,
         answer_template: str | None = None,
+        patience: int | None = None,
     ) -> None:
         at_least(1, updates=updates)
         keys: dict[str, Any] = {"prompt_key": prompt_key, "answer_key": answer_key}
         keys |= {"prompt_template": prompt_template, "answer_template": answer_template}
-        shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, **keys)
+        shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, patience=patience, **keys)
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
         self._updates = updates
         self._template = None if chat_template is None else resolve_template(str(chat_template))

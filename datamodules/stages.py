@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from stagelm import ranks
 from stagelm.errors import StagelmError, at_least, did_you_mean
+from stagelm.plan import derive_seed, global_seed
 from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Entry, Source, as_entries, find_sources
 from stagelm.reading.tables import ColumnNames
@@ -40,6 +41,7 @@ class Stage:
         text_key: The key or column of plain text.
         prompt_template: In place of prompt_key, builds the prompt from any columns, each named in braces.
         answer_template: The same for the answer.
+        patience: Hand over to the next stage after this many validations in a row that bring no improvement.
     """
 
     train: DataSetting = None
@@ -56,6 +58,7 @@ class Stage:
     text_key: str | None = None
     prompt_template: str | None = None
     answer_template: str | None = None
+    patience: int | None = None
 
 
 class StageFiles:
@@ -78,6 +81,7 @@ class StageFiles:
         self.number, self.encoding, self.seed, self.start_from = number, encoding, stage.seed, stage.start_from
         self.epochs, self.lr = stage.epochs or 0, stage.lr or 0.0
         self.batch_size, self.max_length = stage.batch_size or 0, stage.max_length or 0
+        self.patience = stage.patience
         self._train = as_entries(stage.train, f"stage {number} train")
         self._valid, self._test = as_entries(stage.valid, f"stage {number} valid"), test
         self._hashes: dict[Source, str] = {}
@@ -87,13 +91,17 @@ class StageFiles:
             raise StagelmError(f"Stage {number}: {error}") from None
 
     def _check(self) -> None:
-        at_least(1, epochs=self.epochs, batch_size=self.batch_size)
+        at_least(1, epochs=self.epochs, batch_size=self.batch_size, patience=self.patience)
         at_least(2, max_length=self.max_length)
         at_least(0, lr=self.lr)
         if self.start_from not in (("last", "best") if self.number > 1 else ("last",)):
             raise StagelmError(f"start_from is {self.start_from}; it can be last or, after the first stage, best.")
         if self.weights and (len(self.weights) != len(self._train) or not all(0 < w < 1e300 for w in self.weights)):
             raise StagelmError(f"weights needs one number above 0 for each of the {len(self._train)} entries of train.")
+
+    @property
+    def shuffle_seed(self) -> int:
+        return derive_seed(global_seed(), "shuffle", self.number) if self.seed is None else self.seed
 
     @cached_property
     def train(self) -> list[list[Source]]:
@@ -132,7 +140,7 @@ class StageFiles:
 
     def settings(self) -> dict[str, Any]:
         """All that shapes this stage. Files count by their content, so they may be moved or renamed."""
-        plain = ("epochs", "lr", "weights", "batch_size", "max_length", "seed", "start_from")
+        plain = ("epochs", "lr", "weights", "batch_size", "max_length", "seed", "start_from", "patience")
         train = [self.content_hash(source)[:12] for entry in self.train for source in entry]
         valid = [self.content_hash(source)[:12] for source in self.valid]
         keys = {n if n.endswith(("_template", "_label")) else f"{n}_key": v or None for n, v in vars(self.keys).items()}

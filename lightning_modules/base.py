@@ -18,6 +18,7 @@ from stagelm import kernels, ranks, user_code
 from stagelm.backbones import BackboneAdapter, Capabilities
 from stagelm.batch import Batch
 from stagelm.errors import StagelmError, at_least, check_format
+from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, answer_examples, generation_config, prompts_of
 from stagelm.lightning_modules import optimizers
 from stagelm.lightning_modules.loss import next_token_outcome
@@ -53,6 +54,7 @@ class BaseModule(LightningModule):
     kind: ClassVar[str] = "BaseModule"  # names the module in its checkpoints; subclasses share it
     batch_type: ClassVar[type[BatchType]] = Batch
     writes_text: ClassVar[bool] = True  # then it shows answers as it trains, and is tested by exact match
+    answer_metrics: ClassVar[tuple[str, ...]] = ()  # of the answers that `update_metrics` adds to `answers`
     root_methods: ClassVar[tuple[str, ...]] = ("answer",)  # those that run the network, other than `forward`
     network: nn.Module  # there from `configure_model` on
 
@@ -73,7 +75,7 @@ class BaseModule(LightningModule):
         self.monitor: tuple[str, Literal["min", "max"]] = VALID_LOSS, "min"  # how the command picks the best checkpoint
         self.history = History()
         self.step_metrics: dict[str, float] = {}  # to log with the step, beside the means of its outcomes
-        self.evaluation = Evaluation()  # the latest
+        self.evaluation, self.answers = Evaluation(), Collected()  # of the latest validation or test
         self._adamw: dict[str, Any] = {"weight_decay": weight_decay, "betas": (float(betas[0]), float(betas[1]))}
         self._compiles, self._is_restored = compile, False
         self._inputs: dict[str, Any] = {"seed": global_seed(), "data": []}
@@ -253,7 +255,7 @@ class BaseModule(LightningModule):
     def on_train_epoch_end(self) -> None:
         self._flush_steps()
         if self.history.batch >= self.trainer.num_training_batches or self.trainer.is_last_batch:
-            self.history.close_epoch()  # else the epoch was stopped, and can be resumed
+            self.history.close_epoch(self.current_epoch)  # else the epoch was stopped, and can be resumed
 
     def _flush_steps(self) -> None:
         if self._trainer:
@@ -263,14 +265,10 @@ class BaseModule(LightningModule):
 
     def on_validation_epoch_start(self) -> None:
         self._flush_steps()
-        self.evaluation = Evaluation()
+        self.evaluation, self.answers = Evaluation(), Collected(self.answer_metrics)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        """A loader's metrics go into those of all files together, and into its own."""
-        loaders, tags = self.trainer.val_dataloaders, ["valid/{}"]
-        if isinstance(loaders, list) and len(loaders) > 1:
-            tags.append("valid/{}/" + str(getattr(loaders[dataloader_idx], "name", dataloader_idx)))
-        self.update_metrics(self.as_batch(batch), tags)
+        self.update_metrics(self.as_batch(batch), trainers.validation_tags(self.trainer, dataloader_idx))
 
     def on_validation_epoch_end(self) -> None:
         metrics = self._log_metrics()
@@ -280,15 +278,13 @@ class BaseModule(LightningModule):
             epoch.seconds += self._steps.lap()
 
     def on_test_epoch_start(self) -> None:
-        self.evaluation = Evaluation()
+        self.evaluation, self.answers = Evaluation(), Collected(self.answer_metrics or None)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         batch = self.as_batch(batch)
         self.update_metrics(batch, ["test/{}"])
         if self.writes_text and self.tokenizer is not None:
-            answers = self.answer([example for example in batch.examples if example.prompt_length])
-            self.evaluation.add_values(["test/{}"], "exact_match", [answer.exact for answer in answers], self.device)
-            self.evaluation.keep_answers(answers)
+            self.answers.add(["test/{}"], self.answer([example for example in batch.examples if example.prompt_length]))
 
     def on_test_epoch_end(self) -> None:
         self._log_metrics()
@@ -301,9 +297,11 @@ class BaseModule(LightningModule):
         return self.evaluation.compute(self.derive_metrics)
 
     def _log_metrics(self) -> dict[str, float]:
-        metrics, logger = self.compute_metrics(), False if self.trainer.state.fn == "fit" else None
+        own, logger = self.compute_metrics(), False if self.trainer.state.fn == "fit" else None
+        metrics = own | self.answers.compute() | own
+        shown = [self.monitor[0], *(tag for tag in self.answers.counted if tag.count("/") == 1)]
         for name, value in metrics.items():  # each is equal on all ranks
-            self.log(name, value, prog_bar=name == self.monitor[0], logger=logger, sync_dist=True, reduce_fx="max")
+            self.log(name, value, prog_bar=name in shown, logger=logger, sync_dist=True, reduce_fx="max")
         if trainers.is_fitting(self.trainer):
             trainers.write_metrics(self.trainer, metrics, self.global_step)
         return metrics

@@ -7,7 +7,7 @@ import torch
 from stagelm import ranks
 from stagelm.decisions.backbone import DecisionBackbone, OrderSetting
 from stagelm.decisions.calibration import Scored
-from stagelm.decisions.inference import Answers, answers_of
+from stagelm.decisions.inference import Answers, answers_of, as_answers
 from stagelm.decisions.layout import DecisionBatch, Layout, ReadoutKind
 from stagelm.decisions.readout import Readout, cross_entropy, targets_of
 from stagelm.lightning_modules.base import BaseModule
@@ -45,6 +45,7 @@ class Decider(BaseModule):
     kind = "Decider"
     batch_type = DecisionBatch
     writes_text = False
+    answer_metrics = ("accuracy", "macro_f1")
     backbone: DecisionBackbone
 
     def __init__(
@@ -125,6 +126,7 @@ class Decider(BaseModule):
         scored = self(batch).details
         for tag in tags:
             self._scored[tag].append(Scored(scored.scores.cpu(), scored.targets, scored.labels))
+        self.answers.add(tags, as_answers(batch.records, self.readout.probabilities(scored.scores, batch.examples)))
 
     def compute_metrics(self) -> dict[str, float]:
         """A fit sets the temperature anew at each validation, so the best checkpoint is the best once calibrated."""

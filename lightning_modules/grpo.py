@@ -23,9 +23,9 @@ from stagelm.reading.json_values import as_written
 from stagelm.rollouts.health import Health
 from stagelm.rollouts.objective import Objective, Tokens, advantages
 from stagelm.rollouts.prompts import Prompt, PromptBatch
-from stagelm.rollouts.rewards import Rewards, RewardSetting, exact_match
+from stagelm.rollouts.rewards import Rewards, RewardSetting
 from stagelm.rollouts.rollout import Rollout, keep_scores, mark_for_training, tree_of
-from stagelm.rollouts.sample import Sample
+from stagelm.rollouts.sample import Sample, Status
 from stagelm.rollouts.sampler import Sampler, load_generate_function
 from stagelm.rollouts.scoring import by_response, evaluating, without_lora
 from stagelm.rollouts.sglang import SGLangEngine
@@ -313,8 +313,7 @@ class GRPO(BaseModule):
         metrics["exact_match"] = [a.exact for a, p in zip(answers, prompts, strict=True) if p.label is not None]
         for name, values in metrics.items():
             self.evaluation.add_values(tags, name, values, self.device)
-        if self.trainer.testing:
-            self.evaluation.keep_answers(answers)
+        self.answers.add(tags, answers)
 
     def sample_metrics(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:
         """Values to be averaged. A sample without a reward counts as 0, or failing would be a way to look good."""
@@ -330,9 +329,11 @@ class GRPO(BaseModule):
         return [sample for [sample] in self.sample_groups(dict(enumerate(prompts)), 1, 0.0, 0).values()]
 
     def _as_answer(self, prompt: Prompt, sample: Sample) -> Answer:
-        label = prompt.label if isinstance(prompt.label, str) else as_written(prompt.label)
-        exact = not isinstance(sample.label, dict | list | None) and exact_match(sample)
-        return Answer(decode(self.tokenizer, prompt.tokens), label, sample.response, exact)
+        label = sample.label if isinstance(sample.label, str | None) else as_written(sample.label)
+        text, has_ended = decode(self.tokenizer, prompt.tokens), sample.status == Status.COMPLETED
+        return Answer(
+            text, label, sample.response, has_ended, file=prompt.file, line=prompt.line, metadata=sample.metadata
+        )
 
     # Checkpoints
 

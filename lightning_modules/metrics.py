@@ -11,9 +11,6 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from stagelm.errors import StagelmError
-from stagelm.generation.answers import Answer
-
-_KEPT_ANSWERS = 5
 
 
 @dataclass
@@ -66,7 +63,6 @@ class Evaluation:
     """Weighted means over the batches and ranks of one validation or test. In a tag, {} stands for a metric's name."""
 
     def __init__(self) -> None:
-        self.answers: list[Answer] = []  # the first few
         self._ratios: dict[str, dict[str, _Ratio]] = defaultdict(dict)
 
     def add_outcome(self, tags: Sequence[str], outcome: Outcome) -> None:
@@ -81,9 +77,6 @@ class Evaluation:
             if name not in self._ratios[tag]:
                 self._ratios[tag][name] = _Ratio().to(total.device)
             self._ratios[tag][name].update(total, count)
-
-    def keep_answers(self, answers: Sequence[Answer]) -> None:
-        self.answers = [*self.answers, *answers][:_KEPT_ANSWERS]
 
     def compute(self, derive_metrics: Callable[[dict[str, float]], dict[str, float]]) -> dict[str, float]:
         """By their full names. One that had nothing to count, on any rank, is left out."""

@@ -105,6 +105,7 @@ class _Llama(Backbone):
     def __post_init__(self) -> None:
         super().__init__()
         self._is_created = False
+        self._earlier_context = 0  # of a checkpoint; a stage that is added may need more
 
     def load_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
         name = self.tokenizer_name
@@ -121,7 +122,8 @@ class _Llama(Backbone):
         return storage.from_texts(ranks.on_first(make))
 
     def create(self, max_length: int | None) -> LlamaForCausalLM:
-        self.context, self._is_created = self.context or max_length or _CONTEXT_ON_A_LOADER, True
+        self.context = self.context or max(self._earlier_context, max_length or 0) or _CONTEXT_ON_A_LOADER
+        self._is_created = True
         tokenizer = self.tokenizer
         config = LlamaConfig(
             vocab_size=len(tokenizer) if tokenizer else self.vocab_size,
@@ -140,7 +142,7 @@ class _Llama(Backbone):
         return {"context": self.context}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.context = state["context"]
+        self._earlier_context = state["context"]
 
     def load(self, folder: Path) -> None:
         super().load(folder)

@@ -6,6 +6,7 @@ import os
 import platform
 from pathlib import Path
 
+import psutil
 import torch
 
 from stagelm.errors import StagelmError, printable
@@ -34,6 +35,32 @@ def has_native_bf16(device_type: str) -> bool:
 def compute_dtype(device_type: str, weights: torch.dtype) -> torch.dtype:
     """The type in which matmuls run here and now."""
     return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else weights
+
+
+def peak_bytes(device: torch.device) -> int:
+    """The most memory that this process has held there."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_reserved(device)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+
+
+def free_bytes(device: torch.device) -> int:
+    """How much more this process could take, within its container's limit and its own."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    import resource
+
+    held, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
+        free += [
+            int(text) - held.rss for text in (limit.read_text().split() if limit.exists() else ()) if text.isdigit()
+        ]
+    for kind, used in ((resource.RLIMIT_AS, held.vms), (resource.RLIMIT_DATA, getattr(held, "data", held.rss))):
+        most = resource.getrlimit(kind)[0]
+        free += [] if most == resource.RLIM_INFINITY else [most - used]
+    return min(free)
 
 
 def keep_freed_memory() -> None:

@@ -29,6 +29,12 @@ class PlannedStage:
     lr: float
     lr_from: LrSource  # the setting that gave it
     start_from_best: bool
+    patience: int | None = None
+    valid_examples: int = 0
+
+    @property
+    def end_epoch(self) -> int:
+        return self.first_epoch + self.epochs
 
     @property
     def steps_per_epoch(self) -> int:

@@ -10,10 +10,12 @@ from stagelm.errors import did_you_mean
 
 TRAINER_COMMANDS = {
     "fit": "train a model, or resume its run",
+    "estimate": "predict the time, memory and disk of a fit, from a few real steps",
     "validate": "report a run's validation loss",
     "test": "report a run's loss, and exact match or calibration, on --data.test",
 }
 TRUST = "--trust_remote_code"
+_SCHEMA = "a JSON schema, under which every finished answer is then valid"
 _ANY_MODEL = "a run folder, a model folder or a hub name"
 
 
@@ -76,6 +78,7 @@ def build_parser() -> ArgumentParser:
         ("tokenizer", "train a tokenizer", _tokenizer),
         ("generate", "answer a prompt, or a file of prompts", _generate),
         ("chat", "talk to a model", _chat),
+        ("evaluate", "score models side by side, with intervals and a report", _evaluate),
         ("decide", "answer questions with a decision model", _decide),
         ("export", "write a model for use elsewhere", _export),
         ("draft-config", "derive the config of an EAGLE-3 draft from its target", _draft_config),
@@ -148,6 +151,7 @@ def _decoding(parser: ArgumentParser) -> None:
     _model(parser, "run", _ANY_MODEL)
     flag("--draft", str, None, "the run of an EAGLE-3 draft for this model: the same answers, sooner")
     flag("--draft_steps", int, None, "tokens that the draft guesses at a time (default: 2 on a CPU, else 3)")
+    flag("--json_schema", str, None, _SCHEMA, metavar="FILE")
     flag("--system", str, None, "a system prompt, for prompts that have none")
     flag("--max_new_tokens", int, None, "the longest answer (default: 1,024, or what the context leaves)")
     flag("--temperature", float, None, "0 is greedy (default: 0, or 1 with --top_k or --top_p)")
@@ -181,6 +185,30 @@ def _chat(parser: ArgumentParser) -> None:
         action=BooleanOptionalAction,
         help="show the model the earlier turns (default: if it was trained on conversations of several turns)",
     )
+
+
+def _evaluate(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    parser.add_argument(
+        "models", nargs="+", metavar="MODEL", help=f"{_ANY_MODEL}; the others are compared with the first"
+    )
+    flag("--input", str, None, "files, globs or folders of rows with answers", required=True, nargs="+", metavar="FILE")
+    metrics = "loss, exact_match, chrf, final_number, json, field_f1, accuracy, macro_f1 or module:function"
+    flag("--metrics", str, None, f"{metrics} (default: those that suit the answers)", nargs="+", metavar="METRIC")
+    flag("--output", str, None, "a folder for scores.json, rows.jsonl and report.html", metavar="DIR")
+    flag("--json_schema", str, None, _SCHEMA, metavar="FILE")
+    flag("--system", str, None, "a system prompt, for prompts that have none")
+    flag(
+        "--max_new_tokens", int, None, "the longest answer (default: twice the longest expected one, and at least 256)"
+    )
+    flag("--max_length", int, 4096, "for the loss: the most tokens in an example, if the model takes that many")
+    flag("--batch_size", int, None, "rows answered together (default: as in generate and decide)")
+    flag("--label_key", str, None, "for a decision model: a table's key or column of the label")
+    flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    flag("--threads", int, None, "CPU threads")
+    _flag(parser, "--base", str, None, "for adapters: where their base is now, if it has been moved apart")
+    _trust(parser)
+    _reading(parser)
 
 
 def _decide(parser: ArgumentParser) -> None:

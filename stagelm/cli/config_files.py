@@ -30,6 +30,7 @@ _PATHS = ("run_dir", "ckpt_path", "train", "valid", "test", "cache_dir", "draft_
 _PATHS_OR_NAMES = ("tokenizer", "chat_template", "base", "teacher")
 _TEXT_FLAG = re.compile(r"--data\.(?:init_args\.)?(prompt_template|answer_template|instructions)(?:=(.*))?", re.DOTALL)
 _TRUSTING = re.compile(rf"({TRUST}|--model\.(init_args\.)?trust_remote_code[= ](?i:true|yes))( |$)")
+_MEASURING = ("test", "validate")
 _SECTIONS = ("model", "data", "trainer")
 
 
@@ -63,7 +64,7 @@ def read_command_line(argv: list[str], guard: Guard) -> CommandLine:
     flags, run = [flag for flag in flags if flag != TRUST], None
     if flags[-1:] in (["--model.help"], ["--data.help"]):  # alone, they would describe the base classes
         flags.append("TinyLM" if flags[-1] == "--model.help" else "SupervisedData")
-    elif command != "fit" and not any(flag in ("--config", "-c", "-h") or flag.endswith("help") for flag in flags):
+    elif command in _MEASURING and not any(flag in ("--config", "-c", "-h") or flag.endswith("help") for flag in flags):
         flags = _with_own_config(command, flags)
         run = Path(flags[1]).parent
     places = [i + 1 for i, flag in enumerate(flags[:-1]) if flag in ("--config", "-c")]
@@ -76,10 +77,15 @@ def read_command_line(argv: list[str], guard: Guard) -> CommandLine:
             run, guard.settings_are_stored = path.parent, True
             guard.watch(run)
             config = _map_paths(config, RunFolder(run).moved_along, Path())
-        if command != "fit":
+        if command in _MEASURING:
             _replace_absent_class(config)
         flags[i] = yaml.safe_dump(config, sort_keys=False)
     return CommandLine(command, list(_with_text_kept(flags)), names, run, guard.trusts_all)
+
+
+def of_run(run: Path) -> dict[str, Any]:
+    """Its config as plain values, with paths that hold here and now."""
+    return _map_paths(_load(str(run / "config.yaml")), RunFolder(run).moved_along, Path())
 
 
 def _with_text_kept(flags: list[str]) -> Iterator[str]:

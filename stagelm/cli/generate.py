@@ -19,6 +19,7 @@ from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.generation import Generator, Response, Sampling
 from stagelm.generation.generator import Prompt
+from stagelm.generation.json_schema import read_schema
 from stagelm.media import TYPES
 from stagelm.reading import unused_keys
 from stagelm.reading.conversation import Conversation
@@ -43,9 +44,10 @@ def load(arguments: Namespace) -> tuple[Generator, Sampling]:
     disable_progress_bar()
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
+    schema = read_schema(Path(arguments.json_schema)) if arguments.json_schema else None
     drafting = arguments.draft, arguments.draft_steps
     generator = Generator(
-        arguments.run, arguments.device, arguments.raw, arguments.trust_remote_code, *drafting, arguments.base
+        arguments.run, arguments.device, arguments.raw, arguments.trust_remote_code, *drafting, arguments.base, schema
     )
     if generator.raw and arguments.system:
         raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")

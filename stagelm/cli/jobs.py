@@ -15,15 +15,16 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from stagelm import ranks
-from stagelm.callbacks import BestCheckpoint, LastCheckpoint, WarmupCosine
+from stagelm.callbacks import BestCheckpoint, LastCheckpoint, SaveResult, WarmupCosine
 from stagelm.cli import config_files, settings
 from stagelm.cli.config_files import CommandLine
 from stagelm.cli.results import print_results
-from stagelm.cli.run_folder import RunFolder, Settings, differences
+from stagelm.cli.run_folder import RunFolder, Settings, differences, stage_count, stage_of, stage_of_checkpoint
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.errors import StagelmError, counted
 from stagelm.lightning_modules import BaseModule
 from stagelm.models import folders
+from stagelm.tokenization.training import KINDS
 from stagelm.training import checkpoints, trainers
 from stagelm.training.history import savings
 
@@ -63,9 +64,12 @@ class Job(Callback):
         advice, is_own_config = partial(settings.advice, self._config), not self._line.sets("(model|data).*")
         try:
             if ranks.on_first(lambda: self._folder.claim(self._settings, advice, is_own_config)):
-                self._train(ranks.on_first(self._begin))
+                path = ranks.on_first(self._begin)
+                self._prepare_added_stages(ranks.on_first(self._folder.finished_stages))
+                self._train(path)
             else:
                 log.info(f"The run in {self._folder.path} has finished. To train again, set another --run_dir.")
+                log.info("To train it more, add a stage at the end of data.stages.")
         finally:
             self._folder.release()
         if trainer.is_global_zero and (self._folder.path / "model").exists():
@@ -87,6 +91,9 @@ class Job(Callback):
         if path:
             checkpoint = checkpoints.read(path, verify=path == self._chosen)
             changed = settings.changed_since(checkpoint, path, self._settings)
+            done = self._folder.finished_stages()
+            if done and stage_of_checkpoint(checkpoint) <= done:  # it knows nothing of stages that were added since
+                changed = {name: line for name, line in changed.items() if stage_of(name) <= done}
             fixed = [line for name, line in changed.items() if not settings.may_change_on_resume(name)]
             if fixed:
                 raise StagelmError(f"{path} cannot be resumed with these settings:{''.join(fixed)}")
@@ -101,8 +108,24 @@ class Job(Callback):
                 )
             if changed:
                 log.warning(f"Your settings apply from here on, not the checkpoint's:{''.join(changed.values())}")
+        elif self._folder.finished_stages() not in (0, stage_count(self._settings)):
+            raise StagelmError(
+                f"{self._folder.path} has no checkpoint for the added stages to go on from. To train its result "
+                f"further, begin a new run with --config lora --model.base {self._folder.quoted}."
+            )
         self._folder.begin(self._settings, config_files.for_run_folder(self._config))
         return path
+
+    def _prepare_added_stages(self, done: int) -> None:
+        if done in (0, stage_count(self._settings)):
+            return
+        self._data.finished_stages = done
+        for callback in trainers.callbacks_of(self._trainer):
+            if isinstance(callback, SaveResult):
+                callback.keeps_earlier = (self._folder.path / "model").exists()
+        log.info(f"The run had finished with stage {done}; the stages after it were added")
+        if self._settings.get("model.tokenizer") in KINDS and settings.has_new_files(self._settings, done):
+            log.info("It keeps its tokenizer, which was trained without the added stages' files")
 
     def _train(self, path: Path | None) -> None:
         trainer, first_step = self._trainer, 0
@@ -134,12 +157,14 @@ class Job(Callback):
             "max_steps=-1": 0 <= trainer.max_steps <= trainer.global_step,
             "max_epochs=-1": limits["max_epochs"] is not None
             and 0 <= limits["max_epochs"] <= self._model.history.epoch,
-            "max_time=null": limits["max_time"] is not None and trainer.should_stop,
         }
         lifted = [f"trainer.{flag}" for flag in is_reached if is_reached[flag]]
         causes = " and ".join(
             f"{name} is {limits[name.partition('.')[2]]}" for name in (f.partition("=")[0] for f in lifted)
         )
+        timer = trainers.timer_of(trainer)
+        if timer and (timer.time_remaining() or 0) <= 0 and not lifted:
+            return "trainer.max_time is over. It can be resumed, for as long again, by the same command"
         command = " --".join([f"{_program('stagelm')} fit --config {self._folder.quoted}/config.yaml", *lifted])
         return f"{causes}{', and ' * bool(causes)}it can be resumed:\n  {command}"
 
@@ -203,7 +228,13 @@ class Job(Callback):
 
     def _print(self, results: Sequence[Mapping[str, float]]) -> None:
         if self._trainer.is_global_zero:
-            print_results(results, self._model.evaluation.answers)
+            print_results(results, self._model.answers)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A time limit that has run out begins anew, or the run could never go on."""
+        timer = trainers.timer_of(trainer)
+        if timer and (timer.time_remaining() or 0) <= 0:
+            timer.load_state_dict({})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.is_global_zero:

@@ -4,6 +4,7 @@ import glob
 import json
 import logging
 import os
+import re
 import shlex
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -12,7 +13,10 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stagelm import files, user_code
+from stagelm.callbacks import LastCheckpoint
 from stagelm.errors import StagelmError, check_format, printable
+from stagelm.reading.keys import Keys
+from stagelm.training import checkpoints
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +45,20 @@ def differences(before: Settings, now: Settings) -> dict[str, str]:
 
     changed = [name for name in before | now if before.get(name) != now.get(name)]
     return {name: f"\n  {name}: was {shown(before, name)}, is now {shown(now, name)}" for name in changed}
+
+
+def stage_of(setting: str) -> int:
+    """0 for a setting of the whole run."""
+    found = re.match(r"stage (\d+) ", setting)
+    return int(found[1]) if found else 0
+
+
+def stage_count(settings: Settings) -> int:
+    return max(map(stage_of, settings), default=0)
+
+
+def stage_of_checkpoint(checkpoint: dict[str, Any]) -> int:
+    return max((epoch["stage"] for epoch in checkpoint[checkpoints.STATE]["ledger"]["totals"]), default=1)
 
 
 class RunFolder:
@@ -88,15 +106,39 @@ class RunFolder:
             return True
         record = self._read()
         changed = differences(record["settings"], settings)
+        if self.finished_stages() and self._stands_at_a_finish():
+            changed = {name: line for name, line in changed.items() if stage_of(name) <= self.finished_stages()}
         if self._has_work() and changed:
             as_it_was = f", or resume it as it was: stagelm fit --config {self.quoted}/config.yaml"
+            if not record["finished"] and min(map(stage_of, changed)) > stage_count(record["settings"]):
+                raise StagelmError(f"Stages can be added to a run once it has finished. First{as_it_was[4:]}")
             as_it_was = ", or put back what has changed." if is_own_config else as_it_was
             raise StagelmError(
                 f"{self.path} holds {'a finished' if record['finished'] else 'an unfinished'} run that differs:"
                 f"{''.join(changed.values())}{advice(changed)}\nNothing was changed. Set another --run_dir, or remove "
                 f"this one{'.' if record['finished'] else as_it_was}"
             )
-        return not record["finished"] or not (self.path / "model").exists()  # that can be written again
+        is_extended = stage_count(settings) > stage_count(record["settings"])
+        return is_extended or not record["finished"] or not (self.path / "model").exists()  # that can be written again
+
+    def finished_stages(self) -> int:
+        """How many stages the run had when it last finished."""
+        record: dict[str, Any] = self._read() if self._record.exists() else {"finished": False}
+        return stage_count(record["settings"]) if record["finished"] else record.get("finished_stages", 0)
+
+    def _stands_at_a_finish(self) -> bool:
+        """Until an added stage has a checkpoint, it may still be changed or taken away."""
+        if self._read()["finished"]:
+            return True
+        path = LastCheckpoint.find(self.path)
+        return path is not None and stage_of_checkpoint(checkpoints.read(path)) <= self.finished_stages()
+
+    def keys(self) -> Keys:
+        """Those by which its last stage was read."""
+        settings = self.settings()
+        last = f"stage {stage_count(settings)}"
+        names = ("prompt_key", "answer_key", "text_key", "prompt_template", "answer_template")
+        return Keys(*(str(settings[f"{last} {name}"]) if settings.get(f"{last} {name}") else None for name in names))
 
     def is_legacy(self) -> bool:
         """Whether it holds work that was begun before rows were read as they are now."""
@@ -108,6 +150,7 @@ class RunFolder:
     def begin(self, settings: Settings, config: str) -> None:
         reader = 1 if self.is_legacy() else _READER
         record = {"format": FORMAT, "reader": reader, "path": str(self.path.resolve()), "finished": False}
+        record |= {"finished_stages": self.finished_stages()} if self.finished_stages() else {}
         files.write_json(self._record, record | {"settings": settings})
         files.write_text(self.path / "config.yaml", config)
         user_code.accept_imported(self.path)
@@ -126,4 +169,9 @@ class RunFolder:
     def _read(self) -> dict[str, Any]:
         record = files.read_object(self._record, {"format": int})
         check_format(record["format"], FORMAT, self._record)
-        return files.checked(record, {"finished": bool, "settings": dict}, {"reader": int, "path": str}, self._record)
+        return files.checked(
+            record,
+            {"finished": bool, "settings": dict},
+            {"reader": int, "path": str, "finished_stages": int},
+            self._record,
+        )

@@ -6,7 +6,7 @@ from typing import Any
 
 from stagelm import files
 from stagelm.callbacks import WarmupCosine
-from stagelm.cli.run_folder import Settings, differences
+from stagelm.cli.run_folder import Settings, differences, stage_of
 from stagelm.errors import StagelmError, printable
 from stagelm.models.bases import by_content
 from stagelm.models.folders import model_folder
@@ -77,3 +77,9 @@ def changed_since(checkpoint: dict[str, Any], path: Path, settings: Settings) ->
     stored = {f"model.{name}": value for name, value in hparams.items() if name not in (*_FOLDERS, *_FILES)}
     known = [name for name in stored if name in settings]
     return differences({name: stored[name] for name in known}, {name: settings[name] for name in known})
+
+
+def has_new_files(settings: Settings, done: int) -> bool:
+    """Whether the stages after the first `done` train on a file that those did not."""
+    used = {stage_of(name): set(value) for name, value in settings.items() if name.endswith("train (SHA-256)")}
+    return set().union(*used.values()) != set().union(*(hashes for stage, hashes in used.items() if stage <= done))

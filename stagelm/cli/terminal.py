@@ -5,10 +5,13 @@ import logging
 import os
 import sys
 import threading
+import time
 import traceback
 import warnings
 
 from stagelm.errors import StagelmError, is_out_of_memory, printable
+
+_started = time.monotonic()
 
 
 def local_rank() -> int:
@@ -27,7 +30,13 @@ class _AboveTheBar(logging.Handler):
         tqdm.write(record.getMessage(), file=sys.stderr)
 
 
+def seconds_since_start() -> float:
+    return time.monotonic() - _started
+
+
 def set_up_logging() -> None:
+    global _started
+    _started = time.monotonic()
     logger = logging.getLogger("stagelm")
     logger.setLevel(logging.INFO if is_local_rank_zero() else logging.ERROR)
     logger.handlers = [_AboveTheBar()]

@@ -1,4 +1,4 @@
-"""`stagelm fit`, `validate` and `test`: LightningCLI, with our callbacks, defaults and strategy."""
+"""`stagelm fit`, `estimate`, `validate` and `test`: LightningCLI, with our callbacks, defaults and strategy."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ from transformers.utils.logging import disable_progress_bar
 
 import stagelm.datamodules  # noqa: F401 - so that a config can name its classes without their module
 from stagelm import callbacks, hardware, user_code
-from stagelm.cli import config_files, demo, memory, mistakes, results, stored_classes
+from stagelm.cli import config_files, demo, estimate, memory, mistakes, results, stored_classes
 from stagelm.cli.arguments import TRAINER_COMMANDS, TRUST
 from stagelm.cli.failures import shared_failure
 from stagelm.cli.jobs import Job
@@ -32,11 +32,12 @@ _SETTABLE_CALLBACKS: dict[str, type[Callback]] = {
     "warmup_cosine": callbacks.WarmupCosine,
     "last_checkpoint": callbacks.LastCheckpoint,
     "sample_answers": callbacks.SampleAnswers,
+    "score_answers": callbacks.ScoreAnswers,
     "log_rollouts": callbacks.LogRollouts,
 }
 _MONITOR_HELP = "The metric that picks each stage's best checkpoint. Left out: valid/loss, or for GRPO valid/reward."
 _MODE_HELP = "Whether its lowest or its highest value is the best. Needed only for a metric of your own."
-_EPILOG = f"With {TRUST}, code that comes with a run or its base is executed."
+_EPILOG = f"With {TRUST}, code that comes with a run or its base is executed. With --json, estimate prints JSON."
 _TRAINER_DEFAULTS = {
     "log_every_n_steps": 10,
     "num_sanity_val_steps": 0,
@@ -52,9 +53,11 @@ def run(argv: list[str]) -> None:
     warnings.filterwarnings("ignore", "LightningCLI's args parameter|.*LeafSpec|.*no `val_dataloader`|Total length of")
     disable_progress_bar()
     hardware.keep_freed_memory()
+    as_json = argv[0] == "estimate" and "--json" in argv
     try:
         with user_code.guarded() as guard:
-            _Command(config_files.read_command_line(argv, guard)).run()
+            line = config_files.read_command_line([own for own in argv if not (as_json and own == "--json")], guard)
+            _Command(line).run(as_json)
     except MisconfigurationException as error:
         raise StagelmError(str(error)) from error
 
@@ -174,7 +177,7 @@ class _Command(LightningCLI):
             standard.append(settable["sample_answers"])
         if isinstance(self.model, RolloutModule) or settable["log_rollouts"].save_every:
             standard.append(settable["log_rollouts"])
-        standard.append(callbacks.SaveResult())
+        standard += [settable["score_answers"], callbacks.SaveResult()]
         if config["enable_checkpointing"] is not False:
             standard += [self._best_checkpoint(), settable["last_checkpoint"]]
         if config["enable_progress_bar"] is not False and not any(isinstance(c, ProgressBar) for c in own):
@@ -187,7 +190,7 @@ class _Command(LightningCLI):
             return callbacks.BestCheckpoint(given.monitor, given.mode or results.mode_of(given.monitor))
         return callbacks.BestCheckpoint(monitor, given.mode or mode)
 
-    def run(self) -> None:
+    def run(self, as_json: bool) -> None:
         """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""
         config = yaml.safe_load(self.parser.dump(self.config, skip_none=False, skip_validation=True))
         at_least(1, threads=config["threads"])
@@ -205,6 +208,8 @@ class _Command(LightningCLI):
                     demo.write_data()
                 if self._command == "fit":
                     job.fit()
+                elif self._command == "estimate":
+                    estimate.run(self.trainer, self.model, self.datamodule, config, as_json)
                 else:
                     job.evaluate(self._command)
 

@@ -59,11 +59,7 @@ class Scored:
         return confidence.numpy(), (chosen == self.labels).numpy()
 
     def _bins(self, temperature: float) -> tuple[np.ndarray, ...]:
-        """For equal ranges of confidence: the number of answers, their mean confidence, and their accuracy."""
-        confidence, correct = self._verdicts(temperature)
-        bins = np.minimum((np.nan_to_num(confidence) * _BINS).astype(int), _BINS - 1)
-        counts, *sums = (np.bincount(bins, weights, _BINS) for weights in (np.ones(len(bins)), confidence, correct))
-        return counts, *(total / np.maximum(counts, 1) for total in sums)
+        return confidence_bins(*self._verdicts(temperature))
 
     def reliability_diagram(self, temperature: float) -> NDArray[np.uint8]:
         """[height, width, 3]: accuracy against confidence, with the number of answers over each bar."""
@@ -89,6 +85,13 @@ class Scored:
         draw.text(at(0.5, -0.06), "confidence", "black", anchor="mt")
         draw.text(at(0, 1.06), "bars: accuracy    red: mean confidence    numbers: answers", "black", anchor="ls")
         return np.array(image)
+
+
+def confidence_bins(confidence: NDArray[np.float64], correct: NDArray[np.bool_]) -> tuple[np.ndarray, ...]:
+    """For equal ranges of confidence: the number of answers, their mean confidence, and their accuracy."""
+    bins = np.minimum((np.nan_to_num(confidence) * _BINS).astype(int), _BINS - 1)
+    counts, *sums = (np.bincount(bins, weights, _BINS) for weights in (np.ones(len(bins)), confidence, correct))
+    return counts, *(total / np.maximum(counts, 1) for total in sums)
 
 
 def _coverage(confidence: NDArray[np.float64], correct: NDArray[np.bool_], error: float) -> float:

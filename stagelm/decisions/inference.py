@@ -1,6 +1,7 @@
 """A saved Decider, and the passes that give its probabilities."""
 
 import logging
+import math
 import re
 import sys
 from collections import defaultdict
@@ -16,8 +17,9 @@ from stagelm.batch import Batch, Ids
 from stagelm.decisions.layout import DecisionExample, EncodedRecord, Layout
 from stagelm.decisions.prefixes import PrefixCache
 from stagelm.decisions.readout import Readout
-from stagelm.decisions.records import Columns, parse_record
+from stagelm.decisions.records import TABLE_QUESTION, Columns, parse_record
 from stagelm.errors import BadRowError, StagelmError, at_least, printable
+from stagelm.generation.answers import Answer
 from stagelm.hardware import fast_paths_are_on
 from stagelm.load_errors import explained
 from stagelm.models.source import ModelSource
@@ -33,6 +35,20 @@ def answers_of(records: Sequence[EncodedRecord], probabilities: Sequence[list[fl
     """From the probabilities for one question after another."""
     found = iter(probabilities)
     return [{asked.id: asked.question.answer(next(found)) for asked, _ in record.asked} for record in records]
+
+
+def as_answers(records: Sequence[EncodedRecord], probabilities: Sequence[list[float]]) -> list[Answer]:
+    """One for each labelled question, to be scored."""
+    questions = [(record, asked) for record in records for asked, _ in record.asked]
+    answers = []
+    for (record, asked), own in zip(questions, probabilities, strict=True):
+        keys, chosen = asked.question.keys, max(range(len(own)), key=own.__getitem__)
+        answer = Answer("", keys[asked.label], keys[chosen], file=record.file, line=record.line, confidence=own[chosen])
+        weights = dict(enumerate(asked.target)) if asked.target else {asked.label: 1.0}
+        loss = -sum(weight * math.log(max(own[i], sys.float_info.min)) for i, weight in weights.items())
+        is_the_only = asked.id == TABLE_QUESTION and len(record.asked) == 1
+        answers.append(replace(answer, question="" if is_the_only else asked.id, loss=loss, labels=1))
+    return answers
 
 
 class LoadedDecider:
@@ -62,10 +78,10 @@ class LoadedDecider:
         self._readout.load(source.folder)
         self._readout.to(self._model.device)
 
-    def encode(self, value: Any, folder: Path, columns: Columns | None = None) -> EncodedRecord:
+    def encode(self, value: Any, folder: Path, columns: Columns | None = None, labelled: bool = False) -> EncodedRecord:
         columns = columns or self.layout.columns
         value = {columns.text or columns.usual_text or "text": value} if isinstance(value, str) else value
-        record = parse_record(value, columns, self.layout.table, labelled=False)
+        record = parse_record(value, columns, self.layout.table, labelled)
         for key in filter(_MEANT_FOR_THE_MODEL.match, set(record.unused_keys) - self._told):
             self._told.add(key)
             log.warning(f"The model does not see the key {printable(key, 60)}")
@@ -78,13 +94,14 @@ class LoadedDecider:
         return encoded
 
     def answer(self, records: Sequence[EncodedRecord], batch_size: int) -> list[Answers]:
+        return answers_of(records, self.probabilities(records, batch_size))
+
+    def probabilities(self, records: Sequence[EncodedRecord], batch_size: int) -> list[list[float]]:
+        """For one question after another."""
         at_least(1, batch_size=batch_size)
-        answers = []
-        for start in range(0, len(records), batch_size):
-            batch = records[start : start + batch_size]
-            examples = [example for record in batch for example in self.layout.examples(record)]
-            answers += answers_of(batch, self._probabilities(examples))
-        return answers
+        batches = (records[start : start + batch_size] for start in range(0, len(records), batch_size))
+        examples = ([example for record in batch for example in self.layout.examples(record)] for batch in batches)
+        return [own for batch in examples for own in self._probabilities(batch)]
 
     @torch.no_grad()
     def _probabilities(self, examples: list[DecisionExample]) -> list[list[float]]:

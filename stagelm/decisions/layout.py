@@ -93,6 +93,7 @@ class Layout:
         self.order: Order | None = None
         self.table: Question | None = None
         self.columns = Columns()
+        self.is_of_the_data = False  # a fit has just set the table and the columns
         self._placeholder = placeholder
         added = tokenizer.added_tokens_decoder.items()
         self._reserved = {i: token.content for i, token in added if token.special or i in self.marks}
@@ -106,8 +107,10 @@ class Layout:
         return {"readout": self.readout, "order": self.order, "table": table, "columns": asdict(self.columns)}
 
     def restore(self, settings: dict[str, Any]) -> None:
-        self.order, self.columns = settings["order"], Columns(**settings["columns"])
-        table = settings["table"]
+        self.order = settings["order"]
+        if self.is_of_the_data:  # whose added stages may have brought more labels
+            return
+        self.columns, table = Columns(**settings["columns"]), settings["table"]
         if table:
             self.table = Question(table["type"], table["instructions"], tuple(table["keys"]), tuple(table["texts"]))
 

@@ -174,6 +174,13 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
     return Record(state, tuple(asked), media, tuple(key for key, item in fields.items() if item not in (None, "")))
 
 
+def state_of(fields: dict[str, Any], columns: Columns) -> str:
+    """A row's text, with the names of its media."""
+    text = columns.take(dict(fields), labelled=False)[0] if is_table_row(fields) else _shown(fields.get("state"))
+    media = _parse_media(fields["media"]) if isinstance(fields.get("media"), list) else ()
+    return " ".join([text, *(f"[{item.uri[-200:]}]" for item in media)])
+
+
 def _shown(value: Any) -> str:
     value = None if isinstance(value, float) and math.isnan(value) else value  # as pandas has a missing value
     text = as_written(value) if isinstance(value, dict | list | tuple) else as_text(value, "state")

@@ -1,8 +1,9 @@
 """Greedy answers on token ids, from a model that is being trained or that training learns from."""
 
 import sys
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -16,17 +17,29 @@ from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode, decode_answer, is_same_text
 from stagelm.tokenization.storage import pad_id
 
-_CONTINUED_TOKENS = 64
+CONTINUED_TOKENS = 64
 
 
 @dataclass(frozen=True)
 class Answer:
-    """What a model generated for an example, beside what the example holds."""
+    """What a model made of a row, beside what the row holds."""
 
     prompt: str
-    expected: str
+    expected: str | None  # None if the row has no answer
     generated: str
-    exact: bool
+    has_ended: bool = True  # the model stopped by itself
+    is_whole: bool = True  # so does what was expected
+    file: str = ""
+    line: int = 0
+    question: str = ""  # its id, if the row asks several
+    confidence: float | None = None  # of a decision
+    loss: float = 0.0  # summed over `labels`, if it was measured
+    labels: int = 0
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def exact(self) -> bool:
+        return self.has_ended and self.is_whole and is_same_text(self.generated, self.expected or "")
 
 
 @dataclass(frozen=True)
@@ -66,7 +79,7 @@ def answer_examples(
     for example in examples:
         tokens = example.tokens.tolist()
         split = example.prompt_length or max(len(tokens) // 2, 1)
-        reference = tokens[split:] if example.prompt_length else tokens[split:][:_CONTINUED_TOKENS]
+        reference = tokens[split:] if example.prompt_length else tokens[split:][:CONTINUED_TOKENS]
         # The same text can be spelled with more tokens than the reference has, but hardly with twice as many.
         limit = 2 * len(reference) + 8 if example.prompt_length else len(reference)
         media = adapter.media_inputs(example.tokens[:split], example.media) if example.media else None
@@ -83,8 +96,8 @@ def answer_examples(
         return decode_answer(chat.tokenizer, ids, chat.stop_ids)
 
     answers = []
-    for request, reference, output in zip(requests, references, outputs, strict=True):
-        ended = bool(reference) and output[-1] in chat.stop_ids and reference[-1] in chat.stop_ids
-        exact = ended and is_same_text(text(output), text(reference))
-        answers.append(Answer(decode(chat.tokenizer, request.prompt), text(reference), text(output), exact))
+    for example, request, reference, output in zip(examples, requests, references, outputs, strict=True):
+        ends = output[-1] in chat.stop_ids, bool(reference) and reference[-1] in chat.stop_ids
+        prompt = decode(chat.tokenizer, request.prompt)
+        answers.append(Answer(prompt, text(reference), text(output), *ends, example.file, example.line))
     return answers

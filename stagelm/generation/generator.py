@@ -2,11 +2,11 @@
 
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -16,6 +16,7 @@ from stagelm.drafts.storage import StoredDraft
 from stagelm.errors import BadRowError, StagelmError, at_least
 from stagelm.generation import loop
 from stagelm.generation.counters import SpecInfo
+from stagelm.generation.json_schema import Guide, vocabulary_of
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
 from stagelm.models.source import ModelSource
@@ -49,6 +50,7 @@ class Generator:
         draft: The run of an `Eagle3Draft` for this model. Prompts are then answered one at a time, each sooner.
         draft_steps: How many tokens the draft guesses for each pass of the model. Left out: 2 on a CPU, else 3.
         base: For an adapter: where its base is now, if the two have been moved apart.
+        json_schema: Each answer that comes to its end is then JSON that this schema allows.
     """
 
     def __init__(
@@ -60,20 +62,21 @@ class Generator:
         draft: str | Path | None = None,
         draft_steps: int | None = None,
         base: str | Path | None = None,
+        json_schema: Mapping[str, Any] | None = None,
     ) -> None:
         at_least(1, draft_steps=draft_steps)
         if draft_steps and draft is None:
             raise StagelmError("draft_steps needs a draft.")
         stored = None if draft is None else StoredDraft(Path(draft))
-        source = _source_of(run, stored, trust_remote_code, base)
+        source = source_of(run, stored, trust_remote_code, base)
         if "decider" in source.record:
             raise StagelmError(f"{run} holds a decision model, which writes no text. Use stagelm decide, or Predictor.")
         with user_code.opening(
             stored.folder if stored else None, trust_remote_code
         ):  # a draft names its target's adapter
-            self._adapter, self._tokenizer = source.adapter, source.tokenizer
-        self._chat = ChatFormat(self._tokenizer, self._adapter.placeholder)
-        self._model = source.load_for_inference(device)
+            self.adapter, self._tokenizer = source.adapter, source.tokenizer
+        self.chat = ChatFormat(self._tokenizer, self.adapter.placeholder)
+        self.model = source.load_for_inference(device)
         self._speculator = None
         if stored:
             if stored.target_fingerprint != source.fingerprint():
@@ -81,9 +84,12 @@ class Generator:
                     f"The draft {draft} was made for {stored.base}, and {run} has other weights. Name the model that "
                     "it was made for, or train a new draft for this one."
                 )
-            self._speculator = Speculator(self._model, self._adapter, stored.load(), draft_steps)
-        self._context = context_window(self._model.config) or sys.maxsize
-        self._stop_ids = self._chat.stop_ids | declared_stop_ids(self._model)
+            self._speculator = Speculator(self.model, self.adapter, stored.load(), draft_steps)
+        self.context = context_window(self.model.config) or sys.maxsize
+        self._stop_ids = self.chat.stop_ids | declared_stop_ids(self.model)
+        self._guide = (
+            None if json_schema is None else Guide.of(json_schema, vocabulary_of(self._tokenizer, self._stop_ids))
+        )
         self.raw = not source.record.get("answers", True) if raw is None else raw
         self.multi_turn: bool = source.record.get("multi_turn", True)
         self.prompt_template: str | None = source.record.get("prompt_template")
@@ -110,7 +116,7 @@ class Generator:
                 del waiting[i]
                 *_, finished = self._alone(request, sampling)
                 responses[i] = self._response(finished, cut)
-        outputs = loop.complete(self._model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
+        outputs = loop.complete(self.model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
         responses |= {i: self._response(own, cut) for (i, (_, cut)), own in zip(waiting.items(), outputs, strict=True)}
         return [responses[i] for i in sorted(responses)]
 
@@ -130,7 +136,7 @@ class Generator:
         """A draft never saw media, so such a prompt does without."""
         if self._speculator and not request.media:
             return self._speculator.stream(request, self._stop_ids, sampling)
-        return (completion for [completion] in loop.stream(self._model, [request], self._stop_ids, sampling))
+        return (completion for [completion] in loop.stream(self.model, [request], self._stop_ids, sampling))
 
     def _request(self, prompt: Prompt, max_new_tokens: int | None, index: int) -> tuple[loop.Request, bool]:
         at_least(1, max_new_tokens=max_new_tokens)
@@ -138,13 +144,13 @@ class Generator:
         if isinstance(prompt, str) and not prompt.isascii() and prompt != prompt.encode(errors="ignore").decode():
             raise BadRowError("the prompt holds bytes that are not valid UTF-8")
         given = prompt if self.raw and isinstance(prompt, str) else _as_conversation(prompt)
-        ids, cut = fitted_ids(self._chat, given, self._context, wanted)
+        ids, cut = fitted_ids(self.chat, given, self.context, wanted)
         if isinstance(given, str) or not given.media:
-            return loop.Request(ids, min(wanted, self._context - len(ids)), index), cut
-        media = self._adapter.media_inputs(np.array(ids), given.media)
-        if len(media) >= self._context:
-            raise BadRowError(f"with its media it has {len(media):,} tokens, and the model's context {self._context:,}")
-        return loop.Request(ids, min(wanted, self._context - len(media)), index, media), cut
+            return loop.Request(ids, min(wanted, self.context - len(ids)), index, guide=self._guide), cut
+        media = self.adapter.media_inputs(np.array(ids), given.media)
+        if len(media) >= self.context:
+            raise BadRowError(f"with its media it has {len(media):,} tokens, and the model's context {self.context:,}")
+        return loop.Request(ids, min(wanted, self.context - len(media)), index, media, guide=self._guide), cut
 
     def _response(self, completion: loop.Completion, cut: bool) -> Response:
         stopped = completion.tokens[-1] in self._stop_ids
@@ -152,7 +158,7 @@ class Generator:
         return Response(text, "stop" if stopped else "length", cut, copy(completion.spec_info))
 
 
-def _source_of(
+def source_of(
     run: str | Path, draft: StoredDraft | None, trust_remote_code: bool, base: str | Path | None
 ) -> ModelSource:
     """Only the draft's own target, or `owner/name` where no such owner is a folder here, is looked for on the hub."""

@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 from stagelm import progress
 from stagelm.backbones.processing import MediaInputs
 from stagelm.generation.counters import SpecInfo
+from stagelm.generation.json_schema import Guide, masked
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.sampling import GREEDY, Sampling
 
@@ -25,6 +26,7 @@ class Request:
     index: int = 0  # selects the random draws
     media: MediaInputs | None = None  # such a request is decoded alone
     is_done: Callable[[Sequence[int]], bool] | None = None  # given the new tokens, besides the stop tokens
+    guide: Guide | None = None  # at the start of a schema; all requests of a batch have one, or none has
 
     def ends_with(self, tokens: Sequence[int], stop_ids: Collection[int]) -> bool:
         return (
@@ -54,9 +56,11 @@ def stream(
     completions = [Completion() for _ in requests]
     decoder = _WithMedia(model, *requests) if requests[0].media else _Padded(model, requests)
     rows, slots = list(range(len(requests))), decoder.first_slots
+    guides = [request.guide.anew() for request in requests if request.guide]
     for step in range(max(request.max_new_tokens for request in requests)):
         logits = decoder.logits()
         logits = logits if slots == list(range(len(logits))) else logits[slots]
+        logits = masked(logits, [guides[row] for row in rows]) if guides else logits
         chosen = sampling.choose(logits, [requests[row].index for row in rows], step)
         if log_probs:
             for row, value in zip(rows, sampling.log_probs(logits, chosen).tolist(), strict=True):
@@ -66,6 +70,8 @@ def stream(
             completions[row].tokens.append(token)
             if not requests[row].ends_with(completions[row].tokens, stop_ids):
                 going[row] = slot, token
+                if guides:
+                    guides[row].advance(token)
         yield completions
         if not going:
             return

@@ -17,6 +17,7 @@ from stagelm.drafts.network import Draft
 from stagelm.drafts.target import tapped
 from stagelm.errors import StagelmError
 from stagelm.generation.counters import SpecInfo
+from stagelm.generation.json_schema import masked
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.loop import Completion, Request
 from stagelm.generation.sampling import Sampling
@@ -51,12 +52,17 @@ class Speculator:
         cache = DynamicCache()  # made without a config it keeps all keys, even those outside a sliding window
         known, past = list(request.prompt), None  # the tokens that the model has yet to take in; the draft's cache
         guesses: list[int] = []
+        guides = [request.guide.anew()] if request.guide else []
         while True:
             logits, features = self._check(known + guesses, len(guesses) + 1, cache)
             counts.spec_verify_ct += bool(completion.tokens)  # as in SGLang, the prompt's pass does not count
             counts.spec_draft_token_num += len(guesses)
             for row, guess in zip(logits.split(1), [*guesses, None], strict=True):
-                token = int(sampling.choose(row, [request.index], len(completion.tokens)))
+                token = int(
+                    sampling.choose(masked(row, guides) if guides else row, [request.index], len(completion.tokens))
+                )
+                for guide in guides:
+                    guide.advance(token)
                 completion.tokens.append(token)
                 known.append(token)
                 counts.completion_token_num += 1

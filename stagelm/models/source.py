@@ -68,6 +68,12 @@ class ModelSource:
                 guard.watch(Path(name), trust_remote_code)
                 checksums.verify(self.folder, weights=False)
 
+    @property
+    def run(self) -> Path | None:
+        """The run whose result it is."""
+        parent = self.folder.resolve().parent if self.folder and self.folder.resolve().name == "model" else None
+        return parent if parent and self.record and (parent / "history.json").is_file() else None
+
     def _guarded(self) -> AbstractContextManager[user_code.Guard]:
         return user_code.opening(self.folder, self._trust)
 

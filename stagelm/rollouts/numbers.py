@@ -47,6 +47,11 @@ def of_label(text: str) -> Number | None:
     return _read(text.strip("$") if _is_latex(text) else text.rpartition("=")[2]) if is_bare else final(text)
 
 
+def is_marked_or_bare(text: str) -> bool:
+    """Whether a text is evidently meant to be judged by its number."""
+    return bool("####" in text or _BOX.search(text) or _PLAIN.fullmatch(text.strip()))
+
+
 def ends_on(expected: Number, text: str) -> bool:
     given = final(text)
     if isinstance(expected, str) and not _BOX.search(text):  # such as 3:45, which nothing marks as one expression

@@ -43,7 +43,7 @@ class History:
         return cls(**{**stored, "totals": [EpochTotals(**totals) for totals in stored["totals"]]})
 
     def current(self, stage: int) -> EpochTotals:
-        if len(self.totals) <= self.epoch:
+        if not self.totals or self.totals[-1].epoch <= self.epoch:
             self.totals.append(EpochTotals(stage, self.epoch + 1))
         return self.totals[-1]
 
@@ -59,8 +59,9 @@ class History:
             "loss_tokens": sum(epoch.loss_tokens for epoch in self.totals),
         }
 
-    def close_epoch(self) -> None:
-        self.epoch, self.batch = self.epoch + 1, 0
+    def close_epoch(self, epoch: int) -> None:
+        """It may be a later one than was begun, if a stage has run out of patience."""
+        self.epoch, self.batch = epoch + 1, 0
 
 
 def savings(padded: float, processed: float, computed: float) -> dict[str, float]:

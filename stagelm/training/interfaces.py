@@ -8,6 +8,7 @@ from transformers import TokenizersBackend
 
 from stagelm.batch import Example
 from stagelm.decisions.layout import Layout
+from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, Answerer
 from stagelm.models import Backbone
 from stagelm.plan import Plan
@@ -40,9 +41,13 @@ class Module(PreparesTokenizer, Protocol):
 
     batch_type: ClassVar[type[BatchType]]
     writes_text: ClassVar[bool]
+    answer_metrics: ClassVar[tuple[str, ...]]
     backbone: Backbone
+    answers: Collected
     history: History
     lr: float | None
+
+    def as_batch(self, batch: Any) -> Any: ...
 
     def answer(self, examples: Sequence[Any]) -> list[Answer]: ...
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
-from lightning.pytorch.callbacks import LearningRateFinder
+from lightning.pytorch.callbacks import LearningRateFinder, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.tuner.lr_finder import _LRCallback
 from torch.optim import Optimizer
@@ -54,6 +54,39 @@ def stage_number(trainer: Trainer) -> int:
     """The stage under way, from 1. Without a plan the whole fit is one stage."""
     plan = plan_of(trainer)
     return plan.stage_at(trainer.current_epoch).number if plan else 1
+
+
+def validation_tags(trainer: Trainer, dataloader_idx: int) -> list[str]:
+    """A loader's metrics go into those of all files together, and into its own. {} stands for a metric's name."""
+    loaders = trainer.val_dataloaders
+    if not (isinstance(loaders, list) and len(loaders) > 1):
+        return ["valid/{}"]
+    return ["valid/{}", "valid/{}/" + str(getattr(loaders[dataloader_idx], "name", dataloader_idx))]
+
+
+def timer_of(trainer: Trainer) -> Timer | None:
+    """The one that keeps `max_time`."""
+    timers = (own for own in callbacks_of(trainer) if isinstance(own, Timer))
+    return next((timer for timer in timers if timer.time_remaining() is not None), None)
+
+
+def end_epoch(trainer: Trainer) -> None:
+    """After the batch that is under way, as if it were the last."""
+    trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
+
+
+def train_on_one_pass(trainer: Trainer) -> None:
+    """Over all that the loader gives, with a step for each batch and no validation."""
+    trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 1, -1
+    trainer.accumulate_grad_batches, trainer.limit_train_batches, trainer.limit_val_batches = 1, 1.0, 0
+    trainer.val_check_interval, trainer.check_val_every_n_epoch = 1.0, 1
+
+
+def skip_epochs(trainer: Trainer, count: int) -> None:
+    progress: Any = trainer.fit_loop.epoch_progress
+    for tracker in (progress.current, progress.total):
+        for name in ("ready", "started", "processed", "completed"):
+            setattr(tracker, name, getattr(tracker, name) + count)
 
 
 def peak_lr(trainer: Trainer, stage: PlannedStage) -> float | None:

@@ -1,0 +1,196 @@
+"""Metrics of answers. Each is a function of counts that add up over the rows, so that rows can be resampled quickly.
+
+That is also why chrF and F1 are counted here: torchmetrics gives their values, but not each row's counts.
+"""
+
+import inspect
+import json
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from stagelm.errors import BadRowError, StagelmError, did_you_mean, printable
+from stagelm.generation.answers import Answer
+from stagelm.rollouts import numbers, rewards
+from stagelm.rollouts.sample import Sample, Status, as_reward
+from stagelm.user_code import import_object
+
+Array = NDArray[np.float64]
+Counts = Mapping[
+    Hashable, tuple[float, ...]
+]  # for each class, order of n-grams or the like; empty if it does not apply
+
+_CHRF_ORDERS, _CHRF_BETA = 6, 2
+_NOT_JSON = object()
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    count: Callable[[Answer], Counts]
+    combine: Callable[[Array], Array]  # from the sums, [..., classes, counts], to the value, [...]
+
+    def of_counts(self, counts: Counts) -> float:
+        """The value of one row."""
+        return float(self.combine(np.array(list(counts.values()), float)))
+
+
+def _share(part: Array, whole: Array) -> Array:
+    return np.divide(part, whole, out=np.zeros_like(part), where=whole > 0)
+
+
+def ratio(sums: Array) -> Array:
+    return _share(sums[..., 0, 0], sums[..., 0, 1])
+
+
+def _f1(sums: Array) -> Array:
+    """The mean over the classes that occur. The counts are of those right, given and expected."""
+    occurring = sums[..., 1] + sums[..., 2]
+    return _share(_share(2 * sums[..., 0], occurring).sum(-1), (occurring > 0).sum(-1))
+
+
+def _chrf(sums: Array) -> Array:
+    """As sacreBLEU: precision and recall are averaged over the orders that both sides have."""
+    is_used = (sums[..., 1] > 0) & (sums[..., 2] > 0)
+    precision, recall = (_share(_share(sums[..., 0], sums[..., side]).sum(-1), is_used.sum(-1)) for side in (1, 2))
+    return _share((1 + _CHRF_BETA**2) * precision * recall, _CHRF_BETA**2 * precision + recall)
+
+
+def _overlap(given: Counter[Any], expected: Counter[Any]) -> tuple[float, ...]:
+    return (given & expected).total(), given.total(), expected.total()
+
+
+def _ngrams(answer: Answer) -> Counts:
+    if answer.expected is None:
+        return {}
+    texts = ["".join(text.split()) for text in (answer.generated, answer.expected)]
+    counts: dict[Hashable, tuple[float, ...]] = {}
+    for n in range(1, _CHRF_ORDERS + 1):
+        given, expected = (Counter(text[i : i + n] for i in range(len(text) - n + 1)) for text in texts)
+        counts[n] = _overlap(given if expected else Counter(), expected)
+    return counts
+
+
+def _classes(answer: Answer) -> Counts:
+    """Of a yes-or-no question, only yes is a class."""
+    if answer.expected is None:
+        return {}
+    given, expected = (unicodedata.normalize("NFC", text.strip()) for text in (answer.generated, answer.expected))
+    labels = {given, expected} - ({"false"} if answer.question else set())
+    counts: Counts = {
+        (answer.question, own): (given == expected, own == given, own == expected) for own in sorted(labels)
+    }
+    return counts or {None: (0, 0, 0)}
+
+
+def _parsed(text: str | None) -> Any:
+    try:
+        return json.loads(text or "", parse_constant=int)  # which refuses NaN and Infinity
+    except (ValueError, RecursionError):
+        return _NOT_JSON
+
+
+def _fields(value: Any) -> Iterator[tuple[Any, ...]]:
+    """Each value with the keys that lead to it. The order of a list does not count."""
+    waiting: list[tuple[tuple[str | None, ...], Any]] = [] if value is _NOT_JSON else [((), value)]
+    while waiting:
+        path, own = waiting.pop()
+        if isinstance(own, dict) and own:
+            waiting += [((*path, key), item) for key, item in own.items()]
+        elif isinstance(own, list) and own:
+            waiting += [((*path, None), item) for item in own]
+        else:
+            yield path, own if type(own) in (int, float) else json.dumps(own)
+
+
+def _field_counts(answer: Answer) -> Counts:
+    expected = _parsed(answer.expected)
+    if not isinstance(expected, dict | list):
+        return {}
+    return {None: _overlap(Counter(_fields(_parsed(answer.generated))), Counter(_fields(expected)))}
+
+
+def _as_sample(answer: Answer) -> Sample:
+    status = Status.COMPLETED if answer.has_ended else Status.TRUNCATED
+    texts: dict[str, Any] = {"prompt": answer.prompt, "response": answer.generated, "label": answer.expected}
+    return Sample(**texts, status=status, metadata=dict(answer.metadata))
+
+
+def _mean_of(name: str, value: Callable[[Answer], float | None]) -> Metric:
+    def count(answer: Answer) -> Counts:
+        own = value(answer)
+        return {} if own is None else {None: (own, 1)}
+
+    return Metric(name, count, ratio)
+
+
+def _exact(answer: Answer) -> bool | None:
+    return None if answer.expected is None else answer.exact
+
+
+def _final_number(answer: Answer) -> bool | None:
+    try:
+        return rewards.final_number(_as_sample(answer))
+    except BadRowError:  # no number is expected
+        return None
+
+
+BUILT_IN = {
+    metric.name: metric
+    for metric in (
+        Metric("loss", lambda answer: {None: (answer.loss, answer.labels)} if answer.labels else {}, ratio),
+        _mean_of("exact_match", _exact),
+        Metric("chrf", _ngrams, _chrf),
+        _mean_of("final_number", _final_number),
+        _mean_of("json", lambda answer: rewards.valid_json(_as_sample(answer))),
+        Metric("field_f1", _field_counts, _f1),
+        _mean_of("accuracy", _exact),
+        Metric("macro_f1", _classes, _f1),
+    )
+}
+
+
+def named(name: str) -> Metric:
+    """A function of the user's takes a `Sample`, as a reward does; or the response and the expected answer."""
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    choices = f"{', '.join(BUILT_IN)}, or your own as module:function"
+    if ":" not in name:
+        raise StagelmError(
+            f"There is no metric {printable(name, 60)}; it can be {choices}.{did_you_mean(name, BUILT_IN)}"
+        )
+    function = import_object(name, "The metric", choices)
+    takes_texts = sum(own.default is own.empty for own in inspect.signature(function).parameters.values()) == 2
+
+    def value(answer: Answer) -> float:
+        try:
+            return as_reward(
+                function(*(answer.generated, answer.expected) if takes_texts else [_as_sample(answer)]), None
+            )
+        except Exception as error:
+            place = printable(f"{answer.file}:{answer.line}")
+            raise StagelmError(f"The metric {name} failed on {place}: {rewards.explained(error)}") from error
+
+    return _mean_of(name, value)
+
+
+def defaults_for(expected: Sequence[str]) -> list[str]:
+    """The metrics of generated text that suit most of these answers."""
+
+    def are_most(is_so: Callable[[str], object]) -> bool:
+        return sum(bool(is_so(text)) for text in expected[:1000]) > len(expected[:1000]) / 2
+
+    if not expected:
+        return []
+    if are_most(lambda text: isinstance(_parsed(text), dict | list)):
+        return ["exact_match", "json", "field_f1"]
+    if are_most(numbers.is_marked_or_bare):
+        return ["exact_match", "final_number"]
+    if len(set(expected)) <= len(expected) / 2 and are_most(lambda text: len(text.split()) <= 4):
+        return ["exact_match", "accuracy", "macro_f1"]
+    return ["exact_match", "chrf"]

@@ -1,0 +1,137 @@
+"""What `evaluate` prints and writes."""
+
+import base64
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from stagelm import __version__, files
+from stagelm.decisions.calibration import confidence_bins
+from stagelm.errors import printable
+from stagelm.evaluation import curves
+from stagelm.evaluation.comparison import Comparison, Entry, is_right
+
+NAMES = ("scores.json", "rows.jsonl", "report.html")
+
+_SHOWN_CHARACTERS = 4000  # of a text, in the report
+_CONFUSIONS = 15
+
+
+def table(comparisons: Sequence[Comparison]) -> str:
+    first = comparisons[0]
+    lines = [
+        ["file", "metric", "model", "score", "95% interval", "rows", f"against {first.entries[first.baseline].model}"]
+    ]
+    for comparison in comparisons:
+        for result in comparison.results:
+            score = result.score
+            interval = "" if score.low is None else f"{score.low:.4f} to {score.high:.4f}"
+            cells = [comparison.file, result.metric, result.model, f"{score.value:.4f}", interval, f"{score.rows:,}"]
+            lines.append([*cells, result.verdict])
+    shown = range(len(comparisons) == 1, 6 + (len(first.entries) > 1))
+    lines = [[printable(line[column]) for column in shown] for line in lines]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def write(folder: Path, comparisons: Sequence[Comparison], runs: Mapping[str, Path]) -> None:
+    """`runs` has the folder of each model that was trained here."""
+    scores = [
+        {"model": result.model, "file": comparison.file, "metric": result.metric} | asdict(result.score)
+        for comparison in comparisons
+        for result in comparison.results
+    ]
+    files.write_json(folder / "scores.json", scores)
+    with files.atomic(folder / "rows.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
+        lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for own in comparisons for row in own.rows())
+    files.write_text(folder / "report.html", _report(comparisons, runs))
+
+
+def _report(comparisons: Sequence[Comparison], runs: Mapping[str, Path]) -> str:
+    """All that comes from users is one JSON value, which the page's script puts into text nodes alone."""
+    data = {
+        "models": [entry.model for entry in comparisons[0].entries],
+        "baseline": comparisons[0].baseline,
+        "curves": {model: curves.read(run) for model, run in runs.items()},
+        "files": list(map(_of_a_file, comparisons)),
+    }
+    page, style, script = (
+        resources.files(__package__).joinpath(f"report.{kind}").read_text(encoding="utf-8")
+        for kind in ("html", "css", "js")
+    )
+    checksum = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    template = jinja2.Environment(autoescape=True).from_string(page)
+    return template.render(data=data, style=style, script=script, checksum=checksum, version=__version__)
+
+
+def _of_a_file(comparison: Comparison) -> dict[str, Any]:
+    results = [
+        {"model": r.model, "metric": r.metric, "verdict": r.verdict} | asdict(r.score) for r in comparison.results
+    ]
+    by_class = any(metric.name == "macro_f1" for metric in comparison.metrics)
+    classes = {entry.model: _classes(entry) for entry in comparison.entries if entry.is_a_decider or by_class}
+    return {"name": comparison.file, "results": results, "classes": classes, "rows": list(_rows(comparison))}
+
+
+def _rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
+    for row, key in enumerate(comparison.keys):
+        answers: list[dict[str, Any] | None] = []
+        for place, entry in enumerate(comparison.entries):
+            answer, scores = entry.answers.get(key), comparison.row_scores(place, row)
+            notes = [f"{name} {value:.3g}" for name, value in scores.items()]
+            if answer:
+                notes += [] if answer.confidence is None else [f"confidence {answer.confidence:.3f}"]
+                notes += [entry.errors[key]] if key in entry.errors else [] if answer.has_ended else ["cut off"]
+            shown = {"right": is_right(scores), "trained": key in entry.trained_on, "notes": ", ".join(notes)}
+            answers.append({"text": _shortened(answer.generated)} | shown if answer else None)
+        first = next(entry.answers[key] for entry in comparison.entries if key in entry.answers)
+        texts = {"prompt": _shortened(first.prompt), "expected": _shortened(first.expected or "")}
+        yield {"place": f"{key[0]} {key[2]}".strip(), "answers": answers} | texts
+
+
+def _shortened(text: str) -> str:
+    half, hidden = _SHOWN_CHARACTERS // 2, len(text) - _SHOWN_CHARACTERS
+    return f"{text[:half]} (... {hidden:,} more characters in rows.jsonl ...) {text[-half:]}" if hidden > 100 else text
+
+
+def _classes(entry: Entry) -> dict[str, Any]:
+    answers = [answer for answer in entry.answers.values() if answer.expected is not None]
+    pairs = Counter(
+        tuple(
+            f"{own.question}: " * bool(own.question) + text.strip()[:200]
+            for text in (own.expected or "", own.generated)
+        )
+        for own in answers
+    )
+    expected, given = Counter[str](), Counter[str]()
+    for (label, choice), count in pairs.items():
+        expected[label] += count
+        given[choice] += count
+    scores = [
+        [
+            label,
+            count,
+            pairs[label, label] / max(given[label], 1),
+            pairs[label, label] / count,
+            2 * pairs[label, label] / (count + given[label]),
+        ]
+        for label, count in expected.items()
+    ]
+    confusions = [[*pair, count] for pair, count in pairs.most_common() if pair[0] != pair[1]]
+    sure = [answer for answer in answers if answer.confidence is not None]
+    bins = confidence_bins(
+        np.array([own.confidence for own in sure], float), np.array([own.exact for own in sure], bool)
+    )
+    return {
+        "scores": sorted(scores, key=lambda row: row[-1]),
+        "confusions": confusions[:_CONFUSIONS],
+        "reliability": np.stack(bins, 1).tolist() if sure else None,
+    }
