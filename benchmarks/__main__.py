@@ -10,7 +10,18 @@ from pathlib import Path
 from benchmarks.harness import Setup
 
 NAMES = ("tiny_speed", "lora_speed", "generation_speed", "few_steps", "sharding", "preparation")
-NAMES += ("banking", "shapes", "policies", "drafting", "templates", "estimates", "growth", "soak")
+NAMES += (
+    "banking",
+    "shapes",
+    "policies",
+    "drafting",
+    "templates",
+    "preferences",
+    "preference_losses",
+    "estimates",
+    "growth",
+    "soak",
+)
 
 
 def machine() -> str:

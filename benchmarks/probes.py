@@ -88,3 +88,13 @@ class Ready(Callback):
 
     def on_train_batch_start(self, *_: Any) -> None:
         report(seconds=time.perf_counter() - self._began)
+
+
+class Training(Callback):
+    """The seconds from when the model is loaded to the end of the last step."""
+
+    def on_fit_start(self, *_: Any) -> None:
+        self._began = time.perf_counter()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        report(seconds=time.perf_counter() - self._began)

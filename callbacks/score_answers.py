@@ -3,7 +3,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import ranks
-from stagelm.batch import Batch, Example
+from stagelm.batch import Example
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
 from stagelm.errors import StagelmError
 from stagelm.evaluation import metrics
@@ -11,7 +11,7 @@ from stagelm.evaluation.collected import ANSWER_ACCURACY
 from stagelm.training.interfaces import Module
 from stagelm.training.trainers import module_of, validation_tags
 
-_LOGGED_ANYWAY = ("loss", "accuracy")
+_LOGGED_ANYWAY = ("loss", "accuracy", "reward_accuracy")
 
 
 class ScoreAnswers(Callback):
@@ -54,9 +54,8 @@ class ScoreAnswers(Callback):
     ) -> None:
         module = module_of(trainer)
         if self.names and module and module.writes_text and not module.answers.by_tag:  # or it has answered already
-            examples = (batch if isinstance(batch, Batch) else module.as_batch(batch)).examples
             waiting = self._waiting.setdefault(tuple(validation_tags(trainer, dataloader_idx)), [])
-            waiting += [example for example in examples if example.prompt_length]
+            waiting += module.as_batch(batch).to_answer()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = module_of(trainer)

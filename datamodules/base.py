@@ -20,6 +20,7 @@ from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
 from stagelm.errors import StagelmError, at_least, counted
 from stagelm.plan import LrSource, Plan, PlannedStage, derive_seed, global_seed
+from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source, as_entries
 from stagelm.reading.tables import ColumnNames
 from stagelm.tokenization.storage import pad_id
@@ -69,7 +70,7 @@ class StagedDataModule(LightningDataModule):
         self._idle = changed.intersection(*(stage.own for stage in self._stages))  # every stage overrides these
         self._encoding = encoding
         self._holdout, self._max_bad_share = holdout, max_bad_share
-        self._cache_dir = Path(cache_dir).expanduser() if cache_dir else files.default_cache_dir()
+        self.cache_dir = Path(cache_dir).expanduser() if cache_dir else files.default_cache_dir()
         self._opened: dict[tuple[Source, int, Use], ExampleFile] = {}
         self._splits: list[_StageSplits] = []
         self._test_split: Split | None = None
@@ -222,6 +223,10 @@ class StagedDataModule(LightningDataModule):
             for start in range(0, len(members), _EXAMPLES_AT_ONCE):
                 yield from splits.train.pool.examples(members[start : start + _EXAMPLES_AT_ONCE])
 
+    def all_examples(self) -> Iterator[Any]:
+        """Of every file that is open, for training or not."""
+        return (file[i] for file in self._opened.values() for i in range(len(file)))
+
     def sample_examples(self, count: int) -> list[Any]:
         """The same few validation examples throughout a stage."""
         splits = self._splits[self._stage_index()].valid
@@ -243,6 +248,14 @@ class StagedDataModule(LightningDataModule):
             for use, source in stage.uses()
         ]
         return {"data": used}
+
+    def describe_prompts(self) -> dict[str, Any]:
+        """How the model expects to be prompted."""
+        keys = self._stages[self._stage_index()].keys
+        return {
+            "prompt_template": keys.prompt_template if isinstance(keys, Keys) else None,
+            "multi_turn": any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files),
+        }
 
     def write_skipped(self, path: Path) -> None:
         report.write_remarks(path, self._opened.values())

@@ -139,7 +139,7 @@ class DecisionData(StagedDataModule):
         labelled = use != "predict"
         key = source, content_hash, max_length, labelled
         if key not in self._files or self._trainer.state.fn != "fit":
-            self._files[key] = DecisionFile(source, self._layout, self._adapter, max_length, self._cache_dir, labelled)
+            self._files[key] = DecisionFile(source, self._layout, self._adapter, max_length, self.cache_dir, labelled)
         return self._files[key]
 
     def setup(self, stage: str) -> None:

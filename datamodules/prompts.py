@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from stagelm import files
 from stagelm.datamodules.base import StagedDataModule, Use
+from stagelm.datamodules.chat_settings import ChatSettings
 from stagelm.datamodules.sampler import Batches, Split
 from stagelm.datamodules.stages import DataSetting, Stage, StageFiles
 from stagelm.datamodules.tokens import report
@@ -16,13 +16,10 @@ from stagelm.datamodules.tokens.prompt_files import PromptFile
 from stagelm.errors import at_least, printable
 from stagelm.plan import derive_seed
 from stagelm.reading.json_values import as_written
-from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source
 from stagelm.rollouts.prompts import Prompt, PromptBatch
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode
-from stagelm.tokenization.storage import set_template
-from stagelm.tokenization.templates import resolve_template
 from stagelm.training.interfaces import RolloutModule
 
 _DEFAULTS = Stage(epochs=1, lr=1e-5, batch_size=32, max_length=1024)
@@ -89,18 +86,17 @@ class PromptData(StagedDataModule):
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, patience=patience, **keys)
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
         self._updates = updates
-        self._template = None if chat_template is None else resolve_template(str(chat_template))
-        self._template_kwargs = chat_template_kwargs or None
+        self._chat_settings = ChatSettings(chat_template, chat_template_kwargs)
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
-        set_template(tokenizer, self._template, self._template_kwargs)
+        self._chat_settings.apply(tokenizer)
         module = self._trainer.lightning_module
         self._chat = ChatFormat(tokenizer, self._adapter.placeholder)
         self._needs_labels = isinstance(module, RolloutModule) and module.needs_labels()
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> PromptFile:
         needs_labels = self._needs_labels and use != "predict"
-        return PromptFile(source, self._chat, self._adapter, needs_labels, max_length, self._cache_dir)
+        return PromptFile(source, self._chat, self._adapter, needs_labels, max_length, self.cache_dir)
 
     def shown(self, example: Prompt) -> str:
         text = report.shortened(decode(self._chat.tokenizer, example.tokens), 400)
@@ -122,15 +118,10 @@ class PromptData(StagedDataModule):
         )
 
     def settings(self) -> dict[str, Any]:
-        template = self._template and files.digest(self._template)[:12]
-        chat = {"data.chat_template": template, "data.chat_template_kwargs": self._template_kwargs}
-        return {"data.updates": self._updates} | chat | super().settings()
+        return {"data.updates": self._updates} | self._chat_settings.settings() | super().settings()
 
     def describe(self) -> dict[str, Any]:
-        multi_turn = any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files)
-        keys = self._stages[self._stage_index()].keys
-        template = keys.prompt_template if isinstance(keys, Keys) else None
-        return super().describe() | {"multi_turn": multi_turn, "prompt_template": template}
+        return super().describe() | self.describe_prompts()
 
 
 @dataclass

@@ -126,7 +126,11 @@ class Batches:
             step_start = start - start % step_size
             step_labels = int(labels[step_start : step_start + step_size].sum())
             step_seed = None if seed is None else derive_seed(seed, step_start)
-            yield self.collate(self.split.pool.examples(share), step_labels, step_seed)
+            yield self.batch_of(share, order[step_start : step_start + step_size], step_labels, step_seed)
+
+    def batch_of(self, share: Ids, step: Ids, step_labels: int, seed: int | None) -> Any:
+        """`step` has the examples of the whole optimizer step, for a loss that needs more of them than their labels."""
+        return self.collate(self.split.pool.examples(share), step_labels, seed)
 
     # These tell Lightning that the loader can resume. Its position is the trainer's own, so it stores nothing.
     def state_dict(self) -> dict[str, Any]:

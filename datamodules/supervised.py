@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import TokenizersBackend
 
-from stagelm import files
 from stagelm.batch import Batch, Example
 from stagelm.datamodules.base import StagedDataModule, Use
+from stagelm.datamodules.chat_settings import ChatSettings
 from stagelm.datamodules.stages import DataSetting, Stage
 from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.cache import TokenCache
@@ -15,10 +15,7 @@ from stagelm.datamodules.tokens.example_files import ExampleFile
 from stagelm.datamodules.tokens.masking import LossOn, Masking
 from stagelm.datamodules.tokens.prediction_files import PredictionFile
 from stagelm.errors import StagelmError, printable
-from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source
-from stagelm.tokenization.storage import set_template
-from stagelm.tokenization.templates import resolve_template
 from stagelm.training.interfaces import RewritesAnswers
 
 _DEFAULTS = Stage(epochs=3, lr=8e-4, batch_size=64, max_length=128)
@@ -93,25 +90,24 @@ class SupervisedData(StagedDataModule):
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, patience=patience, **keys)
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir)
         self._loss_on, self._filter = loss_on, (min_reward, reward_key)
-        self._template = None if chat_template is None else resolve_template(str(chat_template))
-        self._template_kwargs = chat_template_kwargs or None
+        self._chat_settings = ChatSettings(chat_template, chat_template_kwargs)
 
     def corpus(self) -> StageCorpus:
-        return StageCorpus(self._stages, self._cache_dir)
+        return StageCorpus(self._stages, self.cache_dir)
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
-        set_template(tokenizer, self._template, self._template_kwargs)
+        self._chat_settings.apply(tokenizer)
         module = self._trainer.lightning_module
         self._answerer = module.answerer if isinstance(module, RewritesAnswers) else None
         if self._answerer and self._loss_on == "all":
             raise StagelmError("own_answers replaces the tokens that bear loss, so loss_on cannot be all.")
-        self._cache = TokenCache(self._cache_dir, tokenizer, self._adapter, self._answerer)
+        self._cache = TokenCache(self.cache_dir, tokenizer, self._adapter, self._answerer)
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> ExampleFile:
         if self._answerer:  # which cannot write past its context
             max_length = min(max_length, self._answerer.context or max_length)
         if use == "predict":
-            return PredictionFile(source, self._cache.chat, self._adapter, max_length, self._cache_dir)
+            return PredictionFile(source, self._cache.chat, self._adapter, max_length, self.cache_dir)
         keep_prompts = use == "test" or self._answerer is not None
         return self._cache.open(source, content_hash, Masking(max_length, self._loss_on, keep_prompts, *self._filter))
 
@@ -123,17 +119,10 @@ class SupervisedData(StagedDataModule):
         return f"An example, with what bears loss in [[brackets]] ({printable(example.file)}:{example.line}):\n  {text}"
 
     def settings(self) -> dict[str, Any]:
-        template = self._template and files.digest(self._template)[:12]
         rewards = dict(zip(("data.min_reward", "data.reward_key"), self._filter, strict=True))
-        chat = {"data.chat_template": template, "data.chat_template_kwargs": self._template_kwargs}
-        return {"data.loss_on": self._loss_on} | chat | rewards | super().settings()
+        return {"data.loss_on": self._loss_on} | self._chat_settings.settings() | rewards | super().settings()
 
     def describe(self) -> dict[str, Any]:
-        """Adds how the model expects to be prompted."""
         last = self._splits[self._stage_index()].train.pool.files
-        keys = self._stages[self._stage_index()].keys
-        return super().describe() | {
-            "prompt_template": keys.prompt_template if isinstance(keys, Keys) else None,
-            "answers": any(set(file.summary.shapes) != {"text"} for file in last),
-            "multi_turn": any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files),
-        }
+        has_answers = any(set(file.summary.shapes) != {"text"} for file in last)
+        return super().describe() | self.describe_prompts() | {"answers": has_answers}

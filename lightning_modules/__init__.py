@@ -7,6 +7,7 @@ from stagelm.lightning_modules.eagle3 import Eagle3Draft
 from stagelm.lightning_modules.grpo import GRPO
 from stagelm.lightning_modules.lora import LoraLM
 from stagelm.lightning_modules.metrics import Outcome
+from stagelm.lightning_modules.preference import PreferenceLM
 from stagelm.lightning_modules.tiny import TinyLM
 
-__all__ = ["GRPO", "BaseModule", "Decider", "Distiller", "Eagle3Draft", "LoraLM", "Outcome", "TinyLM"]
+__all__ = ["GRPO", "BaseModule", "Decider", "Distiller", "Eagle3Draft", "LoraLM", "Outcome", "PreferenceLM", "TinyLM"]

@@ -284,7 +284,7 @@ class BaseModule(LightningModule):
         batch = self.as_batch(batch)
         self.update_metrics(batch, ["test/{}"])
         if self.writes_text and self.tokenizer is not None:
-            self.answers.add(["test/{}"], self.answer([example for example in batch.examples if example.prompt_length]))
+            self.answers.add(["test/{}"], self.answer(batch.to_answer()))
 
     def on_test_epoch_end(self) -> None:
         self._log_metrics()

@@ -126,6 +126,10 @@ class Batch:
         rows["labels"] = _padded(labels, NO_LABEL, side)
         return {name: tensor.to(self.tokens.device) for name, tensor in rows.items()}
 
+    def to_answer(self) -> list[Example]:
+        """Those with a prompt, and an answer that a generated one can be compared with."""
+        return [example for example in self.examples if example.prompt_length]
+
     def refuse_media(self) -> None:
         if any(example.media for example in self.examples):
             raise StagelmError("Padded rows cannot hold a batch's images or video. Use the module's log_probs.")

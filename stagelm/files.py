@@ -121,10 +121,10 @@ def default_cache_dir() -> Path:
 
 def cached(folder: Path, build: Callable[[Path], None]) -> Path:
     """Return `folder`, which `build` fills unless an earlier call left it whole. One process builds; others wait."""
-    if not _is_whole(folder):
+    if not is_cached(folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if not _is_whole(folder):
+            if not is_cached(folder):
                 with atomic(folder) as partial:
                     partial.mkdir()
                     build(partial)
@@ -133,7 +133,7 @@ def cached(folder: Path, build: Callable[[Path], None]) -> Path:
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def is_cached(folder: Path) -> bool:
     try:
         sizes = json.loads((folder / "sizes.json").read_text())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())

@@ -23,5 +23,5 @@ def shown(items: Iterable[T], work: str, unit: str = "rows") -> Iterator[T]:
     for count, item in enumerate(items, 1):
         yield item
         if time.monotonic() >= due:
-            log.info(f"{work}: {count:,} {unit}")
+            log.info(f"{work}: {count:,} {unit} so far")
             due = time.monotonic() + LINE_SECONDS

@@ -60,7 +60,7 @@ def test_models_side_by_side_agree_with_test_and_generate(project, tmp_path):
     assert "95% interval: {low:.2%} to {high:.2%}, from 30 rows".format(**scores["run", "exact_match"]) in tested
     generated = read_jsonl(stagelm("generate", "lora", "--input=test.jsonl", cwd=project).ok().out)
     assert [row["response"] for row in rows if row["model"] == "lora"] == [row["response"] for row in generated]
-    assert "against run" in outcome.out and re.search(r"exact_match +lora .* -0.\d+, worse \(p < 0.001\)", outcome.out)
+    assert "against run" in outcome.out and re.search(r"exact_match +lora .* -[\d.]+, worse \(p < 0.001\)", outcome.out)
     stagelm("evaluate", "run", "--input=test.jsonl", "--output", tmp_path, cwd=project).refused("already")
 
 

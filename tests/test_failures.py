@@ -48,7 +48,7 @@ def test_slow_steps_are_shown_off_a_terminal(project, monkeypatch):
     monkeypatch.setattr("stagelm.progress.LINE_SECONDS", 0)
     err = stagelm(*FIT, "--trainer.max_steps=3", "--data.cache_dir=cache", cwd=project).ok().err
     assert re.findall(r"step (\d)/3", err) == ["1", "2", "3"]
-    assert "Validating: batch 1" in err and "Tokenising first.jsonl: 17 rows" in err
+    assert "Validating: batch 1" in err and "Tokenising first.jsonl: 17 rows so far" in err
 
 
 class Hub(http.server.BaseHTTPRequestHandler):

@@ -23,11 +23,8 @@ def counted(name, pairs):
 
 
 def sentences(seed, count=60, noise=0.3):
-    words, fixed, draw = ["a", "cat", "dog", "sat", "on", "mat", "é", "日本"], random.Random(0), random.Random(seed)
-        ["a", "cat", "dog", "sat", "ran", "on", "the", "mat", "é", "日本"],
-        random.Random(0),
-        random.Random(seed),
-    )
+    words = ["a", "cat", "dog", "sat", "on", "mat", "é", "日本"]
+    fixed, draw = random.Random(0), random.Random(seed)
     expected = [fixed.choices(words, k=fixed.randint(1, 8)) for _ in range(count)]
     return [
         (" ".join(draw.choice(words) if draw.random() < noise else w for w in own), " ".join(own)) for own in expected

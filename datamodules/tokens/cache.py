@@ -30,9 +30,11 @@ from stagelm.datamodules.tokens.example_files import INDEX, ExampleFile, Summary
 from stagelm.datamodules.tokens.masking import Masked, Masking
 from stagelm.datamodules.tokens.media_check import expanded_lengths
 from stagelm.datamodules.tokens.own_answers import with_own_answers
+from stagelm.datamodules.tokens.sides import encode_sides
 from stagelm.errors import StagelmError
 from stagelm.generation.answers import Answerer
 from stagelm.media import Media
+from stagelm.reading.preferences import PreferenceKeys
 from stagelm.reading.rows import Passage, Remark
 from stagelm.reading.sources import Source
 from stagelm.tokenization.chat import ChatFormat
@@ -40,7 +42,7 @@ from stagelm.tokenization.storage import fingerprint
 
 log = logging.getLogger(__name__)
 
-FORMAT = 2  # part of each folder's name; raise it whenever the same input would give other tokens
+FORMAT = 3  # part of each folder's name; raise it whenever the same input would give other tokens
 _LOSS_BIT = np.uint32(1 << 31)
 _WRITE_TOKENS = 200_000
 _MAPPED_BYTES = 1 << 20  # smaller arrays are read outright, since each map holds a file descriptor
@@ -59,7 +61,7 @@ class TokenizedFile(ExampleFile):
         self._marker_ids: list[int] = []
 
     def __getitem__(self, i: int) -> Example:
-        start, line, _, length, _, prompt_length, _ = self.index[i].item()
+        start, line, _, length, _, prompt_length, _, _ = self.index[i].item()
         packed = self._tokens[start : start + length]
         tokens, media = (packed & ~_LOSS_BIT).astype(np.int64), self._media.get(start, ())
         loss_mask = (packed >= _LOSS_BIT) & ~np.isin(tokens, self._marker_ids) if media else packed >= _LOSS_BIT
@@ -117,7 +119,8 @@ class TokenCache:
         key = [*self._key, *source.key(content_hash), asdict(masking)]
 
         def build(folder: Path) -> None:
-            rows = Encoder(self.chat, masking).encode(source.samples())
+            encoder, has_sides = Encoder(self.chat, masking), isinstance(source.keys, PreferenceKeys)
+            rows = encode_sides(encoder, source.preferences()) if has_sides else encoder.encode(source.samples())
             if self._answerer:
                 log.info(f"Replacing the answers in {source.path.name} with the model's own; they are then cached")
                 rows = with_own_answers(rows, self._answerer, masking.max_length)
@@ -190,7 +193,9 @@ def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:
         for first, end in s.spans:
             packed[start + first : start + end] |= _LOSS_BIT
         labels = sum(end - first for first, end in s.spans)
-        records.append((written + start, s.line, s.digest, len(s.tokens), labels, s.prompt_length, s.part))
+        records.append(
+            (written + start, s.line, s.digest, len(s.tokens), labels, s.prompt_length, s.part, s.is_rejected)
+        )
         start += len(s.tokens)
     tokens.write(packed.tobytes())
     index.write(np.array(records, INDEX).tobytes())

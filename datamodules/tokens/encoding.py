@@ -100,7 +100,7 @@ class Encoder:
                 row.remarks.append(parsed.row.remark("ambiguous", rendered_text.OTHER_TEMPLATE))
             return False
         sequence, row.needed, losses = rendered_text.mask_turns(turns, self._chat, self._masking)
-        sequence.line, sequence.digest = parsed.row.line, _digest(turns)
+        sequence.line, sequence.digest = parsed.row.line, digest_of(turns)
         row.sample, row.sequences = replace(parsed, shape="rendered text"), [sequence]
         row.remarks += [parsed.row.remark(action, cause) for action, cause in losses.items()]
         return True
@@ -116,7 +116,11 @@ class Encoder:
             return True
         sequence = as_sampled(rollout, conversation.before(-1), self._chat, self._max_length)
         if sequence:
-            sequence.line, sequence.digest, sequence.media = parsed.row.line, _digest(conversation), conversation.media
+            sequence.line, sequence.digest, sequence.media = (
+                parsed.row.line,
+                digest_of(conversation),
+                conversation.media,
+            )
             row.sequences = [sequence]
         return sequence is not None
 
@@ -139,7 +143,7 @@ class Encoder:
                     row.skip(error)
                     continue
                 row.remarks += [row.sample.row.remark(action, cause) for action, cause in row.rendered.losses.items()]
-                digest = _digest(row.sample.content)
+                digest = digest_of(row.sample.content)
                 for part, sequence in enumerate(row.sequences):
                     sequence.line, sequence.digest, sequence.part = row.sample.row.line, digest, part
         return chunk
@@ -153,7 +157,7 @@ class Encoder:
         start, line, counted_to = 0, passage.line, 0
         while len(tokens) - start >= (2 if passage.last else self._max_length + 1):
             window = tokens[start : start + self._max_length]
-            yield Masked(window, [(1, len(window))], line=self._window_line, digest=_digest(window))
+            yield Masked(window, [(1, len(window))], line=self._window_line, digest=digest_of(window))
             start += self._max_length - 1
             span = encoding.token_to_chars(start - carried) if passage.spans_lines and start >= carried else None
             if span:
@@ -177,5 +181,5 @@ def _in_slices(entry: Parsed | Remark) -> Iterator[Parsed | Remark]:
         done, line = done + len(text), line + text.count("\n") * whole.spans_lines
 
 
-def _digest(content: object) -> int:
+def digest_of(content: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(content).encode(), digest_size=8).digest())

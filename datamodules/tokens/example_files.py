@@ -26,6 +26,7 @@ INDEX = np.dtype(
         ("labels", "<i4"),
         ("prompt_length", "<i4"),
         ("part", "<i4"),
+        ("is_rejected", "?"),
     ]
 )
 
@@ -101,7 +102,7 @@ def check_all(files: Sequence[ExampleFile], max_bad_share: float) -> None:
         file.check(max_bad_share)
     if files and not any(map(len, files)):
         first = next(remark for remark in files[0].remarks() if remark.action == "filtered")
-        rows = "row" if "bad example" in first.cause else "rollout"
+        rows = "row" if "bad example" in first.cause or "sides" in first.cause else "rollout"
         raise StagelmError(f"Every {rows} is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
 
 
@@ -124,7 +125,7 @@ class HeldFile(ExampleFile):
 
     def hold(self, example: Any, line: int, shape: str, digest: int, tokens: int, labels: int) -> None:
         self._examples.append(example)
-        self._index.append((0, line, digest, tokens, labels, 0, 0))
+        self._index.append((0, line, digest, tokens, labels, 0, 0, False))
         self.summary.shapes[shape] += 1
 
     def close(self) -> None:

@@ -5,8 +5,12 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
+from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
+from stagelm.batch import Example
 from stagelm.datamodules.tokens.long_chats import spans_in_one_sequence
 from stagelm.errors import BadRowError, counted, printable
 from stagelm.media import Media
@@ -36,6 +40,14 @@ class Masked:
     digest: int = 0  # of the content; the same for all parts of a conversation, however it was cut
     part: int = 0  # a conversation whose turns cannot share one sequence has several
     media: tuple[Media, ...] = ()
+    is_rejected: bool = False  # of a preference
+
+    def as_example(self, file: Path) -> Example:
+        loss_mask = np.zeros(len(self.tokens), bool)
+        for start, end in self.spans:
+            loss_mask[start:end] = True
+        media = tuple(item.under(file.parent) for item in self.media)
+        return Example(np.array(self.tokens, np.int64), loss_mask, self.prompt_length, str(file), self.line, media)
 
 
 @dataclass(slots=True)

@@ -12,6 +12,7 @@ from stagelm import files
 from stagelm.batch import Example
 from stagelm.datamodules.tokens.example_files import ExampleFile
 from stagelm.errors import counted, printable
+from stagelm.reading.keys import REJECTED_KEYS, TO_LEARN_PREFERENCES
 
 _STRETCHES = 6
 
@@ -45,6 +46,8 @@ def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
     ignored = sum((file.summary.ignored_keys for file in tokenized), Counter())
     if ignored:
         yield f"keys not used: {printable(', '.join(ignored), 200)}"
+    if ignored.keys() & set(REJECTED_KEYS):
+        yield f"  Its rows also have a rejected answer; {TO_LEARN_PREFERENCES}"
     for summary in {file.summary.remedy: file.summary for file in tokenized if file.summary.remedy}.values():
         for key, prose in summary.unused_prose.items():
             yield f'WARNING: the model does not see "{printable(key, 60)}", which holds text such as: {prose}'

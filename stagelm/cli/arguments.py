@@ -102,6 +102,13 @@ def _reading(parser: ArgumentParser) -> None:
     flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
 
 
+def _preferences(parser: ArgumentParser) -> None:
+    text = "read the rows as the recipe dpo does (default: if they have a rejected answer)"
+    parser.add_argument("--preferences", action=BooleanOptionalAction, help=text)
+    for side in ("chosen", "rejected"):
+        _flag(parser, f"--{side}_key", str, None, f"the key or column of the {side} answer, if it is not a usual one")
+
+
 def _inspect(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
     parser.add_argument("file", nargs="+", metavar="FILE", help="files, globs or folders")
@@ -115,6 +122,7 @@ def _inspect(parser: ArgumentParser) -> None:
     flag("--reward_key", str, None, "picks the number out of a reward that is a dict")
     flag("--chat_template", str, None, "a Jinja file, or plain or chatml, in place of the tokenizer's own")
     flag("--chat_template_kwargs", str, None, "arguments of the template, as in '{enable_thinking: false}'")
+    _preferences(parser)
     parser.add_argument("--json", action="store_true", help="print every example as JSON, and the report to stderr")
     _trust(parser)
     _reading(parser)
@@ -206,6 +214,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     flag("--label_key", str, None, "for a decision model: a table's key or column of the label")
     flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
     flag("--threads", int, None, "CPU threads")
+    _preferences(parser)
     _flag(parser, "--base", str, None, "for adapters: where their base is now, if it has been moved apart")
     _trust(parser)
     _reading(parser)

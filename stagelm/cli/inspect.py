@@ -17,13 +17,13 @@ from transformers import TokenizersBackend
 
 from stagelm import files
 from stagelm.backbones import BackboneAdapter
-from stagelm.batch import common_prefix
+from stagelm.batch import Example, common_prefix
 from stagelm.datamodules.sampler import Pool
 from stagelm.datamodules.stages import Stage, resolve_stages
 from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.cache import TokenCache
 from stagelm.datamodules.tokens.corpus import StageCorpus
-from stagelm.datamodules.tokens.example_files import check_all
+from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
 from stagelm.datamodules.tokens.masking import Masking
 from stagelm.errors import StagelmError, UntrustedCodeError, at_least, counted, printable
 from stagelm.models.source import ModelSource
@@ -55,8 +55,13 @@ def run(arguments: Namespace) -> None:
     cache = TokenCache(files.default_cache_dir(), tokenizer, adapter)
     masking = Masking(stage.max_length, arguments.loss_on, False, arguments.min_reward, arguments.reward_key)
 
+    def open_file(source: Source) -> ExampleFile:
+        of_pairs = source.as_preferences(arguments)
+        own = Masking(stage.max_length, keep_prompts=True) if of_pairs else masking
+        return cache.open(of_pairs or source, stage.content_hash(source), own)
+
     def load(sources: list[Source]) -> Pool:
-        pool = Pool([cache.open(source, stage.content_hash(source), masking) for source in sources])
+        pool = Pool(list(map(open_file, sources)))
         check_all(pool.files, max_bad_share=1)
         return pool
 
@@ -64,24 +69,39 @@ def run(arguments: Namespace) -> None:
     valid = load(stage.sources([arguments.valid], "--valid")) if arguments.valid else None
     out = sys.stderr if arguments.json else sys.stdout
     if arguments.json:
-        for example in (file[i] for file in pool.files for i in range(len(file))):
-            row = {
+        for example, side in _examples(pool):
+            row: dict[str, Any] = {
                 "line": example.line,
                 "tokens": example.tokens.tolist(),
                 "loss_mask": (example.loss_mask * 1).tolist(),
             }
+            row |= {"side": side} if side else {}
             print(json.dumps(row | ({"file": example.file} if len(pool.files) > 1 else {})))
     else:
         colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
         print(f"Tokens that bear loss are {'green' if colour else 'in [[brackets]]'}.\n")
-        for example in pool.examples(np.arange(min(arguments.examples, len(pool)))):
+        for example, side in _examples(pool, arguments.examples):
             print(
-                printable(f"{example.file}:{example.line}"),
+                printable(f"{example.file}:{example.line} {side}".rstrip()),
                 report.marked(example, tokenizer, colour, _SHOWN_CHARACTERS),
                 sep="\n",
                 end="\n\n",
             )
     print(*_report(pool, valid, arguments.batch_size, arguments.reward_key), sep="\n", file=out)
+
+
+def _examples(pool: Pool, most: int = sys.maxsize) -> Iterator[tuple[Example, str]]:
+    """Each with its side, if it is of a preference. A pair counts as one."""
+    for file in pool.files:
+        for i, (part, is_rejected) in enumerate(file.index[["part", "is_rejected"]]):
+            most -= not (part and is_rejected)
+            if most < 0:
+                return
+            yield file[i], ("rejected" if is_rejected else "chosen") * _has_sides(file)
+
+
+def _has_sides(file: ExampleFile) -> bool:
+    return not file.summary.shapes.keys().isdisjoint(("preference", "labelled answer"))
 
 
 def _mapping(text: str | None) -> dict[str, Any] | None:
@@ -119,7 +139,8 @@ def _report(pool: Pool, valid: Pool | None, batch_size: int, reward_key: str | N
     yield from (
         line for file in pool.files if "rollout" in file.summary.shapes for line in _rollouts(file.path, reward_key)
     )
-    yield f"Duplicates: {counted(len(repeats), 'row')}{_first(pool, repeats)}"
+    repeated = "Repeated prompts" if any(map(_has_sides, pool.files)) else "Duplicates"
+    yield f"{repeated}: {counted(len(repeats), 'row')}{_first(pool, repeats)}"
     yield f"Common prefixes save {_prefix_saving(pool, batch_size):.0%} of the tokens, in batches of {batch_size}"
     if valid:
         valid_rows = np.flatnonzero(valid.column("part") == 0)

@@ -3,12 +3,14 @@
 import inspect
 from typing import Any
 
-from stagelm.lightning_modules import GRPO, BaseModule, Decider, Distiller, Eagle3Draft, LoraLM, TinyLM
+from stagelm.lightning_modules import GRPO, BaseModule, Decider, Distiller, Eagle3Draft, LoraLM, PreferenceLM, TinyLM
 
 
 def built_in_module(kind: str | None) -> type[BaseModule] | None:
     """Ours of that kind. A subclass stores the kind of its parent, which can open what it trained."""
-    return {own.kind: own for own in (TinyLM, LoraLM, Decider, GRPO, Distiller, Eagle3Draft)}.get(kind or "")
+    return {own.kind: own for own in (TinyLM, LoraLM, Decider, GRPO, Distiller, Eagle3Draft, PreferenceLM)}.get(
+        kind or ""
+    )
 
 
 def arguments_for(kind: type, given: dict[str, Any]) -> dict[str, Any]:

@@ -18,6 +18,10 @@ class _Metric(NamedTuple):
 # By a pattern for the name; \1 in a meaning is its group.
 _METRICS = {
     "loss|perplexity|nll|teacher_loss": _Metric("min"),
+    "reward_accuracy": _Metric(
+        "max", True, "the share of rows whose chosen answer has gained more than the rejected one"
+    ),
+    "reward_margin|log_prob_chosen": _Metric("max"),
     "reward": _Metric("max"),
     "accuracy": _Metric("max", True),
     "exact_match": _Metric("max", True, "the share of generated answers that equal the expected one"),
@@ -36,6 +40,7 @@ _METRICS = {
     "in_vocabulary": _Metric("max", True, "how often the draft's vocabulary holds the target's token"),
 }
 _SHOWN_ANSWERS = 5
+_PAIR_ACCURACY = "the share of pairs whose chosen answer is the likelier one"
 _TOKEN_ACCURACY = "the share of tokens that are predicted right, each given the true tokens before it"
 
 
@@ -71,8 +76,10 @@ def print_results(results: Sequence[Mapping[str, float]], answers: Collected) ->
         shown = "{:.2%}".format if metric.is_share else "{:.4f}".format
         print(f"{tag}: {shown(value)}")
         is_by_token = tag.endswith("/accuracy") and tag.replace("accuracy", "perplexity") in metrics
-        if (metric.meaning or is_by_token) and tag.count("/") == 1:
-            print(f"  {_TOKEN_ACCURACY if is_by_token else metric.meaning}")
+        is_of_pairs = tag.endswith("/accuracy") and tag.replace("accuracy", "reward_accuracy") in metrics
+        meaning = _TOKEN_ACCURACY if is_by_token else _PAIR_ACCURACY if is_of_pairs else metric.meaning
+        if meaning and tag.count("/") == 1:
+            print(f"  {meaning}")
         score = answers.counted[tag].score() if tag in answers.counted else None
         if score and score.low is not None:
             print(f"  95% interval: {shown(score.low)} to {shown(score.high)}, from {counted(score.rows, 'row')}")

@@ -11,7 +11,7 @@ from stagelm.generation.answers import Answer
 RowKey = tuple[int, int, str]  # its line, its place among that line's rows, and a question's id
 
 LEVEL = 0.05  # a difference with a lower p-value is called more than noise
-_SAYS_WHO_IS_RIGHT = ("final_number", "field_f1", "accuracy", "exact_match")
+_SAYS_WHO_IS_RIGHT = ("final_number", "field_f1", "accuracy", "exact_match", "reward_accuracy")
 
 
 @dataclass
@@ -21,6 +21,7 @@ class Entry:
     model: str
     answers: dict[RowKey, Answer]
     is_a_decider: bool = False
+    is_of_preferences: bool = False  # then a response is the answer that the model finds likelier
     errors: dict[RowKey, str] = field(default_factory=dict)  # why it gave no answer; such a row counts as wrong
     trained_on: set[RowKey] = field(default_factory=set)
 
@@ -90,7 +91,7 @@ class Comparison:
         row |= {"prompt": answer.prompt, "expected": answer.expected, "response": answer.generated}
         if entry.is_a_decider:
             row["confidence"] = answer.confidence
-        elif set(scores) - {"loss"}:
+        elif set(scores) - {"loss"} and not entry.is_of_preferences:
             row["finish_reason"] = "stop" if answer.has_ended else "length"
         if key in entry.errors:
             row |= {"response": None, "error": entry.errors[key]}

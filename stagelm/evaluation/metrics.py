@@ -151,6 +151,7 @@ BUILT_IN = {
         Metric("field_f1", _field_counts, _f1),
         _mean_of("accuracy", _exact),
         Metric("macro_f1", _classes, _f1),
+        _mean_of("reward_accuracy", lambda answer: None if answer.reward is None else answer.reward > 0),
     )
 }
 
@@ -174,7 +175,7 @@ def named(name: str) -> Metric:
             )
         except Exception as error:
             place = printable(f"{answer.file}:{answer.line}")
-            raise StagelmError(f"The metric {name} failed on {place}: {rewards.explained(error)}") from error
+            raise StagelmError(f"The metric {name} failed on {place}: {printable(repr(error), 300)}") from error
 
     return _mean_of(name, value)
 

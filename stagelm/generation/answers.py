@@ -35,6 +35,7 @@ class Answer:
     confidence: float | None = None  # of a decision
     loss: float = 0.0  # summed over `labels`, if it was measured
     labels: int = 0
+    reward: float | None = None  # of a preference: how much more the chosen answer has gained than the rejected one
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     @property

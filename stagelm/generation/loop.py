@@ -148,9 +148,10 @@ def complete(
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     completions: dict[int, Completion] = {}
     batches += [[i] for i, request in enumerate(requests) if request.media]
-    for members in progress.shown(batches, "Generating", "batches") if len(batches) > 1 else batches:
-        *_, finished = stream(model, [requests[i] for i in members], stop_ids, sampling, log_probs)
-        completions.update(zip(members, finished, strict=True))
+    passes = ((own, stream(model, [requests[i] for i in own], stop_ids, sampling, log_probs)) for own in batches)
+    states = ((members, so_far) for members, own in passes for so_far in own)
+    for members, so_far in progress.shown(states, "Generating", "steps") if len(requests) > 1 else states:
+        completions.update(zip(members, so_far, strict=True))
     return [completions[i] for i in range(len(requests))]
 
 

@@ -23,12 +23,13 @@ _NEEDED: dict[str, Any] = {"origin": str, "weights": dict, "tokenizer": dict | N
 _NEEDED |= dict.fromkeys(("parameters", "trained_parameters", "processed_tokens", "loss_tokens"), int)
 _OPTIONAL: dict[str, Any] = {"module": str, "backbone_adapter": str, "answers": bool, "multi_turn": bool}
 _OPTIONAL |= dict.fromkeys(("base", "base_fingerprint", "revision", "prompt_template"), str | None)
-_OPTIONAL |= dict.fromkeys(("media_options", "decider", "draft", "teacher", "checksums"), dict)
+_OPTIONAL |= dict.fromkeys(("media_options", "decider", "draft", "teacher", "reference", "checksums"), dict)
 _PARTS: dict[str, dict[str, Any]] = {
     "weights": {"stage": int, "step": int, "valid_loss": float | int | None},
     "tokenizer": {"source": str, "size": int},
     "decider": {"readout": str, "order": str | None, "table": dict | None, "columns": dict},
     "draft": {"target": str},
+    "reference": {"name": str, "revision": str | None, "fingerprint": str, "is_base": bool},
     "teacher": {"revision": str | None, "fingerprint": str},
 }
 

@@ -14,6 +14,11 @@ ANSWER_KEYS = ("answer", "completion", "response", "output")
 RARER_PROMPT_KEYS = ("query", "problem", "input", "inputs", "user", "human")
 RARER_ANSWER_KEYS = ("answers", "answerkey", "solution", "target", "targets", "assistant", "reply")
 
+CHOSEN_KEYS = ("chosen", "preferred_output", "chosen_response", "response_chosen", "preferred")
+REJECTED_KEYS = ("rejected", "non_preferred_output", "rejected_response", "response_rejected", "dispreferred")
+VERDICT_KEYS = ("label", "kto_tag", "desirable", "is_desirable")  # false marks a bad example
+
+TO_LEARN_PREFERENCES = "train on such pairs with the recipe dpo (stagelm fit --config dpo), or with PreferenceData"
 HINT = (
     "Set prompt_key and answer_key to learn answers, or text_key to learn plain text. "
     'To join several columns, set prompt_template, as in "{context}\\n\\n{question}".'

@@ -10,7 +10,18 @@ from stagelm.errors import BadRowError, printable
 from stagelm.reading.attachments import attach_media
 from stagelm.reading.conversation import GIVEN_TO_TEMPLATES, Conversation, Message
 from stagelm.reading.json_values import as_text, describe, is_message, lowered, without_null_fields
-from stagelm.reading.keys import ANSWER_KEYS, CHAT_KEYS, HINT, PROMPT_KEYS, RARER_PROMPT_KEYS, Keys
+from stagelm.reading.keys import (
+    ANSWER_KEYS,
+    CHAT_KEYS,
+    CHOSEN_KEYS,
+    HINT,
+    PROMPT_KEYS,
+    RARER_PROMPT_KEYS,
+    REJECTED_KEYS,
+    TO_LEARN_PREFERENCES,
+    VERDICT_KEYS,
+    Keys,
+)
 from stagelm.reading.messages import as_items, as_truth, decoded, parse_messages, parse_tools, read_parts, to_json
 from stagelm.reading.pairs import Fields, Pair, first_filled, listed, missing, read_pair
 from stagelm.reading.rows import Passage, Row
@@ -18,13 +29,26 @@ from stagelm.reading.rows import Passage, Row
 _ROLLOUT_KEYS = {"prompt", "response", "response_length", "status"}
 _LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *ANSWER_KEYS)
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
-_VERDICT_KEYS = ("label", "kto_tag", "desirable", "is_desirable")  # false marks a bad example
 # Under other names, such as "turns" or "entities", the objects of a list do not stand alone.
 _HOLDS_ROWS = re.compile(
     r"(?i)(\w+_)?(data(set)?|examples|rows|items|records|entries|instances|samples"
     r"|paragraphs|qas?|pairs|questions|faqs?|train)"
 )
-_STRUCTURED_KEYS = {*CHAT_KEYS, "contents", *PROMPT_KEYS, *ANSWER_KEYS, "tools", "functions", "chat_template_kwargs"}
+_A_PREFERENCE = (
+    f"it has a chosen and a rejected answer; {TO_LEARN_PREFERENCES}. To learn the first alone, set answer_key to "
+    '"chosen"'
+)
+_STRUCTURED_KEYS = {
+    *CHOSEN_KEYS,
+    *REJECTED_KEYS,
+    *CHAT_KEYS,
+    "contents",
+    *PROMPT_KEYS,
+    *ANSWER_KEYS,
+    "tools",
+    "functions",
+    "chat_template_kwargs",
+}
 
 
 class UnwantedRowError(BadRowError):
@@ -41,6 +65,7 @@ class Parsed:
     prompt_keys: Sequence[str] = ()  # of a pair, in the order of their texts
     answer_key: str | None = None
     doubt: str | None = None  # why it may not be meant as it was read
+    is_rejected: bool = False  # of a preference
 
     def prompt(self, folder: Path) -> Conversation | str:
         """What a model is to continue. `folder` is where the row's media lie."""
@@ -63,6 +88,22 @@ class Parsed:
 
 
 def parse(row: Row, keys: Keys, answered: bool = True) -> Parsed:
+    try:
+        parsed = _parse(row, keys, answered)
+    except BadRowError:
+        if answered and not keys.wants_pair and is_a_preference(row):
+            raise BadRowError(_A_PREFERENCE) from None
+        raise
+    if answered and parsed.ignored_keys and is_a_preference(row) and not parsed.texts("assistant"):
+        raise BadRowError(_A_PREFERENCE)
+    return parsed
+
+
+def is_a_preference(row: Row) -> bool:
+    return isinstance(row.value, dict) and any(str(key).strip().lower() in REJECTED_KEYS for key in row.value)
+
+
+def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
     """Each step takes the keys that it uses out of `fields`; what is left is reported as ignored."""
     fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
     if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not keys.wants_pair:
@@ -146,10 +187,6 @@ def _unknown_shape(fields: Fields, keys: Keys) -> BadRowError:
     empty = next((key for key in (*CHAT_KEYS, *PROMPT_KEYS, "text") if key in fields), None)
     if empty:
         return BadRowError(f'"{empty}" is empty')
-    if first_filled(fields, ("chosen",)):
-        return BadRowError(
-            'it is a pair of a chosen and a rejected answer; to learn the first, set answer_key to "chosen"'
-        )
     if first_filled(fields, ANSWER_KEYS):
         return missing(fields, keys.prompts, "prompt_key")
     key = next((key for key, value in fields.items() if isinstance(value, list) and value), None)
@@ -161,7 +198,7 @@ def _unknown_shape(fields: Fields, keys: Keys) -> BadRowError:
     return BadRowError(f"its keys ({listed(fields)}) fit no known shape. {HINT}")
 
 
-def _take_verdict(fields: Fields, keys: Sequence[str] = _VERDICT_KEYS) -> str | None:
+def _take_verdict(fields: Fields, keys: Sequence[str] = VERDICT_KEYS) -> str | None:
     """Returns a doubt, since a 0 may also be a class or a score."""
     for key in keys:
         truth = as_truth(fields.get(key))
@@ -190,7 +227,7 @@ def _text(row: Row, fields: Fields, key: str, answered: bool) -> Parsed:
         raise missing(fields, (key,), "text_key")
     passage = Passage(row.line, as_text(fields.pop(key), key))
     if answered and fields:
-        _take_verdict(fields, _VERDICT_KEYS[1:])
+        _take_verdict(fields, VERDICT_KEYS[1:])
     doubt = 'its "label" is false, and it is learned' if fields.get("label") is False else None
     return Parsed(row, "text", passage, _unused(fields), doubt=doubt)
 

@@ -1,16 +1,19 @@
 """Give a file, or some rows in memory, to the reader for its kind."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from stagelm import files
 from stagelm.errors import BadRowError, StagelmError
-from stagelm.reading import binary_tables, json_files, shapes, tables
+from stagelm.reading import binary_tables, json_files, preferences, shapes, tables
 from stagelm.reading.finding import KINDS, find_files, kind_of
 from stagelm.reading.in_memory import RowsInMemory, is_row
 from stagelm.reading.keys import Keys
+from stagelm.reading.preferences import PreferenceKeys
 from stagelm.reading.rows import Passage, Remark, Row
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.tables import ColumnNames
@@ -99,6 +102,34 @@ class Source:
                     yield row.remark(
                         "filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error)
                     )
+
+    def preferences(self) -> Iterator[list[Parsed] | Remark]:
+        """Each row's chosen and rejected side, or its only one."""
+        assert isinstance(self.keys, PreferenceKeys)
+        if self.kind == "text":
+            raise StagelmError(f"{self.path} is plain text, which has no preferences. Use JSONL or CSV.")
+        for row in self.rows_or_lines("text"):
+            try:
+                yield row if isinstance(row, Remark) else preferences.parse(row, self.keys)
+            except BadRowError as error:
+                assert isinstance(row, Row)
+                yield row.remark("filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error))
+
+    def as_preferences(self, flags: Any) -> "Source | None":
+        """If a command's flags ask for that, or leave it open and the rows are pairs."""
+        is_asked = bool(flags.rejected_key) or self._holds_pairs() if flags.preferences is None else flags.preferences
+        keys = PreferenceKeys(**vars(self.keys), chosen=flags.chosen_key, rejected=flags.rejected_key)
+        return replace(self, keys=keys) if is_asked else None
+
+    def _holds_pairs(self) -> bool:
+        """Whether its first rows have a rejected answer, and the user has named no answer to learn."""
+        assert isinstance(self.keys, Keys)
+        if self.kind == "text" or self.keys.answer or self.keys.answer_template or self.keys.text:
+            return False
+        with suppress(StagelmError):
+            rows = islice(replace(self, keys=PreferenceKeys(**vars(self.keys))).rows(), 5)
+            return any(isinstance(row, Row) and shapes.is_a_preference(row) for row in rows)
+        return False
 
     def prompts(self) -> Iterator[Parsed | Remark]:
         """Rows that need no answer. A text file has one on each line."""

@@ -68,6 +68,14 @@ class DecisionModule(Protocol):
 
 
 @runtime_checkable
+class PreferenceModule(Protocol):
+    is_unpaired: bool  # its loss judges each answer alone, and needs a mismatched one beside it
+
+    @property
+    def context(self) -> int | None: ...
+
+
+@runtime_checkable
 class RolloutModule(Protocol):
     rollout: Rollout | None  # the latest
 
@@ -81,12 +89,15 @@ class StagedData(Protocol):
 
     plan: Plan | None
     context_length: int
+    cache_dir: Path
 
     def longest_example(self) -> int: ...
 
     def token_count(self) -> int: ...
 
     def training_examples(self) -> Iterator[Example]: ...
+
+    def all_examples(self) -> Iterator[Example]: ...
 
     def sample_examples(self, count: int) -> list[Example]: ...
 

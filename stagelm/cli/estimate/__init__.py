@@ -17,7 +17,7 @@ from stagelm.cli.estimate.trial import Trial, mean_size
 from stagelm.cli.terminal import seconds_since_start
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.errors import counted
-from stagelm.lightning_modules import BaseModule
+from stagelm.lightning_modules import BaseModule, PreferenceLM
 from stagelm.plan import Plan
 from stagelm.training import trainers
 
@@ -37,6 +37,9 @@ def run(trainer: Trainer, model: BaseModule, data: StagedDataModule, config: dic
         *(own for own in attached if isinstance(own, FullOptimizerState | WarmupCosine)),
         trial,
     ]
+    reference = model.reference if isinstance(model, PreferenceLM) else None
+    if reference:
+        reference.log_probs.is_skipped = True
     start_seconds = seconds_since_start()
     with tempfile.TemporaryDirectory() as folder:
         trial.run(trainer, Path(folder))
@@ -44,6 +47,10 @@ def run(trainer: Trainer, model: BaseModule, data: StagedDataModule, config: dic
     steps, seconds = _whole_fit(data.plan, trial, limits)
     seconds["training"] = min(seconds["training"], (timer.time_remaining() or 0) if timer else math.inf)
     seconds = {"starting": start_seconds + trial.loading_seconds + _EXIT_SECONDS} | seconds
+    if reference:  # a pass over all rows, as in a validation
+        loaders = [data.loaders_of(stage.number)[0] for stage in data.plan.stages]
+        once = {tuple(file.path for file in loader.split.pool.files): loader for loader in loaders}.values()
+        seconds["starting"] += sum(len(own) * mean_size(own) for own in once) * trial.validating.seconds_a_token
     kept = 3 + len(data.plan.stages) * any(isinstance(own, BestCheckpoint) for own in attached)  # one is being written
     disk = trial.checkpoint_bytes * kept * (config["trainer"]["enable_checkpointing"] is not False) + trial.result_bytes
     peaks = ranks.gather(trial.peak_bytes)[: trainer.num_devices]

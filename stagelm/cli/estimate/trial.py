@@ -136,7 +136,7 @@ class Trial(Callback):
             self.answering_seconds = {number: self._at_a_validation(timer, own) for number, own in valid.items()}
             for loader in test:
                 self.testing_seconds += len(loader) * mean_size(loader) * self.validating.seconds_a_token
-                self.testing_seconds += timer.of_all(loader, loader.batch_size)
+                self.testing_seconds += timer.of_all(loader, loader.batch_size) if self.model.batch_type is Batch else 0
         self._time_saving()
         self.peak_bytes = max(self.peak_bytes, hardware.peak_bytes(self._device))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from transformers.utils.logging import disable_progress_bar
 
-from stagelm.cli.evaluate import deciders, language_models, overlap
+from stagelm.cli.evaluate import deciders, language_models, overlap, preferences
 from stagelm.cli.evaluate.reading import Input, keys_for
 from stagelm.errors import StagelmError, at_least, counted, printable
 from stagelm.evaluation import metrics, outputs
@@ -17,6 +17,7 @@ from stagelm.generation.generator import source_of
 from stagelm.generation.json_schema import read_schema
 from stagelm.models.source import ModelSource
 from stagelm.reading.finding import find_files
+from stagelm.reading.sources import Source
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ def run(arguments: Namespace) -> None:
             entries.append(deciders.answer(name, base, inputs, arguments))
         else:
             entries.append(language_models.answer(name, base, inputs, chosen, schema, arguments))
+            preferences.add_rewards(source, entries[-1], inputs, chosen, arguments)
         if source.run:
             overlap.mark(source, entries[-1], inputs)
     baseline = _baseline(list(sources.values()))
@@ -82,13 +84,17 @@ def _read_inputs(arguments: Namespace, sources: list[ModelSource]) -> list[Input
             name = entry if Path(entry) == path else str(path)
             inputs[path] = Input(name, path, arguments.encoding)
     for own in inputs.values() if any("decider" not in source.record for source in sources) else ():
-        own.read(keys_for(own, arguments, sources))
+        source = Source(own.path, keys_for(own, arguments, sources), own.encoding)
+        own.read(source.as_preferences(arguments) or source)
     return list(inputs.values())
 
 
 def _defaults(own: Input, sources: dict[str, ModelSource], schema: object) -> list[metrics.Metric]:
     names = ["loss", *metrics.defaults_for([row.expected for row in own.rows if row.expected is not None])]
-    if any("decider" in source.record for source in sources.values()):
+    if own.has_sides:
+        names = ["loss"] + ["accuracy"] * any(row.rejected for row in own.rows)
+        names += ["reward_accuracy"] * any("reference" in source.record for source in sources.values())
+    elif any("decider" in source.record for source in sources.values()):
         names = ["loss", *_OF_A_DECIDER]
     return [metrics.named(name) for name in dict.fromkeys(names + ["json"] * bool(schema and own.rows))]
 

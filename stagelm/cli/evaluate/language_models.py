@@ -6,15 +6,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 
 from stagelm import progress
 from stagelm.batch import Batch, Example
-from stagelm.cli.evaluate.reading import Input, TestRow
+from stagelm.cli.evaluate import preferences
+from stagelm.cli.evaluate.reading import Input, TestRow, shown
 from stagelm.cli.generate import with_system
 from stagelm.datamodules.tokens.encoding import Encoder
-from stagelm.datamodules.tokens.masking import Masked, Masking
+from stagelm.datamodules.tokens.masking import Masking
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.evaluation.comparison import Entry, RowKey
 from stagelm.evaluation.metrics import Metric
@@ -41,8 +41,11 @@ def answer(
     arguments: Namespace,
 ) -> list[Entry]:
     generator = Generator(name, arguments.device, False, arguments.trust_remote_code, base=base, json_schema=schema)
-    entries = []
+    entries: list[Entry] = []
     for own, wanted in zip(inputs, metrics, strict=True):
+        if own.has_sides:
+            entries.append(preferences.ranked(name, generator, own, arguments))
+            continue
         rows = [_with_system(row, arguments.system) for row in own.rows]
         entry = Entry(name, {row.key: _unanswered(row, own, generator) for row in rows if row.conversation})
         if any(metric.name != "loss" for metric in wanted):
@@ -56,14 +59,6 @@ def answer(
 def _with_system(row: TestRow, system: str | None) -> TestRow:
     content = with_system(row.conversation, system) if row.conversation else None
     return replace(row, parsed=replace(row.parsed, content=content)) if isinstance(content, Conversation) else row
-
-
-def shown(conversation: Conversation) -> str:
-    """Its prompt, without any template."""
-    messages = conversation.without_answer().messages
-    if len(messages) == 1:
-        return messages[0]["content"]
-    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
 
 
 def _unanswered(row: TestRow, own: Input, generator: Generator) -> Answer:
@@ -148,17 +143,9 @@ def _examples(
                 key, windows = (sequence.line, windows, "") if content.spans_lines else key, windows + 1
                 text = decode(generator.chat.tokenizer, sequence.tokens[1:]) if content.spans_lines else content.text
                 entry.answers.setdefault(key, Answer(text, None, "", file=own.name, line=key[0]))
-            yield key, _as_example(sequence, own, generator)
+            yield key, sequence.as_example(own.path)
     for what, lines in changed.items():
         own.name_rows(lines, what)
-
-
-def _as_example(sequence: Masked, own: Input, generator: Generator) -> Example:
-    tokens, mask = np.array(sequence.tokens, np.int64), np.zeros(len(sequence.tokens), bool)
-    for start, end in sequence.spans:
-        mask[start:end] = True
-    media = tuple(item.under(own.path.parent) for item in sequence.media)
-    return Example(tokens, mask, sequence.prompt_length, own.name, sequence.line, media)
 
 
 def _chunks(examples: Iterator[tuple[RowKey, Example]]) -> Iterator[list[tuple[RowKey, Example]]]:

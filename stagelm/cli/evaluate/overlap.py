@@ -8,14 +8,14 @@ from typing import Any
 
 from stagelm import progress
 from stagelm.cli import config_files
-from stagelm.cli.evaluate.language_models import shown
-from stagelm.cli.evaluate.reading import Input
+from stagelm.cli.evaluate.reading import Input, shown
 from stagelm.datamodules.tokens.decision_files import fields_of, read_rows
 from stagelm.decisions.records import Columns, state_of
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.evaluation.comparison import Entry
 from stagelm.models.source import ModelSource
 from stagelm.reading.keys import Keys
+from stagelm.reading.preferences import PreferenceKeys
 from stagelm.reading.rows import Passage, Remark
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.sources import Source, as_entries, find_sources
@@ -62,6 +62,10 @@ def _training_files(model: ModelSource) -> Iterator[Source]:
         keys = (
             Columns(**model.record["decider"]["columns"]) if "decider" in model.record else Keys(*map(named.get, _KEYS))
         )
+        if model.record.get("module") == "PreferenceLM":
+            keys = PreferenceKeys(
+                **vars(keys), **{side: data.get(f"{side}_key") for side in ("chosen", "rejected", "label")}
+            )
         for entry in as_entries(stage.get("train") or data.get("train"), "train"):
             seen.update(find_sources(entry, "train", keys, data.get("encoding")))
     hashes = {source: source.sha256() for source in seen}
@@ -79,6 +83,8 @@ def _prompt_of(parsed: Parsed) -> str:
 
 
 def _prompts(source: Source) -> Iterator[str]:
+    if isinstance(source.keys, PreferenceKeys):
+        return (_prompt_of(sides[0]) for sides in source.preferences() if not isinstance(sides, Remark))
     return (_prompt_of(entry) for entry in source.samples(answered=False) if not isinstance(entry, Remark))
 
 

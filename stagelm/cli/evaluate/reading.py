@@ -17,6 +17,7 @@ from stagelm.models.source import ModelSource
 from stagelm.reading.conversation import Conversation
 from stagelm.reading.json_values import lowered
 from stagelm.reading.keys import Keys
+from stagelm.reading.preferences import PreferenceKeys
 from stagelm.reading.rows import Passage, Remark
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.sources import Source
@@ -31,6 +32,7 @@ _NAMED_ROWS = 10
 class TestRow:
     key: RowKey
     parsed: Parsed
+    rejected: Parsed | None = None
 
     @property
     def conversation(self) -> Conversation | None:
@@ -49,16 +51,18 @@ class Input:
     path: Path
     encoding: str | None
     rows: list[TestRow] = field(default_factory=list)
+    has_sides: bool = False
 
-    def read(self, keys: Keys) -> None:
-        remarks, places = [], Counter[int]()
-        for entry in Source(self.path, keys, self.encoding).samples():
+    def read(self, source: Source) -> None:
+        remarks, places, self.has_sides = [], Counter[int](), isinstance(source.keys, PreferenceKeys)
+        for entry in source.preferences() if self.has_sides else source.samples():
             if isinstance(entry, Remark):
                 remarks.append(entry)
                 places[entry.line] += entry.action == "skipped"
             else:
-                self.rows.append(TestRow((entry.row.line, places[entry.row.line], ""), entry))
-                places[entry.row.line] += 1
+                first, *others = entry if isinstance(entry, list) else [entry]
+                self.rows.append(TestRow((first.row.line, places[first.row.line], ""), first, *others))
+                places[first.row.line] += 1
         self.report(remarks, has_rows=bool(self.rows))
 
     def report(self, remarks: Sequence[Remark], has_rows: bool) -> None:
@@ -112,3 +116,11 @@ def _candidates(own: Input, arguments: Namespace, sources: Sequence[ModelSource]
                 names = set(fields)
                 text_key = Columns(columns.text, arguments.label_key or columns.label).take(fields, labelled=True)[2]
                 yield Keys(text_key, (names - {*fields, text_key}).pop())
+
+
+def shown(conversation: Conversation) -> str:
+    """Its prompt, without any template."""
+    messages = conversation.without_answer().messages
+    if len(messages) == 1:
+        return messages[0]["content"]
+    return "\n".join(f"{message['role']}: {message['content']}" for message in messages)

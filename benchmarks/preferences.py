@@ -1,0 +1,79 @@
+"""DPO on SmolLM2-135M-Instruct against TRL's DPOTrainer, with the reference's pass on both sides."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import SMOL, Setup, call, fit, report, spread, table
+
+_PAIRS, _BATCH = 240, 8
+_TUNINGS = [
+    {"attention": attention, "rows": rows, "precompute": precompute}
+    for attention, rows, precompute in (
+        ("eager", 8, False),
+        ("eager", 8, True),
+        ("sdpa", 8, False),
+        ("eager", 4, False),
+        ("eager", 2, False),
+    )
+]
+
+
+def _as_messages(row: dict[str, str]) -> dict[str, Any]:
+    prompt = "\n\n".join(filter(None, [row["instruction"], row["input"]]))
+    answers = {side: [{"role": "assistant", "content": row[side]}] for side in ("chosen", "rejected")}
+    return {"prompt": [{"role": "user", "content": prompt}]} | answers
+
+
+def train_with_trl(path: str, bf16: bool, attention: str, rows: int, precompute: bool) -> None:
+    """The clock runs from when the model is loaded. `rows` is the size of the micro-batches of each step."""
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from trl import DPOConfig, DPOTrainer
+
+    config = DPOConfig(
+        str(Path(path).parent / "trl"),
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=_BATCH // rows,
+        precompute_ref_log_probs=precompute,
+        num_train_epochs=1,
+        learning_rate=2e-4,
+        gradient_checkpointing=False,
+        bf16=bf16,
+        use_cpu=True,
+        save_strategy="no",
+        report_to="none",
+    )
+    dtype, tokenizer = torch.bfloat16 if bf16 else torch.float32, AutoTokenizer.from_pretrained(SMOL)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype, attn_implementation=attention)
+    lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
+    dataset = Dataset.from_list([_as_messages(json.loads(line)) for line in Path(path).read_text().splitlines()])
+    began = time.perf_counter()
+    DPOTrainer(model, args=config, train_dataset=dataset, processing_class=tokenizer, peft_config=lora).train()
+    report(seconds=time.perf_counter() - began)
+
+
+def run(setup: Setup) -> str:
+    rows = [json.loads(line) for line in (setup.data / "preferences/train.jsonl").read_text().splitlines()]
+    path, lines = setup.scratch / "pairs.jsonl", []
+    path.write_text(
+        "".join(json.dumps(row) + "\n" for row in [r for r in rows if r["chosen"] != r["rejected"]][:_PAIRS])
+    )
+    for name, _, bf16 in setup.runs({f"an epoch of {_PAIRS} pairs": None}):
+        flags = [f"--model.base={SMOL}", f"--data.train={path}", "--data.holdout=0", "--data.epochs=1"]
+        flags += [f"--data.batch_size={_BATCH}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
+        pairs, tunings = [], _TUNINGS
+        for number in range(setup.rounds):
+            ours = fit(setup, "dpo", *flags, f"--data.cache_dir={setup.scratch / f'{name}{number}'}", probe="Training")
+            tried = [(call(setup, train_with_trl, path=path, bf16=bf16, **own), own) for own in tunings]
+            theirs, fastest = min(tried, key=lambda entry: entry[0].report["seconds"])
+            pairs, tunings = [*pairs, (ours, theirs)], [fastest]
+        seconds = [[own.report["seconds"] for own in side] for side in zip(*pairs, strict=True)]
+        peaks = " / ".join(f"{max(own.peak_gb for own in side):.2f}" for side in zip(*pairs, strict=True))
+        lines.append(
+            [name, *map(spread, seconds), spread([b / a for a, b in zip(*seconds, strict=True)]), peaks, tunings[0]]
+        )
+    return table(["Work", "stagelm, s", "TRL, s", "Ratio", "Peak GB, ours / theirs", "TRL's fastest"], lines)

@@ -1,0 +1,240 @@
+"""Learn to prefer the chosen answer to the rejected one: DPO, IPO, SimPO, ORPO and KTO."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from stagelm import ranks
+from stagelm.batch import Batch, Example
+from stagelm.errors import StagelmError, at_least
+from stagelm.lightning_modules.lora import LoraLM
+from stagelm.lightning_modules.metrics import Outcome
+from stagelm.lightning_modules.reference import Reference
+from stagelm.models import Pretrained, folders
+from stagelm.preferences import losses
+from stagelm.preferences.batch import PreferenceBatch, Side
+from stagelm.preferences.reference import ReferenceLogProbs, by_example
+from stagelm.training import checkpoints, trainers
+
+Loss = Literal["dpo", "ipo", "simpo", "orpo", "kto"]
+
+_TINY = 20_000_000  # parameters
+
+
+class PreferenceLM(LoraLM):
+    """A language model, tuned on `PreferenceData`. Its reference is the model that it begins as.
+
+    Args:
+        base: A hub name, a model folder or a run folder. If it holds an adapter, that is trained further.
+        loss: dpo, ipo, simpo or orpo, for pairs; or kto, which also takes single answers with a label.
+        beta: The higher, the closer the model stays to its reference. For orpo, the weight of the odds ratio.
+        label_smoothing: For dpo and simpo: the share of pairs that may be labelled the wrong way round.
+        sft_weight: Of a supervised term: the mean loss on the tokens of the chosen answers.
+        simpo_gamma: For simpo: the margin that is aimed at.
+        desirable_weight: For kto: of the chosen answers.
+        undesirable_weight: For kto: of the rejected answers.
+        lora_rank: 0 trains all weights. Left out: 0 for a run of under 20M parameters, and else 16.
+        lora_dropout: On the adapter's input. The reference has none, so it blurs their difference.
+    """
+
+    kind = "PreferenceLM"
+    batch_type = PreferenceBatch
+    root_methods = ("answer", "log_probs_of")
+    backbone: Pretrained
+
+    def __init__(
+        self,
+        base: str,
+        loss: Loss = "dpo",
+        beta: float = 0.1,
+        label_smoothing: float = 0.0,
+        sft_weight: float = 0.0,
+        simpo_gamma: float = 0.5,
+        desirable_weight: float = 1.0,
+        undesirable_weight: float = 1.0,
+        lora_rank: int | None = None,
+        lora_dropout: float = 0.0,
+        **kwargs: Any,
+    ) -> None:
+        if loss not in get_args(Loss):
+            raise StagelmError(f"loss is {loss}; it can be {', '.join(get_args(Loss))}.")
+        if not 0 <= label_smoothing < 0.5 or (label_smoothing and loss not in ("dpo", "simpo")):
+            raise StagelmError(
+                f"label_smoothing is from 0 to below 0.5, for dpo and simpo; it is {label_smoothing}, for {loss}."
+            )
+        at_least(1e-9, beta=beta)
+        at_least(0, sft_weight=sft_weight, simpo_gamma=simpo_gamma)
+        at_least(0, desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
+        rank = _usual_rank(Path(base)) if lora_rank is None else lora_rank
+        super().__init__(base, lora_rank=rank, lora_dropout=lora_dropout, **kwargs)
+        self.hparams["lora_rank"], self.is_unpaired = rank, loss == "kto"
+        self.reference = None
+        if loss in ("dpo", "ipo", "kto"):
+            self.backbone.trains_markers = False  # the reference is the base as it is
+            self.reference = Reference(self, self.backbone, lambda batch: self.log_probs_of(batch))
+
+    @property
+    def context(self) -> int | None:
+        return self.backbone.source.context
+
+    # The loss
+
+    def forward(self, batch: PreferenceBatch) -> Outcome:  # type: ignore[override]
+        sides, options = batch.examples, self.hparams
+        own, of_prompts = self._answer_log_probs(batch)  # [sides]
+        lengths, signs = batch.label_counts, own.new_tensor([1 if side.is_chosen else -1 for side in sides])
+        gains = own - self.reference_log_probs(sides) if self.reference else own / lengths
+        rewards = options["beta"] * gains
+        if options["loss"] == "kto":
+            weights = torch.where(signs > 0, options["desirable_weight"], options["undesirable_weight"])
+            loss = weights * losses.kto(rewards, signs, options["beta"] * self._divergence(sides))
+        else:
+            loss = self.pair_losses(*(gains / lengths if options["loss"] == "ipo" else gains).view(-1, 2).unbind(1))
+        supervised = -(own * (signs > 0)).sum()
+        total = loss.sum() + options["sft_weight"] * supervised * self._token_weight(batch, with_prompts=False)
+        if options["loss"] == "orpo":
+            total = total + (supervised - of_prompts) * self._token_weight(batch, with_prompts=True)
+        return Outcome(total, len(loss), _sums(sides, own.detach(), rewards.detach(), signs))
+
+    def pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
+        """[pairs], from log-probs: less the reference's for dpo and ipo, and for all but dpo a token's mean."""
+        beta, smoothing = self.hparams["beta"], self.hparams["label_smoothing"]
+        match self.hparams["loss"]:
+            case "ipo":
+                return losses.ipo(chosen - rejected, beta)
+            case "simpo":
+                return losses.logistic(beta * (chosen - rejected) - self.hparams["simpo_gamma"], smoothing)
+            case "orpo":
+                return beta * losses.odds_ratio(chosen, rejected)
+        return losses.logistic(beta * (chosen - rejected), smoothing)
+
+    def reference_log_probs(self, examples: Sequence[Example]) -> Tensor:
+        """[examples]: of each one's answer, under the model that the run began as."""
+        assert self.reference
+        return self.reference.log_probs.of(examples).to(self.device)
+
+    def _answer_log_probs(self, batch: PreferenceBatch) -> tuple[Tensor, Tensor]:
+        """With the sum over the prompts' tokens too, if those are learned. ORPO's supervised term has them."""
+        if self.hparams["loss"] != "orpo":
+            return by_example(self.log_probs(batch), batch.label_counts), torch.zeros(())
+        prompts = [
+            replace(side, loss_mask=np.arange(len(side.tokens)) < side.prompt_length) for side in batch.examples[::2]
+        ]
+        both = Batch.from_examples([*batch.examples, *prompts]).to(self.device)  # the tree is the same
+        sums = by_example(self.log_probs(both), both.label_counts)
+        return sums[: len(batch.examples)], sums[len(batch.examples) :].sum()
+
+    def _token_weight(self, batch: PreferenceBatch, with_prompts: bool) -> float:
+        """It makes a mean over the step's tokens out of one over its pairs, or for KTO its answers."""
+        sides = [side for row in batch.step_rows for side in row.sides]
+        tokens = sum(s.loss_mask.sum() + (s.prompt_length - 1) * with_prompts for s in sides if s.is_chosen)
+        return len(sides if self.is_unpaired else batch.step_rows) / max(float(tokens), 1)
+
+    @torch.no_grad()
+    def _divergence(self, sides: Sequence[Side]) -> float:
+        """KTO's estimate of the KL divergence, over all ranks, from answers that belong to other prompts."""
+        examples = [side.mismatched for side in sides if side.mismatched]
+        batch = Batch.from_examples(examples).to(self.device)
+        gains = by_example(self.log_probs(batch), batch.label_counts) - self.reference_log_probs(examples)
+        total, count = ranks.total(torch.tensor([float(gains.sum()), len(gains)], dtype=torch.float64)).tolist()
+        return max(total / max(count, 1), 0)
+
+    def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
+        metrics = {"loss": means["loss"]} if means else {}
+        for name, over in _MEANS_OVER.items():
+            metrics |= {name: means[name] / means[over]} if means.get(over) else {}
+        if "reward_chosen" in metrics and "reward_rejected" in metrics:
+            metrics["reward_margin"] = metrics["reward_chosen"] - metrics["reward_rejected"]
+        return metrics
+
+    def test_step(self, batch: PreferenceBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
+        self.update_metrics(self.as_batch(batch), ["test/{}"])
+
+    # The reference
+
+    def log_probs_of(self, batch: Batch) -> Tensor:
+        return self.log_probs(batch)
+
+    def _prepare_reference(self) -> None:
+        data = trainers.data_of(self.trainer)
+
+        def examples() -> Iterator[Example]:
+            rows = (row for row in data.all_examples() if isinstance(row, Side)) if data else ()
+            return (own for row in rows for side in row.sides for own in (side, side.mismatched) if own)
+
+        if self.reference and data:
+            self.reference.prepare(self.trainer, examples)
+
+    def on_train_start(self) -> None:
+        self._prepare_reference()
+        super().on_train_start()
+
+    def on_validation_start(self) -> None:
+        if not trainers.is_fitting(self.trainer):
+            self._prepare_reference()
+
+    def on_test_start(self) -> None:
+        self._prepare_reference()
+
+    def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
+        super().on_before_optimizer_step(optimizer)
+        if self.reference:
+            self.reference.is_the_module = False
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        if self.reference and state_dict:
+            self.reference.is_the_module = False
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(checkpoint)
+        if self.reference:
+            checkpoint[checkpoints.STATE]["reference"] = self.reference.log_probs.state()
+
+    def restore(self, checkpoint: dict[str, Any]) -> None:
+        super().restore(checkpoint)
+        if self.reference:
+            self.reference.is_the_module = False
+            self.reference.log_probs.restore(
+                checkpoint[checkpoints.STATE].get("reference", ReferenceLogProbs().state())
+            )
+
+    def describe(self, step: int, valid_loss: float | None) -> folders.Record:
+        return super().describe(step, valid_loss) | ({"reference": self.reference.describe()} if self.reference else {})
+
+
+# Each curve, and the count that it is a mean over.
+_MEANS_OVER = {"accuracy": "pairs", "reward_accuracy": "rows"}
+_MEANS_OVER |= {f"{name}_{side}": side for name in ("log_prob", "reward") for side in ("chosen", "rejected")}
+
+
+def _sums(sides: Sequence[Side], log_probs: Tensor, rewards: Tensor, signs: Tensor) -> dict[str, Any]:
+    """An answer that has no other beside it is ranked right if its reward has the right sign."""
+    firsts = [i for i, side in enumerate(sides) if side.rejected]
+    seconds = [i + 1 for i in firsts]
+    alone = sorted(set(range(len(sides))) - {*firsts, *seconds})
+    sums: dict[str, Any] = {
+        "pairs": len(firsts),
+        "rows": len(firsts) + len(alone),
+        "accuracy": (log_probs[firsts] > log_probs[seconds]).sum(),
+        "reward_accuracy": (rewards[firsts] > rewards[seconds]).sum() + ((signs * rewards)[alone] > 0).sum(),
+    }
+    for name, is_so in (("chosen", signs > 0), ("rejected", signs < 0)):
+        sums |= {
+            name: is_so.sum(),
+            f"log_prob_{name}": (log_probs * is_so).sum(),
+            f"reward_{name}": (rewards * is_so).sum(),
+        }
+    return sums
+
+
+def _usual_rank(base: Path) -> int:
+    folder = folders.model_folder(base) if base.is_dir() else None
+    record = folders.read_record(folder) if folder and not folders.has_lora(folder) else {}
+    return 0 if record.get("parameters", _TINY) < _TINY else Pretrained.lora_rank

@@ -1,0 +1,85 @@
+"""The model that a fine-tune began as, without a second copy of its weights wherever that can be avoided."""
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch import Tensor
+
+from stagelm import ranks
+from stagelm.batch import Batch, Example
+from stagelm.errors import StagelmError
+from stagelm.lightning_modules.base import BaseModule
+from stagelm.models import Pretrained
+from stagelm.models.log_probs import log_probs
+from stagelm.models.pretrained import frozen_dtype
+from stagelm.models.source import ModelSource
+from stagelm.preferences.reference import ReferenceLogProbs, Scorer
+from stagelm.rollouts.scoring import evaluating, without_lora
+from stagelm.training import trainers
+
+
+class Reference:
+    """Before the first step it is the module itself, and under a new adapter the module without that.
+
+    Only for rows that are new to any other trained run is it loaded beside the module, for that one pass.
+    """
+
+    def __init__(self, module: BaseModule, backbone: Pretrained, score: Scorer) -> None:
+        """`score` gives the module's own log-probs, and is among its `root_methods`."""
+        self._module, self._backbone, self._score, self._name = module, backbone, score, backbone.base
+        self.log_probs = ReferenceLogProbs()
+        self.is_the_module = True  # until that takes a step, or loads weights
+        self._record: dict[str, Any] | None = None
+
+    def describe(self) -> dict[str, Any]:
+        """`is_base` tells whether it is what the result's adapter sits on."""
+        if self._record is None:
+            backbone = self._backbone
+            self._record = backbone.result_record.get("reference") or {
+                "name": self._name,
+                "revision": backbone.revision,
+                "fingerprint": ranks.on_first(backbone.source.fingerprint),
+                "is_base": bool(backbone.lora_rank) and not backbone.source.lora_folder,
+            }
+        return self._record
+
+    def prepare(self, trainer: Trainer, examples: Callable[[], Iterable[Example]]) -> None:
+        """All ranks call this together."""
+        data, bf16 = trainers.data_of(trainer), trainers.computes_in_bf16(trainer)
+        assert data
+        config = self._module.causal_lm.config.get_text_config().to_dict()
+        numbers = [str(trainer.precision), str(frozen_dtype(self._backbone.dtype, bf16)), self._backbone.media_options]
+        shape = {name: value for name, value in config.items() if not name.startswith("_") and name != "dtype"}
+        model = [self.describe()["fingerprint"], repr(sorted(shape.items())), *numbers]
+        self.log_probs.fill(examples, partial(self._scorer, trainer), data.cache_dir, model)
+
+    def _scorer(self, trainer: Trainer) -> Scorer:
+        is_base, score = self.describe()["is_base"], self._score
+        if not (is_base or (self.is_the_module and not self._backbone.result_record)):
+            score = self._loaded(trainer)
+
+        def scorer(batch: Batch) -> Tensor:
+            lora = without_lora(self._module.causal_lm) if is_base else nullcontext()
+            with evaluating(self._module), lora, trainer.precision_plugin.forward_context():
+                return score(batch.to(self._module.device))
+
+        return scorer
+
+    def _loaded(self, trainer: Trainer) -> Scorer:
+        backbone, record = self._backbone, self.describe()
+        try:
+            source = ModelSource(self._name, record["revision"], backbone.backbone_adapter, backbone.trust_remote_code)
+            is_the_same = source.fingerprint() == record["fingerprint"]
+        except StagelmError as error:
+            raise StagelmError(f"The run's reference is needed. Point at it with --model.base PATH. {error}") from error
+        if not is_the_same:
+            raise StagelmError(
+                f"The run's reference had other weights than {self._name} has now. If you still have those, point at "
+                "them with --model.base PATH."
+            )
+        source.adapter.media_options = backbone.adapter.media_options
+        dtype = frozen_dtype(backbone.dtype, trainers.computes_in_bf16(trainer) and bool(backbone.lora_rank))
+        return partial(log_probs, source.adapter, source.load_frozen(self._module.device, dtype))

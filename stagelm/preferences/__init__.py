@@ -1,0 +1,1 @@
+"""Learning from chosen and rejected answers: their batch, the losses, and the reference model's log-probs."""
