@@ -18,6 +18,7 @@ NAMES += (
     "templates",
     "preferences",
     "preference_losses",
+    "schemas",
     "estimates",
     "growth",
     "soak",

@@ -5,19 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import SMOL, Setup, call, fit, report, spread, table
+from benchmarks.harness import SMOL, Measured, Setup, call, fit, report, spread, table
 
-_PAIRS, _BATCH = 240, 8
-_TUNINGS = [
-    {"attention": attention, "rows": rows, "precompute": precompute}
-    for attention, rows, precompute in (
-        ("eager", 8, False),
-        ("eager", 8, True),
-        ("sdpa", 8, False),
-        ("eager", 4, False),
-        ("eager", 2, False),
-    )
-]
+_PAIRS, _BATCH = 64, 8
+_ROWS = (8, 2, 1)  # in a micro-batch of TRL. SDPA, and precompute_ref_log_probs, make it no faster.
 
 
 def _as_messages(row: dict[str, str]) -> dict[str, Any]:
@@ -26,7 +17,7 @@ def _as_messages(row: dict[str, str]) -> dict[str, Any]:
     return {"prompt": [{"role": "user", "content": prompt}]} | answers
 
 
-def train_with_trl(path: str, bf16: bool, attention: str, rows: int, precompute: bool) -> None:
+def train_with_trl(path: str, bf16: bool, rows: int) -> None:
     """The clock runs from when the model is loaded. `rows` is the size of the micro-batches of each step."""
     import torch
     from datasets import Dataset
@@ -38,7 +29,6 @@ def train_with_trl(path: str, bf16: bool, attention: str, rows: int, precompute:
         str(Path(path).parent / "trl"),
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=_BATCH // rows,
-        precompute_ref_log_probs=precompute,
         num_train_epochs=1,
         learning_rate=2e-4,
         gradient_checkpointing=False,
@@ -48,7 +38,7 @@ def train_with_trl(path: str, bf16: bool, attention: str, rows: int, precompute:
         report_to="none",
     )
     dtype, tokenizer = torch.bfloat16 if bf16 else torch.float32, AutoTokenizer.from_pretrained(SMOL)
-    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype, attn_implementation=attention)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=dtype, attn_implementation="eager")
     lora = LoraConfig(task_type="CAUSAL_LM", r=16, lora_alpha=32, target_modules="all-linear")
     dataset = Dataset.from_list([_as_messages(json.loads(line)) for line in Path(path).read_text().splitlines()])
     began = time.perf_counter()
@@ -65,15 +55,19 @@ def run(setup: Setup) -> str:
     for name, _, bf16 in setup.runs({f"an epoch of {_PAIRS} pairs": None}):
         flags = [f"--model.base={SMOL}", f"--data.train={path}", "--data.holdout=0", "--data.epochs=1"]
         flags += [f"--data.batch_size={_BATCH}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
-        pairs, tunings = [], _TUNINGS
-        for number in range(setup.rounds):
-            ours = fit(setup, "dpo", *flags, f"--data.cache_dir={setup.scratch / f'{name}{number}'}", probe="Training")
-            tried = [(call(setup, train_with_trl, path=path, bf16=bf16, **own), own) for own in tunings]
-            theirs, fastest = min(tried, key=lambda entry: entry[0].report["seconds"])
-            pairs, tunings = [*pairs, (ours, theirs)], [fastest]
-        seconds = [[own.report["seconds"] for own in side] for side in zip(*pairs, strict=True)]
-        peaks = " / ".join(f"{max(own.peak_gb for own in side):.2f}" for side in zip(*pairs, strict=True))
-        lines.append(
-            [name, *map(spread, seconds), spread([b / a for a, b in zip(*seconds, strict=True)]), peaks, tunings[0]]
-        )
-    return table(["Work", "stagelm, s", "TRL, s", "Ratio", "Peak GB, ours / theirs", "TRL's fastest"], lines)
+        ours, theirs, sizes = [], {rows: list[Measured]() for rows in _ROWS}, list(_ROWS)
+        for number in range(setup.rounds):  # the first tries each size, and the rest keep the fastest
+            ours.append(
+                fit(setup, "dpo", *flags, f"--data.cache_dir={setup.scratch / f'{name}{number}'}", probe="Training")
+            )
+            for size in sizes:
+                theirs[size].append(call(setup, train_with_trl, path=path, bf16=bf16, rows=size))
+            sizes = [min(sizes, key=lambda size: theirs[size][0].report["seconds"])]
+        for size, measured in theirs.items():
+            seconds = [[own.report["seconds"] for own in side] for side in (ours, measured)]
+            ratios = [b / a for a, b in zip(*seconds, strict=False)]
+            peaks = " / ".join(f"{max(own.peak_gb for own in side):.1f}" for side in (ours, measured))
+            lines.append([name, size, *map(spread, seconds), spread(ratios), peaks])
+    return table(
+        ["Work", "Pairs in TRL's micro-batch", "stagelm, s", "TRL, s", "Ratio", "Peak GB, ours / theirs"], lines
+    )

@@ -4,6 +4,7 @@ import copy
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -15,8 +16,11 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM
 
 from stagelm import StagelmError
+from stagelm.backbones.adapter import TextOnlyAdapter
+from stagelm.batch import Batch, Example
 from stagelm.datamodules import PreferenceData
 from stagelm.lightning_modules import PreferenceLM
+from stagelm.models.log_probs import log_probs as models_log_probs
 from stagelm.preferences import reference
 
 ROWS = [
@@ -179,3 +183,17 @@ def test_single_answers_need_kto(shared):
     [metrics] = trainer.test(model, datamodule=data, verbose=False)
     assert metrics["test/reward_margin"] > 0 and "test/accuracy" not in metrics
     assert len(trainer.predict(model, datamodule=data)[0]) == 8
+
+
+def test_log_probs_through_a_frozen_head_have_the_plain_gradient(shared, monkeypatch):
+    monkeypatch.setattr("stagelm.models.log_probs.labels_in_a_chunk", lambda size: 6)
+    model = AutoModelForCausalLM.from_pretrained(shared / "runs/tiny/model")
+    model.get_output_embeddings().requires_grad_(False)
+    examples = [Example(np.array([5, 9, 11, n, 7, 20]), np.arange(6) > 1) for n in (12, 13, 12)]
+    adapter, weights, trained = TextOnlyAdapter(), torch.linspace(-1, 2, 12), model.model.norm.weight
+    logits = model(torch.tensor(np.stack([e.tokens for e in examples]))).logits[:, 1:-1] / 0.7
+    plain = logits.log_softmax(-1).gather(2, torch.tensor(np.stack([e.tokens[2:, None] for e in examples]))).flatten()
+    [expected] = torch.autograd.grad(plain @ weights, trained)
+    adapter.probe(model)
+    ours = models_log_probs(adapter, model, Batch.from_examples(examples), 0.7)
+    torch.testing.assert_close((ours, *torch.autograd.grad(ours @ weights, trained)), (plain, expected))
