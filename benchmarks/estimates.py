@@ -12,7 +12,11 @@ def run(setup: Setup) -> str:
     banking.write_text("".join([header, *(line for line in lines[::10] if line.count('"') in (0, 2) and "," in line)]))
     cases = {
         "tiny": [f"--data.train={scan}", "--data.max_length=512", "--data.stages=null", "--data.epochs=2"],
-        "lora": [f"--data.train={setup.data / 'snips/train.jsonl'}", f"--model.base={SMOL}", "--data.epochs=1"],
+        "lora": [
+            f"--data.train={setup.data / 'snips/train.jsonl'}",
+            f"--model.base={SMOL}",
+            "--best_checkpoint.monitor=valid/field_f1",
+        ],
         "decider": [f"--data.train={banking}", "--data.epochs=1"],
     }
     rows = []
