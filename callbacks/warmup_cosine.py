@@ -17,12 +17,22 @@ class WarmupCosine(Callback):
         min_warmup_steps: The warm-up lasts at least this many optimizer steps.
         warmup_share: Otherwise it lasts this share of the stage's steps, rounded down.
         final_share: The learning rate on the stage's last step, as a share of the peak.
+        decay_share: In place of the cosine: hold the peak, then fall linearly over this last share of the steps.
     """
 
-    def __init__(self, min_warmup_steps: int = 10, warmup_share: float = 0.03, final_share: float = 0.15) -> None:
+    def __init__(
+        self,
+        min_warmup_steps: int = 10,
+        warmup_share: float = 0.03,
+        final_share: float = 0.15,
+        decay_share: float | None = None,
+    ) -> None:
         at_least(0, min_warmup_steps=min_warmup_steps)
         if not (0 <= warmup_share <= 1 and 0 <= final_share <= 1):
             raise StagelmError(f"warmup_share and final_share are from 0 to 1, but are {warmup_share}, {final_share}.")
+        if decay_share is not None and not 0 < decay_share <= 1:
+            raise StagelmError(f"decay_share must be above 0 and at most 1, but is {decay_share}.")
+        self.decay_share = decay_share
         self.min_warmup_steps, self.warmup_share, self.final_share = min_warmup_steps, warmup_share, final_share
         self._steps_without_plan = 0
 
@@ -32,6 +42,8 @@ class WarmupCosine(Callback):
         if step <= warmup:
             return step / warmup
         progress = min((step - warmup) / max(steps - warmup, 1), 1)
+        if self.decay_share:
+            return self.final_share + (1 - self.final_share) * min((1 - progress) / self.decay_share, 1)
         return self.final_share + (1 - self.final_share) * (1 + math.cos(math.pi * progress)) / 2
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,7 +1,7 @@
 """What every module shares: sharding, the optimizer, normalising the loss, logging, answering and saving."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
@@ -24,8 +24,9 @@ from stagelm.lightning_modules import optimizers
 from stagelm.lightning_modules.loss import next_token_outcome
 from stagelm.lightning_modules.metrics import Evaluation, Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
+from stagelm.lightning_modules.passes import Passes, is_additive, values_a_token
 from stagelm.lightning_modules.steps import Step, StepLog, seed_batch
-from stagelm.models import Backbone, folders
+from stagelm.models import Backbone, dtypes, folders
 from stagelm.models.log_probs import log_probs
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.plan import derive_seed, global_seed
@@ -49,12 +50,14 @@ class BaseModule(LightningModule):
         betas: AdamW's.
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
+        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
     """
 
     kind: ClassVar[str] = "BaseModule"  # names the module in its checkpoints; subclasses share it
     batch_type: ClassVar[type[BatchType]] = Batch
     writes_text: ClassVar[bool] = True  # then it shows answers as it trains, and is tested by exact match
     answer_metrics: ClassVar[tuple[str, ...]] = ()  # of the answers that `update_metrics` adds to `answers`
+    is_additive: ClassVar[bool] = True  # the loss of a batch is the sum of its parts'; a loss of your own must say so
     root_methods: ClassVar[tuple[str, ...]] = ("answer",)  # those that run the network, other than `forward`
     network: nn.Module  # there from `configure_model` on
 
@@ -66,9 +69,11 @@ class BaseModule(LightningModule):
         betas: tuple[float, float] = (0.9, 0.95),
         compile: bool = False,
         optimizer: OptimizerFactory | None = None,
+        tokens_per_pass: int | None = None,
     ) -> None:
         super().__init__()
         at_least(0, lr=lr, weight_decay=weight_decay)
+        at_least(1, tokens_per_pass=tokens_per_pass)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise StagelmError(f"betas must be two numbers from 0 to below 1, but are {list(betas)}.")
         self.backbone, self.lr, self.optimizer_factory = backbone, lr, optimizer
@@ -78,6 +83,7 @@ class BaseModule(LightningModule):
         self.evaluation, self.answers = Evaluation(), Collected()  # of the latest validation or test
         self._adamw: dict[str, Any] = {"weight_decay": weight_decay, "betas": (float(betas[0]), float(betas[1]))}
         self._compiles, self._is_restored = compile, False
+        self._tokens_per_pass, self._has_gradients = tokens_per_pass, False  # of passes before a batch's last
         self._inputs: dict[str, Any] = {"seed": global_seed(), "data": []}
         self._step, self._steps, self._grad_norm = Step(), StepLog(dict, False), torch.zeros(())
 
@@ -103,6 +109,25 @@ class BaseModule(LightningModule):
         if "log_perplexity" in metrics:
             metrics["perplexity"] = math.exp(min(metrics.pop("log_perplexity"), 80))
         return metrics
+
+    # Passes
+
+    @cached_property
+    def passes(self) -> Passes:
+        device, in_bf16 = self.trainer.strategy.root_device, trainers.computes_in_bf16(self.trainer)
+        limit = self._tokens_per_pass or (None if is_additive(type(self)) else math.inf)
+        return Passes.on(device, self.values_a_token() * (2 if in_bf16 else 4), limit, self.trainer.num_devices)
+
+    def values_a_token(self) -> float:
+        """About how many activations the backward pass needs."""
+        return values_a_token(self.backbone.blocks(self.network))
+
+    def pass_arguments(self, batch: Batch, groups: list[list[int]], *more: Any) -> Iterator[tuple[Any, ...]]:
+        """Those of `forward`, for each group of the batch's examples."""
+        return ((batch.select(group), *more) for group in groups)
+
+    def _in_passes(self, batch: Batch, groups: list[list[int]], *more: Any) -> Iterable[tuple[Any, ...]]:
+        return self.pass_arguments(batch, groups, *more) if len(groups) > 1 else [(batch, *more)]
 
     # The tokenizer and the network
 
@@ -150,6 +175,7 @@ class BaseModule(LightningModule):
             self.train()
         if isinstance(self, FSDPModule):
             return
+        self.backbone.device = trainer.strategy.root_device if trainer else self.device
         for block in [*self.backbone.blocks(self.network), self]:
             self.backbone.materialize(self.network, block, bool(trainer and trainers.computes_in_bf16(trainer)))
             if self.device_mesh is not None:
@@ -184,11 +210,13 @@ class BaseModule(LightningModule):
         plan = trainers.plan_of(self.trainer)
         lr = trainers.peak_lr(self.trainer, plan.stages[0]) if plan else self.lr
         adamw = {"lr": 1e-3 if lr is None else lr, "fused": optimizers.can_fuse(self.trainer)} | self._adamw
-        return optimizers.make_optimizer(self, self.hidden_weights(), self.optimizer_factory, adamw)
+        factors = self.backbone.lr_factors(self.network)
+        return optimizers.make_optimizer(self, self.hidden_weights(), factors, self.optimizer_factory, adamw)
 
     # A training step, in the order of its hooks
 
     def setup(self, stage: str) -> None:
+        vars(self).pop("passes", None)  # this may be another trainer
         if stage == "fit" and self.trainer.global_step == 0:
             self.history = History()
 
@@ -213,21 +241,40 @@ class BaseModule(LightningModule):
         return self.training_loss(self.as_batch(batch), batch_idx)
 
     def training_loss(self, batch: Batch, batch_idx: int, *more: Any) -> Tensor:
-        """This batch's part of the step's mean loss. `more` goes to `forward`."""
+        """This batch's part of the step's mean loss. `more` goes to `forward`.
+
+        Lightning runs the backward of the last pass, which also reduces the gradients over the ranks.
+        """
         seed_batch(self.trainer, batch_idx)
-        outcome = self(batch, *more)
-        if not isinstance(outcome, Outcome):
-            raise StagelmError(f"{type(self).__name__}.forward must return Outcome(loss=THE_SUM, count=ITS_TERMS).")
-        self._step.add(batch, outcome, self.trainer.accumulate_grad_batches)
+        step, accumulation, groups = self._step, self.trainer.accumulate_grad_batches, self.passes.split(batch)
+        self._has_gradients = len(groups) > 1
+        if self._has_gradients and not step.divisor:  # Lightning would do it after this hook
+            self.zero_grad()
         # Lightning averages over accumulated batches, and the strategies over ranks. We want the plain sum.
-        averaged_over = self.trainer.accumulate_grad_batches * self.trainer.world_size
-        return outcome.loss * (averaged_over / self._step.divisor)
+        ranks_count, earlier = self.trainer.world_size, torch.zeros(())
+        width = max((len(example.tokens) for example in batch.examples), default=0)
+        for number, (part, *rest) in enumerate(self._in_passes(batch, groups, *more), 1):
+            with self.passes.recomputing_if_needed(self.causal_lm, part):
+                outcome = self(part, *rest)
+            if not isinstance(outcome, Outcome):
+                raise StagelmError(f"{type(self).__name__}.forward must return Outcome(loss=THE_SUM, count=ITS_TERMS).")
+            step.add(part, outcome, accumulation * len(groups), width)
+            if number < len(groups):
+                trainers.backward(self.trainer, outcome.loss * (ranks_count / step.divisor))
+                earlier = earlier + outcome.loss.detach()
+        if self._has_gradients and accumulation == 1:
+            optimizers.scale_gradients(self.trainer.optimizers[0], step.correct())
+        return (outcome.loss + earlier) * (accumulation * ranks_count / step.divisor)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        if not self._has_gradients:
+            super().optimizer_zero_grad(epoch, batch_idx, optimizer)
 
     def optimizer_step(self, epoch: int, batch_idx: int, optimizer: Any, optimizer_closure: Any = None) -> None:
         def backward_and_normalize() -> Any:
             loss = optimizer_closure()
             if self.trainer.accumulate_grad_batches > 1:
-                optimizers.scale_gradients(optimizer, self._step.correction())
+                optimizers.scale_gradients(optimizer, self._step.correct())
             return loss
 
         super().optimizer_step(epoch, batch_idx, optimizer, backward_and_normalize)
@@ -268,7 +315,7 @@ class BaseModule(LightningModule):
         self.evaluation, self.answers = Evaluation(), Collected(self.answer_metrics)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.update_metrics(self.as_batch(batch), trainers.validation_tags(self.trainer, dataloader_idx))
+        self.evaluate_batch(self.as_batch(batch), trainers.validation_tags(self.trainer, dataloader_idx))
 
     def on_validation_epoch_end(self) -> None:
         metrics = self._log_metrics()
@@ -282,12 +329,16 @@ class BaseModule(LightningModule):
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         batch = self.as_batch(batch)
-        self.update_metrics(batch, ["test/{}"])
+        self.evaluate_batch(batch, ["test/{}"])
         if self.writes_text and self.tokenizer is not None:
             self.answers.add(["test/{}"], self.answer(batch.to_answer()))
 
     def on_test_epoch_end(self) -> None:
         self._log_metrics()
+
+    def evaluate_batch(self, batch: Batch, tags: list[str]) -> None:
+        for [part] in self._in_passes(batch, self.passes.split(batch)):
+            self.update_metrics(part, tags)
 
     def update_metrics(self, batch: Any, tags: list[str]) -> None:
         """Add a batch to the metrics of an evaluation. In each of `tags`, {} stands for a metric's name."""
@@ -384,7 +435,7 @@ class BaseModule(LightningModule):
         """What `stagelm.json` says."""
         own = {
             "module": self.kind,
-            "parameters": sum(weight.numel() for weight in self.parameters()),
+            "parameters": dtypes.count_parameters(self),
             "trained_parameters": sum(weight.numel() for weight in self.parameters() if weight.requires_grad),
         }
         return self.backbone.describe() | own | self.history.describe(step, valid_loss) | self._describe_inputs()

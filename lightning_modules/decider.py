@@ -13,7 +13,8 @@ from stagelm.decisions.readout import Readout, cross_entropy, targets_of
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
-from stagelm.models.pretrained import FrozenType, MediaOptions
+from stagelm.models.dtypes import FrozenType
+from stagelm.models.pretrained import MediaOptions
 from stagelm.training import trainers
 
 
@@ -31,7 +32,7 @@ class Decider(BaseModule):
         lora_targets: all, dense, attn or qv; or a list of layer names.
         backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
         media_options: Arguments for the image and video processors, as in {video: {num_frames: 16}}.
-        dtype: Of the frozen weights. auto follows the trainer's precision.
+        dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
         trust_remote_code: Run the Python code that comes with the base.
         weight_decay: AdamW's, on matrices only.
@@ -40,9 +41,14 @@ class Decider(BaseModule):
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
         lr: The peak learning rate, for every stage that sets none. Left out: the data's.
+        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
+        use_rslora: Scale the adapter's output by lora_alpha over the root of the rank.
+        use_dora: Learn the length of each row of a weight apart from its direction.
+        lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
     """
 
     kind = "Decider"
+    is_additive = True
     batch_type = DecisionBatch
     writes_text = False
     answer_metrics = ("accuracy", "macro_f1")
@@ -69,6 +75,10 @@ class Decider(BaseModule):
         compile: bool = False,
         optimizer: OptimizerFactory | None = None,
         lr: float | None = None,
+        tokens_per_pass: int | None = None,
+        use_rslora: bool = False,
+        use_dora: bool = False,
+        lora_plus_ratio: float | None = None,
     ) -> None:
         backbone = DecisionBackbone(
             base,
@@ -83,10 +93,13 @@ class Decider(BaseModule):
             attention=attention,
             trust_remote_code=trust_remote_code,
             activation_checkpointing=activation_checkpointing,
+            use_rslora=use_rslora,
+            use_dora=use_dora,
+            lora_plus_ratio=lora_plus_ratio,
             readout=readout,
             order=order,
         )
-        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer)
+        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer, tokens_per_pass)
         self.save_hyperparameters(ignore="optimizer")
         self.hparams["base"] = backbone.base
         self._scored: dict[str, list[Scored]] = defaultdict(list)

@@ -36,6 +36,7 @@ class Distiller(GRPO):
     """
 
     kind = "Distiller"
+    is_additive = True
     needs_rewards = False
 
     def __init__(

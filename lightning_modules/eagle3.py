@@ -22,11 +22,13 @@ from stagelm.drafts.target import Target
 from stagelm.drafts.unrolling import Rows, unroll
 from stagelm.errors import StagelmError, at_least
 from stagelm.generation.answers import Answerer
+from stagelm.lightning_modules import passes
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.draft_loss import draft_loss, shares
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
-from stagelm.models.pretrained import FrozenType, frozen_dtype
+from stagelm.models import dtypes
+from stagelm.models.dtypes import FrozenType
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.training import Corpus
@@ -54,15 +56,17 @@ class Eagle3Draft(BaseModule):
         draft_config: A JSON file to use in place of the derived config.
         feature_cache_gb: Keep the target's states on disk between epochs and runs, if they take no more than this.
         backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
-        dtype: Of the target. auto follows the trainer's precision.
+        dtype: Of the target. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         trust_remote_code: Run the Python code that comes with the target.
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
         lr: The peak learning rate, for every stage that sets none. Left out: the data's.
+        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
     """
 
     kind = "Eagle3Draft"
+    is_additive = True
     writes_text = False
     backbone: DraftBackbone
     network: Draft
@@ -86,10 +90,12 @@ class Eagle3Draft(BaseModule):
         betas: tuple[float, float] = (0.9, 0.95),
         optimizer: OptimizerFactory | None = None,
         lr: float | None = None,
+        tokens_per_pass: int | None = None,
     ) -> None:
         if not 1 <= steps <= _MOST_STEPS:
             raise StagelmError(f"steps must be from 1 to {_MOST_STEPS}, but is {steps}.")
         at_least(0, feature_cache_gb=feature_cache_gb)
+        dtypes.check(dtype)
         draft_template, draft_config = (path and str(path) for path in (draft_template, draft_config))
         backbone = DraftBackbone(
             base=base,
@@ -101,7 +107,7 @@ class Eagle3Draft(BaseModule):
             backbone_adapter=backbone_adapter,
             trust_remote_code=trust_remote_code,
         )
-        super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer)
+        super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer, tokens_per_pass=tokens_per_pass)
         self.save_hyperparameters(ignore="optimizer")
         self.hparams["base"] = backbone.base
         self._cache_dir = files.default_cache_dir()
@@ -116,8 +122,8 @@ class Eagle3Draft(BaseModule):
             precision = str(self.trainer.precision)
             if precision.endswith("-true") and precision != "32-true":
                 raise StagelmError(f"A draft's weights stay in fp32. Use bf16-mixed or 32-true, not {precision}.")
-            dtype = frozen_dtype(self.hparams["dtype"], trainers.computes_in_bf16(self.trainer))
-            return self.backbone.load_target(self.trainer.strategy.root_device, dtype)
+            device, in_bf16 = self.trainer.strategy.root_device, trainers.computes_in_bf16(self.trainer)
+            return self.backbone.load_target(device, dtypes.Frozen.for_training(self.hparams["dtype"], in_bf16, device))
         return self.backbone.target
 
     def prepare_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
@@ -196,6 +202,9 @@ class Eagle3Draft(BaseModule):
 
     def hidden_weights(self) -> list[nn.Parameter]:
         return [*self.network.fc.parameters(), *self.network.midlayer.parameters()]
+
+    def values_a_token(self) -> float:
+        return passes.values_a_token([self.network.midlayer]) * self.hparams["steps"]
 
     def forward(self, batch: Batch) -> Outcome:
         draft, target, rows = self.network, self.target, Rows(batch, self.hparams["steps"])

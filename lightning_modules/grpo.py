@@ -1,7 +1,8 @@
 """Learn from rewards on the model's own responses."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -16,12 +17,15 @@ from stagelm.generation.answers import Answer
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
+from stagelm.models import dtypes
+from stagelm.models.dtypes import FrozenType
 from stagelm.models.log_probs import log_probs, log_probs_and_entropy
-from stagelm.models.pretrained import FrozenType, MediaOptions, Pretrained, frozen_dtype
+from stagelm.models.pretrained import MediaOptions, Pretrained
 from stagelm.models.source import ModelSource
 from stagelm.reading.json_values import as_written
 from stagelm.rollouts.health import Health
 from stagelm.rollouts.objective import Objective, Tokens, advantages
+from stagelm.rollouts.packed_copy import packed_copy
 from stagelm.rollouts.prompts import Prompt, PromptBatch
 from stagelm.rollouts.rewards import Rewards, RewardSetting
 from stagelm.rollouts.rollout import Rollout, keep_scores, mark_for_training, tree_of
@@ -50,7 +54,8 @@ class GRPO(BaseModule):
         clip_high: How far above 1 the probability ratio may go. Below, it is 0.2.
         average: Whether each token counts the same in the loss, or each sample.
         kl_weight: Of the KL term to the starting model. With 0, that model is not run.
-        importance_cap: Weigh each token by the trainer's probability over the engine's, up to this.
+        importance_cap: Weigh each token by the trainer's probability over the engine's, up to this. Left out:
+            2 with a sampler_dtype or with the dtype int8, and else no such weight.
         generate_function: Your own generator as module:function, to let the model use tools.
         server_url: An SGLang server to generate with. Left out, the training process does it.
         server_concurrency: Requests under way at once, over all ranks.
@@ -62,7 +67,7 @@ class GRPO(BaseModule):
         lora_targets: all, dense, attn or qv; or a list of layer names.
         backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
         media_options: Arguments for the image and video processors, as in {video: {num_frames: 16}}.
-        dtype: Of the frozen weights. auto follows the trainer's precision.
+        dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
         trust_remote_code: Run the Python code that comes with the base.
         weight_decay: AdamW's, on matrices only.
@@ -70,9 +75,15 @@ class GRPO(BaseModule):
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
         lr: The peak learning rate, for every stage that sets none. Left out: the data's.
+        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
+        use_rslora: Scale the adapter's output by lora_alpha over the root of the rank.
+        use_dora: Learn the length of each row of a weight apart from its direction.
+        lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
+        sampler_dtype: Sample with a merged copy of the model in this type, such as int8. Left out: with the model.
     """
 
     kind = "GRPO"
+    is_additive = True
     batch_type = PromptBatch
     root_methods = ("answer", "sample_share", "update_metrics")
     needs_rewards: ClassVar[bool] = True  # it has nothing else to learn from
@@ -111,6 +122,11 @@ class GRPO(BaseModule):
         activation_checkpointing: bool = False,
         optimizer: OptimizerFactory | None = None,
         lr: float | None = None,
+        tokens_per_pass: int | None = None,
+        use_rslora: bool = False,
+        use_dora: bool = False,
+        lora_plus_ratio: float | None = None,
+        sampler_dtype: FrozenType | None = None,
     ) -> None:
         at_least(2 if rewards else 1, group_size=group_size)
         at_least(1, max_new_tokens=max_new_tokens, server_concurrency=server_concurrency, importance_cap=importance_cap)
@@ -122,6 +138,10 @@ class GRPO(BaseModule):
             raise StagelmError(f"server_url is {server_url}, but must begin with http:// or https://.")
         if self.needs_rewards and not rewards and not generate_function:
             raise StagelmError("GRPO needs rewards, or a generate_function that gives them.")
+        if sampler_dtype is not None:
+            dtypes.check(sampler_dtype, "sampler_dtype")
+        if sampler_dtype and server_url:
+            raise StagelmError("With a server_url the server samples, in its own dtype. Leave sampler_dtype out.")
         backbone = Pretrained(
             base,
             revision=revision,
@@ -135,16 +155,21 @@ class GRPO(BaseModule):
             attention=attention,
             trust_remote_code=trust_remote_code,
             activation_checkpointing=activation_checkpointing,
+            use_rslora=use_rslora,
+            use_dora=use_dora,
+            lora_plus_ratio=lora_plus_ratio,
         )
         backbone.trains_markers = False  # the reference is the base as it is, and a rollout ends on any stop id
-        super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer)
+        super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer, tokens_per_pass=tokens_per_pass)
         self.save_hyperparameters(ignore="optimizer")
         self.hparams["base"] = backbone.base
         self.monitor = "valid/reward", "max"
-        self.objective = Objective(clip_high, kl_weight, importance_cap)
+        is_rounded_otherwise = sampler_dtype or dtype == "int8"
+        self.objective = Objective(clip_high, kl_weight, importance_cap or (2.0 if is_rounded_otherwise else None))
         self.rollout: Rollout | None = None
         self.scorers: dict[str, Scorer] = {}  # whose log-probs the loss needs, beside those of the weights as they are
         self._health = Health()
+        self._copy: Any = None  # in sampler_dtype, while a rollout is made
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -193,11 +218,22 @@ class GRPO(BaseModule):
             folder = Path(self.trainer.default_root_dir, "server-weights")
             self._server.update(self.causal_lm, folder, self._weight_version)
 
+    @contextmanager
+    def _sampling_with_a_copy(self) -> Iterator[None]:
+        if self.hparams["sampler_dtype"]:
+            checkpoints.reshard(self)
+            frozen = dtypes.Frozen.for_decoding(self.hparams["sampler_dtype"], self.device)
+            self._copy = packed_copy(self.causal_lm, self.adapter, frozen)
+        try:
+            yield
+        finally:
+            self._copy = None
+
     def sample_groups(
         self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int
     ) -> dict[int, list[Sample]]:
         sampler = Sampler(
-            model=self.causal_lm,
+            model=self._copy or self.causal_lm,
             adapter=self.adapter,
             chat=self.chat,
             context=self.context,
@@ -234,7 +270,7 @@ class GRPO(BaseModule):
         if batch.part or (batch.update and self.rollout and self.rollout.seed == batch.seed):
             return
         self._update_server()
-        with torch.no_grad():
+        with torch.no_grad(), self._sampling_with_a_copy():
             groups = {i: group for share in ranks.gather(self.sample_share(batch)) for i, group in share.items()}
         self.rollout = Rollout(batch.seed, [groups[i] for i in range(len(batch.prompts))])
         self.step_metrics = self.rollout.metrics(self.hparams["reward_key"])
@@ -259,14 +295,18 @@ class GRPO(BaseModule):
 
     def score(self, name: str, tree: Batch) -> Tensor:
         with evaluating(self.causal_lm), self.trainer.precision_plugin.forward_context():
-            return self.scorers[name](tree.to(self.device))
+            groups = self.passes.split(tree)
+            if len(groups) == 1:
+                return self.scorers[name](tree.to(self.device))
+            values = torch.cat([self.scorers[name](tree.select(group).to(self.device)) for group in groups])
+            return values[tree.labels_of([i for group in groups for i in group]).argsort()]
 
     def load_scorer(self, source: ModelSource) -> Scorer:
         """A frozen model, whole on each rank."""
         device = self.trainer.strategy.root_device
-        dtype = frozen_dtype(self.backbone.dtype, trainers.computes_in_bf16(self.trainer))
+        frozen = dtypes.Frozen.for_training(self.backbone.dtype, trainers.computes_in_bf16(self.trainer), device)
         source.adapter.media_options = self.adapter.media_options
-        model = ranks.first_then_rest(lambda: source.load_frozen(device, dtype))
+        model = ranks.first_then_rest(lambda: source.load_frozen(device, frozen))
         return partial(log_probs, source.adapter, model, temperature=self.hparams["temperature"])
 
     def _score_policy(self, tree: Batch) -> Tensor:
@@ -285,6 +325,9 @@ class GRPO(BaseModule):
         tokens = self.rollout.tokens(samples, self.hparams["average"] == "sample", self.scorers, self.device)
         return self.training_loss(tree.to(self.device), batch_idx, tokens)
 
+    def pass_arguments(self, batch: Batch, groups: list[list[int]], *more: Tokens) -> Iterator[tuple[Any, ...]]:
+        return ((batch.select(group), *(own.at(batch.labels_of(group)) for own in more)) for group in groups)
+
     def forward(self, batch: Batch, tokens: Tokens) -> Outcome:  # type: ignore[override]
         chosen, entropy = log_probs_and_entropy(self.adapter, self.causal_lm, batch, self.hparams["temperature"])
         loss, sums = self.loss(chosen, tokens)
@@ -298,6 +341,9 @@ class GRPO(BaseModule):
 
     def on_validation_start(self) -> None:
         self._update_server()
+
+    def evaluate_batch(self, batch: PromptBatch, tags: list[str]) -> None:  # type: ignore[override]
+        self.update_metrics(batch, tags)
 
     def test_step(self, batch: PromptBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         self.update_metrics(self.as_batch(batch), ["test/{}"])

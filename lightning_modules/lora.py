@@ -2,7 +2,8 @@
 
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.optimizers import OptimizerFactory
-from stagelm.models.pretrained import FrozenType, MediaOptions, Pretrained
+from stagelm.models.dtypes import FrozenType
+from stagelm.models.pretrained import MediaOptions, Pretrained
 
 
 class LoraLM(BaseModule):
@@ -18,7 +19,7 @@ class LoraLM(BaseModule):
         special_tokens: Tokens to add, such as a chat template's markers. Their rows are trained and saved.
         backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
         media_options: Arguments for the image and video processors, as in {video: {num_frames: 16}}.
-        dtype: Of the frozen weights. auto follows the trainer's precision.
+        dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
         trust_remote_code: Run the Python code that comes with the base.
         weight_decay: AdamW's, on matrices only.
@@ -27,6 +28,10 @@ class LoraLM(BaseModule):
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
         lr: The peak learning rate, for every stage that sets none. Left out: the data's.
+        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
+        use_rslora: Scale the adapter's output by lora_alpha over the root of the rank.
+        use_dora: Learn the length of each row of a weight apart from its direction.
+        lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
     """
 
     kind = "LoraLM"
@@ -51,6 +56,10 @@ class LoraLM(BaseModule):
         compile: bool = False,
         optimizer: OptimizerFactory | None = None,
         lr: float | None = None,
+        tokens_per_pass: int | None = None,
+        use_rslora: bool = False,
+        use_dora: bool = False,
+        lora_plus_ratio: float | None = None,
     ) -> None:
         backbone = Pretrained(
             base,
@@ -66,7 +75,10 @@ class LoraLM(BaseModule):
             attention=attention,
             trust_remote_code=trust_remote_code,
             activation_checkpointing=activation_checkpointing,
+            use_rslora=use_rslora,
+            use_dora=use_dora,
+            lora_plus_ratio=lora_plus_ratio,
         )
-        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer)
+        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer, tokens_per_pass)
         self.save_hyperparameters(ignore="optimizer")
         self.hparams["base"] = backbone.base

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from stagelm.batch import Batch, labels_in_a_chunk
+from stagelm.kernels import softmax
 from stagelm.lightning_modules.metrics import Outcome
 
 
@@ -20,18 +21,14 @@ def next_token_outcome(
     size = labels_in_a_chunk(vocab_size)
     loss, correct = hidden.new_zeros(2, dtype=torch.float32)
     state_gradients, weight_gradients = [], [torch.zeros_like(weight) for weight in trained]
-    chunks = (tensor.split(size) for tensor in (labelled.detach(), batch.targets[:, None], batch.weights[:, None]))
+    chunks = (tensor.split(size) for tensor in (labelled.detach(), batch.targets, batch.weights))
     for states, targets, weights in zip(*chunks, strict=True):
         logits = head(states.requires_grad_(learning))  # [labels, vocabulary]
-        scores = logits.detach().float()
-        probabilities = scores.softmax(-1)
-        behind = scores.amax(-1, keepdim=True) - scores.gather(1, targets)  # a CPU's argmax is 20 times slower
-        # By way of the likeliest token, whose probability cannot underflow.
-        loss = loss + ((behind - probabilities.amax(-1, keepdim=True).log()) * weights).sum()
-        correct = correct + ((behind == 0) * weights).sum()
+        scored = softmax.score(logits, targets, weights if learning else None)
+        loss = loss - (scored.log_probs * weights).sum()
+        correct = correct + (scored.is_likeliest * weights).sum()
         if learning:
-            of_logits = probabilities.mul_(weights).scatter_add_(1, targets, -weights).to(logits.dtype)
-            of_states, *of_weights = torch.autograd.grad(logits, [states, *trained], of_logits)
+            of_states, *of_weights = torch.autograd.grad(logits, [states, *trained], scored.gradient)
             state_gradients.append(of_states)
             for total, part in zip(weight_gradients, of_weights, strict=True):
                 total += part

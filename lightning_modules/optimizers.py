@@ -1,7 +1,7 @@
 """A module's one optimizer: AdamW, the user's own, or Muon beside AdamW."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -18,15 +18,25 @@ OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
 
 
 def make_optimizer(
-    module: nn.Module, hidden: Collection[nn.Parameter], factory: OptimizerFactory | None, adamw: dict[str, Any]
+    module: nn.Module,
+    hidden: Collection[nn.Parameter],
+    lr_factors: Mapping[nn.Parameter, float],
+    factory: OptimizerFactory | None,
+    adamw: dict[str, Any],
 ) -> Optimizer:
     """`hidden` are the weights inside the blocks, and `adamw` the arguments for AdamW, with the first learning rate."""
     trained = [(name, weight) for name, weight in module.named_parameters() if weight.requires_grad]
 
     def groups(named: list[tuple[str, nn.Parameter]]) -> list[dict[str, Any]]:
-        matrices = {"params": [(name, weight) for name, weight in named if weight.ndim > 1]}
-        others = {"params": [(name, weight) for name, weight in named if weight.ndim <= 1], "weight_decay": 0.0}
-        return [group | {"lr": adamw["lr"]} for group in (matrices, others) if group["params"]]
+        alike = defaultdict(list)
+        for name, weight in named:
+            alike[lr_factors.get(weight, 1), weight.ndim <= 1].append((name, weight))
+        return [
+            {"params": alike[factor, is_flat], "lr": adamw["lr"] * factor}
+            | ({"weight_decay": 0.0} if is_flat else {})
+            | ({"lr_factor": factor} if factor != 1 else {})
+            for factor, is_flat in sorted(alike)
+        ]
 
     if factory is None:
         return AdamW(groups(trained), **adamw)
@@ -72,22 +82,24 @@ class MuonBesideAdamW(Optimizer):
     """Two optimizers behind one list of groups and one state, so that stages and checkpoints need not know."""
 
     def __init__(self, muon: Optimizer, adamw: AdamW | None) -> None:
-        [group] = muon.param_groups
-        group["adjust_lr_fn"] = group["adjust_lr_fn"] or "match_rms_adamw"  # so that one learning rate suits both
+        for group in muon.param_groups:  # so that one learning rate suits both
+            group["adjust_lr_fn"] = group["adjust_lr_fn"] or "match_rms_adamw"
         super().__init__([*muon.param_groups, *(adamw.param_groups if adamw else ())], {})
-        self._muon, self._adamw = muon, adamw
+        self._muon, self._adamw, self._of_muon = muon, adamw, len(muon.param_groups)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = closure() if closure else None
-        hidden, *rest = self.param_groups  # loading a checkpoint replaces these, and the state
+        # Loading a checkpoint replaces the groups, and the state.
+        hidden, rest = self.param_groups[: self._of_muon], self.param_groups[self._of_muon :]
         if self._adamw:
             self._adamw.param_groups, self._adamw.state = rest, self.state
             self._adamw.step()
-        if isinstance(hidden["params"][0], DTensor):
-            for weight in hidden["params"]:
-                self._step_sharded(weight, hidden)
+        if isinstance(hidden[0]["params"][0], DTensor):
+            for group in hidden:
+                for weight in group["params"]:
+                    self._step_sharded(weight, group)
         else:
-            self._muon.param_groups, self._muon.state = [hidden], self.state
+            self._muon.param_groups, self._muon.state = hidden, self.state
             self._muon.step()
         return loss
 

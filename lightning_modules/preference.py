@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -44,6 +45,7 @@ class PreferenceLM(LoraLM):
     """
 
     kind = "PreferenceLM"
+    is_additive = True
     batch_type = PreferenceBatch
     root_methods = ("answer", "log_probs_of")
     backbone: Pretrained
@@ -93,7 +95,8 @@ class PreferenceLM(LoraLM):
         rewards = options["beta"] * gains
         if options["loss"] == "kto":
             weights = torch.where(signs > 0, options["desirable_weight"], options["undesirable_weight"])
-            loss = weights * losses.kto(rewards, signs, options["beta"] * self._divergence(sides))
+            divergence = batch.divergence() if batch.divergence else self._divergence(sides)
+            loss = weights * losses.kto(rewards, signs, options["beta"] * divergence)
         else:
             loss = self.pair_losses(*(gains / lengths if options["loss"] == "ipo" else gains).view(-1, 2).unbind(1))
         supervised = -(own * (signs > 0)).sum()
@@ -101,6 +104,10 @@ class PreferenceLM(LoraLM):
         if options["loss"] == "orpo":
             total = total + (supervised - of_prompts) * self._token_weight(batch, with_prompts=True)
         return Outcome(total, len(loss), _sums(sides, own.detach(), rewards.detach(), signs))
+
+    def pass_arguments(self, batch: Any, groups: list[list[int]], *more: Any) -> Iterator[tuple[Any, ...]]:
+        whole = replace(batch, divergence=cache(partial(self._divergence, batch.examples)))
+        return super().pass_arguments(whole, groups, *more)
 
     def pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         """[pairs], from log-probs: less the reference's for dpo and ipo, and for all but dpo a token's mean."""
@@ -154,7 +161,7 @@ class PreferenceLM(LoraLM):
         return metrics
 
     def test_step(self, batch: PreferenceBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.update_metrics(self.as_batch(batch), ["test/{}"])
+        self.evaluate_batch(self.as_batch(batch), ["test/{}"])
 
     # The reference
 

@@ -13,8 +13,8 @@ from stagelm.batch import Batch, Example
 from stagelm.errors import StagelmError
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.models import Pretrained
+from stagelm.models.dtypes import Frozen
 from stagelm.models.log_probs import log_probs
-from stagelm.models.pretrained import frozen_dtype
 from stagelm.models.source import ModelSource
 from stagelm.preferences.reference import ReferenceLogProbs, Scorer
 from stagelm.rollouts.scoring import evaluating, without_lora
@@ -48,10 +48,10 @@ class Reference:
 
     def prepare(self, trainer: Trainer, examples: Callable[[], Iterable[Example]]) -> None:
         """All ranks call this together."""
-        data, bf16 = trainers.data_of(trainer), trainers.computes_in_bf16(trainer)
+        data = trainers.data_of(trainer)
         assert data
         config = self._module.causal_lm.config.get_text_config().to_dict()
-        numbers = [str(trainer.precision), str(frozen_dtype(self._backbone.dtype, bf16)), self._backbone.media_options]
+        numbers = [str(trainer.precision), self._frozen(trainer).name, self._backbone.media_options]
         shape = {name: value for name, value in config.items() if not name.startswith("_") and name != "dtype"}
         model = [self.describe()["fingerprint"], repr(sorted(shape.items())), *numbers]
         self.log_probs.fill(examples, partial(self._scorer, trainer), data.cache_dir, model)
@@ -81,5 +81,8 @@ class Reference:
                 "them with --model.base PATH."
             )
         source.adapter.media_options = backbone.adapter.media_options
-        dtype = frozen_dtype(backbone.dtype, trainers.computes_in_bf16(trainer) and bool(backbone.lora_rank))
-        return partial(log_probs, source.adapter, source.load_frozen(self._module.device, dtype))
+        return partial(log_probs, source.adapter, source.load_frozen(self._module.device, self._frozen(trainer)))
+
+    def _frozen(self, trainer: Trainer) -> Frozen:
+        in_bf16 = trainers.computes_in_bf16(trainer) and bool(self._backbone.lora_rank)
+        return Frozen.for_training(self._backbone.dtype, in_bf16, trainer.strategy.root_device)

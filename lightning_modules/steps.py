@@ -31,23 +31,23 @@ class Step:
     lr: float = 0.0
     grad_norm: Tensor = field(default_factory=lambda: torch.zeros(()))
 
-    def add(self, batch: Batch, outcome: Outcome, accumulation: int) -> None:
-        """All ranks call this together."""
-        if not self.divisor:  # the count of batches that are yet to come is a guess, which `correction` makes up for
-            planned = batch.step_labels if accumulation > 1 else 0
-            self.divisor = max(planned or _over_ranks(outcome.count) * accumulation, 1)
+    def add(self, batch: Batch, outcome: Outcome, parts: int, width: int) -> None:
+        """The step has about that many `parts`, whose padded rows would be that wide. All ranks call this together."""
+        if not self.divisor:  # the count of batches that are yet to come is a guess, which `correct` makes up for
+            planned = batch.step_labels if parts > 1 else 0
+            self.divisor = max(planned or _over_ranks(outcome.count) * parts, 1)
         self.examples += batch.examples
         lengths = [len(example.tokens) for example in batch.examples]
         computed = batch.size + sum(len(example.tokens) for example in batch.examples if example.media)
         self.sizes.update(count=outcome.count, examples=len(lengths), tokens=sum(lengths), computed=computed)
-        self.sizes.update(padded=len(lengths) * max(lengths, default=0))
+        self.sizes.update(padded=len(lengths) * width)
         for name, value in outcome.with_loss().items():
             self.sums[name] = self.sums.get(name, 0) + value.detach().float()
 
-    def correction(self) -> float:
-        """What the gradients are to be multiplied by, now that the count of the whole step is known."""
-        count = _over_ranks(self.sizes["count"])
-        return self.divisor / count if count else 1
+    def correct(self) -> float:
+        """Take the count of the whole step, now that it is known. Returns the factor for the gradients so far."""
+        guess, self.divisor = self.divisor, _over_ranks(self.sizes["count"]) or self.divisor
+        return guess / self.divisor if guess else 1
 
 
 @dataclass(frozen=True)

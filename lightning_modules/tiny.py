@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
 
 from stagelm import ranks
@@ -39,6 +40,9 @@ class TinyLM(BaseModule):
         lr: The peak learning rate, for every stage that sets none. Left out: the data's.
         context_length: The most tokens in a sequence. Left out: the data's max_length, or 2,048 on a plain loader.
         normalize_answers: Use nfkc even then. The command sets this if normalization is given.
+        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
+        zero_init: Begin with the last matrix of each attention and feed-forward layer at 0.
+        embedding_lr_factor: The embedding, which is also the head, learns this many times as fast as the rest.
     """
 
     kind = "TinyLM"
@@ -62,6 +66,9 @@ class TinyLM(BaseModule):
         lr: float | None = None,
         context_length: int | None = None,
         normalize_answers: bool = False,
+        tokens_per_pass: int | None = None,
+        zero_init: bool = False,
+        embedding_lr_factor: float | None = None,
     ) -> None:
         if not isinstance(tokenizer, str | Path):
             raise StagelmError(
@@ -69,6 +76,7 @@ class TinyLM(BaseModule):
             )
         at_least(1, hidden_size=hidden_size, num_layers=num_layers, num_heads=num_heads)
         at_least(1, intermediate_size=intermediate_size, context_length=context_length)
+        at_least(0, embedding_lr_factor=embedding_lr_factor)
         if hidden_size % (2 * num_heads):
             raise StagelmError(f"hidden_size ({hidden_size}) must be a multiple of twice num_heads ({num_heads}).")
         if not 0 <= dropout < 1:
@@ -87,8 +95,17 @@ class TinyLM(BaseModule):
             "normalization": normalization,
             "normalize_answers": normalize_answers,
         }
-        backbone = _Llama(tokenizer, vocab_size, bpe_options, shape, context_length, activation_checkpointing)
-        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer)
+        backbone = _Llama(
+            tokenizer,
+            vocab_size,
+            bpe_options,
+            shape,
+            context_length,
+            activation_checkpointing,
+            zero_init,
+            embedding_lr_factor,
+        )
+        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer, tokens_per_pass)
         self.save_hyperparameters(ignore="optimizer")
         self.hparams["tokenizer"] = tokenizer
 
@@ -101,6 +118,8 @@ class _Llama(Backbone):
     shape: dict[str, Any]
     context: int | None
     activation_checkpointing: bool
+    zero_init: bool
+    embedding_lr_factor: float | None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -134,9 +153,16 @@ class _Llama(Backbone):
             **self.shape,
         )
         model = LlamaForCausalLM(config)
+        for name, weight in model.named_parameters():
+            if self.zero_init and name.endswith(("o_proj.weight", "down_proj.weight")):
+                nn.init.zeros_(weight)
         if self.activation_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
         return model
+
+    def lr_factors(self, network: nn.Module) -> dict[nn.Parameter, float]:
+        embedding = self.causal_lm(network).get_input_embeddings().weight
+        return {} if self.embedding_lr_factor is None else {embedding: self.embedding_lr_factor}
 
     def state(self) -> dict[str, Any]:
         return {"context": self.context}

@@ -126,6 +126,20 @@ class Batch:
         rows["labels"] = _padded(labels, NO_LABEL, side)
         return {name: tensor.to(self.tokens.device) for name, tensor in rows.items()}
 
+    def units(self) -> list[list[int]]:
+        """The examples that must be in one pass together."""
+        return [[i] for i in range(len(self.examples))]
+
+    def select(self, examples: Sequence[int]) -> Self:
+        """A batch of some whole units, on the same device."""
+        tree = Batch.from_examples([self.examples[i] for i in examples], self.step_labels, self.pad_id)
+        return replace(self, **vars(tree.to(self.tokens.device)))
+
+    def labels_of(self, examples: Sequence[int]) -> Tensor:
+        """The places of these examples' labels among those of all."""
+        places = torch.arange(self.label_count).split(self.label_counts.tolist())
+        return torch.cat([torch.zeros(0, dtype=torch.long), *(places[i] for i in examples)])
+
     def to_answer(self) -> list[Example]:
         """Those with a prompt, and an answer that a generated one can be compared with."""
         return [example for example in self.examples if example.prompt_length]

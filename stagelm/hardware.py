@@ -95,3 +95,10 @@ def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:
     for block in filter(None, blocks):
         libc.madvise(ctypes.c_void_p(block - block % mmap.PAGESIZE), size, mmap.MADV_HUGEPAGE)
         libc.free(ctypes.c_void_p(block))
+
+
+def release_pages(weight: torch.Tensor) -> None:
+    """Stop counting a weight that is mapped from its file as in use. If it is read again, it comes from there."""
+    if weight.is_cpu and not weight.untyped_storage().resizable() and platform.system() == "Linux":
+        page_out, start = 21, weight.data_ptr() - weight.data_ptr() % mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(weight.nbytes), page_out)

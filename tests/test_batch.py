@@ -67,20 +67,17 @@ def test_each_attention_path_agrees_with_padded_rows(models, length, autocast, t
     assert_same(models, [example(row) for row in rows], tolerance, autocast)
 
 
-def test_long_rows_with_little_in_common_take_causal_attention(models):
-    examples = [example([1, 2, *np.random.default_rng(n).integers(7, size=n)]) for n in (1100, 1090)]
-    assert TreeMask(Batch.from_examples(examples), torch.float32).causal_rows
-    assert_same(models, examples, 2e-5)
-
-
-@pytest.mark.parametrize("lengths", [(9, 12, 60, 7, 20), (300, 40), (1300, 40, 50)])
-def test_the_matmuls_own_backward_pass_equals_autograds(lengths):
-    """A cap that changes nothing takes the path that GPUs and dropout take. Values are narrower, as in some models."""
+@pytest.mark.parametrize(("lengths", "window"), [((9, 12, 60, 7, 20), 5), ((300, 40), None), ((1300, 40, 50), 700)])
+@pytest.mark.parametrize("sizes", [(8, 6), (40, 48)])
+def test_the_cpus_attention_kernel_equals_pytorchs(lengths, window, sizes):
+    """fp64 takes the path that GPUs and dropout take. Values have a size of their own, as in some models."""
     batch = Batch.from_examples([example(np.random.default_rng(n).integers(7, size=n)) for n in lengths])
-    tree, shapes = TreeMask(batch, torch.float64), [(4, 8), (2, 8), (2, 6)]
-    inputs = [torch.randn(len(batch.tokens), *shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
-    outputs = [attend(*inputs, tree, 700, 0.0, cap) for cap in (None, 1e8)]
-    torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in outputs))
+    shapes = [(4, sizes[0]), (2, sizes[0]), (2, sizes[1])]
+    inputs = [(torch.randn(len(batch.tokens), *shape) / 2).requires_grad_() for shape in shapes]
+    kinds = (torch.float32, torch.float64)
+    outputs = [attend(*(x.to(kind) for x in inputs), TreeMask(batch, kind), window, 0.0).float() for kind in kinds]
+    results = ([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in outputs)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 @given(batches())

@@ -5,6 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
 from support.data import largest_difference, pairs
 from support.families import FAMILIES, save_family
@@ -15,7 +17,7 @@ from stagelm import kernels
 from stagelm.attention import TREE_ATTENTION, hidden_states
 from stagelm.batch import Batch, Example
 from stagelm.datamodules import SupervisedData
-from stagelm.kernels import few_rows, projections
+from stagelm.kernels import lora, matmul, projections, softmax, timing
 from stagelm.lightning_modules import LoraLM
 from stagelm.lightning_modules.loss import next_token_outcome
 
@@ -48,14 +50,74 @@ def test_loss_and_gradients_equal_the_stock_models(family, targets, autocast, to
     assert all((a - b).norm() <= tolerance * b.norm() for a, b in zip(got, wanted, strict=True))
 
 
-@pytest.mark.parametrize("bias", [False, True])
-def test_few_rows_give_the_stock_layers_output(bias):
-    stock = torch.nn.Linear(6, 5, bias)
-    few_rows.speed_up(fast := copy.deepcopy(stock))
-    assert "forward" in vars(fast)
-    for shape in [(6,), (1, 6), (2, 6), (1, 3, 6), (2, 2, 6), (5, 6)]:
-        x = torch.randn(shape)
-        torch.testing.assert_close(fast(x), stock(x))
+@given(st.integers(1, 40), st.integers(1, 150), st.integers(1, 70), st.booleans(), st.integers(1, 40))
+def test_a_lora_layer_of_any_shape_equals_pefts(rows, inputs, outputs, bias, rank):
+    torch.manual_seed(0)
+    config = LoraConfig(r=rank, target_modules=["0"], init_lora_weights=False)
+    layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(inputs, outputs, bias)), config).base_model.model[0]
+    x = torch.randn(rows, inputs, requires_grad=True)
+    wanted = [x, *layer.requires_grad_().parameters()]
+    results = (
+        [y, *torch.autograd.grad(y.square().sum(), wanted)] for y in (*projections.project(x, [layer]), layer(x))
+    )
+    assert all((a - b).norm() <= 1e-4 * b.norm() + 1e-6 for a, b in zip(*results, strict=True))
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_the_faster_matmuls_equal_pytorchs(monkeypatch, is_transposed):
+    monkeypatch.setattr(matmul, "_mkl_is_slow", torch.backends.mkldnn.is_available)
+    a, b, c = (
+        torch.randn(300, 131).T if is_transposed else torch.randn(131, 300),
+        torch.randn(300, 141),
+        torch.randn(131, 141),
+    )
+    torch.testing.assert_close(matmul.matmul(a, b), a @ b, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(matmul.matmul(a, b, c.clone()), a @ b + c, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("fast", ["0", "1"])
+@pytest.mark.parametrize(("size", "spread", "temperature"), [(5, 1, 1), (1000, 5, 0.7), (77, 200, 1)])
+def test_scores_equal_log_softmax(monkeypatch, fast, size, spread, temperature):
+    monkeypatch.setenv("STAGELM_FAST_PATHS", fast)
+    logits, targets, weights = (
+        (spread * torch.randn(9, size)).requires_grad_(),
+        torch.randint(size, (9,)),
+        torch.rand(9),
+    )
+    expected = (logits / temperature).log_softmax(-1)[range(9), targets]
+    [gradient] = torch.autograd.grad(-(expected * weights).sum(), logits)
+    torch.testing.assert_close(
+        tuple(softmax.score(logits, targets, weights, temperature)), (expected, logits.argmax(-1) == targets, gradient)
+    )
+    logits.data[3, 2] = torch.nan
+    assert softmax.score(logits, targets, None).log_probs.isnan().tolist() == [i == 3 for i in range(9)]
+
+
+def test_several_threads_give_the_gradients_of_one():
+    model = get_peft_model(
+        small_llama(), LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    ).base_model.model
+    kernels.speed_up(model.requires_grad_())
+    model.set_attn_implementation(TREE_ATTENTION)
+    rows = np.random.default_rng(0).integers(11, size=(9, 90))
+    batch, results = Batch.from_examples([Example(row, np.ones(90, bool)) for row in rows]), []
+    try:
+        for threads in (1, 3, 3):
+            torch.set_num_threads(threads)
+            loss = next_token_outcome(hidden_states(model.model, batch), model.lm_head, [], 11, batch).loss
+            results.append(
+                torch.cat([own.flatten() for own in torch.autograd.grad(loss, list(model.model.parameters()))])
+            )
+    finally:
+        torch.set_num_threads(1)
+    assert (results[0] - results[1]).norm() < 1e-5 * results[0].norm() and torch.equal(*results[1:])
+
+
+def test_a_choice_by_timing_is_made_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGELM_CACHE", str(tmp_path))
+    calls = []
+    first = timing.seconds_of({"way": lambda: calls.append(1)})
+    assert calls and timing.seconds_of({"way": pytest.fail}) == first
 
 
 def test_dropout_is_pefts_for_the_same_mask(monkeypatch):
@@ -63,7 +125,7 @@ def test_dropout_is_pefts_for_the_same_mask(monkeypatch):
     config = LoraConfig(r=2, lora_dropout=0.3, target_modules=["0"], init_lora_weights=False)
     layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(6, 4)), config).base_model.model[0]
     x, keep = torch.randn(9, 6, requires_grad=True), torch.rand(9, 6) > 0.3
-    monkeypatch.setattr(projections, "draw_kept", lambda *_: keep.float())
+    monkeypatch.setattr(lora, "draw_kept", lambda x, p: (keep | (p == 0)).to(torch.int8))
     [fast] = projections.project(x, [layer])
     monkeypatch.setattr(layer.lora_dropout["default"], "forward", lambda x: x * keep / 0.7)
     inputs = [x, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
@@ -75,11 +137,11 @@ def test_dropout_is_pefts_for_the_same_mask(monkeypatch):
 @pytest.mark.parametrize("rate", [0.05, 0.6])
 def test_each_element_is_dropped_independently_at_the_rate(rate):
     torch.manual_seed(0)
-    dropped = torch.stack([1 - projections.draw_kept(torch.empty(8), rate) for _ in range(8000)])
+    dropped = torch.stack([1.0 - lora.draw_kept(torch.empty(8), rate) for _ in range(8000)])
     expected = torch.full((8, 8), rate**2).fill_diagonal_(rate)
     torch.testing.assert_close(dropped.T @ dropped / 8000, expected, atol=0.07 * (rate * (1 - rate)) ** 0.5, rtol=0)
     torch.manual_seed(0)
-    assert projections.draw_kept(torch.empty(8), rate).tolist() == (1 - dropped[0]).tolist()
+    assert lora.draw_kept(torch.empty(8), rate).tolist() == (1 - dropped[0]).tolist()
 
 
 def small_llama():

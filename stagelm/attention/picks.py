@@ -17,10 +17,10 @@ class Picks:
         self._first_uses[:1].zero_()  # a first bag collects the padding
 
     @classmethod
-    def by_head(cls, groups: list[Tensor], heads: int, nodes: int) -> Self:
-        """Picks from [nodes * heads] the rows of [blocks, heads, keys], for groups of nodes [blocks, keys]."""
-        head = torch.arange(heads, device=groups[0].device)[:, None]
-        return cls(torch.cat([(keys[:, None] * heads + head).flatten() for keys in groups]), nodes * heads)
+    def by_head(cls, keys: Tensor, heads: int, nodes: int) -> Self:
+        """Picks from [nodes * heads] the rows of [blocks, heads, keys], given the nodes [blocks, keys]."""
+        head = torch.arange(heads, device=keys.device)[:, None]
+        return cls((keys[:, None] * heads + head).flatten(), nodes * heads)
 
     def spread(self, x: Tensor) -> Tensor:
         return _Spread.apply(x, self)

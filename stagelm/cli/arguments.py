@@ -154,6 +154,11 @@ def _trust(parser: ArgumentParser) -> None:
     parser.add_argument(TRUST, action="store_true", help="run the code that comes with the model or the run")
 
 
+def _dtype(parser: ArgumentParser) -> None:
+    text = "of the weights; int8 is the fastest on a CPU. auto is float32 there, and elsewhere as they are stored"
+    _flag(parser, "--dtype", str, "auto", text, choices=["auto", "float32", "bfloat16", "float16", "int8", "nf4"])
+
+
 def _decoding(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
     _model(parser, "run", _ANY_MODEL)
@@ -167,6 +172,7 @@ def _decoding(parser: ArgumentParser) -> None:
     flag("--top_p", float, None, "sample among the likeliest tokens that together have this probability")
     flag("--seed", int, None, "makes sampling repeatable")
     flag("--device", str, None, "such as cpu or cuda:1, or auto to spread the model (default: CUDA if there is one)")
+    _dtype(parser)
     flag("--threads", int, None, "CPU threads")
     parser.add_argument(
         "--raw",
@@ -213,6 +219,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     flag("--batch_size", int, None, "rows answered together (default: as in generate and decide)")
     flag("--label_key", str, None, "for a decision model: a table's key or column of the label")
     flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    _dtype(parser)
     flag("--threads", int, None, "CPU threads")
     _preferences(parser)
     _flag(parser, "--base", str, None, "for adapters: where their base is now, if it has been moved apart")

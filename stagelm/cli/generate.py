@@ -47,7 +47,14 @@ def load(arguments: Namespace) -> tuple[Generator, Sampling]:
     schema = read_schema(Path(arguments.json_schema)) if arguments.json_schema else None
     drafting = arguments.draft, arguments.draft_steps
     generator = Generator(
-        arguments.run, arguments.device, arguments.raw, arguments.trust_remote_code, *drafting, arguments.base, schema
+        arguments.run,
+        arguments.device,
+        arguments.raw,
+        arguments.trust_remote_code,
+        *drafting,
+        arguments.base,
+        schema,
+        arguments.dtype,
     )
     if generator.raw and arguments.system:
         raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")

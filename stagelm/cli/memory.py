@@ -40,7 +40,7 @@ def explained(trainer: Trainer, config: dict[str, Any]) -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        remedies = [*(_for_a_batch(config) if place.text else ()), *_for_the_weights(config, trainer)]
+        remedies = [*(_for_a_batch(config) if place.text else ()), *_for_the_weights(config)]
         lines = [
             f"Out of memory {place.text or 'while loading'}. What would lower it:",
             *(f"  {remedy}" for remedy in remedies),
@@ -58,21 +58,22 @@ def explained(trainer: Trainer, config: dict[str, Any]) -> Iterator[None]:
 
 def _for_a_batch(config: dict[str, Any]) -> Iterator[str]:
     model, data = (config[name].get("init_args", {}) for name in ("model", "data"))
+    if "tokens_per_pass" in model:
+        yield f"--model.tokens_per_pass {(model['tokens_per_pass'] or 512) // 2 or 1}, or lower"
     if model.get("activation_checkpointing") is False:
         yield "--model.activation_checkpointing true"
-    size = data.get("batch_size")
-    yield f"a lower --data.batch_size (now {size}), with a higher --trainer.accumulate_grad_batches *"
+    yield f"a lower --data.batch_size (now {data.get('batch_size')}) *"
     yield f"a lower --data.max_length (now {data.get('max_length')}) *"
     for name in ("group_size", "max_new_tokens", "steps"):
         if name in model:
             yield f"a lower --model.{name} (now {model[name]}) *"
 
 
-def _for_the_weights(config: dict[str, Any], trainer: Trainer) -> Iterator[str]:
+def _for_the_weights(config: dict[str, Any]) -> Iterator[str]:
     model = config["model"].get("init_args", {})
     if model.get("lora_rank") == 0:
         yield "--model.lora_rank 16, in place of training all weights *"
-    elif model.get("dtype") == "float32" or (model.get("dtype") == "auto" and not trainers.computes_in_bf16(trainer)):
-        yield "--model.dtype bfloat16"
+    elif model.get("dtype") not in (None, "nf4"):
+        yield f"--model.dtype {'nf4' if model['dtype'] == 'int8' else 'int8 or nf4'}"
     yield f"a smaller {'--model.base' if 'base' in model else '--model.hidden_size or --model.num_layers'} *"
     yield "more devices, with --trainer.strategy fsdp"

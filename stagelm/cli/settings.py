@@ -19,6 +19,8 @@ IN_CHECKPOINT = "stagelm_settings"
 _NOT_SHAPING: tuple[str, ...] = ("activation_checkpointing", "compile", "dtype", "attention", "trust_remote_code")
 _NOT_SHAPING += ("server_url", "server_concurrency", "server_timeout", "server_retries", "feature_cache_gb")
 _NOT_SHAPING += ("normalize_answers",)  # a run that is resumed has its tokenizer
+_NOT_SHAPING += ("tokens_per_pass", "sampler_dtype")
+_OFF_IF_ABSENT = ("use_rslora", "use_dora", "zero_init")  # the first release's runs name none of them
 _FOLDERS = {"tokenizer": "tokenizer.json", "base": "*.safetensors", "teacher": "*.safetensors"}
 _FILES = ("draft_template", "draft_config")
 
@@ -31,6 +33,7 @@ def may_change_on_resume(name: str) -> bool:
 
 def of_model(config: dict[str, Any], kind: type, left_out: Collection[str] = ()) -> Settings:
     arguments = {name: value for name, value in config["model"].get("init_args", {}).items() if name not in left_out}
+    arguments = {name: value for name, value in arguments.items() if value or name not in _OFF_IF_ABSENT}
     settings = {f"model.{name}": value for name, value in arguments.items() if name not in _NOT_SHAPING}
     paths = {name: Path(value) for name, value in arguments.items() if isinstance(value, str) and value not in KINDS}
     for name, path in paths.items():  # by content, so that they may move but not change

@@ -55,7 +55,13 @@ class LoadedDecider:
     """Encoding is apart from answering, so that a caller can name a bad record and go on."""
 
     def __init__(
-        self, run: str | Path, device: str | None, prefix_cache: bool, trust_remote_code: bool, base: str | Path | None
+        self,
+        run: str | Path,
+        device: str | None,
+        prefix_cache: bool,
+        trust_remote_code: bool,
+        base: str | Path | None,
+        dtype: str = "auto",
     ) -> None:
         source = ModelSource(Path(run), trust_remote_code=trust_remote_code, base=base)
         settings = source.record.get("decider")
@@ -65,7 +71,7 @@ class LoadedDecider:
         with explained("decision model", source.folder):
             self.layout = Layout(source.tokenizer, self._adapter.placeholder, settings["readout"])
             self.layout.restore(settings)
-        self._model = source.load_for_inference(device)
+        self._model = source.load_for_inference(device, dtype)
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}

@@ -8,11 +8,11 @@ What comes first is shared in the prefix tree, and no question can see another.
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
-from itertools import product
+from itertools import accumulate, pairwise, product
 from string import ascii_lowercase, ascii_uppercase
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
@@ -76,6 +76,15 @@ class DecisionBatch(Batch):
 
     examples: tuple[DecisionExample, ...]
     records: tuple[EncodedRecord, ...] = ()
+
+    def units(self) -> list[list[int]]:
+        starts = [0, *accumulate(len(record.asked) for record in self.records)]
+        return [list(range(start, stop)) for start, stop in pairwise(starts) if start < stop] or super().units()
+
+    def select(self, examples: Sequence[int]) -> Self:
+        asking = [record for record in self.records for _ in record.asked]
+        firsts = {unit[0] for unit in self.units()} if asking else set()
+        return replace(super().select(examples), records=tuple(asking[i] for i in examples if i in firsts))
 
     def padded(self, side: Literal["right", "left"] = "right") -> dict[str, Tensor]:
         """As for sequence classification: `labels` is [questions], each the index of the right option."""

@@ -18,6 +18,7 @@ from stagelm.drafts.network import Draft
 from stagelm.drafts.target import Target
 from stagelm.errors import StagelmError, at_least
 from stagelm.models import Backbone, folders
+from stagelm.models.dtypes import Frozen
 from stagelm.models.source import ModelSource, absolute_name
 from stagelm.tokenization.training import Corpus
 
@@ -57,11 +58,11 @@ class DraftBackbone(Backbone):
         source = self._open_target()
         return ranks.first_then_rest(lambda: source.tokenizer)
 
-    def load_target(self, device: torch.device, dtype: torch.dtype) -> Target:
+    def load_target(self, device: torch.device, frozen: Frozen) -> Target:
         source = self._open_target()
         self.targets_template = ranks.first_then_rest(lambda: source.tokenizer.chat_template)
         self._config = self._config or ranks.on_first(lambda: self._make_config(source))
-        self.target = ranks.first_then_rest(lambda: Target(source, configs.layers_of(self._config), device, dtype))
+        self.target = ranks.first_then_rest(lambda: Target(source, configs.layers_of(self._config), device, frozen))
         self.capabilities = Capabilities(self.target.context, tree_batches=True)
         self._expect(self.target.fingerprint)
         return self.target

@@ -16,6 +16,7 @@ from stagelm import files
 from stagelm.attention import TREE_ATTENTION
 from stagelm.batch import Batch, Ids
 from stagelm.errors import StagelmError
+from stagelm.models.dtypes import Frozen
 from stagelm.models.source import ModelSource
 
 FORMAT = 1  # part of the key of all that is cached; raise it whenever the same input would give other values
@@ -38,8 +39,9 @@ def tapped(blocks: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
 
 
 class Target:
-    def __init__(self, source: ModelSource, layers: Sequence[int], device: torch.device, dtype: torch.dtype) -> None:
-        self.model: Any = source.load_frozen(device, dtype)
+    def __init__(self, source: ModelSource, layers: Sequence[int], device: torch.device, frozen: Frozen) -> None:
+        self.model: Any = source.load_frozen(device, frozen)
+        self._frozen = frozen
         self._adapter, self.context, self.fingerprint = source.adapter, source.context, source.fingerprint()
         # Without the dtype, so that a run that resumes in another precision keeps its answers.
         self.key = files.digest([FORMAT, self.fingerprint, source.config().to_json_string()])
@@ -59,7 +61,7 @@ class Target:
 
     def cache_states(self, cache_dir: Path) -> Path:
         """From now on keep each example's states in a file. Returns their folder."""
-        self._folder = cache_dir / "features" / files.digest([self.key, self._layers, str(self.model.dtype)])
+        self._folder = cache_dir / "features" / files.digest([self.key, self._layers, self._frozen.name])
         self._folder.mkdir(parents=True, exist_ok=True)
         return self._folder
 

@@ -19,6 +19,7 @@ from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, vocabulary_of
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
+from stagelm.models.dtypes import FrozenType
 from stagelm.models.source import ModelSource
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.reading.conversation import Conversation, Message
@@ -51,6 +52,8 @@ class Generator:
         draft_steps: How many tokens the draft guesses for each pass of the model. Left out: 2 on a CPU, else 3.
         base: For an adapter: where its base is now, if the two have been moved apart.
         json_schema: Each answer that comes to its end is then JSON that this schema allows.
+        dtype: Of the weights, once an adapter is merged into them: float32, bfloat16, float16, int8 or nf4. auto is
+            float32 on a CPU, and else as they are stored.
     """
 
     def __init__(
@@ -63,6 +66,7 @@ class Generator:
         draft_steps: int | None = None,
         base: str | Path | None = None,
         json_schema: Mapping[str, Any] | None = None,
+        dtype: FrozenType = "auto",
     ) -> None:
         at_least(1, draft_steps=draft_steps)
         if draft_steps and draft is None:
@@ -76,7 +80,7 @@ class Generator:
         ):  # a draft names its target's adapter
             self.adapter, self._tokenizer = source.adapter, source.tokenizer
         self.chat = ChatFormat(self._tokenizer, self.adapter.placeholder)
-        self.model = source.load_for_inference(device)
+        self.model = source.load_for_inference(device, dtype)
         self._speculator = None
         if stored:
             if stored.target_fingerprint != source.fingerprint():

@@ -14,6 +14,7 @@ from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, masked
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.sampling import GREEDY, Sampling
+from stagelm.generation.stepping import Stepper
 
 DEFAULT_NEW_TOKENS = 1024
 _CACHE_VALUES = 1 << 27
@@ -92,7 +93,7 @@ class _Padded:
         prompts: dict[tuple[int, ...], int] = {}
         self.first_slots = [prompts.setdefault(tuple(request.prompt), len(prompts)) for request in requests]
         width = max(map(len, prompts))
-        self._model = model
+        self._model, self._stepper = model, Stepper(model) if Stepper.suits(model) else None
         self._cache: Any = None
         self._tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]).to(model.device)
         self._mask = (torch.arange(width, 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])).to(
@@ -101,6 +102,10 @@ class _Padded:
         self._positions = (self._mask.cumsum(1) - 1).clamp(min=0)
 
     def logits(self) -> Tensor:
+        if self._stepper and self._cache is not None:
+            return self._stepper.logits(self._tokens, self._mask.shape[1] - 1 - self._positions[:, 0], self._cache)[
+                :, 0
+            ]
         inputs = {"input_ids": self._tokens, "attention_mask": self._mask, "position_ids": self._positions}
         output = self._model(**inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
         self._cache = output.cache

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
+from stagelm import kernels
 from stagelm.backbones import BackboneAdapter, probes
 from stagelm.drafts.config import layers_of
 from stagelm.drafts.network import Draft
@@ -21,7 +22,7 @@ from stagelm.generation.json_schema import masked
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.loop import Completion, Request
 from stagelm.generation.sampling import Sampling
-from stagelm.kernels import few_rows
+from stagelm.generation.stepping import Stepper
 
 _CAN_FORGET = {"full_attention", "sliding_attention", "chunked_attention"}
 
@@ -34,15 +35,13 @@ class Speculator:
                 f"{adapter.base} has {', '.join(sorted(others))} layers, whose cache cannot forget a wrong guess. "
                 "Its draft is of use only in a server."
             )
-        # With MKL a pass over three tokens costs little more than over one, but over four nearly twice as much.
         self._steps = steps or (2 if model.device.type == "cpu" else 3)
         self._model, blocks = model, adapter.blocks(model)
-        self._blocks = [blocks[layer] for layer in layers_of(draft.config)]
+        self._layers = layers_of(draft.config)
+        self._blocks = [blocks[layer] for layer in self._layers]
         self._draft = draft.to(model.device).eval()
         self._target_ids = draft.target_ids
-        if few_rows.is_needed():
-            few_rows.speed_up(model)
-            few_rows.speed_up(draft)
+        kernels.speed_up_linear_layers(draft)
 
     @torch.no_grad()
     def stream(self, request: Request, stop_ids: Collection[int], sampling: Sampling) -> Iterator[Completion]:
@@ -53,8 +52,9 @@ class Speculator:
         known, past = list(request.prompt), None  # the tokens that the model has yet to take in; the draft's cache
         guesses: list[int] = []
         guides = [request.guide.anew()] if request.guide else []
+        stepper = Stepper(self._model, self._layers) if Stepper.suits(self._model) else None
         while True:
-            logits, features = self._check(known + guesses, len(guesses) + 1, cache)
+            logits, features = self._check(known + guesses, len(guesses) + 1, cache, stepper)
             counts.spec_verify_ct += bool(completion.tokens)  # as in SGLang, the prompt's pass does not count
             counts.spec_draft_token_num += len(guesses)
             for row, guess in zip(logits.split(1), [*guesses, None], strict=True):
@@ -80,11 +80,15 @@ class Speculator:
             guesses, past = self._guess(features[:kept], known[1:], past, min(self._steps, room))
             known = known[-1:]
 
-    def _check(self, tokens: list[int], last: int, cache: DynamicCache) -> tuple[Tensor, Tensor]:
+    def _check(
+        self, tokens: list[int], last: int, cache: DynamicCache, stepper: Stepper | None
+    ) -> tuple[Tensor, Tensor]:
         """The logits after the `last` tokens, and the features of all."""
         device = self._model.device
+        ids = torch.tensor([tokens], device=device)
+        if stepper and cache.get_seq_length():
+            return stepper.logits(ids, ids.new_zeros(1), cache)[0, -last:], torch.cat(stepper.taps, dim=1)
         with tapped(self._blocks) as outputs:
-            ids = torch.tensor([tokens], device=device)
             logits = self._model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=last).logits
         return logits[0, -last:], torch.cat([output.to(device) for output in outputs], dim=1)
 

@@ -4,13 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 from transformers.models.mistral.modeling_mistral import MistralDecoderLayer
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
+from stagelm import simd
 from stagelm.attention import TreeMask, attend, window_of
 from stagelm.batch import Batch, Example
 from stagelm.kernels.elementwise import gated, rms_norm, rotate
@@ -22,19 +23,21 @@ _BLOCKS = (LlamaDecoderLayer, MistralDecoderLayer, Qwen2DecoderLayer, Qwen3Decod
 
 
 def _fits(block: Any) -> bool:
-    return type(block) in _BLOCKS and block.mlp.config.hidden_act == "silu" and all(map(can_project, _layers(block)))
+    is_known = type(block) in _BLOCKS and block.mlp.config.hidden_act == "silu"
+    return is_known and all(map(can_project, linear_layers(block)))
 
 
 def _forward(block: Any, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
-    tree = options.get("tree_mask")
-    if tree is None or hidden.device.type != "cpu" or not all(map(can_project, _layers(block))):
+    tree: Any = options.get("tree_mask")
+    is_ours = tree and hidden.is_cpu and hidden.dtype in simd.TYPES and tree.dtype in simd.TYPES
+    if not (is_ours and all(map(can_project, linear_layers(block)))):
         return type(block).forward(block, hidden, *args, **options)
     if block.gradient_checkpointing and block.training:  # Transformers does this within the `forward` that we replace
         return checkpoint(_on_tree, block, hidden, tree, options["position_embeddings"], use_reentrant=False)
     return _on_tree(block, hidden, tree, options["position_embeddings"])
 
 
-def _layers(block: Any) -> list[nn.Module]:
+def linear_layers(block: Any) -> list[Any]:
     attention, mlp = block.self_attn, block.mlp
     return [
         attention.q_proj,
@@ -48,16 +51,16 @@ def _layers(block: Any) -> list[nn.Module]:
 
 
 def _on_tree(block: Any, hidden: Tensor, tree: TreeMask, angles: tuple[Tensor, Tensor]) -> Tensor:
-    attention, layers = block.self_attn, _layers(block)
+    attention, layers = block.self_attn, linear_layers(block)
     x = hidden.squeeze(0)  # [nodes, features]
-    cos, sin = (part[0, :, None].to(tree.dtype) for part in angles)
+    cos, sin = (part[0].float().contiguous() for part in angles)
     with torch.autocast("cpu", enabled=False):
         projected = project(rms_norm(x, block.input_layernorm, tree.dtype), layers[:3])
         query, key, value = (part.unflatten(1, (-1, attention.head_dim)) for part in projected)
         if hasattr(attention, "q_norm"):
             query = rms_norm(query.flatten(0, 1), attention.q_norm, tree.dtype).view_as(query)
             key = rms_norm(key.flatten(0, 1), attention.k_norm, tree.dtype).view_as(key)
-        query, key = rotate(query, cos * attention.scaling, sin * attention.scaling), rotate(key, cos, sin)
+        query, key = rotate(query, cos, sin, attention.scaling), rotate(key, cos, sin, 1.0)
         dropout = attention.attention_dropout if attention.training else 0.0
         mixed = attend(query, key, value, tree, window_of(attention), dropout)
         x = x + project(mixed.flatten(1), layers[3:4])[0]

@@ -1,29 +1,34 @@
 """Linear layers that share an input, with or without LoRA, as one autograd node.
 
-The input is cast once and saved once, LoRA's output and all input gradients are added within their matmuls, and
-a dropout mask takes no memory of its own.
+The input is cast or rounded once and saved once, and all parts of its gradient are added in place.
 """
 
 from collections.abc import Sequence
-from functools import lru_cache
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
-from torch.nn import functional
 
+from stagelm import simd
 from stagelm.hardware import compute_dtype
+from stagelm.kernels import int8, lora
+from stagelm.kernels.matmul import FEW_ROWS, bind_few_rows, matmul
+from stagelm.kernels.packed import Float16Linear, Int8Linear, PackedLinear
 from stagelm.kernels.replacing import Kernel
 
 _ADAPTER = "default"
 
 
+def _is_linear(layer: Any) -> bool:
+    return type(layer) is nn.Linear or isinstance(layer, PackedLinear)
+
+
 def _is_plain_lora(layer: Any) -> bool:
     return (
         type(layer) is LoraLinear
-        and type(layer.base_layer) is nn.Linear
+        and _is_linear(layer.base_layer)
         and list(layer.lora_A) == [_ADAPTER]
         and not layer.lora_variant
         and not layer.lora_bias[_ADAPTER]
@@ -31,72 +36,76 @@ def _is_plain_lora(layer: Any) -> bool:
 
 
 def can_project(layer: Any) -> bool:
-    return type(layer) is nn.Linear or (_is_plain_lora(layer) and not layer.merged)
+    return _is_linear(layer) or (_is_plain_lora(layer) and not layer.merged)
 
 
-def _lora_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    if x.device.type != "cpu" or args or kwargs or not torch.is_grad_enabled() or not can_project(layer):
+def forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    dtype = compute_dtype("cpu", x.dtype)
+    if not (x.is_cpu and x.numel() and dtype in simd.TYPES and can_project(layer)) or args or kwargs:
         return type(layer).forward(layer, x, *args, **kwargs)
-    [output] = project(x.flatten(0, -2).to(compute_dtype("cpu", layer.base_layer.weight.dtype)), [layer])
-    return output.unflatten(0, x.shape[:-1])
+    [output] = project(x.reshape(-1, x.shape[-1]).to(dtype), [layer])
+    return output.view(*x.shape[:-1], -1)
 
 
 def _probe(layer: Any) -> tuple[Tensor, Tensor, Tensor]:
-    x = torch.randn(8, layer.in_features, dtype=torch.float32, requires_grad=True)
-    return x, layer(x), _lora_forward(layer, x)
+    x = torch.randn(FEW_ROWS + 1, layer.in_features, dtype=torch.float32, requires_grad=True)
+    return x, layer(x), forward(layer, x)
 
 
-KERNEL = Kernel("LoRA layer", _is_plain_lora, _lora_forward, _probe)
+LORA_KERNEL = Kernel("LoRA layer", _is_plain_lora, forward, _probe)
+LINEAR_KERNEL = Kernel("linear layer", lambda layer: type(layer) is nn.Linear, forward, probe=None)
+
+
+@dataclass(frozen=True)
+class _Settings:
+    packed: PackedLinear | None
+    scale: float = 0.0  # LoRA's
+    dropout_p: float = 0.0
+
+    @property
+    def int8(self) -> Int8Linear | None:
+        return self.packed if isinstance(self.packed, Int8Linear) else None
+
+    def unpacked(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        return weight if self.packed is None else self.packed.unpack(weight, dtype)
 
 
 def project(x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, ...]:
     """Each layer's output for `x` [nodes, features], in the type of `x`."""
     weights, settings = [], []
     for layer in layers:
-        base = getattr(layer, "base_layer", layer)
+        base: Any = layer.base_layer if type(layer) is LoraLinear else layer
+        packed = base if isinstance(base, PackedLinear) else None
+        weights += [base.weight if packed is None else packed.values, base.bias]
+        if x.shape[1] != (base.weight.shape[1] if packed is None else packed.in_features):
+            raise RuntimeError(f"{base} cannot take an input of {x.shape[1]} features.")
         if base is layer or layer.disable_adapters:
-            weights += [base.weight, base.bias, None, None]
-            settings.append((0.0, 0.0))
+            weights += [None, None]
+            settings.append(_Settings(packed))
         else:
             dropout = layer.lora_dropout[_ADAPTER]
             dropout_p = getattr(dropout, "p", 0.0) if dropout.training else 0.0
-            weights += [base.weight, base.bias, layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]
-            settings.append((layer.scaling[_ADAPTER] / (1 - dropout_p), dropout_p))
+            weights += [layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]
+            settings.append(_Settings(packed, layer.scaling[_ADAPTER] / (1 - dropout_p), dropout_p))
     with torch.autocast("cpu", enabled=False):
         return _Project.apply(x.contiguous(), settings, *weights)
-
-
-def draw_kept(x: Tensor, dropout_p: float) -> Tensor:
-    """1 for each element of `x` that is kept, else 0: a random stretch of one long series of independent draws.
-
-    On a CPU, fresh random numbers for every element of every layer cost as much as all the matmuls.
-    """
-    length = 1 << max(x.numel().bit_length() + 1, 22)
-    start = int(torch.randint(length - x.numel(), ()))
-    return _series(length, dropout_p, x.dtype)[start : start + x.numel()].view_as(x)
-
-
-@lru_cache(maxsize=8)
-def _series(length: int, dropout_p: float, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(np.random.default_rng(length).random(length, np.float32) >= dropout_p).to(dtype)
 
 
 class _Project(torch.autograd.Function):
     """Takes four tensors for each layer: weight, bias, and LoRA's `down` and `up`. The last three may be None."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, settings: list[tuple[float, float]], *weights: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, x: Tensor, settings: list[_Settings], *weights: Any) -> tuple[Tensor, ...]:
         outputs, saved = [], [x]
-        for i, (scale, dropout_p) in enumerate(settings):
-            cast: list[Any] = [w if w is None else w.to(x.dtype) for w in weights[4 * i : 4 * i + 4]]
-            weight, bias, down, up = cast
-            output = functional.linear(x, weight, bias)
-            narrow: Any = None
-            kept: Any = draw_kept(x, dropout_p) if dropout_p else None
-            if down is not None:
-                narrow = functional.linear(x * kept if dropout_p else x, down).mul_(scale)
-                output.addmm_(narrow, up.T)
-            outputs.append(output)
+        is_rounded = len(x) > FEW_ROWS and any(own.int8 and own.int8.product for own in settings)
+        rounded = int8.rounded(x, rotates=True) if is_rounded else None
+        for i, own in enumerate(settings):
+            weight, bias, down, up = weights[4 * i : 4 * i + 4]
+            weight = weight if own.packed else weight.to(x.dtype)
+            output = _times_weight(x, rounded, weight, own)
+            outputs.append(output if bias is None else output.add_(bias))
+            kept: Any = None if down is None else lora.draw_kept(x, own.dropout_p)
+            narrow: Any = None if down is None else lora.add(output, x, kept, down, up, own.scale)
             saved += [weight, down, up, narrow, kept]
         ctx.settings = settings
         ctx.save_for_backward(*saved)
@@ -105,22 +114,39 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        of_x: Any = None
+        of_x: Tensor | None = None
         of_weights: list[Tensor | None] = []
-        for i, (gradient, (scale, dropout_p)) in enumerate(zip(gradients, ctx.settings, strict=True)):
-            weight, down, up, narrow, kept = saved[5 * i : 5 * i + 5]
+        for i, (given, own) in enumerate(zip(gradients, ctx.settings, strict=True)):
+            gradient, (weight, down, up, narrow, kept) = given.contiguous(), saved[5 * i : 5 * i + 5]
             needs_weight, needs_bias = ctx.needs_input_grad[2 + 4 * i : 4 + 4 * i]
-            of_weights += [gradient.T @ x if needs_weight else None, gradient.sum(0) if needs_bias else None]
+            of_weights += [matmul(gradient.T, x) if needs_weight else None, gradient.sum(0) if needs_bias else None]
+            of_x = _back_through_weight(gradient, weight, own, of_x) if ctx.needs_input_grad[0] else None
             if down is None:
                 of_weights += [None, None]
             else:
-                of_narrow = (gradient @ up).mul_(scale)
-                of_weights += [of_narrow.T @ (x * kept if dropout_p else x), (narrow.T @ gradient).T]
-            if not ctx.needs_input_grad[0]:
-                continue
-            of_x = gradient @ weight if of_x is None else of_x.addmm_(gradient, weight)
-            if dropout_p:
-                of_x.addcmul_(of_narrow @ down, kept)
-            elif down is not None:
-                of_x.addmm_(of_narrow, down)
+                wanted = x[:0] if of_x is None else of_x
+                of_weights += lora.gradients(gradient, x, kept, down, up, own.scale, narrow, wanted)
         return of_x, None, *of_weights
+
+
+def _times_weight(x: Tensor, rounded: int8.Rounded | None, weight: Tensor, own: _Settings) -> Tensor:
+    layer = own.int8
+    if layer and layer.product and rounded:
+        sums, output = layer.product(rounded.values, weight, False), x.new_empty(len(x), len(weight))
+        return int8.restore(sums, rounded.scales, output, rotates=False, factors=layer.scales, adds=False)
+    if len(x) > FEW_ROWS:
+        return matmul(x, own.unpacked(weight, x.dtype).T)
+    weight = weight if layer or isinstance(own.packed, Float16Linear) else own.unpacked(weight, x.dtype).contiguous()
+    output = x.new_empty(len(x), len(weight))
+    bind_few_rows(x, weight, layer.scales if layer else None, output)()
+    return output
+
+
+def _back_through_weight(gradient: Tensor, weight: Tensor, own: _Settings, added: Tensor | None) -> Tensor:
+    layer = own.int8
+    if not (layer and layer.product):
+        return matmul(gradient, own.unpacked(weight, gradient.dtype), added)
+    values, scales = int8.rounded(gradient, rotates=False, factors=layer.scales)
+    sums = layer.product(values, weight, True)
+    of_x = torch.empty_like(sums, dtype=gradient.dtype) if added is None else added
+    return int8.restore(sums, scales, of_x, rotates=True, factors=None, adds=added is not None)

@@ -25,7 +25,8 @@ class Kernel:
     name: str
     fits: Callable[[Any], bool]  # whether it is meant for a module
     forward: Callable[..., Tensor]  # takes the module first
-    probe: Callable[[Any], tuple[Tensor, Tensor, Tensor]]  # an input, the module's output for it, and the kernel's
+    # Gives an input, the module's output for it, and the kernel's. None for a module of PyTorch's own.
+    probe: Callable[[Any], tuple[Tensor, Tensor, Tensor]] | None
 
 
 def replace_forward(model: nn.Module, kernel: Kernel) -> None:
@@ -58,6 +59,8 @@ def _structure(module: nn.Module) -> tuple[Any, ...]:
 
 def _fault(module: nn.Module, kernel: Kernel) -> str | None:
     """On a copy in fp32 whose small weights are all disturbed, so that no norm is 1 and no adapter 0."""
+    if kernel.probe is None:
+        return None
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
         torch.default_generator.manual_seed(0)
         try:

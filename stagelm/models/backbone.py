@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
@@ -31,6 +32,7 @@ class Backbone:
         self.capabilities = Capabilities()
         self.stored_extras: dict[str, Tensor] = {}  # from a result: the weights of a module's layers beside its network
         self.is_outdated = False  # a checkpoint has shown that the network must be built anew
+        self.device = torch.device("cpu")  # where the network will be trained
         self._result: ModelSource | None = None
 
     @property
@@ -64,6 +66,10 @@ class Backbone:
 
     def materialize(self, network: nn.Module, block: nn.Module, bf16: bool) -> None:
         """Bring a block's weights into memory as they are to be trained. It is sharded before the next is touched."""
+
+    def lr_factors(self, network: nn.Module) -> dict[nn.Parameter, float]:
+        """For the weights that learn at another rate than the stage's."""
+        return {}
 
     # Checkpoints and the result
 

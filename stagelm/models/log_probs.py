@@ -9,29 +9,29 @@ from torch.utils.checkpoint import checkpoint
 
 from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Batch, labels_in_a_chunk
+from stagelm.kernels import softmax
 
 
 def log_probs(adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:
     """[labels], in fp32."""
     head = model.get_output_embeddings()
-    if torch.is_grad_enabled() and not any(weight.requires_grad for weight in head.parameters()):
-        return _through_a_frozen_head(adapter, model, batch, temperature)
-    return _at_labels(adapter, model, batch, temperature, lambda every, targets: every.gather(1, targets))[:, 0]
+    if torch.is_grad_enabled() and any(weight.requires_grad for weight in head.parameters()):
+        return _at_labels(adapter, model, batch, temperature, lambda every, targets: every.gather(1, targets))[:, 0]
+    return _through_a_frozen_head(adapter, model, batch, temperature)
 
 
 def _through_a_frozen_head(adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float) -> Tensor:
     """A log-prob depends on its own state alone. So its gradient is taken at once, and no logits are kept or redone."""
     labelled = adapter.hidden_states(model, batch).index_select(0, batch.label_nodes)
-    size = labels_in_a_chunk(model.config.get_text_config().vocab_size) // 2
-    values, gradients = [], []
-    for states, targets in zip(labelled.detach().split(size), batch.targets[:, None].split(size), strict=True):
-        logits = adapter.logits(model, states.requires_grad_())
-        every = (logits.detach().float() / temperature).log_softmax(-1)
-        values.append(every.gather(1, targets)[:, 0])
-        of_logits = every.exp_().scatter_add_(1, targets, every.new_full(targets.shape, -1)).to(logits.dtype)
-        gradients += torch.autograd.grad(logits, states, of_logits)
-    zero = ((labelled - labelled.detach()).float() * torch.cat(gradients)).sum(1)  # it carries the gradient
-    return (torch.cat(values) - zero / temperature).index_select(0, batch.label_places)
+    size, learning = labels_in_a_chunk(model.config.get_text_config().vocab_size), labelled.requires_grad
+    values, gradients = [], list[Tensor]()
+    for states, targets in zip(labelled.detach().split(size), batch.targets.split(size), strict=True):
+        logits = adapter.logits(model, states.requires_grad_(learning))
+        scored = softmax.score(logits, targets, torch.ones_like(targets) if learning else None, temperature)
+        values.append(scored.log_probs)
+        gradients += torch.autograd.grad(logits, states, scored.gradient) if learning else ()
+    zero = ((labelled - labelled.detach()).float() * torch.cat(gradients)).sum(1) if learning else 0  # with a gradient
+    return (torch.cat(values) - zero).index_select(0, batch.label_places)
 
 
 def log_probs_and_entropy(

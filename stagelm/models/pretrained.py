@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -18,22 +18,18 @@ from transformers.pytorch_utils import Conv1D
 from stagelm import ranks
 from stagelm.backbones import BackboneAdapter, choosing, loading, vocabulary
 from stagelm.errors import StagelmError, at_least
-from stagelm.models import folders, stopping
+from stagelm.kernels.packed import import_bitsandbytes
+from stagelm.models import dtypes, folders, stopping
 from stagelm.models.backbone import Backbone
 from stagelm.models.bases import OtherBaseError
+from stagelm.models.dtypes import Frozen, FrozenType
 from stagelm.models.source import ModelSource, absolute_name
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.training import Corpus
 
 log = logging.getLogger(__name__)
 
-FrozenType = Literal["auto", "float32", "bfloat16"]
 MediaOptions = dict[str, dict[str, Any]] | None
-
-
-def frozen_dtype(setting: FrozenType, bf16: bool) -> torch.dtype:
-    """`bf16` tells whether the trainer computes in it."""
-    return torch.bfloat16 if setting == "bfloat16" or (setting == "auto" and bf16) else torch.float32
 
 
 @dataclass(eq=False)
@@ -54,14 +50,24 @@ class Pretrained(Backbone):
     attention: str | None = None
     trust_remote_code: bool = False
     activation_checkpointing: bool = False
+    use_rslora: bool = False
+    use_dora: bool = False
+    lora_plus_ratio: float | None = None
 
     def __post_init__(self) -> None:
         super().__init__()
         at_least(0, lora_rank=self.lora_rank, lora_alpha=self.lora_alpha)
         if not 0 <= self.lora_dropout < 1:
             raise StagelmError(f"lora_dropout must be from 0 to below 1, but is {self.lora_dropout}.")
-        if self.lora_rank == 0 and self.dtype == "bfloat16":
-            raise StagelmError("With lora_rank 0 all weights are trained, in float32, so dtype cannot be bfloat16.")
+        dtypes.check(self.dtype)
+        if self.lora_rank == 0 and self.dtype not in ("auto", "float32"):
+            raise StagelmError(
+                f"With lora_rank 0 all weights are trained, in float32, so dtype cannot be {self.dtype}."
+            )
+        at_least(1, lora_plus_ratio=self.lora_plus_ratio)
+        for name in ("use_rslora", "use_dora", "lora_plus_ratio"):
+            if self.lora_rank == 0 and getattr(self, name):
+                raise StagelmError(f"With lora_rank 0 there is no adapter, so {name} cannot be set.")
         if self.backbone_adapter != "auto":
             choosing.adapter_class(self.backbone_adapter)
         unknown = sorted((self.media_options or {}).keys() - {"image", "video"})
@@ -166,10 +172,13 @@ class Pretrained(Backbone):
             r=self.lora_rank,
             lora_alpha=self.lora_alpha,  # type: ignore[arg-type]
             lora_dropout=self.lora_dropout,
+            use_rslora=self.use_rslora,
+            use_dora=self.use_dora,
             target_modules=self.adapter.lora_targets(model, self.lora_targets),
             trainable_token_indices=self.trained_rows(model, tables) or None,
             fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         )
+        import_bitsandbytes()
         lora = get_peft_model(model, config, revision=self.adapter.revision)
         vocabulary.keep_tables_own_forward(lora)
         return lora
@@ -183,6 +192,8 @@ class Pretrained(Backbone):
             "lora_rank": self.lora_rank not in (Pretrained.lora_rank, config.r),
             "lora_alpha": self.lora_alpha not in (Pretrained.lora_alpha, config.lora_alpha),
             "lora_targets": self.lora_targets != Pretrained.lora_targets,
+            "use_rslora": self.use_rslora and not config.use_rslora,
+            "use_dora": self.use_dora and not config.use_dora,
             "new tokens": bool(self._new_ids),
         }
         asked = " and ".join(name for name in is_asked if is_asked[name])
@@ -206,9 +217,19 @@ class Pretrained(Backbone):
         return lora
 
     def materialize(self, network: nn.Module, block: nn.Module, bf16: bool) -> None:
-        model, frozen = self.causal_lm(network), frozen_dtype(self.dtype, bf16)
-        loading.cast(model, (weight for weight in block.parameters() if weight.requires_grad), torch.float32)
-        loading.cast(model, (weight for weight in block.parameters() if not weight.requires_grad), frozen)
+        model, frozen = self.causal_lm(network), Frozen.for_training(self.dtype, bf16, self.device)
+        if any(module is model for module in block.modules()):
+            frozen.pack_head(model)
+        else:
+            frozen.pack(block)
+        weights = dtypes.plain_weights(block)
+        loading.cast(model, (weight for weight in weights if weight.requires_grad), torch.float32)
+        loading.cast(model, (weight for weight in weights if not weight.requires_grad), frozen.dtype)
+
+    def lr_factors(self, network: nn.Module) -> dict[nn.Parameter, float]:
+        """LoRA+ (Hayou et al., 2024)."""
+        ratio = self.lora_plus_ratio
+        return {weight: ratio for name, weight in network.named_parameters() if ratio and ".lora_B." in name}
 
     # Checkpoints and the result
 

@@ -17,8 +17,9 @@ from stagelm.backbones.adapter import context_window
 from stagelm.backbones.choosing import make_adapter
 from stagelm.backbones.vocabulary import keep_tables_own_forward
 from stagelm.errors import StagelmError, UntrustedCodeError, printable
+from stagelm.kernels.packed import import_bitsandbytes
 from stagelm.load_errors import explained
-from stagelm.models import bases, checksums, folders
+from stagelm.models import bases, checksums, dtypes, folders
 from stagelm.models.bases import Base
 from stagelm.models.folders import LORA_BASE, LORA_CONFIG, LORA_WEIGHTS
 from stagelm.models.stopping import declared_stop_ids
@@ -164,29 +165,42 @@ class ModelSource:
         with self._guarded():
             return adapter.load_model(dtype, **options)
 
-    def load_for_inference(self, device: str | None) -> PreTrainedModel:
-        """In fp32 on a CPU, else as stored. The device `auto` spreads the model over all there are."""
+    def load_for_inference(self, device: str | None, dtype: str = "auto") -> PreTrainedModel:
+        """The dtype auto is fp32 on a CPU, and else as stored. The device auto spreads the model over all there are."""
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:
-            torch.empty(0, device="cpu" if device == "auto" else device)
+            place = torch.empty(0, device="cpu" if device == "auto" else device).device
         except (RuntimeError, AssertionError) as error:
             raise StagelmError(f"The device {device} cannot be used: {printable(str(error), 100)}") from error
-        model: Any = self.load_model(torch.float32 if device == "cpu" else None, device_map=device)
+        dtypes.check(dtype)
+        frozen = dtypes.Frozen.for_decoding(dtype, place)
+        if frozen.is_packed and device == "auto":
+            raise StagelmError(f"The dtype {dtype} needs one device, such as cpu or cuda:0, and not auto.")
+        is_wide = device == "cpu" if dtype == "auto" else dtype == "float32" or bool(self.lora_folder)
+        model: Any = self.load_model(
+            torch.float32 if is_wide else None, device_map="cpu" if frozen.is_packed else device
+        )
         if self.lora_folder:
             lora: Any = self.attach_lora(model, len(self.tokenizer))
             # In 16 bits, much of a small change would be rounded away as it is added.
             with explained("adapter", self.lora_folder):
                 model = lora.merge_and_unload() if model.dtype == torch.float32 else lora.get_base_model()
-        return model.eval()
+        if dtype != "auto":
+            frozen.convert(model.requires_grad_(False), self.adapter.blocks(model))
+        if device == "cpu":
+            kernels.speed_up_linear_layers(model)
+        return (model.to(place) if frozen.is_packed else model).eval()
 
-    def load_frozen(self, device: torch.device, dtype: torch.dtype) -> PreTrainedModel:
+    def load_frozen(self, device: torch.device, frozen: dtypes.Frozen) -> PreTrainedModel:
         """To run on training batches, as a teacher, a reference or the target of a draft."""
-        model: Any = self.load_model(dtype)
+        model: Any = self.load_model(None if frozen.is_packed else frozen.dtype)
         if self.lora_folder:
             model = self.attach_lora(model, len(self.tokenizer)).get_base_model()
         self.adapter.probe(model.eval().requires_grad_(False))
         if device.type == "cpu":
             kernels.speed_up(model)
+        if frozen.is_packed:
+            frozen.convert(model, self.adapter.blocks(model))
         return model.to(device)
 
     def attach_lora(self, model: Any, tokens: int, trainable: bool = False) -> PeftModel:
@@ -196,6 +210,7 @@ class ModelSource:
             raise StagelmError(f"{self.folder} has no {LORA_WEIGHTS}.")
         if tokens > model.get_input_embeddings().weight.shape[0]:
             model.resize_token_embeddings(tokens, mean_resizing=False)
+        import_bitsandbytes()
         with self._guarded(), explained("adapter", folder):
             try:
                 lora = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")

@@ -1,5 +1,6 @@
 """A batch of preferences. The two sides of a pair share the nodes of their prompt."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -27,6 +28,11 @@ class PreferenceBatch(Batch):
 
     examples: tuple[Side, ...]
     step_rows: tuple[Side, ...] = ()  # of the whole optimizer step, over all ranks and accumulated batches
+    divergence: Callable[[], float] | None = None  # in a pass: gives what KTO needs of the whole batch
 
     def to_answer(self) -> list[Example]:
         return [side for side in self.examples if side.is_chosen]
+
+    def units(self) -> list[list[int]]:
+        seconds = {i + 1 for i, side in enumerate(self.examples) if side.rejected}
+        return [[i, i + 1] if i + 1 in seconds else [i] for i in range(len(self.examples)) if i not in seconds]

@@ -35,6 +35,10 @@ class Tokens:
     rollout: Tensor  # log-probs, as the engine gave them
     scores: dict[str, Tensor]  # log-probs, by the name of the model that gave them
 
+    def at(self, labels: Tensor) -> "Tokens":
+        scores = {name: values[labels] for name, values in self.scores.items()}
+        return Tokens(self.weights[labels], self.advantages[labels], self.rollout[labels], scores)
+
     def old(self, log_probs: Tensor) -> Tensor:
         """Of the weights that made the rollout, given those of the present ones."""
         return self.scores.get("old", log_probs.detach())

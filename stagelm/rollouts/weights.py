@@ -17,6 +17,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from stagelm import files, ranks
 from stagelm.errors import StagelmError
+from stagelm.kernels.packed import PackedLinear
 
 BUCKET_BYTES = 512 << 20
 
@@ -39,9 +40,13 @@ def manifest(model: Any, bucket_bytes: int) -> list[list[ParamInfo]]:
     buckets: list[list[ParamInfo]] = []
     seen, used = set(), 0
     for source, weight in model.state_dict(keep_vars=True).items():
-        if id(weight) in seen or _OF_ADAPTERS.search(source):
+        packed = _packed_layer(model, source)
+        if id(weight) in seen or _OF_ADAPTERS.search(source) or (packed and packed.is_a_copy):
             continue
         seen.add(id(weight))
+        is_sharded, name = isinstance(weight, DTensor), source
+        if packed:
+            weight, name = packed.unpacked_like(), source.removesuffix("values") + "weight"
         size = weight.numel() * weight.element_size()
         if not buckets or used + size > bucket_bytes:
             buckets.append([])
@@ -49,12 +54,23 @@ def manifest(model: Any, bucket_bytes: int) -> list[list[ParamInfo]]:
         used += size
         attrs = {
             "source": source,
-            "sharded": isinstance(weight, DTensor),
-            "adapted": source.endswith(".base_layer.weight"),
+            "sharded": is_sharded,
+            "adapted": name.endswith(".base_layer.weight"),
         }
         owner = (len(buckets) - 1) % ranks.count()
-        buckets[-1].append(ParamInfo(_WRAPPERS.sub("", source), weight.dtype, weight.shape, size, attrs, owner))
+        buckets[-1].append(ParamInfo(_WRAPPERS.sub("", name), weight.dtype, weight.shape, size, attrs, owner))
     return buckets
+
+
+def _packed_layer(model: Any, source: str) -> PackedLinear | None:
+    layer = model.get_submodule(source.rpartition(".")[0])
+    return layer if isinstance(layer, PackedLinear) and source.endswith(".values") else None
+
+
+def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """Each one whole, on every rank. All ranks must call it, with their weights resharded."""
+    state = model.state_dict()
+    return ((info.name, _merged(model, state, info)) for bucket in manifest(model, BUCKET_BYTES) for info in bucket)
 
 
 @torch.no_grad()
@@ -86,11 +102,16 @@ def _begin(model: Any, folder: Path) -> None:
 
 def _gathered(model: Any, state: dict[str, Tensor], bucket: Sequence[ParamInfo]) -> Iterator[tuple[str, Tensor]]:
     for info in bucket:
-        weight = _whole(state[info.attrs["source"]])
-        if info.attrs["adapted"]:
-            weight = _folded(model.get_submodule(info.attrs["source"].removesuffix(".base_layer.weight")), weight)
+        weight = _merged(model, state, info)
         if info.src_rank == ranks.own():
             yield info.name, weight.to("cpu", info.dtype)
+
+
+def _merged(model: Any, state: dict[str, Tensor], info: ParamInfo) -> Tensor:
+    source = info.attrs["source"]
+    weight, packed = _whole(state[source]), _packed_layer(model, source)
+    weight = packed.weight_of(weight) if packed else weight
+    return _folded(model.get_submodule(source.rsplit(".", 2)[0]), weight) if info.attrs["adapted"] else weight
 
 
 def _whole(weight: Tensor) -> Tensor:
@@ -101,8 +122,12 @@ def _folded(layer: Any, weight: Tensor) -> Tensor:
     if isinstance(layer, TrainableTokensLayer):
         rows = torch.tensor(layer.token_indices["default"], device=weight.device)
         return weight.index_copy(0, rows, _whole(layer.trainable_tokens_delta["default"]).to(weight.dtype))
-    if not isinstance(layer, LoraLayer) or layer.lora_variant or "default" not in layer.lora_A:
-        raise StagelmError(f"Only plain LoRA can be sent to a server, but the base holds a {type(layer).__name__}.")
+    is_lora = isinstance(layer, LoraLayer) and "default" in layer.lora_A
+    if not is_lora or (layer.lora_variant and not layer.use_dora["default"]):
+        raise StagelmError(f"Only LoRA and DoRA can be merged for a sampler, not the base's {type(layer).__name__}.")
     lora: Any = layer
     change = _whole(lora.lora_B["default"].weight) @ _whole(lora.lora_A["default"].weight) * lora.scaling["default"]
-    return weight.float() + (change.T if lora.fan_in_fan_out else change)
+    merged = (weight.T if lora.fan_in_fan_out else weight).float() + change
+    if lora.use_dora["default"]:
+        merged = merged * (_whole(lora.lora_magnitude_vector["default"].weight) / merged.norm(dim=1))[:, None]
+    return merged.T if lora.fan_in_fan_out else merged

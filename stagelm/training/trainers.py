@@ -3,10 +3,12 @@
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import LearningRateFinder, Timer
 from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.tuner.lr_finder import _LRCallback
+from torch import Tensor
 from torch.optim import Optimizer
 
 from stagelm.errors import StagelmError
@@ -101,7 +103,14 @@ def set_lr(optimizer: Optimizer, peak: float | None, factor: float = 1.0) -> Non
     """With no peak, each group's is the learning rate that it was made with."""
     for group in optimizer.param_groups:
         initial = group.setdefault("initial_lr", group["lr"])
-        group["lr"] = (initial if peak is None else peak) * factor
+        group["lr"] = (initial if peak is None else peak * group.get("lr_factor", 1)) * factor
+
+
+def backward(trainer: Trainer, loss: Tensor) -> None:
+    """From within `training_step`, where DDP is not yet waiting for gradients, and so reduces none."""
+    scaler = getattr(trainer.precision_plugin, "scaler", None)
+    with torch.autocast(loss.device.type, enabled=False):
+        (scaler.scale(loss) if scaler else loss).backward()
 
 
 def exempt_from_casting(trainer: Trainer, batch_type: type) -> None:

@@ -8,6 +8,8 @@ for name in ("stagelm.cli.trainer", "support.command", "support.sabotage", "torc
     import_module(name)
 import_module("transformers.models.auto.tokenization_auto")
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+import_module("numba.core.registry").cpu_target.target_context.refresh()
+import_module("stagelm.kernels.packed").import_bitsandbytes()
 gc.freeze()
 gc.set_threshold(20_000)
 gc.enable()

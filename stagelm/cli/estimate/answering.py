@@ -45,10 +45,11 @@ class AnswerTimer:
             short = [
                 replace(e, tokens=e.tokens[: n + 1], prompt_length=n) for e, n in zip(examples, starts, strict=True)
             ]
-            times = [time.monotonic()]
-            with self._model.causal_lm.register_forward_hook(lambda *_: times.append(time.monotonic())):
+            times, embedding = list[float](), self._model.causal_lm.get_input_embeddings()
+            self._model.answer(short[:1] * (not self._paces))  # the first answer of all has probes to run
+            with embedding.register_forward_pre_hook(lambda *_: times.append(time.monotonic())):
                 self._model.answer(short)
-            first, *later = np.diff(times)
+            first, *later = np.diff([*times, time.monotonic()])
             self._paces[len(examples)] = first, float(np.median(later) if later else first / np.mean(starts))
         return self._paces[len(examples)]
 

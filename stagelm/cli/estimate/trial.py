@@ -143,7 +143,7 @@ class Trial(Callback):
     def _time_validation(self, loaders: list[Batches]) -> None:
         self._lap()
         for batch in islice(chain(*loaders), _SAMPLED_BATCHES):
-            self.model.update_metrics(self._trainer.strategy.batch_to_device(batch), ["valid/{}"])
+            self.model.evaluate_batch(self._trainer.strategy.batch_to_device(batch), ["valid/{}"])
             self.validating.seconds += self._lap()
             self.validating.tokens += size_of(batch)
             if ranks.largest(self.validating.seconds > _VALIDATING_SECONDS):

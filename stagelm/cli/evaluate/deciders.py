@@ -22,7 +22,7 @@ _BATCH_SIZE = 32
 
 
 def answer(name: str, base: str | None, inputs: Sequence[Input], arguments: Namespace) -> list[Entry]:
-    decider = LoadedDecider(name, arguments.device, True, arguments.trust_remote_code, base)
+    decider = LoadedDecider(name, arguments.device, True, arguments.trust_remote_code, base, arguments.dtype)
     trained = decider.layout.columns
     text, label = arguments.text_key or arguments.prompt_key, arguments.label_key or arguments.answer_key
     columns = replace(trained, text=text or trained.text, label=label or trained.label)

@@ -40,7 +40,9 @@ def answer(
     schema: Mapping[str, Any] | None,
     arguments: Namespace,
 ) -> list[Entry]:
-    generator = Generator(name, arguments.device, False, arguments.trust_remote_code, base=base, json_schema=schema)
+    generator = Generator(
+        name, arguments.device, False, arguments.trust_remote_code, base=base, json_schema=schema, dtype=arguments.dtype
+    )
     entries: list[Entry] = []
     for own, wanted in zip(inputs, metrics, strict=True):
         if own.has_sides:

@@ -99,7 +99,7 @@ def _load_reference(source: ModelSource, arguments: Namespace) -> Generator | No
     try:
         if source_of(name, None, arguments.trust_remote_code, None).fingerprint() != record["fingerprint"]:
             raise StagelmError(f"{name} has other weights now.")
-        return Generator(name, arguments.device, False, arguments.trust_remote_code)
+        return Generator(name, arguments.device, False, arguments.trust_remote_code, dtype=arguments.dtype)
     except StagelmError as error:
         log.warning(f"reward_accuracy is left out for {source.folder}, since it needs that run's reference: {error}")
         return None

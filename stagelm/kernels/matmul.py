@@ -1,0 +1,89 @@
+"""Matmuls of floats on a CPU. In fp32, PyTorch calls MKL, which on some CPUs is half as fast as oneDNN."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from stagelm import simd
+from stagelm.kernels.elementwise import Call
+from stagelm.kernels.timing import seconds_of
+from stagelm.simd import LANES, Array, copy, hadamard, load, multiply, scratch, share, splat, store, total
+
+FEW_ROWS = 8  # up to here, a matmul takes as long as its weights take to come from memory
+_SMALL = 1 << 22  # multiplications; for fewer, oneDNN takes longer to start than to work
+_CLEARLY = 1.4
+_DEPTH = 128
+
+
+def matmul(a: Tensor, b: Tensor, added: Tensor | None = None) -> Tensor:
+    """`a @ b + added`, for matrices of one type. `added` may be overwritten."""
+    if a.dtype != torch.float32 or a.numel() * b.shape[1] < _SMALL or not _mkl_is_slow():
+        return a @ b if added is None else added.addmm_(a, b)
+    if a.stride(1) != 1 and b.stride(1) == 1 and added is None:  # oneDNN would first copy `a`
+        out = a.new_empty(len(a), b.shape[1])
+        _over_rows(simd.threads(), a, b, out)
+        return out
+    if added is None:
+        return _by_onednn(a, b)
+    return torch.ops.mkldnn._linear_pointwise.binary(a, added, b.T, None, "add")
+
+
+def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
+        return False
+    a, b = torch.ones(256, 512, dtype=torch.float32), torch.ones(512, 512, dtype=torch.float32).T
+    seconds = seconds_of({"MKL": lambda: a @ b, "oneDNN": lambda: _by_onednn(a, b)})
+    return seconds["MKL"] > _CLEARLY * seconds["oneDNN"]
+
+
+@simd.kernel
+def _over_rows(task: int, tasks: int, a: Array, b: Array, out: Array) -> None:
+    """For a weight's gradient, where `a` is transposed. A few rows of `b` at a time stay in the cache."""
+    start, stop = share(task, tasks, len(out))
+    of_a, of_b = scratch(_DEPTH, stop - start), scratch(_DEPTH, b.shape[1])
+    own = a[start:stop].T
+    for first in range(0, len(b), _DEPTH):
+        count = min(_DEPTH, len(b) - first)
+        for i in range(count):
+            copy(of_a, i, own, first + i)
+            copy(of_b, i, b, first + i)
+        multiply(out[start:stop], of_a[:count].T, of_b, first)
+
+
+def bind_few_rows(x: Tensor, weight: Tensor, scales: Tensor | None, out: Tensor, adds: bool = False) -> Call:
+    """`x @ weight.T`, in one pass over the weights. With `scales`, those are in int8, and rotated."""
+    factors = x.new_empty(0, dtype=torch.float32) if scales is None else scales.float()
+    return _few_rows.bind(simd.threads(), x, weight, factors, out, adds)
+
+
+@simd.kernel
+def _few_rows(task: int, tasks: int, x: Array, weight: Array, scales: Array, out: Array, adds: int) -> None:
+    start, stop = share(task, tasks, len(weight))
+    inputs, sums = scratch(len(x), x.shape[1]), scratch(len(x), stop - start)
+    for i in range(len(x)):
+        copy(inputs, i, x, i)
+        if len(scales):
+            hadamard(inputs, i)
+    apart = (stop - start + 3) // 4  # four streams from memory are faster than one
+    for n in range(start, start + apart):
+        n1, n2, n3 = min(n + apart, stop - 1), min(n + 2 * apart, stop - 1), min(n + 3 * apart, stop - 1)
+        for i in range(len(x)):
+            a = b = c = d = splat(0)
+            for j in range(0, weight.shape[1], LANES):
+                value = load(inputs, i, j)
+                a += value * load(weight, n, j)
+                b += value * load(weight, n1, j)
+                c += value * load(weight, n2, j)
+                d += value * load(weight, n3, j)
+            for row, products in ((n, a), (n1, b), (n2, c), (n3, d)):
+                sums[i, row - start] = total(products) * (scales[row] if len(scales) else 1)
+    own = out[:, start:stop]
+    for i in range(len(x)):
+        for j in range(0, stop - start, LANES):
+            store(own, i, j, load(sums, i, j) + load(own, i, j) if adds else load(sums, i, j))

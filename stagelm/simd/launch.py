@@ -1,0 +1,151 @@
+"""Compile a kernel for the types that it is given, keep that on disk, and run it on PyTorch's threads.
+
+Numba's own threads would be a second pool, which competes for the cores with the first while that waits for work.
+"""
+
+import ctypes
+import hashlib
+import struct
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
+from types import FunctionType
+from typing import Any
+
+import numba
+import torch
+from numba import types
+from numba.extending import intrinsic
+from numba.np.arrayobj import populate_array
+from torch import Tensor
+
+from stagelm import files
+
+Kind = tuple[torch.dtype, int] | type  # of a tensor its type and dimensions; or int, bool or float
+
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.bfloat16: types.uint16,
+    torch.float16: types.int16,
+    torch.int8: types.int8,
+    torch.uint8: types.uint8,
+    torch.int32: types.int32,
+    torch.int64: types.int64,
+}
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True}
+
+inner: Callable[[Callable[..., Any]], Any] = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)  # for what kernels call
+
+
+def threads() -> int:
+    return torch.get_num_threads() if _openmp() else 1
+
+
+class kernel:
+    """Decorates `function(task, tasks, *arguments)`. Called as `function(tasks, *arguments)`, it runs each task once.
+
+    Threads take the tasks in any order, so a task writes only to what is its own.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = inner(function)
+
+    def __call__(self, tasks: int, *arguments: Any) -> None:
+        self.bind(tasks, *arguments)()
+
+    def bind(self, tasks: int, *arguments: Any) -> Callable[[], None]:
+        """A call that can be repeated at little cost, on whatever the same tensors then hold."""
+        kinds: list[Kind] = []
+        words = [0, tasks]  # the first counts the tasks that have been taken
+        for value in arguments:
+            if isinstance(value, Tensor):
+                kinds.append((value.dtype, value.ndim))
+                words += (value.data_ptr(), *value.shape, *value.stride())
+            else:
+                kinds.append(type(value))
+                words.append(value)
+        entry, layout = _compiled(self._function, tuple(kinds))
+        return partial(_run, entry, layout.pack(*words), min(tasks, threads()) > 1, arguments)
+
+
+def _run(entry: Any, words: bytes, in_parallel: bool, _kept_alive: Any) -> None:
+    block = ctypes.create_string_buffer(words)
+    if in_parallel:
+        _openmp()(entry.address, block, torch.get_num_threads(), 0)
+    else:
+        entry.ctypes(block)
+
+
+@cache
+def _openmp() -> Any:
+    """The start of a parallel region, in the runtime that PyTorch has loaded. GNU's, LLVM's and Intel's have it."""
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start:
+        start.argtypes, start.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
+    return start
+
+
+@cache
+def _compiled(function: Any, kinds: tuple[Kind, ...]) -> tuple[Any, struct.Struct]:
+    # Numba caches no closure, so each kernel gets a copy of `_entry` with globals of its own.
+    entry = FunctionType(_entry.__code__, {"__name__": __name__, "_run_next_task": _task_runner(function, kinds)})
+    key = files.digest([_sources(), function.__module__, str(kinds)])
+    entry.__name__ = entry.__qualname__ = f"{function.__name__}_{key[:16]}"
+    layout = "".join("q" * (1 + 2 * kind[1]) if isinstance(kind, tuple) else "qd"[kind is float] for kind in kinds)
+    try:
+        compiled = numba.cfunc("void(voidptr)", cache=True)(entry)
+    except (OSError, RuntimeError):  # there is nowhere to keep it
+        compiled = numba.cfunc("void(voidptr)")(entry)
+    return compiled, struct.Struct(f"qq{layout}")
+
+
+@cache
+def _sources() -> str:
+    """Numba would notice a change to this file alone."""
+    root = Path(__file__).parents[1]
+    paths = sorted(path for folder in ("simd", "attention", "kernels") for path in (root / folder).glob("*.py"))
+    return hashlib.sha256(b"".join(text for text in map(Path.read_bytes, paths) if b"simd" in text)).hexdigest()
+
+
+_run_next_task: Any = None
+
+
+def _entry(words: Any) -> None:
+    while _run_next_task(words):
+        pass
+
+
+def _task_runner(function: Any, kinds: tuple[Kind, ...]) -> Any:
+    """Emits the code that takes a task, reads the arguments that `bind` wrote, and calls the function."""
+    scalars = {int: types.int64, bool: types.int64, float: types.float64}
+    numba_types = [
+        types.Array(_ELEMENTS[kind[0]], kind[1], "A") if isinstance(kind, tuple) else scalars[kind] for kind in kinds
+    ]
+
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        integer = context.get_value_type(types.int64)
+        block = builder.bitcast(values[0], integer.as_pointer())
+        words = (builder.load(builder.gep(block, [integer(place)])) for place in range(1, 1 << 16))
+        task, tasks = builder.atomic_rmw("add", block, integer(1), "monotonic"), next(words)
+        is_left = builder.icmp_signed("<", task, tasks)
+        with builder.if_then(is_left):
+            arguments = [task, tasks, *(_read(context, builder, kind, words) for kind in numba_types)]
+            signature = types.void(types.int64, types.int64, *numba_types)
+            function.compile(signature)
+            compiled = function.overloads[signature.args]
+            context.add_linking_libs([compiled.library])
+            context.call_internal(builder, compiled.fndesc, signature, arguments)
+        return is_left
+
+    return intrinsic(lambda _, words: (types.boolean(words), generate))
+
+
+def _read(context: Any, builder: Any, kind: Any, words: Any) -> Any:
+    if not isinstance(kind, types.Array):
+        return builder.bitcast(next(words), context.get_value_type(kind))
+    array, address = context.make_array(kind)(context, builder), next(words)
+    size = address.type(kind.dtype.bitwidth // 8)
+    shape = [next(words) for _ in range(kind.ndim)]
+    strides = [builder.mul(next(words), size) for _ in range(kind.ndim)]
+    populate_array(array, builder.inttoptr(address, array.data.type), shape, strides, size, meminfo=None)
+    return array._getvalue()
