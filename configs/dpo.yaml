@@ -12,4 +12,4 @@ data:
     batch_size: 8
     max_length: 1024
     epochs: 1
-    lr: 2.0e-4
+    lr: 5.0e-4

@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from lightning.pytorch import Trainer
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import AdamW, Muon, Optimizer
 
 from stagelm.errors import StagelmError
-from stagelm.training.checkpoints import shard_like
+from stagelm.lightning_modules.muon import MuonBesideAdamW
 from stagelm.training.trainers import scales_gradients
 
 OptimizerFactory = Callable[[Iterable[Any]], Optimizer]
@@ -76,43 +75,3 @@ def clip_gradients(optimizer: Optimizer, limit: float, algorithm: str | None, no
         nn.utils.clip_grad_value_(_with_gradients(optimizer), limit)
     elif limit:
         nn.utils.clip_grads_with_norm_(_with_gradients(optimizer), limit, norm)
-
-
-class MuonBesideAdamW(Optimizer):
-    """Two optimizers behind one list of groups and one state, so that stages and checkpoints need not know."""
-
-    def __init__(self, muon: Optimizer, adamw: AdamW | None) -> None:
-        for group in muon.param_groups:  # so that one learning rate suits both
-            group["adjust_lr_fn"] = group["adjust_lr_fn"] or "match_rms_adamw"
-        super().__init__([*muon.param_groups, *(adamw.param_groups if adamw else ())], {})
-        self._muon, self._adamw, self._of_muon = muon, adamw, len(muon.param_groups)
-
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss = closure() if closure else None
-        # Loading a checkpoint replaces the groups, and the state.
-        hidden, rest = self.param_groups[: self._of_muon], self.param_groups[self._of_muon :]
-        if self._adamw:
-            self._adamw.param_groups, self._adamw.state = rest, self.state
-            self._adamw.step()
-        if isinstance(hidden[0]["params"][0], DTensor):
-            for group in hidden:
-                for weight in group["params"]:
-                    self._step_sharded(weight, group)
-        else:
-            self._muon.param_groups, self._muon.state = hidden, self.state
-            self._muon.step()
-        return loss
-
-    @torch.no_grad()
-    def _step_sharded(self, weight: Any, group: dict[str, Any]) -> None:
-        """Muon orthogonalises a matrix as a whole, so each is gathered for the length of its own update."""
-        if weight.grad is None:
-            return
-        momentum = self.state[weight].setdefault("momentum_buffer", torch.zeros_like(weight))
-        whole, whole_momentum = weight.full_tensor(), momentum.full_tensor()
-        whole.grad = weight.grad.full_tensor()
-        self._muon.param_groups = [group | {"params": [whole]}]
-        self._muon.state = defaultdict(dict, {whole: {"momentum_buffer": whole_momentum}})
-        self._muon.step()
-        weight.copy_(shard_like(whole, weight))
-        momentum.copy_(shard_like(whole_momentum, weight))

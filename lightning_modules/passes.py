@@ -80,7 +80,7 @@ class Passes:
     def recomputing_if_needed(self, model: Any, batch: Batch) -> Iterator[None]:
         """That changes no number, so it may depend on what is free."""
         is_needed = _size(batch) > _FEWEST_TOKENS and _size(batch) * self.bytes_a_token > 0.6 * self.room
-        if not (is_needed and model.supports_activation_checkpointing) or model.is_activation_checkpointing:
+        if not (is_needed and model.supports_gradient_checkpointing) or model.is_activation_checkpointing:
             yield
             return
         if not self._has_said:

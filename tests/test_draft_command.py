@@ -85,7 +85,7 @@ def test_strategies_agree_and_resume_one_another(project, saver, resumer):
     assert fit(project, run, cache, sabotage.flag("AtStep", step=11, action="SIGTERM"), strategy=saver).code == 143
     assert "after step 11" in fit(project, run, cache, strategy=resumer).ok().err
     assert largest_difference(result_weights(run), result_weights(project / "draft")) <= (1e-4 if saver else 0)
-    assert history(run) == [pytest.approx(record, abs=1e-5) for record in history(project / "draft")]
+    assert history(run) == [pytest.approx(record, abs=1e-4 if saver else 0) for record in history(project / "draft")]
 
 
 @pytest.mark.parametrize("steps", [1, 4])

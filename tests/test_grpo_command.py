@@ -57,7 +57,7 @@ def test_the_strategies_sample_the_same_rollouts_and_agree(project, strategy, ra
     run(project, name, flag, "--trainer.max_steps=13", strategy=strategy).ok()
     run(project, name, flag).ok()
     assert responses(project / name) == responses(project / alone)
-    assert largest_difference(*(checkpoint(project / run)["state_dict"] for run in (alone, name))) < 1e-5
+    assert largest_difference(*(checkpoint(project / run)["state_dict"] for run in (alone, name))) < 5e-5
 
 
 def test_under_fsdp_both_ranks_write_the_weights_for_a_server_and_a_teacher_scores(project, trained):

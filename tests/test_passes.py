@@ -23,7 +23,7 @@ SGD = {"optimizer": torch.optim.SGD}
 SMALL = {"epochs": 1, "lr": 0.5, "batch_size": 6, "holdout": 0}
 ROWS = pairs(14)
 RANKED = [{"prompt": row["prompt"], "chosen": row["answer"], "rejected": "no"} for row in ROWS]
-LABELLED = [{"text": row["prompt"], "label": "abc"[i % 3]} for i, row in enumerate(ROWS)]
+LABELLED = [{"text": row["prompt"] * 9, "label": "abc"[i % 3]} for i, row in enumerate(ROWS)]
 UNEVEN = {"rewards": "support.policies:uneven", "reward_key": "score", "group_size": 3, "max_new_tokens": 4}
 CASES = {
     "tiny": lambda base, **own: (TinyLM(**TINY, **own), SupervisedData(ROWS, ROWS, **SMALL)),

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 from jsonargparse import get_loader
 
@@ -79,6 +80,8 @@ def read_command_line(argv: list[str], guard: Guard) -> CommandLine:
             config = _map_paths(config, RunFolder(run).moved_along, Path())
         if command in _MEASURING:
             _replace_absent_class(config)
+        if isinstance(config.get("optimizer"), dict) and "class_path" in config["optimizer"]:
+            config["optimizer"]["class_path"] = _pytorchs(config["optimizer"]["class_path"])
         flags[i] = yaml.safe_dump(config, sort_keys=False)
     return CommandLine(command, list(_with_text_kept(flags)), names, run, guard.trusts_all)
 
@@ -97,8 +100,16 @@ def _with_text_kept(flags: list[str]) -> Iterator[str]:
         if found and value is not None:
             settings = {found[1]: None if value == "null" else value}
             yield from ("--config", yaml.safe_dump({"data": {"init_args": settings}}))
+        elif flag.partition("=")[0] in ("--optimizer", "--optimizer.class_path"):
+            name, _, value = flag.partition("=")
+            yield from filter(None, [name, _pytorchs(value or next(rest, None))])
         else:
             yield flag
+
+
+def _pytorchs(optimizer: Any) -> Any:
+    """A bare name would be ambiguous once bitsandbytes is imported, which has optimizers of the same names."""
+    return f"torch.optim.{optimizer}" if optimizer in torch.optim.__all__ else optimizer
 
 
 def _with_own_config(command: str, flags: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 """The passes that follow a prompt's, by our own kernels wherever those give the model's logits."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -21,7 +21,7 @@ _agrees: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 class Stepper:
     """Serves one cache, from the end of its prompts on."""
 
-    def __init__(self, model: Any, tapped: Collection[int] = ()) -> None:
+    def __init__(self, model: Any, tapped: Sequence[int] = ()) -> None:
         self._model, self._tapped = model, tapped
         self._steps: dict[int, decoding.Step] = {}  # by the number of new tokens in a row
         self._bound_to: Any = None
@@ -52,11 +52,12 @@ class Stepper:
 
 
 def _has_hooks(module: torch.nn.Module) -> bool:
-    """Embeddings and heads are still called."""
+    """An embedding is still called."""
     is_skipped = not isinstance(module, torch.nn.Embedding)
     return is_skipped and bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+@torch.no_grad()
 def _gives_the_same_logits(model: Any) -> bool:
     tokens = torch.tensor([[5, 6, 7, 8]]) % model.config.vocab_size
     try:

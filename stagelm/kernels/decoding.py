@@ -3,7 +3,7 @@
 On a small model, a pass through Transformers spends longer in Python than its weights take to come from memory.
 """
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -43,7 +43,7 @@ class Step:
         tapped: The numbers of the blocks whose outputs are wanted in `taps`.
     """
 
-    def __init__(self, model: Any, stores: Sequence[Sequence[Tensor]], width: int, tapped: Collection[int]) -> None:
+    def __init__(self, model: Any, stores: Sequence[Sequence[Tensor]], width: int, tapped: Sequence[int]) -> None:
         self._model, self._width, self._count = model, width, len(stores[0][0]) * width
         decoder, self._buffers = model.model, dict[str, Tensor]()
         self._x = torch.empty(self._count, model.config.hidden_size, dtype=torch.float32)
@@ -53,7 +53,7 @@ class Step:
         self._calls: list[Call] = []
         for number, (block, (keys, values)) in enumerate(zip(decoder.layers, stores, strict=True)):
             self._calls += self._block(block, keys, values)
-            if number in tapped:
+            for _ in range(tapped.count(number)):
                 self.taps.append(torch.empty_like(self._x))
                 self._calls.append(partial(self.taps[-1].copy_, self._x))  # type: ignore[arg-type]
         self._last = self._buffer("normed", self._x.shape[1])

@@ -69,7 +69,8 @@ def checkpoint(run, name="last"):
 
 
 def result_weights(run):
-    return load_file(run / "model" / "model.safetensors")
+    adapter = run / "model" / "adapter_model.safetensors"
+    return load_file(adapter if adapter.exists() else run / "model" / "model.safetensors")
 
 
 def history(run):
