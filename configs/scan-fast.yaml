@@ -1,0 +1,25 @@
+# SCAN in a quarter of the time of the recipe scan, with 0.2M parameters and Muon:
+# stagelm fit --config scan-fast --data.train train.jsonl --data.test test.jsonl
+run_dir: runs/scan-fast
+model:
+  class_path: TinyLM
+  init_args:
+    tokenizer: bpe
+    whitespace_only: true
+    hidden_size: 64
+    num_layers: 4
+    num_heads: 4
+    intermediate_size: 192
+    zero_init: true
+data:
+  class_path: SupervisedData
+  init_args:
+    epochs: 3
+    lr: 8.0e-3
+optimizer:
+  class_path: Muon
+  init_args:
+    momentum: 0.9
+warmup_cosine:
+  decay_share: 0.6
+  final_share: 0.01

@@ -1,0 +1,26 @@
+# Plain text at character level, with 0.8M parameters and Muon, three times through the text:
+# stagelm fit --config shakespeare-long --data.train train.txt --data.valid valid.txt
+run_dir: runs/shakespeare-long
+model:
+  class_path: TinyLM
+  init_args:
+    tokenizer: hybrid
+    hidden_size: 128
+    num_layers: 4
+    num_heads: 4
+    intermediate_size: 320
+    zero_init: true
+data:
+  class_path: SupervisedData
+  init_args:
+    batch_size: 16
+    max_length: 128
+    epochs: 3
+    lr: 8.0e-3
+optimizer:
+  class_path: Muon
+  init_args:
+    momentum: 0.9
+warmup_cosine:
+  decay_share: 0.7
+  final_share: 0.02
