@@ -9,20 +9,9 @@ from pathlib import Path
 
 from benchmarks.harness import Setup
 
-NAMES = ("tiny_speed", "lora_speed", "generation_speed", "few_steps", "sharding", "preparation")
-NAMES += (
-    "banking",
-    "shapes",
-    "policies",
-    "drafting",
-    "templates",
-    "preferences",
-    "preference_losses",
-    "schemas",
-    "estimates",
-    "growth",
-    "soak",
-)
+NAMES = ("tiny_speed", "lora_speed", "frozen_types", "large_batch", "decoding", "generation_speed", "few_steps")
+NAMES += ("sharding", "preparation", "banking", "shapes", "policies", "drafting", "templates", "preferences")
+NAMES += ("preference_losses", "schemas", "estimates", "growth", "soak")
 
 
 def machine() -> str:

@@ -84,7 +84,7 @@ def fit(
 
 def metrics_of(measured: Measured) -> dict[str, str]:
     """What a test printed."""
-    return dict(re.findall(r"^test/(\w+): (\S+)$", measured.output, re.MULTILINE))
+    return dict(re.findall(r"^test/(\w+): (\S+)", measured.output, re.MULTILINE))
 
 
 def spread(values: Sequence[float], digits: int = 1) -> str:

@@ -3,15 +3,17 @@
 import csv
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import SMOL, Measured, Setup, call, fit, report, speed_table, step_seconds
+from stagelm.hardware import has_native_bf16
 
 _RATE, _DROPOUT = 3e-4, 0.05
 _CONSTANT_RATE = [f"--warmup_cosine.{name}" for name in ("min_warmup_steps=0", "warmup_share=0", "final_share=1")]
-# Whole batches, and activation checkpointing, are slower still: they pad more, and fall out of the CPU's cache.
-_TUNINGS = [{"attention": "eager", "rows": 1}, *({"attention": "sdpa", "rows": rows} for rows in (1, 2, 4))]
+# Four rows or more, and activation checkpointing, are slower still: they pad more, and fall out of the CPU's cache.
+_TUNINGS = [{"attention": "eager", "rows": 1}, *({"attention": "sdpa", "rows": rows} for rows in (1, 2))]
 
 
 def train_with_trl(folder: str, bf16: bool, steps: int, attention: str, rows: int) -> None:
@@ -67,18 +69,20 @@ def _banking(setup: Setup) -> Path:
     return path
 
 
-def _pairs(setup: Setup, data: Path, size: int, steps: int, bf16: bool) -> list[tuple[Measured, Measured]]:
-    """The first round tries each of TRL's tunings, and the rest keep the fastest."""
+def _pairs(setup: Setup, data: Path, size: int, steps: int, bf16: bool) -> dict[str, list[tuple[Measured, Measured]]]:
+    """By our dtype. The first round tries each of TRL's tunings on two steps, and all keep the fastest."""
     flags = ["--model.base", SMOL, "--data.train", data, f"--data.batch_size={size}", f"--data.lr={_RATE}"]
     flags += [f"--model.lora_dropout={_DROPOUT}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
     flags += [*_CONSTANT_RATE, f"--trainer.max_steps={steps}"]
-    pairs, tunings = [], _TUNINGS
+    trl, fastest = partial(call, setup, train_with_trl, folder=setup.scratch, bf16=bf16), None
+    pairs = {dtype: [] for dtype in ["auto", *["int8"] * (bf16 or not has_native_bf16("cpu"))]}
     for _ in range(setup.rounds):
-        ours = fit(setup, "lora", *flags, probe="Steps", keep_in=setup.scratch)
-        tried = [(call(setup, train_with_trl, folder=setup.scratch, bf16=bf16, steps=steps, **t), t) for t in tunings]
-        theirs, fastest = min(tried, key=lambda entry: step_seconds(entry[0]))
-        theirs.report["tuning"], tunings = fastest, [fastest]
-        pairs.append((ours, theirs))
+        ours = [fit(setup, "lora", *flags, "--model.dtype", own, probe="Steps", keep_in=setup.scratch) for own in pairs]
+        fastest = fastest or min(_TUNINGS, key=lambda tuning: step_seconds(trl(steps=2, **tuning)))
+        theirs = trl(steps=steps, **fastest)
+        theirs.report["tuning"] = fastest
+        for rounds, own in zip(pairs.values(), ours, strict=True):
+            rounds.append((own, theirs))
     return pairs
 
 
@@ -88,8 +92,9 @@ def run(setup: Setup) -> str:
         "Banking77, batch 16": (_banking(setup), 16, 2),
     }
     results = {
-        name: _pairs(setup, data, size, steps * (2 if bf16 else 1), bf16)
+        name + ", base in int8" * (dtype == "int8"): pairs
         for name, (data, size, steps), bf16 in setup.runs(cases)
+        for dtype, pairs in _pairs(setup, data, size, steps, bf16).items()
     }
     lines = [speed_table("TRL", results, step_seconds), ""]
     for name, [pair, *_] in results.items():

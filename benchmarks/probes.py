@@ -12,6 +12,8 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from benchmarks.harness import report
 from stagelm import ranks
+from stagelm.kernels.matmul import matmul
+from stagelm.kernels.packed import PackedLinear
 from stagelm.lightning_modules import BaseModule
 
 
@@ -37,8 +39,8 @@ class Steps(Callback):
         pl_module.network.config.save_pretrained(self._folder)
         # Linear layers only. A frozen matrix takes part in two matmuls a step, and a trained one in three.
         head = pl_module.network.get_output_embeddings()
-        layers = [module for module in pl_module.modules() if isinstance(module, torch.nn.Linear)]
-        work = {layer: layer.weight.numel() * (6 if layer.weight.requires_grad else 4) for layer in layers}
+        layers = [module for module in pl_module.modules() if isinstance(module, torch.nn.Linear | PackedLinear)]
+        work = {layer: layer.in_features * layer.out_features * (6 if _is_trained(layer) else 4) for layer in layers}
         timed = self._batches[max(len(self._batches) // 4, 1) :]
         for_labels = work.pop(head)
         flops = statistics.mean(batch.size * sum(work.values()) + batch.label_count * for_labels for batch in timed)
@@ -61,10 +63,14 @@ class Clock(Callback):
         report(times=self._times, reward=statistics.mean(self._rewards))
 
 
+def _is_trained(layer: torch.nn.Module) -> bool:
+    return any(weight.requires_grad for weight in layer.parameters())
+
+
 def _matmul_peak(dtype: torch.dtype) -> float:
     """The best rate of a large matmul, in operations a second."""
     a, b = torch.randn(2, 2048, 2048, dtype=dtype)
-    return 2 * 2048**3 / min(timeit.repeat(lambda: a @ b, number=1, repeat=12))
+    return 2 * 2048**3 / min(timeit.repeat(lambda: matmul(a, b), number=1, repeat=12))
 
 
 class HeldBytes(Callback):

@@ -25,7 +25,7 @@ class Progress(ProgressBar):
         self._enabled = True
         self._bar: Any = None
         self._steps = self._first_step = self._step = self._shown_step = 0
-        self._began = self._printed_at = time.monotonic()
+        self._began = self._after_first = self._printed_at = time.monotonic()
 
     def disable(self) -> None:
         self._enabled = False
@@ -60,7 +60,8 @@ class Progress(ProgressBar):
                 self._bar.total = self._steps
 
     def _time_left(self, trainer: Trainer) -> str:
-        pace, timer = (time.monotonic() - self._began) / (self._step - self._first_step), timer_of(trainer)
+        done, timer = self._step - self._first_step, timer_of(trainer)
+        pace = (time.monotonic() - self._after_first) / (done - 1) if done > 1 else self._after_first - self._began
         needed, allowed = pace * max(self._steps - self._step, 0), timer.time_remaining() if timer else None
         if allowed is not None and allowed < needed:
             return f"{tqdm.format_interval(max(allowed, 0))} left until max_time"
@@ -73,6 +74,8 @@ class Progress(ProgressBar):
             self.print(f"{_place(trainer)}, accumulating the batches of step {self._step + 1}/{self._steps}")
         if trainer.global_step == self._step or not self._enabled:
             return
+        if self._step == self._first_step:  # that one has kernels to load, and so says little of the pace
+            self._after_first = time.monotonic()
         self._step = trainer.global_step
         if self._bar is None and self._step % _LINE_EVERY and not self._is_line_due():
             return

@@ -9,6 +9,8 @@ from stagelm.lightning_modules import LoraLM, Outcome, TinyLM
 
 
 class FocalLM(LoraLM):
+    is_additive = True  # no example's loss depends on another, so a large batch may be computed in passes
+
     def forward(self, batch: Batch) -> Outcome:
         log_probs = self.log_probs(batch)  # [labels]: the loss-bearing tokens, example after example
         return Outcome(loss=-((1 - log_probs.exp()) ** 2 * log_probs).sum(), count=len(log_probs))

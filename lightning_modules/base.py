@@ -74,6 +74,11 @@ class BaseModule(LightningModule):
         super().__init__()
         at_least(0, lr=lr, weight_decay=weight_decay)
         at_least(1, tokens_per_pass=tokens_per_pass)
+        if tokens_per_pass and not is_additive(type(self)):
+            raise StagelmError(
+                f"tokens_per_pass would change a loss that compares examples. If that of {type(self).__name__} only "
+                "adds up theirs, set is_additive = True in the class."
+            )
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise StagelmError(f"betas must be two numbers from 0 to below 1, but are {list(betas)}.")
         self.backbone, self.lr, self.optimizer_factory = backbone, lr, optimizer
@@ -115,8 +120,9 @@ class BaseModule(LightningModule):
     @cached_property
     def passes(self) -> Passes:
         device, in_bf16 = self.trainer.strategy.root_device, trainers.computes_in_bf16(self.trainer)
-        limit = self._tokens_per_pass or (None if is_additive(type(self)) else math.inf)
-        return Passes.on(device, self.values_a_token() * (2 if in_bf16 else 4), limit, self.trainer.num_devices)
+        limit = self._tokens_per_pass if is_additive(type(self)) else math.inf
+        bytes_a_token = self.values_a_token() * (2 if in_bf16 else 4)
+        return Passes.on(device, bytes_a_token, limit, self.trainer.num_devices, self.capabilities.tree_batches)
 
     def values_a_token(self) -> float:
         """About how many activations the backward pass needs."""
@@ -283,7 +289,7 @@ class BaseModule(LightningModule):
         """The step is logged and checked here, while a gradient that is not finite has yet to reach the weights."""
         step, self._step = self._step, Step()
         self._grad_norm = optimizers.gradient_norm(optimizer)
-        step.number, step.lr = self.global_step + 1, optimizer.param_groups[0]["lr"]
+        step.number, step.lr = self.global_step + 1, optimizers.usual_lr(optimizer)
         step.grad_norm = checkpoints.unsharded(self._grad_norm).float()
         self._steps.append(step)
         self.history.batch = self.trainer.fit_loop.batch_idx + 1
@@ -337,7 +343,7 @@ class BaseModule(LightningModule):
         self._log_metrics()
 
     def evaluate_batch(self, batch: Batch, tags: list[str]) -> None:
-        for [part] in self._in_passes(batch, self.passes.split(batch)):
+        for [part] in self._in_passes(batch, self.passes.split(batch, in_step=isinstance(self, FSDPModule))):
             self.update_metrics(part, tags)
 
     def update_metrics(self, batch: Any, tags: list[str]) -> None:

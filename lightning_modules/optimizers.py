@@ -50,6 +50,10 @@ def make_optimizer(
         raise StagelmError(f"optimizer: {error}") from error
 
 
+def usual_lr(optimizer: Optimizer) -> float:
+    return min(optimizer.param_groups, key=lambda group: "lr_factor" in group)["lr"]
+
+
 def can_fuse(trainer: Trainer) -> bool:
     """With a gradient scaler, a fused optimizer would be handed gradients that are still scaled."""
     return trainer.strategy.root_device.type in ("cpu", "cuda") and not scales_gradients(trainer)

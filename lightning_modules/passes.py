@@ -13,7 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stagelm import hardware, ranks
-from stagelm.batch import Batch
+from stagelm.batch import Batch, Example
 from stagelm.kernels.packed import PackedLinear
 
 log = logging.getLogger(__name__)
@@ -57,52 +57,82 @@ class Passes:
         limit: The most tokens in a pass, unless one example has more.
         bytes_a_token: Of activations.
         room: The bytes that were free before the first pass.
+        on_trees: Whether the model computes a batch's nodes, and not padded rows.
     """
 
     limit: float
     bytes_a_token: float
     room: float
+    on_trees: bool
     _has_said: bool = False
 
     @classmethod
-    def on(cls, device: torch.device, bytes_a_token: float, limit: float | None, processes: int) -> "Passes":
+    def on(
+        cls, device: torch.device, bytes_a_token: float, limit: float | None, processes: int, on_trees: bool
+    ) -> "Passes":
         on_gpu = device.type == "cuda"
         budget = _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else _CPU_BYTES
         room = hardware.free_bytes(device) / (1 if on_gpu else processes)
-        return cls(limit or max(budget / bytes_a_token, _FEWEST_TOKENS), bytes_a_token, room)
+        return cls(limit or max(budget / bytes_a_token, _FEWEST_TOKENS), bytes_a_token, room, on_trees)
 
-    def split(self, batch: Batch) -> list[list[int]]:
-        """The examples of each pass. All ranks call this together, and get equally many passes."""
-        own = split(batch, self.limit * (1 if torch.is_grad_enabled() else _WITHOUT_GRADIENTS))
-        return own + [[] for _ in range(ranks.largest(len(own)) - len(own))]
+    def split(self, batch: Batch, in_step: bool = True) -> list[list[int]]:
+        """The examples of each pass. With `in_step`, all ranks call this together, and get equally many passes."""
+        limit = self.limit * (1 if torch.is_grad_enabled() else _WITHOUT_GRADIENTS)
+        if self._tokens(batch) <= limit:
+            own = [list(range(len(batch.examples)))]
+        else:
+            own = split_tree(batch, limit) if self.on_trees else split_rows(batch, limit)
+        return own + [[] for _ in range(ranks.largest(len(own)) - len(own) if in_step else 0)]
+
+    def _tokens(self, batch: Batch) -> int:
+        return _size(batch) if self.on_trees else len(batch.examples) * max(map(_length, batch.examples), default=0)
 
     @contextmanager
     def recomputing_if_needed(self, model: Any, batch: Batch) -> Iterator[None]:
         """That changes no number, so it may depend on what is free."""
-        is_needed = _size(batch) > _FEWEST_TOKENS and _size(batch) * self.bytes_a_token > 0.6 * self.room
+        tokens = self._tokens(batch)
+        is_needed = model.training and tokens > _FEWEST_TOKENS and tokens * self.bytes_a_token > 0.6 * self.room
         if not (is_needed and model.supports_gradient_checkpointing) or model.is_activation_checkpointing:
             yield
             return
         if not self._has_said:
             self._has_said = True
-            log.info(f"A pass of {_size(batch):,} tokens would not fit in memory, so its activations are recomputed")
+            log.info(f"A pass of {tokens:,} tokens would not fit in memory, so its activations are recomputed")
         model.activation_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # that would change the graph, and with it the order of FSDP's collectives
         try:
             yield
         finally:
             model.activation_checkpointing_disable()
 
 
+def _length(example: Example) -> int:
+    return len(example.tokens) + _TOKENS_OF_MEDIA * len(example.media)
+
+
 def _size(batch: Batch) -> int:
-    return batch.size + sum(len(e.tokens) + _TOKENS_OF_MEDIA * len(e.media) for e in batch.examples if e.media)
+    return batch.size + sum(_length(example) for example in batch.examples if example.media)
 
 
-def split(batch: Batch, limit: float) -> list[list[int]]:
-    """Into passes of like size. Neighbours in the tree stay together, and a long prefix raises the limit to twice
-    its length, or it would be computed once for each example."""
-    if _size(batch) <= limit:
-        return [list(range(len(batch.examples)))]
-    even = _size(batch) / math.ceil(_size(batch) / limit)
+def split_rows(batch: Batch, limit: float) -> list[list[int]]:
+    """Rows of like length go together, and a pass is as wide as its first."""
+    widths = {tuple(unit): max(_length(batch.examples[i]) for i in unit) for unit in batch.units()}
+    passes: list[list[int]] = []
+    width = 0
+    for unit in sorted(widths, key=lambda unit: -widths[unit]):
+        if not passes or (len(passes[-1]) + len(unit)) * width > limit:
+            passes.append([])
+            width = widths[unit]
+        passes[-1] += unit
+    return passes
+
+
+def split_tree(batch: Batch, limit: float) -> list[list[int]]:
+    """Into passes of like size, in which neighbours in the tree stay together.
+
+    A long prefix raises the limit to twice its length, or it would be computed once for each example.
+    """
+    even = _size(batch) / max(math.ceil(_size(batch) / limit), 1)
     passes: list[list[int]] = []
     held, size = set[int](), 0
     for unit in sorted(batch.units(), key=lambda unit: batch.example_nodes[unit[0]][-1:].tolist()):

@@ -148,8 +148,9 @@ class PreferenceLM(LoraLM):
         """KTO's estimate of the KL divergence, over all ranks, from answers that belong to other prompts."""
         examples = [side.mismatched for side in sides if side.mismatched]
         batch = Batch.from_examples(examples).to(self.device)
-        gains = by_example(self.log_probs(batch), batch.label_counts) - self.reference_log_probs(examples)
-        total, count = ranks.total(torch.tensor([float(gains.sum()), len(gains)], dtype=torch.float64)).tolist()
+        own = sum(self.log_probs(batch.select(group)).double().sum() for group in self.passes.split(batch))
+        gain = float(own - self.reference_log_probs(examples).double().sum())
+        total, count = ranks.total(torch.tensor([gain, len(examples)], dtype=torch.float64)).tolist()
         return max(total / max(count, 1), 0)
 
     def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:

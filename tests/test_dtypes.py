@@ -21,6 +21,7 @@ from stagelm.generation.stepping import Stepper
 from stagelm.kernels import int8, projections
 from stagelm.kernels.packed import Int8Linear, PackedLinear
 from stagelm.lightning_modules import GRPO, Decider, Distiller, Eagle3Draft, LoraLM, PreferenceLM
+from stagelm.models import dtypes
 from stagelm.models.dtypes import Frozen
 from stagelm.rollouts.packed_copy import packed_copy
 
@@ -68,7 +69,7 @@ def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(prod
 def test_where_int8_is_no_faster_it_says_so_and_still_saves_memory(base, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(int8, "seconds_of", lambda ways: dict.fromkeys(ways, 1.0))
     monkeypatch.setattr(int8, "fastest_product", int8.fastest_product.__wrapped__)
-    pytest.importorskip("stagelm.models.dtypes")._say_that_int8_is_not_faster.cache_clear()
+    dtypes._say_that_int8_is_not_faster.cache_clear()
     model, *_ = fit(tmp_path, SupervisedData(pairs(4), holdout=0, epochs=1), model=LoraLM(base, dtype="int8"))
     assert caplog.text.count("saves memory alone") == 1
     assert {(layer.values.dtype, layer.product) for layer in packed_layers(model)} == {(torch.int8, None)}
@@ -87,6 +88,8 @@ def test_a_step_is_close_to_that_in_fp32(tmp_path, family, dtype, tolerance):
     assert 0 < error(actual, expected) < tolerance
     assert len(packed_layers(packed)) == {"llama": 14, "gpt2": 8}[family] + (dtype == "int8")
     assert packed.describe(1, None)["parameters"] == plain.describe(1, None)["parameters"]
+    with pytest.raises(StagelmError, match="export --format merged"):
+        packed.network.merge_and_unload()
 
 
 @pytest.mark.parametrize("dtype", PACKED)

@@ -13,11 +13,13 @@ from support.data import TINY, history, largest_difference, pairs, result_weight
 from support.families import save_family
 from support.training import fit
 
+from stagelm import StagelmError
 from stagelm.attention import attend
 from stagelm.batch import Batch, Example
 from stagelm.callbacks import WarmupCosine
 from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
 from stagelm.lightning_modules import GRPO, Decider, Eagle3Draft, LoraLM, Outcome, PreferenceLM, TinyLM, passes
+from stagelm.lightning_modules.muon import MuonBesideAdamW
 
 SGD = {"optimizer": torch.optim.SGD}
 SMALL = {"epochs": 1, "lr": 0.5, "batch_size": 6, "holdout": 0}
@@ -28,6 +30,10 @@ UNEVEN = {"rewards": "support.policies:uneven", "reward_key": "score", "group_si
 CASES = {
     "tiny": lambda base, **own: (TinyLM(**TINY, **own), SupervisedData(ROWS, ROWS, **SMALL)),
     "decider": lambda base, **own: (Decider(base, lora_dropout=0, **own), DecisionData(LABELLED, LABELLED, **SMALL)),
+    "padded": lambda base, **own: (
+        LoraLM(base, lora_dropout=0, attention="eager", **own),
+        SupervisedData(ROWS, ROWS, **SMALL),
+    ),
     "orpo": lambda base, **own: (PreferenceLM(base, "orpo", **own), PreferenceData(RANKED, RANKED, **SMALL)),
     "kto": lambda base, **own: (PreferenceLM(base, "kto", **own), PreferenceData(RANKED, RANKED, **SMALL)),
     "grpo": lambda base, **own: (GRPO(base, kl_weight=0.1, **UNEVEN, **own), PromptData(ROWS, ROWS, **SMALL)),
@@ -44,17 +50,19 @@ def batch_of(rows):
     return Batch.from_examples([Example(np.array(row), np.ones(len(row), bool)) for row in rows])
 
 
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=30), max_size=20), st.integers(1, 100))
-def test_each_example_is_in_one_pass_and_a_pass_keeps_to_its_limit(rows, limit):
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=30), max_size=20), st.integers(1, 100), st.booleans())
+def test_each_example_is_in_one_pass_and_a_pass_keeps_to_its_limit(rows, limit, on_trees):
     batch = batch_of(rows)
-    groups = passes.split(batch, limit)
+    groups = passes.Passes(limit, 1, 1, on_trees).split(batch)
     assert sorted(i for group in groups for i in group) == list(range(len(rows)))
-    assert all(batch.select(group).size <= max(limit, 2 * max(map(len, rows), default=0)) for group in groups)
+    for group in groups:
+        width = max((len(rows[i]) for i in group), default=0)
+        assert (batch.select(group).size if on_trees else len(group) * width) <= max(limit, 2 * width)
 
 
 def test_a_long_prefix_is_not_computed_for_each_example():
     batch = batch_of([[9] * 500 + [i] * 20 for i in range(10, 60)])
-    assert sum(batch.select(group).size for group in passes.split(batch, 100)) < 1.5 * batch.size
+    assert sum(batch.select(group).size for group in passes.split_tree(batch, 100)) < 1.5 * batch.size
 
 
 @pytest.mark.parametrize(("case", "accumulation"), [*((case, 1) for case in CASES), ("tiny", 2), ("grpo", 2)])
@@ -111,6 +119,9 @@ def test_a_loss_of_ones_own_gets_whole_batches_unless_it_says_otherwise(base, tm
     module.register_forward_hook(calls)
     fit(tmp_path, SupervisedData(ROWS, **SMALL), model=module)
     assert (calls.call_count > 3) == is_split
+    if not is_split:
+        with pytest.raises(StagelmError, match="is_additive"):
+            kind(base, tokens_per_pass=12)
 
 
 def test_only_what_would_not_fit_is_recomputed(tmp_path, monkeypatch):
@@ -120,6 +131,7 @@ def test_only_what_would_not_fit_is_recomputed(tmp_path, monkeypatch):
         with mock.patch("stagelm.kernels.block.attend", wraps=attend) as attended:
             data = SupervisedData(rows, holdout=0, epochs=1, batch_size=1, max_length=800)
             model, *_ = fit(tmp_path, data, model=TinyLM(**TINY | {"tokenizer": "hybrid", "vocab_size": 300}))
+        assert not model.network.get_input_embeddings()._forward_hooks
         return model.state_dict(), attended.call_count
 
     (roomy, calls), (tight, more_calls) = train(1e12), train(1e3)
@@ -162,3 +174,17 @@ def test_a_variant_of_lora_is_saved_as_peft_knows_it(base, tmp_path, variant):
     assert json.loads((tmp_path / "runs/lora/model/adapter_config.json").read_text())[variant] is True
     assert stagelm("generate", "runs/lora", "--prompt=a", "--max_new_tokens=3", cwd=tmp_path).ok().out
     stagelm("fit", *flags, cwd=tmp_path).refused(f"model.{variant}: was true")
+
+
+def test_muon_on_stacked_matrices_equals_pytorchs():
+    torch.manual_seed(0)
+    ours = [torch.nn.Parameter(torch.zeros(shape)) for shape in [(8, 24), (24, 8), (8, 24), (8, 8)]]
+    theirs = [torch.nn.Parameter(torch.zeros_like(weight)) for weight in ours]
+    options = {"lr": 0.1, "adjust_lr_fn": "original"}
+    optimizers = MuonBesideAdamW(torch.optim.Muon(ours, **options), None), torch.optim.Muon(theirs, **options)
+    for _ in range(3):
+        for a, b in zip(ours, theirs, strict=True):
+            a.grad = b.grad = torch.randn_like(a)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert all((a - b).norm() < 0.03 * b.norm() for a, b in zip(ours, theirs, strict=True))

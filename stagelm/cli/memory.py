@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm.errors import StagelmError, is_out_of_memory
+from stagelm.lightning_modules.passes import is_additive
 from stagelm.training import checkpoints, trainers
 
 
@@ -40,7 +41,10 @@ def explained(trainer: Trainer, config: dict[str, Any]) -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
-        remedies = [*(_for_a_batch(config) if place.text else ()), *_for_the_weights(config)]
+        remedies = [
+            *(_for_a_batch(config, is_additive(type(trainer.lightning_module))) if place.text else ()),
+            *_for_the_weights(config),
+        ]
         lines = [
             f"Out of memory {place.text or 'while loading'}. What would lower it:",
             *(f"  {remedy}" for remedy in remedies),
@@ -56,9 +60,9 @@ def explained(trainer: Trainer, config: dict[str, Any]) -> Iterator[None]:
         raise StagelmError("\n".join(lines)) from None
 
 
-def _for_a_batch(config: dict[str, Any]) -> Iterator[str]:
+def _for_a_batch(config: dict[str, Any], takes_passes: bool) -> Iterator[str]:
     model, data = (config[name].get("init_args", {}) for name in ("model", "data"))
-    if "tokens_per_pass" in model:
+    if "tokens_per_pass" in model and takes_passes:
         yield f"--model.tokens_per_pass {(model['tokens_per_pass'] or 512) // 2 or 1}, or lower"
     if model.get("activation_checkpointing") is False:
         yield "--model.activation_checkpointing true"
@@ -74,6 +78,6 @@ def _for_the_weights(config: dict[str, Any]) -> Iterator[str]:
     if model.get("lora_rank") == 0:
         yield "--model.lora_rank 16, in place of training all weights *"
     elif model.get("dtype") not in (None, "nf4"):
-        yield f"--model.dtype {'nf4' if model['dtype'] == 'int8' else 'int8 or nf4'}"
+        yield "--model.dtype nf4" + ", or less so int8" * (model["dtype"] in ("auto", "float32"))
     yield f"a smaller {'--model.base' if 'base' in model else '--model.hidden_size or --model.num_layers'} *"
     yield "more devices, with --trainer.strategy fsdp"

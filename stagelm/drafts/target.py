@@ -43,8 +43,10 @@ class Target:
         self.model: Any = source.load_frozen(device, frozen)
         self._frozen = frozen
         self._adapter, self.context, self.fingerprint = source.adapter, source.context, source.fingerprint()
-        # Without the dtype, so that a run that resumes in another precision keeps its answers.
-        self.key = files.digest([FORMAT, self.fingerprint, source.config().to_json_string()])
+        # With a packed dtype alone, so that a run that resumes in another precision keeps its answers.
+        self.key = files.digest(
+            [FORMAT, self.fingerprint, source.config().to_json_string(), *[frozen.setting] * frozen.is_packed]
+        )
         blocks = self._adapter.blocks(self.model)
         self._layers, self._blocks = list(layers), [blocks[layer] for layer in layers]
         self._folder: Path | None = None

@@ -78,10 +78,23 @@ class Frozen:
         self.pack_head(model)
         loading.cast(model, iter(plain_weights(model)), self.dtype)
 
+    def merge_and_pack(self, block: nn.Module) -> None:
+        """Fold in its LoRA layers, in fp32, of which no more than one layer is held at a time."""
+        for parent in list(block.modules()):
+            for name, layer in list(parent.named_children()):
+                if isinstance(layer, LoraLayer):
+                    layer.float().merge()  # type: ignore[attr-defined]
+                    setattr(parent, name, self.converted(layer.get_base_layer()))
+
+    def converted(self, layer: nn.Module) -> nn.Module:
+        return self._packed(layer) if self.is_packed and _is_frozen_linear(layer) else layer.to(self.dtype)
+
     def pack(self, block: nn.Module) -> None:
         """Replace its frozen linear layers, those under an adapter among them."""
         for parent, name, layer in list(_frozen_layers(block)) if self.is_packed else ():
             setattr(parent, name, self._packed(layer))
+            if isinstance(parent, LoraLayer):
+                parent.merge = _refuse_to_merge  # type: ignore[method-assign]
             hardware.release_pages(layer.weight)
 
     def pack_head(self, model: Any) -> None:
@@ -110,6 +123,10 @@ class Frozen:
 @cache
 def _say_that_int8_is_not_faster() -> None:
     log.warning("int8 matmuls are not faster on this device, so the dtype int8 saves memory alone")
+
+
+def _refuse_to_merge(*_: Any, **__: Any) -> None:
+    raise StagelmError("An adapter cannot be merged into packed weights. Use `stagelm export --format merged`.")
 
 
 def _is_frozen_linear(layer: Any) -> bool:

@@ -176,7 +176,7 @@ class ModelSource:
         frozen = dtypes.Frozen.for_decoding(dtype, place)
         if frozen.is_packed and device == "auto":
             raise StagelmError(f"The dtype {dtype} needs one device, such as cpu or cuda:0, and not auto.")
-        is_wide = device == "cpu" if dtype == "auto" else dtype == "float32" or bool(self.lora_folder)
+        is_wide = device == "cpu" if dtype == "auto" else dtype == "float32"
         model: Any = self.load_model(
             torch.float32 if is_wide else None, device_map="cpu" if frozen.is_packed else device
         )
@@ -184,7 +184,10 @@ class ModelSource:
             lora: Any = self.attach_lora(model, len(self.tokenizer))
             # In 16 bits, much of a small change would be rounded away as it is added.
             with explained("adapter", self.lora_folder):
-                model = lora.merge_and_unload() if model.dtype == torch.float32 else lora.get_base_model()
+                for block in self.adapter.blocks(model.requires_grad_(False)) if dtype != "auto" else ():
+                    frozen.merge_and_pack(block)
+                is_merged = model.dtype == torch.float32 or dtype != "auto"
+                model = lora.merge_and_unload() if is_merged else lora.get_base_model()
         if dtype != "auto":
             frozen.convert(model.requires_grad_(False), self.adapter.blocks(model))
         if device == "cpu":

@@ -1,5 +1,6 @@
 """A copy of the policy to sample with: its adapter merged, and its weights in fewer bits."""
 
+from collections import defaultdict
 from copy import deepcopy
 from typing import Any
 
@@ -17,11 +18,14 @@ def packed_copy(policy: Any, adapter: BackboneAdapter, frozen: dtypes.Frozen) ->
     """Whole on each rank. All ranks call this together, with their weights resharded."""
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         copy = type(policy)(deepcopy(policy.config))
-    weights = dict(merged_weights(policy))
-    tied = {id(own): weights[name] for name, own in copy.named_parameters(remove_duplicate=False) if name in weights}
-    made = {key: nn.Parameter(weight, requires_grad=False) for key, weight in tied.items()}
-    for name, own in list(copy.named_parameters(remove_duplicate=False)):
-        _put(copy, name, made[id(own)])
+    names = defaultdict(list)  # tied weights have several
+    for name, own in copy.named_parameters(remove_duplicate=False):
+        names[own].append(name)
+    aliases = {name: own for own in names.values() for name in own}
+    for name, merged in merged_weights(policy):
+        weight = nn.Parameter(merged.to(frozen.dtype), requires_grad=False)
+        for alias in aliases.get(name, ()):
+            _put(copy, alias, weight)
     for name, _ in list(copy.named_buffers()):
         _put(copy, name, policy.get_buffer(name))
     frozen.convert(copy, adapter.blocks(copy))
