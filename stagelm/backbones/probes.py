@@ -63,19 +63,22 @@ def switch_to_trees(model: PreTrainedModel, decoder: Any) -> str | None:
     if others:
         return f"it has {', '.join(sorted(others))} layers"
 
-    def states(*first_row: int) -> Tensor:
-        rows = [first_row, (5, 6, 9, 4, 7, 7), (8, 4, 5, 6)]
-        batch = Batch.from_examples(
-            [Example(np.array(row) % _vocab_size(model), np.arange(len(row)) > 0) for row in rows]
-        )
+    def states(first_row: tuple[int, ...], shift: int) -> Tensor:
+        rows = [np.array(row) + shift for row in (first_row, (5, 6, 9, 4, 7, 7), (8, 4, 5, 6))]
+        batch = Batch.from_examples([Example(row % _vocab_size(model), np.arange(len(row)) > 0) for row in rows])
         return attention.hidden_states(decoder, batch.to(model.device))[: batch.size]
 
-    plain = states(5, 6, 7, 8, 9, 4, 5)
-    before, decoder.config._attn_implementation = decoder.config._attn_implementation, attention.TREE_ATTENTION
+    def honours(shift: int) -> bool:
+        decoder.config._attn_implementation = before
+        plain = states((5, 6, 7, 8, 9, 4, 5), shift)
+        decoder.config._attn_implementation = attention.TREE_ATTENTION
+        tree, other_neighbour = states((5, 6, 7, 8, 9, 4, 5), shift), states((5, 6, 8, 4, 4, 9, 5), shift)
+        return _close(tree, plain) and _close(tree[6:], other_neighbour[6:], 0.1)
+
+    before = decoder.config._attn_implementation
     try:
-        tree, other_neighbour = states(5, 6, 7, 8, 9, 4, 5), states(5, 6, 8, 4, 4, 9, 5)
-        honoured = _close(tree, plain) and _close(tree[6:], other_neighbour[6:], 0.1)
-        obstacle = None if honoured else "it does not honour a tree's mask"
+        # The first ids are often tokens that were never trained, on which rounding in 16 bits can grow without bound.
+        obstacle = None if honours(0) or honours(512) else "it does not honour a tree's mask"
     except attention.NoTreeError as error:
         obstacle = str(error)
     except Exception as error:  # a model that builds its own mask can fail on ours in any way
