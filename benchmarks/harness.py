@@ -118,7 +118,7 @@ def speed_table(baseline: str, results: dict[str, list[Any]], seconds: Callable[
                 work,
                 *(f"{statistics.median(map(seconds, side)):.3g}" for side in sides),
                 spread([seconds(theirs) / seconds(ours) for ours, theirs in pairs]),
-                " / ".join(f"{max(measured.peak_gb for measured in side):.1f}" for side in sides),
+                " / ".join(f"{max(measured.peak_gb for measured in side):.2f}" for side in sides),
                 f"{statistics.median(shares):.0f}%" if shares else "",
             ]
         )

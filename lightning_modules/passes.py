@@ -18,7 +18,7 @@ from stagelm.kernels.packed import PackedLinear
 
 log = logging.getLogger(__name__)
 
-_CPU_BYTES = 500e6  # of activations. A CPU gains nothing by more.
+_CPU_BYTES = 460e6  # of activations. A CPU gains nothing by more.
 _GPU_SHARE = 0.25
 _FEWEST_TOKENS = 512
 _TOKENS_OF_MEDIA = 256  # a guess; the true number is known only once a file is decoded

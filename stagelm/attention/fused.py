@@ -33,13 +33,18 @@ class _Attend(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
-        splits = min(simd.threads() // math.gcd(simd.threads(), key.shape[1]), _MOST_SPLITS)
+        splits = _splits(key.shape[1], simd.threads())
         of_query = query.new_empty(query.shape)
         of_key, of_value = (x.new_zeros(splits, *x.shape, dtype=torch.float32) for x in (key, value))
         _backward(
             key.shape[1] * splits, query, key, value, gradient.contiguous(), of_query, of_key, of_value, *ctx.tree
         )
-        return of_query, of_key.sum(0), of_value.sum(0), None, None
+        return of_query, *(own[0] if splits == 1 else own.sum(0) for own in (of_key, of_value)), None, None
+
+
+def _splits(heads: int, threads: int) -> int:
+    """Into how many tasks the tiles of a head go, so that all threads have about equally many."""
+    return 1 if heads >= 4 * threads else min(threads // math.gcd(threads, heads), _MOST_SPLITS)
 
 
 @simd.kernel
