@@ -1,4 +1,4 @@
-# SCAN in a quarter of the time of the recipe scan, with 0.2M parameters and Muon:
+# SCAN in under a third of the time of the recipe scan, with 0.2M parameters and Muon:
 # stagelm fit --config scan-fast --data.train train.jsonl --data.test test.jsonl
 run_dir: runs/scan-fast
 model:
@@ -14,7 +14,7 @@ model:
 data:
   class_path: SupervisedData
   init_args:
-    epochs: 3
+    epochs: 4
     lr: 8.0e-3
 optimizer:
   class_path: Muon

@@ -1,4 +1,4 @@
-# Plain text at character level, with 0.8M parameters and Muon, three times through the text:
+# Plain text at character level, with 0.8M parameters and Muon, twice through the text:
 # stagelm fit --config shakespeare-long --data.train train.txt --data.valid valid.txt
 run_dir: runs/shakespeare-long
 model:
@@ -15,7 +15,7 @@ data:
   init_args:
     batch_size: 16
     max_length: 128
-    epochs: 3
+    epochs: 2
     lr: 8.0e-3
 optimizer:
   class_path: Muon

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import AdamW, Muon, Optimizer
 from torch.optim._muon import _adjust_lr
 
-from stagelm.hardware import fast_paths_are_on
+from stagelm.hardware import fast_paths_are_on, has_native_bf16
 from stagelm.training.checkpoints import shard_like
 
 _SMALL = 1 << 18  # values in a matrix; PyTorch takes such ones singly, and spends longer on the calls than in them
@@ -80,9 +80,10 @@ def _are_small(group: dict[str, Any]) -> bool:
 
 
 def _orthogonalized(matrices: Tensor, group: dict[str, Any]) -> Tensor:
-    """By Newton-Schulz iterations, in bf16."""
+    """By Newton-Schulz iterations: in bf16, unless that would have to be emulated."""
     (a, b, c), is_tall = group["ns_coefficients"], matrices.shape[1] > matrices.shape[2]
-    x = (matrices.mT if is_tall else matrices).bfloat16().contiguous()
+    x = (matrices.mT if is_tall else matrices).contiguous()
+    x = x.bfloat16() if has_native_bf16(x.device.type) else x
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=group["eps"])
     for _ in range(group["ns_steps"]):
         gram = x @ x.mT
