@@ -121,8 +121,8 @@ class BaseModule(LightningModule):
     def passes(self) -> Passes:
         device, in_bf16 = self.trainer.strategy.root_device, trainers.computes_in_bf16(self.trainer)
         limit = self._tokens_per_pass if is_additive(type(self)) else math.inf
-        bytes_a_token = self.values_a_token() * (2 if in_bf16 else 4)
-        return Passes.on(device, bytes_a_token, limit, self.trainer.num_devices, self.capabilities.tree_batches)
+        processes, on_trees = self.trainer.num_devices, self.capabilities.tree_batches
+        return Passes.on(device, self.values_a_token(), 2 if in_bf16 else 4, limit, processes, on_trees)
 
     def values_a_token(self) -> float:
         """About how many activations the backward pass needs."""

@@ -18,11 +18,11 @@ from stagelm.kernels.packed import PackedLinear
 
 log = logging.getLogger(__name__)
 
-_CPU_BYTES = 460e6  # of activations. A CPU gains nothing by more.
+_CPU_VALUES = 230e6  # activations. A CPU gains little by more.
 _GPU_SHARE = 0.25
 _FEWEST_TOKENS = 512
 _TOKENS_OF_MEDIA = 256  # a guess; the true number is known only once a file is decoded
-_WITHOUT_GRADIENTS = 4  # times as many tokens
+_WITHOUT_GRADIENTS = 2  # times as many tokens
 _WITHOUT_OUR_BLOCKS = 2.5  # times as many values are kept
 _OF_THE_LOSS = {"forward", "training_step", "training_loss", "loss", "pair_losses", "backward", "optimizer_zero_grad"}
 _OF_THE_LOSS |= {"update_metrics", "log_probs", "hidden_states"}
@@ -68,12 +68,20 @@ class Passes:
 
     @classmethod
     def on(
-        cls, device: torch.device, bytes_a_token: float, limit: float | None, processes: int, on_trees: bool
+        cls,
+        device: torch.device,
+        values_a_token: float,
+        itemsize: int,
+        limit: float | None,
+        processes: int,
+        on_trees: bool,
     ) -> "Passes":
         on_gpu = device.type == "cuda"
-        budget = _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory if on_gpu else _CPU_BYTES
+        values = (
+            _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory / itemsize if on_gpu else _CPU_VALUES
+        )
         room = hardware.free_bytes(device) / (1 if on_gpu else processes)
-        return cls(limit or max(budget / bytes_a_token, _FEWEST_TOKENS), bytes_a_token, room, on_trees)
+        return cls(limit or max(values / values_a_token, _FEWEST_TOKENS), values_a_token * itemsize, room, on_trees)
 
     def split(self, batch: Batch, in_step: bool = True) -> list[list[int]]:
         """The examples of each pass. With `in_step`, all ranks call this together, and get equally many passes."""

@@ -66,6 +66,15 @@ def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(prod
     torch.testing.assert_close(layer.unpack(layer.values, torch.float64).float(), layer.weight)  # as on a GPU
 
 
+def test_a_heads_gradient_keeps_the_weight_of_its_many_small_values():
+    gradient = torch.full((9, 4096), 1 / 4095)
+    gradient[:, 0] = -1
+    values, scales = int8.rounded(gradient, rotates=False, carries=True)
+    assert (values.sum(1) * scales).abs().max() < 0.07
+    values, scales = int8.rounded(gradient, rotates=False)
+    assert (values.sum(1) * scales).tolist() == pytest.approx([-1] * 9)
+
+
 def test_where_int8_is_no_faster_it_says_so_and_still_saves_memory(base, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(int8, "seconds_of", lambda ways: dict.fromkeys(ways, 1.0))
     monkeypatch.setattr(int8, "fastest_product", int8.fastest_product.__wrapped__)

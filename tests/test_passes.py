@@ -113,7 +113,7 @@ class Declared(HardestHalf):
 
 @pytest.mark.parametrize(("kind", "is_split"), [(LoraLM, True), (HardestHalf, False), (Declared, True)])
 def test_a_loss_of_ones_own_gets_whole_batches_unless_it_says_otherwise(base, tmp_path, monkeypatch, kind, is_split):
-    monkeypatch.setattr(passes, "_CPU_BYTES", 1)
+    monkeypatch.setattr(passes, "_CPU_VALUES", 1)
     monkeypatch.setattr(passes, "_FEWEST_TOKENS", 12)
     module, calls = kind(base), mock.Mock(return_value=None)
     module.register_forward_hook(calls)

@@ -27,10 +27,16 @@ class Rounded(NamedTuple):
     scales: Tensor  # [rows]
 
 
-def rounded(x: Tensor, *, rotates: bool, factors: Tensor | None = None, levels: int = 127) -> Rounded:
-    """Rotated, or multiplied by a factor for each column; then to integers from `-levels` to `levels`."""
+def rounded(
+    x: Tensor, *, rotates: bool, factors: Tensor | None = None, levels: int = 127, carries: bool = False
+) -> Rounded:
+    """Rotated, or multiplied by a factor for each column; then to integers from `-levels` to `levels`.
+
+    With `carries`, what is rounded away goes on to a later column. The gradient of logits needs that: it has thousands of
+    values that are each too small for int8, and that together weigh as much as the large ones.
+    """
     values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-    _round(simd.threads(), x, _as_row(factors), rotates, float(levels), values, scales)
+    _round(simd.threads(), x, _as_row(factors), rotates, carries, float(levels), values, scales)
     return Rounded(values, scales)
 
 
@@ -48,7 +54,15 @@ def _as_row(factors: Tensor | None) -> Tensor:
 
 @simd.kernel
 def _round(
-    task: int, tasks: int, x: Array, factors: Array, rotates: int, levels: float, values: Array, scales: Array
+    task: int,
+    tasks: int,
+    x: Array,
+    factors: Array,
+    rotates: int,
+    carries: int,
+    levels: float,
+    values: Array,
+    scales: Array,
 ) -> None:
     row = scratch(1, x.shape[1])
     for i in range(*share(task, tasks, len(x))):
@@ -61,9 +75,13 @@ def _round(
             value = load(row, 0, j)
             sizes = maximum(sizes, maximum(value, 0 - value))
             nothing += value * 0  # unless a value is not finite, which the scale must then pass on
-        scales[i] = (largest(sizes) + simd.total(nothing)) / levels
+        scales[i] = (largest(sizes) + simd.total(nothing)) / (levels - 0.5 * carries)
+        inverse, carried = splat(1 / scales[i]), splat(0)
         for j in range(0, x.shape[1], LANES):
-            store(values, i, j, load(row, 0, j) * (1 / scales[i]))
+            value = load(row, 0, j) * inverse + carried
+            store(values, i, j, value)
+            if carries:
+                carried = value - simd.nearest(value)
 
 
 @simd.kernel

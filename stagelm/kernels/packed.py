@@ -37,6 +37,7 @@ class PackedLinear(nn.Module):
         self.values = nn.Parameter(values, requires_grad=False)  # so that FSDP shards them
         self.scales = nn.Buffer(scales, persistent=False)
         self.bias = layer.bias
+        self.is_head = False
         self.is_a_copy = False  # of weights that the model still holds, as a tied head is
 
     def pack(self, weight: Tensor) -> tuple[Tensor, Tensor]:

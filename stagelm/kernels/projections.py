@@ -146,7 +146,7 @@ def _back_through_weight(gradient: Tensor, weight: Tensor, own: _Settings, added
     layer = own.int8
     if not (layer and layer.product):
         return matmul(gradient, own.unpacked(weight, gradient.dtype), added)
-    values, scales = int8.rounded(gradient, rotates=False, factors=layer.scales)
+    values, scales = int8.rounded(gradient, rotates=False, factors=layer.scales, carries=layer.is_head)
     sums = layer.product(values, weight, True)
     of_x = torch.empty_like(sums, dtype=gradient.dtype) if added is None else added
     return int8.restore(sums, scales, of_x, rotates=True, factors=None, adds=added is not None)

@@ -102,7 +102,7 @@ class Frozen:
         head = model.get_output_embeddings()
         if self.setting == "int8" and _is_frozen_linear(head):
             packed = self._packed(head)
-            packed.is_a_copy = head.weight is model.get_input_embeddings().weight
+            packed.is_head, packed.is_a_copy = True, head.weight is model.get_input_embeddings().weight
             model.set_output_embeddings(packed)
             hardware.release_pages(head.weight)
 

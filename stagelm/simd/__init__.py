@@ -4,7 +4,7 @@ A kernel checks no bounds. The function that launches it must give it tensors of
 """
 
 from stagelm.simd.launch import inner, kernel, threads
-from stagelm.simd.matrices import copy, exp, multiply, scratch, share, transpose
+from stagelm.simd.matrices import copy, exp, multiply, nearest, scratch, share, transpose
 from stagelm.simd.vectors import (
     LANES,
     TYPES,
@@ -34,6 +34,7 @@ __all__ = [
     "load_or",
     "maximum",
     "multiply",
+    "nearest",
     "scratch",
     "share",
     "splat",

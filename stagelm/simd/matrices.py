@@ -50,10 +50,15 @@ def copy(target: Array, row: int, source: Array, source_row: int) -> None:
 
 
 @inner
+def nearest(x: Any) -> Any:
+    return x + _ROUNDER - _ROUNDER
+
+
+@inner
 def exp(x: Any) -> Any:
     """Right to fp32's last bits. It is 0 below -60, which keeps slow denormal numbers out of the matmuls."""
     bounded = where_less(80, x, 80, x)
-    n = bounded * (1 / math.log(2)) + _ROUNDER - _ROUNDER
+    n = nearest(bounded * (1 / math.log(2)))
     r = bounded - n * _LN2_HIGH - n * _LN2_LOW
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     return where_less(x, -60, splat(0), series * power_of_two(n))
