@@ -1,4 +1,4 @@
-# SCAN in under a third of the time of the recipe scan, with 0.2M parameters and Muon:
+# SCAN in a third of the time of the recipe scan, with 0.2M parameters and Muon:
 # stagelm fit --config scan-fast --data.train train.jsonl --data.test test.jsonl
 run_dir: runs/scan-fast
 model:

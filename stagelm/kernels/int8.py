@@ -32,8 +32,8 @@ def rounded(
 ) -> Rounded:
     """Rotated, or multiplied by a factor for each column; then to integers from `-levels` to `levels`.
 
-    With `carries`, what is rounded away goes on to a later column. The gradient of logits needs that: it has thousands of
-    values that are each too small for int8, and that together weigh as much as the large ones.
+    With `carries`, what is rounded away goes on to a later column. The gradient of logits needs that: it has
+    thousands of values that are each too small for int8, and that together weigh as much as the large ones.
     """
     values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
     _round(simd.threads(), x, _as_row(factors), rotates, carries, float(levels), values, scales)

@@ -83,7 +83,7 @@ class Frozen:
         for parent in list(block.modules()):
             for name, layer in list(parent.named_children()):
                 if isinstance(layer, LoraLayer):
-                    layer.float().merge()  # type: ignore[attr-defined]
+                    layer.float().merge()
                     setattr(parent, name, self.converted(layer.get_base_layer()))
 
     def converted(self, layer: nn.Module) -> nn.Module:

@@ -28,6 +28,7 @@ from stagelm.training import checkpoints, trainers
 _TRAINING_SECONDS, _VALIDATING_SECONDS = 10, 2
 _SAMPLED_BATCHES = 40
 _SEARCHED_EPOCHS = 20
+_FRAGMENTATION = 0.35  # of what the first steps take. A heap goes on growing by about that, as batches differ in size.
 _LARGEST_SAVED = 1e9  # bytes; a larger checkpoint is not written, but taken to need a second for each gigabyte
 
 
@@ -68,7 +69,7 @@ class Trial(Callback):
         self.training, self.validating = Pace(), Pace()
         self.loading_seconds = self.saving_seconds = self.testing_seconds = 0.0
         self.answering_seconds: dict[int, float] = {}  # at one validation, by stage
-        self.peak_bytes = self.lacking_bytes = self.checkpoint_bytes = self.result_bytes = 0
+        self.peak_bytes = self.lacking_bytes = self.checkpoint_bytes = self.result_bytes = self._loaded_bytes = 0
         self._clock = time.monotonic()
 
     def run(self, trainer: Trainer, folder: Path) -> None:
@@ -93,6 +94,7 @@ class Trial(Callback):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self.loading_seconds += self._lap()
+        self._loaded_bytes = hardware.peak_bytes(self._device)
 
     def __len__(self) -> int:
         return sys.maxsize // 2
@@ -139,6 +141,8 @@ class Trial(Callback):
                 self.testing_seconds += timer.of_all(loader, loader.batch_size) if self.model.batch_type is Batch else 0
         self._time_saving()
         self.peak_bytes = max(self.peak_bytes, hardware.peak_bytes(self._device))
+        if self._device.type == "cpu":
+            self.peak_bytes += int(_FRAGMENTATION * (self.peak_bytes - self._loaded_bytes))
 
     def _time_validation(self, loaders: list[Batches]) -> None:
         self._lap()
