@@ -141,7 +141,7 @@ class Trial(Callback):
                 self.testing_seconds += timer.of_all(loader, loader.batch_size) if self.model.batch_type is Batch else 0
         self._time_saving()
         self.peak_bytes = max(self.peak_bytes, hardware.peak_bytes(self._device))
-        if self._device.type == "cpu":
+        if self._device.type == "cpu" and not self.lacking_bytes:
             self.peak_bytes += int(_FRAGMENTATION * (self.peak_bytes - self._loaded_bytes))
 
     def _time_validation(self, loaders: list[Batches]) -> None:
