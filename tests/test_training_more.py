@@ -127,7 +127,7 @@ def test_an_estimate_counts_the_steps_and_the_disk_and_writes_no_run(project, qu
 
 
 def test_an_estimate_warns_of_a_batch_that_would_not_fit_and_does_not_try_it(project, quick_trial, monkeypatch):
-    peaks = iter(range(10**9, 10**12, 10**9))
+    peaks = iter(range(0, 10**12, 10**9))  # the first is that of the loaded model, before any step
     monkeypatch.setattr("stagelm.hardware.peak_bytes", lambda device: next(peaks))
     monkeypatch.setattr("stagelm.hardware.free_bytes", lambda device: 3 * 10**9)
     outcome = stagelm("estimate", *FIT[1:], cwd=project).ok()
