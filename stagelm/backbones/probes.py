@@ -32,7 +32,7 @@ def _vocab_size(model: PreTrainedModel) -> int:
     return model.config.get_text_config().vocab_size
 
 
-def _close(a: Tensor, b: Tensor, strictness: float = 1) -> bool:
+def is_close(a: Tensor, b: Tensor, strictness: float = 1) -> bool:
     """Equal but for the rounding of a whole model; `strictness` is smaller where both took the same path."""
     tolerance = strictness * (1e-3 if a.dtype == torch.float32 else 0.1)
     return bool((a.float() - b.float()).norm() <= tolerance * b.float().norm())
@@ -44,10 +44,10 @@ def check_head(model: PreTrainedModel, decoder: nn.Module, logits: Callable[[Pre
     tokens = torch.tensor([[5, 6, 7, 8], [5, 6, 9, 4]], device=model.device) % _vocab_size(model)
     expected = model(input_ids=tokens, use_cache=False).logits
     name = type(model).__name__
-    if not _close(expected[0, :2], expected[1, :2], 0.1) or getattr(model.base_model, "encoder", None) is not None:
+    if not is_close(expected[0, :2], expected[1, :2], 0.1) or getattr(model.base_model, "encoder", None) is not None:
         raise StagelmError(f"{name} is an encoder, or lets tokens see later ones. stagelm trains decoder-only models.")
     actual = logits(model, decoder(input_ids=tokens, use_cache=False).last_hidden_state)
-    if actual.shape != expected.shape or not _close(actual, expected, 0.1):
+    if actual.shape != expected.shape or not is_close(actual, expected, 0.1):
         raise StagelmError(
             f"{name} does more than decoder and head to get its logits. Subclass stagelm.backbones.BackboneAdapter, "
             "override `logits`, and set backbone_adapter to module:Class."
@@ -73,7 +73,7 @@ def switch_to_trees(model: PreTrainedModel, decoder: Any) -> str | None:
         plain = states((5, 6, 7, 8, 9, 4, 5), shift)
         decoder.config._attn_implementation = attention.TREE_ATTENTION
         tree, other_neighbour = states((5, 6, 7, 8, 9, 4, 5), shift), states((5, 6, 8, 4, 4, 9, 5), shift)
-        return _close(tree, plain) and _close(tree[6:], other_neighbour[6:], 0.1)
+        return is_close(tree, plain) and is_close(tree[6:], other_neighbour[6:], 0.1)
 
     before = decoder.config._attn_implementation
     try:

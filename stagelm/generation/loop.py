@@ -103,9 +103,8 @@ class _Padded:
 
     def logits(self) -> Tensor:
         if self._stepper and self._cache is not None:
-            return self._stepper.logits(self._tokens, self._mask.shape[1] - 1 - self._positions[:, 0], self._cache)[
-                :, 0
-            ]
+            padding = self._mask.shape[1] - 1 - self._positions[:, 0]
+            return self._stepper.logits(self._tokens, padding, self._cache)[:, 0]
         inputs = {"input_ids": self._tokens, "attention_mask": self._mask, "position_ids": self._positions}
         output = self._model(**inputs, cache=self._cache, use_cache=True, logits_to_keep=1)
         self._cache = output.cache

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from stagelm.backbones import probes
 from stagelm.generation import kv_cache
 from stagelm.hardware import fast_paths_are_on
 from stagelm.kernels import decoding
@@ -62,11 +63,11 @@ def _gives_the_same_logits(model: Any) -> bool:
     tokens = torch.tensor([[5, 6, 7, 8]]) % model.config.vocab_size
     try:
         cache = model(input_ids=tokens[:, :3], use_cache=True).cache
-        expected = model(input_ids=tokens[:, 3:], cache=deepcopy(cache), use_cache=True).logits.float()
-        actual = Stepper(model).logits(tokens[:, 3:], torch.zeros(1, dtype=torch.long), cache).float()
-        is_close = (actual - expected).norm() <= (1e-3 if model.dtype == torch.float32 else 0.1) * expected.norm()
+        expected = model(input_ids=tokens[:, 3:], cache=deepcopy(cache), use_cache=True).logits
+        actual = Stepper(model).logits(tokens[:, 3:], torch.zeros(1, dtype=torch.long), cache)
+        agrees = probes.is_close(actual, expected)
     except (AttributeError, TypeError, ValueError):  # another version of Transformers may be built otherwise
-        is_close = False
-    if not is_close:
+        agrees = False
+    if not agrees:
         log.warning(f"The fast decoding step is not used: its logits differ from those of {type(model).__name__}")
-    return bool(is_close)
+    return agrees
