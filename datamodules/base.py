@@ -216,9 +216,9 @@ class StagedDataModule(LightningDataModule):
         """Of all files that are open, each counted once."""
         return sum(int(file.index["length"].sum()) for file in self._opened.values())
 
-    def training_examples(self) -> Iterator[Any]:
-        """Of each stage in turn, without those that are held out."""
-        for splits in self._splits:
+    def training_examples(self, stages: int | None = None) -> Iterator[Any]:
+        """Of each stage in turn, or of the first few, without those that are held out."""
+        for splits in self._splits[:stages]:
             members = splits.train.members()
             for start in range(0, len(members), _EXAMPLES_AT_ONCE):
                 yield from splits.train.pool.examples(members[start : start + _EXAMPLES_AT_ONCE])
@@ -302,7 +302,10 @@ class StagedDataModule(LightningDataModule):
     def _hold_out(self) -> None:
         """What one stage holds out, no stage trains on."""
         lacking = [splits for splits in self._splits if not splits.valid]
-        slices = [splits.train.slice_to_hold_out(self._holdout, global_seed()) for splits in lacking]
+        slices = [
+            splits.train.slice_to_hold_out(self._holdout, global_seed(), self._classes(splits.train))
+            for splits in lacking
+        ]
         held_out = np.concatenate([np.zeros(0, np.uint64), *slices])
         self._warn_of_late_holding_out(slices)
         for number, splits in enumerate(self._splits, 1):
@@ -318,6 +321,10 @@ class StagedDataModule(LightningDataModule):
                 sizes = zip(splits.train.quotas(), map(len, splits.train.groups), strict=True)
                 passes = ", ".join(f"{quota / max(size, 1):.3g}" for quota, size in sizes)
                 log.info(f"Stage {number}: by the weights, an epoch makes {passes} passes over the entries of train")
+
+    def _classes(self, split: Split) -> Ids | None:
+        """That of each example of its pool, if rows are to be held out by class."""
+        return None
 
     def _warn_of_late_holding_out(self, slices: list[Any]) -> None:
         done, nothing = self._splits[: self.finished_stages], np.zeros(0, np.uint64)

@@ -1,24 +1,26 @@
 """States with labelled questions, or texts with labels, in stages."""
 
 import logging
-import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from transformers import TokenizersBackend
 
 from stagelm import files, ranks
+from stagelm.batch import Ids
 from stagelm.datamodules.base import StagedDataModule, Use
+from stagelm.datamodules.sampler import Split
 from stagelm.datamodules.stages import DataSetting, Stage
-from stagelm.datamodules.tokens.decision_files import DecisionFile, fields_of, read_rows
+from stagelm.datamodules.tokens.decision_files import DecisionFile
+from stagelm.datamodules.tokens.decision_tables import TableRows, check_classes, describe_labels, with_inherited
 from stagelm.decisions import delimiters
+from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import DecisionBatch, EncodedRecord, Layout, cheaper_order
-from stagelm.decisions.records import Columns, Question, is_table_row, split_labels
-from stagelm.errors import BadRowError, StagelmError, counted, printable
+from stagelm.decisions.records import Columns, Question
+from stagelm.errors import StagelmError, printable
 from stagelm.reading.json_values import as_text
-from stagelm.reading.rows import Row
 from stagelm.reading.sources import Source
 from stagelm.training import trainers
 from stagelm.training.interfaces import DecisionModule
@@ -27,7 +29,6 @@ log = logging.getLogger(__name__)
 
 _DEFAULTS = Stage(epochs=3, lr=8e-4, batch_size=32, max_length=2048)
 _SAMPLED_BATCHES = 20
-_FEW_CLASSES = 11  # as many as a scale from 0 to 5 in halves has
 
 
 class DecisionData(StagedDataModule):
@@ -54,6 +55,8 @@ class DecisionData(StagedDataModule):
         cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or the user's cache folder.
         multi_label: For a table: a row has any number of labels, in a list or separated by commas, semicolons or bars.
         patience: For every stage that sets none: end it after this many validations in a row without improvement.
+        label_columns: For a table with a column of flags or weights for each label: those columns. Left out: detected.
+        holdout_by_class: Each class gives its share of the held-out rows, and keeps one. Left out: for an encoder.
     """
 
     batch_type = DecisionBatch
@@ -79,9 +82,14 @@ class DecisionData(StagedDataModule):
         cache_dir: str | None = None,
         multi_label: bool = False,
         patience: int | None = None,
+        label_columns: list[str] | None = None,
+        holdout_by_class: bool | None = None,
     ) -> None:
         shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, patience=patience)
-        self._columns, self._instructions = Columns(text_key, label_key, multi_label=multi_label), instructions
+        if label_key and label_columns:
+            raise StagelmError("data.label_key and data.label_columns both say where the labels are. Set only one.")
+        self._columns = Columns(text_key, label_key, multi_label=multi_label, label_columns=tuple(label_columns or ()))
+        self._instructions, self._holdout_by_class = instructions, holdout_by_class
         super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir, self._columns)
         self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
@@ -111,29 +119,34 @@ class DecisionData(StagedDataModule):
 
     def _find_table(self) -> None:
         """If the training files have rows of a text and a label, those make the layout's table."""
-        counts, text_keys = Counter[str](), Counter[str]()
-        for source in dict.fromkeys(source for stage in self._stages for entry in stage.train for source in entry):
-            for row in read_rows(source):
-                with suppress(BadRowError):  # it is named when the file is opened
-                    fields = fields_of(row, source) if isinstance(row, Row) else None
-                    if fields is not None and is_table_row(fields):
-                        _, labels, key = self._columns.take(fields, labelled=True)
-                        counts.update(labels)
-                        text_keys[key] += 1
+        layout, is_legacy = self._layout, self._stages[0].legacy
+        sources = dict.fromkeys(source for stage in self._stages for entry in stage.train for source in entry)
+        rows = TableRows(list(sources))
+        columns, counts = rows.count(self._columns if is_legacy else rows.columns(self._columns, self._options))
         if not counts:
             return
-        if not (self._options or self._stages[0].legacy):
-            _check_classes(counts)
-        options = self._options or dict.fromkeys(sorted(counts))
-        if len(options) < 2:
+        if not (self._options or is_legacy or columns.label_columns):
+            check_classes(counts)
+        table = Question.of_table(self._instructions, self._options or dict.fromkeys(sorted(counts)))
+        if layout.inherited and not (self._options or is_legacy):
+            table = with_inherited(layout.inherited, table)
+        if len(table.keys) < 2 and not columns.multi_label:
             raise StagelmError(
-                f"The table has only the label {printable(min(options), 60)}. A choice needs two or more."
+                f"The table has only the label {printable(table.keys[0], 60)}. A choice needs two or more."
             )
-        self._layout.table = Question.of_table(self._instructions, options)
-        self._layout.columns = replace(self._columns, usual_text=text_keys.most_common(1)[0][0])
-        self._layout.is_of_the_data = True
+        layout.use_table(table, columns, {label: counts.get(label, 0) for label in table.keys})
         if ranks.is_first():
-            _describe_labels({label: counts[label] for label in options})
+            describe_labels(layout.label_rows, columns, layout.inherited.keys if layout.inherited else ())
+
+    def _classes(self, split: Split) -> Ids | None:
+        """A record with several questions or labels goes by the rarest of its answers."""
+        is_usual = isinstance(self._layout, EncoderLayout)
+        if not (is_usual if self._holdout_by_class is None else self._holdout_by_class):
+            return None
+        records = split.pool.examples(np.arange(len(split.pool)))
+        counts = Counter((asked.id, asked.label) for record in records for asked, _ in record.asked)
+        rarity = {answer: place for place, answer in enumerate(sorted(counts, key=lambda own: (counts[own], own)))}
+        return np.array([min(rarity[asked.id, asked.label] for asked, _ in record.asked) for record in records])
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> DecisionFile:
         labelled = use != "predict"
@@ -162,35 +175,5 @@ class DecisionData(StagedDataModule):
 
     def settings(self) -> dict[str, Any]:
         options = files.digest(list(self._options.items()))[:12] if self._options else None
-        return {"data.instructions": self._instructions, "data.options": options} | super().settings()
-
-
-def _check_classes(counts: Counter[str]) -> None:
-    """Refuse labels that are evidently something else than one class each."""
-    remedy = "If they are classes all the same, list them in data.options."
-    parts = {label: split_labels(label) for label in counts}
-    alone, sets = {own[0] for own in parts.values() if len(own) == 1}, Counter(map(frozenset, parts.values()))
-    for label, own in parts.items():
-        if len(set(own)) > 1 and (alone.issuperset(own) or sets[frozenset(own)] > 1):
-            raise StagelmError(
-                f'The label "{printable(label, 60)}" looks like several. If a row may have several labels, set '
-                f"data.multi_label to true. {remedy}"
-            )
-    are_numbers = all(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", label) for label in counts)
-    are_ids = {label.removesuffix(".0") for label in counts} <= set(map(str, range(len(counts) + 1)))
-    if are_numbers and not are_ids and len(counts) > max(_FEW_CLASSES, counts.total() / 3):
-        raise StagelmError(
-            f"The labels are {len(counts):,} different numbers in {counted(counts.total(), 'row')}, such as "
-            f"{printable(max(counts), 20)}: these are measurements, not classes. Group them into a few levels, or set "
-            f"data.label_key to another column. {remedy}"
-        )
-
-
-def _describe_labels(counts: dict[str, int]) -> None:
-    rarest = min(counts, key=counts.__getitem__)
-    log.info(f"{len(counts):,} labels; the rarest is {printable(rarest, 60)}, in {counted(counts[rarest], 'row')}")
-    spellings: dict[str, str] = {}
-    for label in counts:
-        other = spellings.setdefault(label.casefold().removesuffix(".0").replace("_", " "), label)
-        if other != label:
-            log.warning(printable(f'The labels "{other}" and "{label}" are learned as two. Is that meant?', 200))
+        own = {"data.instructions": self._instructions, "data.options": options}
+        return own | {"data.holdout_by_class": self._holdout_by_class} | super().settings()

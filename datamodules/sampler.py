@@ -67,14 +67,24 @@ class Split:
         chosen = (np.searchsorted(wanted, own, "right") > np.searchsorted(wanted, own)) != invert  # a faster isin
         return replace(self, groups=[group[chosen[group]] for group in self.groups])
 
-    def slice_to_hold_out(self, share: float, seed: int) -> NDArray[np.uint64]:
-        """Rows are chosen by content, so that no copy of one, in any stage, need stay in training."""
+    def slice_to_hold_out(self, share: float, seed: int, classes: Ids | None = None) -> NDArray[np.uint64]:
+        """Rows are chosen by content, so that no copy of one, in any stage, need stay in training.
+
+        Of `classes`, each gives its share, and keeps at least one row.
+        """
         digests = np.sort(self.pool.column("digest"))
         digests = digests[np.append(True, digests[1:] != digests[:-1])]  # a faster unique
         count = min(math.ceil(share * len(digests)), _MOST_HELD_OUT, len(digests) - 1)
         # An odd multiplier permutes the digests, so stages that share rows tend to hold out the same ones.
         ranks = digests * np.uint64(derive_seed(seed, "holdout") | 1)
-        return digests[np.argpartition(ranks, count)[:count]]
+        if classes is None:
+            return digests[np.argpartition(ranks, count)[:count]]
+        _, firsts = np.unique(self.pool.column("digest"), return_index=True)
+        order = np.lexsort((ranks, classes[firsts]))
+        _, starts, sizes = np.unique(classes[firsts][order], return_index=True, return_counts=True)
+        places, totals = np.arange(len(order)) - np.repeat(starts, sizes), np.repeat(sizes, sizes)
+        turns = np.lexsort((ranks[order], (places + 0.5) / totals))
+        return digests[order][turns[(places < totals - 1)[turns]][:count]]
 
     def order(self, seed: int, epoch: int) -> Ids:
         """One epoch. A group is drawn in whole shuffled passes, so none of its rows repeats before all were seen."""

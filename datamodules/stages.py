@@ -143,7 +143,8 @@ class StageFiles:
         plain = ("epochs", "lr", "weights", "batch_size", "max_length", "seed", "start_from", "patience")
         train = [self.content_hash(source)[:12] for entry in self.train for source in entry]
         valid = [self.content_hash(source)[:12] for source in self.valid]
-        keys = {n if n.endswith(("_template", "_label")) else f"{n}_key": v or None for n, v in vars(self.keys).items()}
+        whole_names = ("_template", "_label", "_columns")
+        keys = {n if n.endswith(whole_names) else f"{n}_key": v or None for n, v in vars(self.keys).items()}
         return {"train (SHA-256)": train, "valid (SHA-256)": valid} | {n: getattr(self, n) for n in plain} | keys
 
 

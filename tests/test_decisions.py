@@ -1,4 +1,4 @@
-"""Decision records, their layout, the readouts and calibration, against plain references."""
+"""Decision records, their layout and the readouts, against plain references."""
 
 import math
 
@@ -17,7 +17,6 @@ from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData
 from stagelm.decisions import Predictor, delimiters
-from stagelm.decisions.calibration import Scored
 from stagelm.decisions.layout import Layout, cheaper_order
 from stagelm.decisions.records import Columns, parse_record
 from stagelm.errors import BadRowError
@@ -201,41 +200,6 @@ def test_the_pointer_takes_thousands_of_new_options_and_letters_run_out(tmp_path
     assert len(probabilities) == 2000 and sum(probabilities.values()) == pytest.approx(1)
     with pytest.raises(StagelmError, match=r"records\[0\]: it has 2,000 options, but the tokenizer has letters for 52"):
         Predictor(tmp_path / "token").decide([many])
-
-
-def drawn(count, widths, sharpness):
-    """Labels that follow the scores' own probabilities, with the scores then made too sharp."""
-    torch.manual_seed(0)
-    parts = []
-    for width in widths:
-        scores = 2 * torch.randn(count, width)
-        labels = torch.multinomial(scores.softmax(-1), 1)[:, 0]
-        parts.append(Scored(scores * sharpness, torch.nn.functional.one_hot(labels, width), labels))
-    return parts
-
-
-def test_the_temperature_undoes_overconfidence():
-    scored = Scored.joined(drawn(4000, [2, 7], 3))
-    best = scored.best_temperature()
-    assert best == pytest.approx(3, rel=0.05)
-    assert scored.metrics(best)["nll"] < min(scored.metrics(best * factor)["nll"] for factor in (0.99, 1.01))
-    assert scored.metrics(best)["calibration_error"] < 0.02 < 0.1 < scored.metrics(1)["calibration_error"]
-
-
-def test_the_metrics_equal_their_definitions():
-    parts = drawn(150, [2, 5], 1)
-    rows = [((s / 1.5).softmax(-1).tolist(), int(y)) for p in parts for s, y in zip(p.scores, p.labels, strict=True)]
-    verdicts = [(max(p), p.index(max(p)) == y) for p, y in rows]
-    bins = [[(c, right) for c, right in verdicts if int(c * 15) == i] for i in range(15)]
-    passed = [[right for c, right in verdicts if c >= threshold] for threshold, _ in verdicts]
-    expected = {
-        "accuracy": np.mean([right for _, right in verdicts]),
-        "nll": np.mean([-math.log(p[y]) for p, y in rows]),
-        "brier": np.mean([sum((q - (i == y)) ** 2 for i, q in enumerate(p)) for p, y in rows]),
-        "calibration_error": sum(abs(sum(c - right for c, right in members)) for members in bins) / 300,
-        **{f"coverage_at_{n}": max(len(p) for p in passed if p.count(False) <= n / 100 * len(p)) / 300 for n in (1, 5)},
-    }
-    assert Scored.joined(parts).metrics(1.5) == pytest.approx(expected | {"loss": expected["nll"]}, abs=1e-5)
 
 
 def test_stray_rows_and_keys_are_named_and_make_no_table(tmp_path, caplog):

@@ -8,7 +8,7 @@ from typing import Any
 from stagelm.backbones import BackboneAdapter
 from stagelm.datamodules.tokens.example_files import HeldFile
 from stagelm.datamodules.tokens.media_check import expanded_lengths
-from stagelm.decisions.layout import EncodedRecord, Layout
+from stagelm.decisions.layout import BaseLayout, EncodedRecord
 from stagelm.decisions.records import Columns, is_table_row, parse_record
 from stagelm.errors import BadRowError, StagelmError
 from stagelm.plan import derive_seed
@@ -40,7 +40,7 @@ def fields_of(row: Row, source: Source) -> dict[str, Any]:
 
 class DecisionFile(HeldFile):
     def __init__(
-        self, source: Source, layout: Layout, adapter: BackboneAdapter, max_length: int, cache: Path, labelled: bool
+        self, source: Source, layout: BaseLayout, adapter: BackboneAdapter, max_length: int, cache: Path, labelled: bool
     ) -> None:
         super().__init__(source.path)
         self._max_length = max_length
@@ -54,15 +54,19 @@ class DecisionFile(HeldFile):
                 self.hold(record, row.line, shape, digest, tokens, len(record.asked))
         self.close()
 
-    def _read(self, source: Source, layout: Layout, labelled: bool) -> Iterator[tuple[Row, str, int, EncodedRecord]]:
+    def _read(
+        self, source: Source, layout: BaseLayout, labelled: bool
+    ) -> Iterator[tuple[Row, str, int, EncodedRecord]]:
         assert isinstance(source.keys, Columns)
+        label_columns = () if source.keys.label else source.keys.label_columns or layout.columns.label_columns
+        columns = replace(source.keys, label_columns=label_columns, has_weights=layout.columns.has_weights)
         for row in read_rows(source) if labelled else source.rows_or_lines(source.keys.text or "text"):
             if isinstance(row, Remark):
                 self._remarks.append(row)
                 continue
             try:
                 fields = fields_of(row, source)
-                record = parse_record(fields, source.keys, layout.table, labelled)
+                record = parse_record(fields, columns, layout.table, labelled)
                 placed = replace(record, media=tuple(item.under(self.path.parent) for item in record.media))
                 encoded = layout.encode(placed, str(self.path), row.line, self._max_length)
             except BadRowError as error:

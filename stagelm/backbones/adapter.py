@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel, TokenizersBackend
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+    TokenizersBackend,
+)
 
 from stagelm import attention
 from stagelm.backbones import loading, probes, targets, vocabulary
@@ -79,7 +85,8 @@ class BackboneAdapter:
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
         config = self.load_config()
         options |= {"dtype": dtype or "auto", "attn_implementation": attention}
-        return loading.load_model(self.base, config, self.is_text_only(config), **options)
+        factory = AutoModelForCausalLM if self.is_text_only(config) else AutoModelForImageTextToText
+        return loading.load_model(self.base, config, factory, **options)
 
     def is_text_only(self, config: PreTrainedConfig) -> bool:
         """Whether to load the model as a causal language model, or else with all of its parts."""

@@ -2,11 +2,12 @@
 
 from stagelm.backbones import loading
 from stagelm.backbones.adapter import BackboneAdapter
+from stagelm.backbones.encoder import EncoderAdapter
 from stagelm.backbones.vision import VisionAdapter
 from stagelm.errors import StagelmError
 from stagelm.user_code import import_object
 
-_BUILT_IN = {"text": BackboneAdapter, "vision": VisionAdapter}
+_BUILT_IN = {"text": BackboneAdapter, "vision": VisionAdapter, "encoder": EncoderAdapter}
 
 
 def make_adapter(name: str, base: str, revision: str | None = None, trust_remote_code: bool = False) -> BackboneAdapter:

@@ -8,8 +8,6 @@ import torch
 from torch import nn
 from transformers import (
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     PreTrainedConfig,
     PreTrainedModel,
 )
@@ -86,16 +84,20 @@ def is_causal_lm(config: PreTrainedConfig) -> bool:
 def is_loaded_as_causal_lm(model: PreTrainedModel) -> bool:
     """Whether `AutoModelForCausalLM` would give this class again."""
     kind = model.config.model_type
-    return is_causal_lm(model.config) and (kind not in COMPOSITE or CAUSAL[kind] == type(model).__name__)
+    return (
+        model.can_generate()
+        and is_causal_lm(model.config)
+        and (kind not in COMPOSITE or CAUSAL[kind] == type(model).__name__)
+    )
 
 
-def load_model(base: str, config: PreTrainedConfig, text_only: bool, **options: Any) -> PreTrainedModel:
-    factory: Any = AutoModelForCausalLM if text_only else AutoModelForImageTextToText
+def load_model(base: str, config: PreTrainedConfig, factory: Any, unused: str = "", **options: Any) -> PreTrainedModel:
+    """`unused` names a part whose weights may be missing."""
     with explained("model", base):
         model, report = factory.from_pretrained(
             base, config=config, use_safetensors=True, output_loading_info=True, **options
         )
-    missing = sorted(report["missing_keys"])
+    missing = sorted(name for name in report["missing_keys"] if name.partition(".")[0] != unused)
     if missing:
         raise StagelmError(f"{base} is no whole language model: it has no weights for {', '.join(missing[:3])}.")
     return model

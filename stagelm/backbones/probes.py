@@ -45,7 +45,7 @@ def check_head(model: PreTrainedModel, decoder: nn.Module, logits: Callable[[Pre
     expected = model(input_ids=tokens, use_cache=False).logits
     name = type(model).__name__
     if not is_close(expected[0, :2], expected[1, :2], 0.1) or getattr(model.base_model, "encoder", None) is not None:
-        raise StagelmError(f"{name} is an encoder, or lets tokens see later ones. stagelm trains decoder-only models.")
+        raise StagelmError(f"{name} is an encoder, or lets tokens see later ones. Only a decoder can write text.")
     actual = logits(model, decoder(input_ids=tokens, use_cache=False).last_hidden_state)
     if actual.shape != expected.shape or not is_close(actual, expected, 0.1):
         raise StagelmError(

@@ -16,6 +16,7 @@ from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from stagelm.backbones.families import MediaFamily, Options
+from stagelm.backbones.spool import Spool
 from stagelm.batch import Ids
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.media import Media, load_image, load_video
@@ -50,6 +51,7 @@ class MediaProcessor:
         self.marker_ids = {token for ids in self._ids.values() for token in ids}
         self._stand_in = tokenizer.bos_token or tokenizer.eos_token  # some processors add a BOS if they find none
         self._stand_in_id = tokenizer.convert_tokens_to_ids(self._stand_in)
+        self._processed = Spool()
 
     def inputs(self, tokens: Ids, media: Sequence[Media]) -> MediaInputs:
         runs = [(is_media, list(run)) for is_media, run in groupby(tokens.tolist(), self.marker_ids.__contains__)]
@@ -57,9 +59,8 @@ class MediaProcessor:
         if markers != [token for item in media for token in self._ids[item.type]]:
             raise BadRowError("its placeholders do not match its media; does the chat template show each once?")
         names = self.processor.tokenizer.convert_ids_to_tokens
-        output = self._process(
-            "".join("".join(names(r)) if is_media else self._stand_in for is_media, r in runs), media
-        )
+        text = "".join("".join(names(run)) if is_media else self._stand_in for is_media, run in runs)
+        output = self._processed.get((text, *(item.stamp() for item in media)), lambda: self._process(text, media))
         skeleton = output["input_ids"][0].tolist()
         parts = [list(part) for _, part in groupby(range(len(skeleton)), lambda i: skeleton[i] == self._stand_in_id)]
         sources: list[int] = []  # for each final position, its place in the skeleton
@@ -69,14 +70,10 @@ class MediaProcessor:
             ids += [skeleton[i] for i in part] if is_media else run
             sources += part if is_media else part * len(run)
             places += [len(ids) - 1] * len(run) if is_media else range(len(ids) - len(run), len(ids))
-        tensors = {
-            name: value[:, sources] if name in _BY_TOKEN else value
-            for name, value in output.items()
-            if isinstance(value, Tensor) and name != "attention_mask"
-        }
+        tensors = {name: value[:, sources] if name in _BY_TOKEN else value for name, value in output.items()}
         return MediaInputs(tensors | {"input_ids": torch.tensor([ids])}, torch.tensor(places))
 
-    def _process(self, skeleton: str, media: Sequence[Media]) -> Any:
+    def _process(self, skeleton: str, media: Sequence[Media]) -> dict[str, Tensor]:
         images = [load_image(item) for item in media if item.type == "image"]
         videos = [load_video(item, self._pick_frames) for item in media if item.type == "video"]
         if images and videos and not self._family.mixes:
@@ -90,7 +87,7 @@ class MediaProcessor:
             arguments |= {"videos": frames, "videos_kwargs": options["video"] | sampled}
         try:
             as_it_is = {"add_special_tokens": False, "sanitize_control_tokens": False}
-            return self.processor(text=[skeleton], return_tensors="pt", **as_it_is, **arguments)
+            output = self.processor(text=[skeleton], return_tensors="pt", **as_it_is, **arguments)
         except (TypeError, StrictDataclassError) as error:
             if not self._options:
                 raise
@@ -98,6 +95,7 @@ class MediaProcessor:
         except ValueError as error:  # as for an image that is too thin to cut into patches
             names = printable(", ".join(item.uri for item in media), 200)
             raise BadRowError(f"the model's processor refuses {names}: {printable(str(error), 200)}") from error
+        return {name: value for name, value in output.items() if isinstance(value, Tensor) and name != "attention_mask"}
 
     def _pick_frames(self, metadata: VideoMetadata) -> list[int]:
         """The processor's own choice, thinned out or repeated to the number that is wanted."""

@@ -233,6 +233,7 @@ def _decide(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--input", help="print each row of this file as JSONL, with `answers` added")
     source.add_argument("--text", help="the same for this one text, if the model was trained on a table")
+    flag("--min_confidence", float, None, "abstain where the likeliest option has a lower probability than this")
     flag("--batch_size", int, 32, "records answered together")
     flag("--text_key", str, None, "a table's key or column of the text, if it differs from that in training")
     flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")

@@ -35,7 +35,7 @@ def run(arguments: Namespace) -> None:
         arguments.run, arguments.device, arguments.prefix_cache, arguments.trust_remote_code, arguments.base
     )
     if arguments.text is not None:
-        [answers] = decider.answer([decider.encode(arguments.text, Path())], 1)
+        [answers] = decider.answer([decider.encode(arguments.text, Path())], 1, arguments.min_confidence)
         print(as_written({"text": arguments.text, "answers": answers}))
         return
     columns = decider.layout.columns
@@ -44,7 +44,7 @@ def run(arguments: Namespace) -> None:
     rows = failed = 0
     for chunk in batched(progress.shown(entries, "Deciding"), arguments.batch_size):
         usable = [outcome for _, outcome in chunk if not isinstance(outcome, Remark)]
-        found = iter(decider.answer(usable, arguments.batch_size))
+        found = iter(decider.answer(usable, arguments.batch_size, arguments.min_confidence))
         for value, outcome in chunk:
             if isinstance(outcome, Remark):
                 print(as_written(with_added(value, {"answers": None, "line": outcome.line, "error": outcome.cause})))

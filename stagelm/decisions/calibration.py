@@ -1,7 +1,8 @@
 """How honest a model's probabilities are, and the temperature that makes them most so."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,8 @@ from stagelm.decisions.readout import cross_entropy
 
 _BINS = 15
 _LOWEST, _HIGHEST = 0.25, 20.0  # on validation data without a mistake, the likelihood alone would go on to 0
+_FEWEST_ROWS, _ENOUGH_ROWS = 30, 200
+_EVIDENCE = 1.92  # nats; between those numbers of rows, a likelihood-ratio test at 5% decides
 
 
 @dataclass(frozen=True)
@@ -33,12 +36,19 @@ class Scored:
 
     def best_temperature(self) -> float:
         """The loss is convex in the inverse temperature, so its derivative can be bisected."""
-        finite, low, high = self.scores.nan_to_num(neginf=0), _LOWEST, _HIGHEST
-        for _ in range(40):
-            middle = (low * high) ** 0.5
-            is_too_sharp = (((self.scores / middle).softmax(-1) - self.targets) * finite).sum() > 0
-            low, high = (middle, high) if is_too_sharp else (low, middle)
-        return low
+        finite = self.scores.nan_to_num(neginf=0)
+        return _bisected(lambda own: (((self.scores / own).softmax(-1) - self.targets) * finite).sum() > 0)
+
+    def refitted(self, earlier: float, rows: int) -> float | None:
+        """The best temperature, or None if that many rows cannot show it to be better than the earlier one."""
+        best = self.best_temperature()
+        if self._expected_mistakes(best) < 1:  # then the rows do not tell how rare a mistake is
+            best = max(best, min(earlier, _bisected(lambda temperature: self._expected_mistakes(temperature) < 1)))
+        before, after = (cross_entropy(self.scores / own, self.targets).sum() for own in (earlier, best))
+        return best if rows >= _ENOUGH_ROWS or (rows >= _FEWEST_ROWS and before - after > _EVIDENCE) else None
+
+    def _expected_mistakes(self, temperature: float) -> float:
+        return float((1 - self._verdicts(temperature)[0]).sum())
 
     def metrics(self, temperature: float) -> dict[str, float]:
         """`loss` is against the soft targets, where there are any. All else is against the labels."""
@@ -87,6 +97,14 @@ class Scored:
         return np.array(image)
 
 
+def _bisected(is_too_sharp: Callable[[float], Any]) -> float:
+    low, high = _LOWEST, _HIGHEST
+    for _ in range(40):
+        middle = (low * high) ** 0.5
+        low, high = (middle, high) if is_too_sharp(middle) else (low, middle)
+    return low
+
+
 def confidence_bins(confidence: NDArray[np.float64], correct: NDArray[np.bool_]) -> tuple[np.ndarray, ...]:
     """For equal ranges of confidence: the number of answers, their mean confidence, and their accuracy."""
     bins = np.minimum((np.nan_to_num(confidence) * _BINS).astype(int), _BINS - 1)
@@ -94,9 +112,15 @@ def confidence_bins(confidence: NDArray[np.float64], correct: NDArray[np.bool_])
     return counts, *(total / np.maximum(counts, 1) for total in sums)
 
 
-def _coverage(confidence: NDArray[np.float64], correct: NDArray[np.bool_], error: float) -> float:
-    """The largest share of answers that a threshold on confidence lets through with at most this error."""
+def accuracy_by_threshold(confidence: NDArray[np.float64], correct: NDArray[np.bool_]) -> tuple[np.ndarray, ...]:
+    """For each confidence, from the highest down: itself, the answers that reach it, and the wrong ones of those."""
     order = np.argsort(-confidence)
     answered, wrong = np.arange(1, len(order) + 1), np.cumsum(~correct[order])
     is_cut = np.append(np.diff(confidence[order]) < 0, True)  # a threshold cannot part equal confidences
-    return float(answered[is_cut & (wrong <= error * answered)].max(initial=0) / len(order))
+    return confidence[order][is_cut], answered[is_cut], wrong[is_cut]
+
+
+def _coverage(confidence: NDArray[np.float64], correct: NDArray[np.bool_], error: float) -> float:
+    """The largest share of answers that a threshold on confidence lets through with at most this error."""
+    _, answered, wrong = accuracy_by_threshold(confidence, correct)
+    return float(answered[wrong <= error * answered].max(initial=0) / len(confidence))

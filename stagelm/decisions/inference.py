@@ -13,10 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagelm.backbones.encoder import EncoderAdapter, in_passes
+from stagelm.backbones.pooling import Pooling
 from stagelm.batch import Batch, Ids
-from stagelm.decisions.layout import DecisionExample, EncodedRecord, Layout
+from stagelm.decisions.encoder_layout import EncoderLayout
+from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedRecord, Layout
+from stagelm.decisions.linear_head import readout_for
 from stagelm.decisions.prefixes import PrefixCache
-from stagelm.decisions.readout import Readout
 from stagelm.decisions.records import TABLE_QUESTION, Columns, parse_record
 from stagelm.errors import BadRowError, StagelmError, at_least, printable
 from stagelm.generation.answers import Answer
@@ -31,10 +34,15 @@ _MEANT_FOR_THE_MODEL = re.compile(r"(image|video|audio)s?$|.*\(in a question\)$"
 Answers = dict[str, dict[str, Any]]
 
 
-def answers_of(records: Sequence[EncodedRecord], probabilities: Sequence[list[float]]) -> list[Answers]:
+def answers_of(
+    records: Sequence[EncodedRecord], probabilities: Sequence[list[float]], min_confidence: float | None = None
+) -> list[Answers]:
     """From the probabilities for one question after another."""
     found = iter(probabilities)
-    return [{asked.id: asked.question.answer(next(found)) for asked, _ in record.asked} for record in records]
+    return [
+        {asked.id: asked.question.answer(next(found), min_confidence) for asked, _ in record.asked}
+        for record in records
+    ]
 
 
 def as_answers(records: Sequence[EncodedRecord], probabilities: Sequence[list[float]]) -> list[Answer]:
@@ -54,6 +62,8 @@ def as_answers(records: Sequence[EncodedRecord], probabilities: Sequence[list[fl
 class LoadedDecider:
     """Encoding is apart from answering, so that a caller can name a bad record and go on."""
 
+    layout: BaseLayout
+
     def __init__(
         self,
         run: str | Path,
@@ -69,8 +79,11 @@ class LoadedDecider:
             raise StagelmError(f"{run} holds no decision model. For a language model, use stagelm generate.")
         self._adapter = source.adapter
         with explained("decision model", source.folder):
-            self.layout = Layout(source.tokenizer, self._adapter.placeholder, settings["readout"])
-            self.layout.restore(settings)
+            if isinstance(self._adapter, EncoderAdapter):
+                self.layout = EncoderLayout(source.tokenizer, self._adapter, Pooling(**settings["pooling"]))
+            else:
+                self.layout = Layout(source.tokenizer, self._adapter.placeholder, settings["readout"])
+            self.layout.inherit(settings)
         self._model = source.load_for_inference(device, dtype)
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
@@ -80,7 +93,7 @@ class LoadedDecider:
         self._told: set[str] = set()
         can_keep = prefix_cache and capabilities.prefix_cache and fast_paths_are_on()
         self._prefixes = PrefixCache(decoder, capabilities.tree_batches) if can_keep else None
-        self._readout = Readout(settings["readout"], self._model.get_output_embeddings().weight.shape[1])
+        self._readout = readout_for(self.layout, self._model).eval()
         self._readout.load(source.folder)
         self._readout.to(self._model.device)
 
@@ -99,8 +112,12 @@ class LoadedDecider:
             raise BadRowError(f"it takes {length:,} tokens, more than the model's context of {self._context:,}")
         return encoded
 
-    def answer(self, records: Sequence[EncodedRecord], batch_size: int) -> list[Answers]:
-        return answers_of(records, self.probabilities(records, batch_size))
+    def answer(
+        self, records: Sequence[EncodedRecord], batch_size: int, min_confidence: float | None = None
+    ) -> list[Answers]:
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise StagelmError(f"min_confidence is a probability from 0 to 1, but is {min_confidence}.")
+        return answers_of(records, self.probabilities(records, batch_size), min_confidence)
 
     def probabilities(self, records: Sequence[EncodedRecord], batch_size: int) -> list[list[float]]:
         """For one question after another."""
@@ -111,6 +128,9 @@ class LoadedDecider:
 
     @torch.no_grad()
     def _probabilities(self, examples: list[DecisionExample]) -> list[list[float]]:
+        if isinstance(self._adapter, EncoderAdapter):
+            pooled = [self._adapter.pooled(self._model, texts) for texts in in_passes([e.tokens for e in examples])]
+            return self._readout.probabilities(self._readout(torch.cat(pooled), examples, (), None), examples)
         found: dict[DecisionExample, list[float]] = {}
         groups: dict[bytes, list[DecisionExample]] = defaultdict(list)
         for example in examples:

@@ -70,19 +70,24 @@ class EncodedRecord:
 
 @dataclass(frozen=True, eq=False)
 class DecisionBatch(Batch):
-    """Its examples are the questions of its records, in order."""
+    """Its examples are the questions of its records, in order. For an encoder, they are the records' texts."""
 
     made_by: ClassVar[str] = "DecisionData"
 
     examples: tuple[DecisionExample, ...]
     records: tuple[EncodedRecord, ...] = ()
 
+    def _examples_of_records(self) -> list[int]:
+        return [1 if len(self.examples) == len(self.records) else len(record.asked) for record in self.records]
+
     def units(self) -> list[list[int]]:
-        starts = [0, *accumulate(len(record.asked) for record in self.records)]
+        starts = [0, *accumulate(self._examples_of_records())]
         return [list(range(start, stop)) for start, stop in pairwise(starts) if start < stop] or super().units()
 
     def select(self, examples: Sequence[int]) -> Self:
-        asking = [record for record in self.records for _ in record.asked]
+        asking = [
+            own for own, count in zip(self.records, self._examples_of_records(), strict=True) for _ in range(count)
+        ]
         firsts = {unit[0] for unit in self.units()} if asking else set()
         return replace(super().select(examples), records=tuple(asking[i] for i in examples if i in firsts))
 
@@ -94,15 +99,68 @@ class DecisionBatch(Batch):
         return {name: tensor.to(self.tokens.device) for name, tensor in rows.items()}
 
 
-class Layout:
+class BaseLayout:
     """All that must be the same in training and in use. `order` and `table` follow from the training data."""
 
-    def __init__(self, tokenizer: TokenizersBackend, placeholder: Callable[[str], str], readout: ReadoutKind) -> None:
-        self.readout, self.marks = readout, delimiters.read(tokenizer)
+    readout: str
+
+    def __init__(self) -> None:
         self.order: Order | None = None
         self.table: Question | None = None
         self.columns = Columns()
+        self.label_rows: dict[str, float] = {}  # how many training rows have each of the table's labels
         self.is_of_the_data = False  # a fit has just set the table and the columns
+        self.inherited: Question | None = None  # the table of the Decider that is trained further
+        self.inherited_rows: dict[str, float] = {}
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "readout": self.readout,
+            "order": self.order,
+            "table": self.table and asdict(self.table),
+            "columns": asdict(self.columns),
+            "label_rows": self.label_rows,
+            "most_label_rows": self.most_label_rows(),
+        }
+
+    def most_label_rows(self) -> dict[str, float]:
+        """In this run's data or in that of an earlier one."""
+        return {label: max(rows, self.inherited_rows.get(label, 0)) for label, rows in self.label_rows.items()}
+
+    def restore(self, settings: dict[str, Any]) -> None:
+        self.order = settings["order"]
+        if self.is_of_the_data:  # whose added stages may have brought more labels
+            return
+        self.columns, table = Columns(**settings["columns"]), settings["table"]
+        self.label_rows = settings.get("label_rows", {})
+        if table:
+            self.table = Question(table["type"], table["instructions"], tuple(table["keys"]), tuple(table["texts"]))
+
+    def use_table(self, table: Question, columns: Columns, label_rows: dict[str, float]) -> None:
+        """Of a fit's data."""
+        self.table, self.columns, self.label_rows, self.is_of_the_data = table, columns, label_rows, True
+
+    def inherit(self, settings: dict[str, Any]) -> None:
+        self.restore(settings)
+        self.inherited, self.inherited_rows = self.table, settings.get("most_label_rows", {})
+
+    def encode(self, record: Record, file: str = "", line: int = 0, max_length: int = sys.maxsize) -> EncodedRecord:
+        raise NotImplementedError
+
+    def beside_state(self, record: EncodedRecord) -> int:
+        """The tokens that the record's longest example has beside those of the state."""
+        raise NotImplementedError
+
+    def examples(self, record: EncodedRecord, seed: int | None = None) -> list[DecisionExample]:
+        raise NotImplementedError
+
+
+class Layout(BaseLayout):
+    """For a decoder."""
+
+    def __init__(self, tokenizer: TokenizersBackend, placeholder: Callable[[str], str], readout: ReadoutKind) -> None:
+        super().__init__()
+        self.readout, self.marks = readout, delimiters.read(tokenizer)
         self._placeholder = placeholder
         added = tokenizer.added_tokens_decoder.items()
         self._reserved = {i: token.content for i, token in added if token.special or i in self.marks}
@@ -110,18 +168,6 @@ class Layout:
         self._plain = self._segmenter.plain(Place.WITHIN_TEXT)
         self._start = [i for i in tokenizer.encode("")[:1] if i == tokenizer.bos_token_id]
         self._question = lru_cache(maxsize=4096)(self._encode_question)
-
-    def settings(self) -> dict[str, Any]:
-        table = self.table and asdict(self.table)
-        return {"readout": self.readout, "order": self.order, "table": table, "columns": asdict(self.columns)}
-
-    def restore(self, settings: dict[str, Any]) -> None:
-        self.order = settings["order"]
-        if self.is_of_the_data:  # whose added stages may have brought more labels
-            return
-        self.columns, table = Columns(**settings["columns"]), settings["table"]
-        if table:
-            self.table = Question(table["type"], table["instructions"], tuple(table["keys"]), tuple(table["texts"]))
 
     @cached_property
     def _letters(self) -> list[int]:
@@ -159,7 +205,6 @@ class Layout:
         return EncodedRecord(state, record.media, [(a, self._question(a.question)) for a in record.asked], file, line)
 
     def beside_state(self, record: EncodedRecord) -> int:
-        """The tokens that the record's longest example has beside those of the state."""
         return len(self._start) + max(question.length for _, question in record.asked) + 1
 
     def examples(self, record: EncodedRecord, seed: int | None = None) -> list[DecisionExample]:

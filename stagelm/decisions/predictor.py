@@ -29,11 +29,13 @@ class Predictor:
     ) -> None:
         self._decider = LoadedDecider(run, device, prefix_cache, trust_remote_code, base)
 
-    def decide(self, records: Sequence[str | Mapping[str, Any]], batch_size: int = 32) -> list[Answers]:
+    def decide(
+        self, records: Sequence[str | Mapping[str, Any]], batch_size: int = 32, min_confidence: float | None = None
+    ) -> list[Answers]:
         """For each record, its answers by question id.
 
         A record is a dict as in the training data, with media relative to the working directory. For a model that
-        was trained on a table it may be the text alone.
+        was trained on a table it may be the text alone. With `min_confidence`, an answer that is less sure abstains.
         """
         if isinstance(records, str | Mapping):
             raise TypeError("decide takes a list of records")
@@ -43,4 +45,4 @@ class Predictor:
                 encoded.append(self._decider.encode(dict(record) if isinstance(record, Mapping) else record, Path()))
             except BadRowError as error:
                 raise StagelmError(f"records[{number}]: {error}") from error
-        return self._decider.answer(encoded, batch_size)
+        return self._decider.answer(encoded, batch_size, min_confidence)

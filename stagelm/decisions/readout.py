@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stagelm.batch import Ids
-from stagelm.decisions.layout import DecisionExample, ReadoutKind
+from stagelm.decisions.layout import DecisionExample
 from stagelm.errors import StagelmError, printable
 
 READOUT_FILE = "readout.safetensors"
@@ -24,7 +24,7 @@ class Readout(nn.Module):
 
     temperature: Tensor
 
-    def __init__(self, kind: ReadoutKind, hidden_size: int) -> None:
+    def __init__(self, kind: str, hidden_size: int) -> None:
         super().__init__()
         self.kind = kind
         self.register_buffer("temperature", torch.ones(()))
@@ -35,9 +35,12 @@ class Readout(nn.Module):
 
     def load(self, folder: Path) -> None:
         try:
-            self.load_state_dict(load_file(folder / READOUT_FILE))
-        except (OSError, RuntimeError, SafetensorError) as error:
+            self._take(load_file(folder / READOUT_FILE))
+        except (OSError, RuntimeError, LookupError, SafetensorError) as error:
             raise StagelmError(f"Could not load {folder / READOUT_FILE}: {printable(str(error), 200)}") from error
+
+    def _take(self, stored: dict[str, Tensor]) -> None:
+        self.load_state_dict(stored)
 
     def forward(
         self,
@@ -76,16 +79,15 @@ class Readout(nn.Module):
         rows = (scores / self.temperature).cpu().double().softmax(-1).tolist()
         return [row[: len(example.options)] for example, row in zip(examples, rows, strict=True)]
 
-
-def targets_of(examples: Sequence[DecisionExample], width: int) -> Tensor:
-    """[examples, options]: the soft target where there is one, and else the label."""
-    targets = torch.zeros(len(examples), width)
-    for row, example in zip(targets, examples, strict=True):
-        if example.target:
-            row[: len(example.target)] = torch.tensor(example.target)
-        else:
-            row[example.label] = 1
-    return targets
+    def targets(self, examples: Sequence[DecisionExample], width: int) -> tuple[Tensor, Tensor]:
+        """[questions, options]: the soft target where there is one, and else the label. And the labels."""
+        targets = np.zeros((len(examples), width), np.float32)
+        for row, example in zip(targets, examples, strict=True):
+            if example.target:
+                row[: len(example.target)] = example.target
+            else:
+                row[example.label] = 1
+        return torch.from_numpy(targets), torch.tensor([example.label for example in examples], dtype=torch.long)
 
 
 def cross_entropy(scores: Tensor, targets: Tensor) -> Tensor:

@@ -1,12 +1,12 @@
 """A state with typed questions about it, from JevAny's JSON or from a row with a text and a label."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+from stagelm.decisions.labels import Labels, read_cell, read_weight, weighted_parts, weights_of
 from stagelm.errors import BadRowError, printable
 from stagelm.media import Media
 from stagelm.reading.json_values import as_text, as_written, describe, lowered
@@ -40,12 +40,12 @@ class Question:
         return {key: i for i, key in enumerate(self.keys)}
 
     @cached_property
-    def one_by_one(self) -> dict[str, "Question"]:
-        """For each option, the question whether it applies."""
+    def one_by_one(self) -> list[tuple["Asked", "Asked"]]:
+        """For each option, the question whether it applies, with the label no and with the label yes."""
         asked = (
             Question("noul", f"{self.instructions} {text}", ("false", "true"), ("no", "yes")) for text in self.texts
         )
-        return dict(zip(self.keys, asked, strict=True))
+        return [(Asked(key, own, 0), Asked(key, own, 1)) for key, own in zip(self.keys, asked, strict=True)]
 
     def place_of(self, option: Any, what: str) -> int:
         key = as_text(option, what)
@@ -58,7 +58,14 @@ class Question:
             raise BadRowError(f'its {what} "{printable(key, 60)}" is not among the options: {known}')
         return self._places[key]
 
-    def answer(self, probabilities: Sequence[float]) -> dict[str, Any]:
+    def answer(self, probabilities: Sequence[float], min_confidence: float | None = None) -> dict[str, Any]:
+        answer = self._answer(probabilities)
+        if min_confidence is None:
+            return answer
+        abstains = max(probabilities) < min_confidence
+        return answer | ({self.type: None} if abstains and self.type != "noul" else {}) | {"abstained": abstains}
+
+    def _answer(self, probabilities: Sequence[float]) -> dict[str, Any]:
         by_key = dict(zip(self.keys, probabilities, strict=True))
         if self.type == "noul":
             return {"type": "noul", "noul": by_key["true"]}
@@ -81,6 +88,7 @@ class Record:
     asked: tuple[Asked, ...]
     media: tuple[Media, ...] = ()
     unused_keys: tuple[str, ...] = ()
+    is_of_a_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -91,8 +99,13 @@ class Columns:
     label: str | None = None
     usual_text: str | None = None  # the one that was detected in training, which then comes first
     multi_label: bool = False
+    label_columns: tuple[str, ...] = ()  # where each label has a column of its own
+    has_weights: bool = False  # a cell such as "billing: 1" is a label and its weight
 
     hint: ClassVar[str] = "Set text_key and label_key."
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "label_columns", tuple(self.label_columns))  # JSON gives a list
 
     def _names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         text, label = (key and (key.strip().lower(),) for key in (self.text, self.label))
@@ -100,34 +113,39 @@ class Columns:
 
     def knows(self, name: str) -> bool:
         texts, labels = self._names()
-        return name.lower() in (*texts, *labels, "state", "questions")
+        return name.lower() in (*texts, *labels, *self._label_columns, "state", "questions")
 
-    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, list[str], str]:
+    @property
+    def _label_columns(self) -> dict[str, str]:
+        return {name.strip().lower(): name for name in self.label_columns}
+
+    def label_cells(self, fields: dict[str, Any]) -> list[Any]:
+        return [fields[name] for name in self._names()[1] if name in fields]
+
+    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, Labels, str]:
         """A row's text, its labels and the text's key. They are removed from `fields`."""
-        texts, labels = self._names()
+        texts, _ = self._names()
         texts = (self.usual_text,) if self.usual_text in fields and not self.text else texts
         key = _only(fields, texts, "text_key")
-        name = _only(fields, labels, "label_key") if labelled else None
         text = _shown(fields.pop(key))
+        labels = self._take_labels(fields) if labelled else {}
         if not text.strip() and not fields.get("media"):
             raise BadRowError(f'"{key}" is empty')
-        if name is None:
-            return text, [], key
-        if self.multi_label:
-            return text, split_labels(fields.pop(name)), key
-        if isinstance(fields[name], list):
-            raise BadRowError(f'"{name}" is a list; if a row may have several labels, set multi_label')
-        label = as_text(fields.pop(name), name).strip()
-        if not label:
-            raise BadRowError(f'"{name}" is empty')
-        return text, [label], key
+        return text, {label: weight for label, weight in labels.items() if weight}, key
 
-
-def split_labels(value: Any) -> list[str]:
-    """Of a list, or of a cell with commas, semicolons or bars between them."""
-    value = if_structured(value)
-    items = value if isinstance(value, list) else re.split("[,;|]", as_text(value, "label"))
-    return list(filter(None, (as_text(item, "label").strip() for item in items)))
+    def _take_labels(self, fields: dict[str, Any]) -> Labels:
+        if fields.keys().isdisjoint(self._label_columns):
+            name = _only(fields, self._names()[1], "label_key")
+            labels = read_cell(fields.pop(name), name, self.multi_label, self.has_weights)
+        else:
+            labels = weights_of({name: fields.pop(key, None) for key, name in self._label_columns.items()})
+            if not self.multi_label and set(labels.values()) <= {0, 1} and sum(labels.values()) > 1:
+                raise BadRowError("it has several labels; if a row may, set multi_label")
+        if self.multi_label and max(labels.values(), default=0) > 1:
+            raise BadRowError("with multi_label a weight is a probability, but one of its weights is above 1")
+        if not self.multi_label and not any(labels.values()):
+            raise BadRowError("it gives no label any weight")
+        return labels
 
 
 def _only(fields: dict[str, Any], names: Sequence[str | None], setting: str) -> str:
@@ -152,11 +170,7 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
         state, labels, _ = columns.take(fields, labelled)
         if table is None:
             raise BadRowError('it has no "questions", and the model was not trained on a table of texts and labels')
-        places = [table.place_of(label, "label") for label in labels]
-        if columns.multi_label:
-            asked = [Asked(key, own, int(i in places)) for i, (key, own) in enumerate(table.one_by_one.items())]
-        else:
-            asked = [Asked(TABLE_QUESTION, table, places[0] if places else 0)]
+        asked = _asked_one_by_one(table, labels) if columns.multi_label else [_asked_to_choose(table, labels)]
     else:
         questions = fields.pop("questions")
         if not isinstance(questions, dict):
@@ -171,7 +185,23 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
             raise BadRowError('"questions" is empty')
     is_a_word = isinstance(fields.get("media"), str) and is_table  # a table's own column, such as "mail"
     media = () if is_a_word else _parse_media(fields.pop("media", None))
-    return Record(state, tuple(asked), media, tuple(key for key, item in fields.items() if item not in (None, "")))
+    unused = tuple(key for key, item in fields.items() if item not in (None, ""))
+    return Record(state, tuple(asked), media, unused, is_table)
+
+
+def _asked_to_choose(table: Question, labels: Labels) -> Asked:
+    places = {table.place_of(label, "label"): weight for label, weight in labels.items()}
+    target = _parse_target(labels, table) if len(places) > 1 else None
+    return Asked(TABLE_QUESTION, table, max(places, key=places.__getitem__, default=0), target)
+
+
+def _asked_one_by_one(table: Question, labels: Labels) -> list[Asked]:
+    asked = [no for no, _ in table.one_by_one]
+    for label, weight in labels.items():
+        place = table.place_of(label, "label")
+        likelier = table.one_by_one[place][weight >= 0.5]
+        asked[place] = likelier if weight == 1 else replace(likelier, target=(1 - weight, weight))
+    return asked
 
 
 def state_of(fields: dict[str, Any], columns: Columns) -> str:
@@ -243,15 +273,15 @@ def _parse_question(fields: dict[str, Any]) -> Question:
 
 
 def _parse_target(value: Any, question: Question) -> tuple[float, ...]:
+    value = weighted_parts(value) or if_structured(value)
     if not isinstance(value, dict):
         raise BadRowError(f'"target" is {describe(value)}, not an object from option to weight')
     weights = [0.0] * len(question.keys)
     for key, weight in value.items():
         if weight is None:
             continue
-        if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 <= weight < 1e300:
-            raise BadRowError(f'its target for "{printable(str(key), 60)}" is not a number of 0 or more')
-        weights[question.place_of(key, "target")] += weight
+        what = f'its target for "{printable(str(key), 60)}"'
+        weights[question.place_of(key, "target")] += read_weight(weight, what)
     total = math.fsum(weights)
     if not total:
         raise BadRowError("its target gives no option any weight")

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -18,11 +19,13 @@ from stagelm.decisions.calibration import confidence_bins
 from stagelm.errors import printable
 from stagelm.evaluation import curves
 from stagelm.evaluation.comparison import Comparison, Entry, is_right
+from stagelm.evaluation.coverage import at_coverages
 
 NAMES = ("scores.json", "rows.jsonl", "report.html")
 
 _SHOWN_CHARACTERS = 4000  # of a text, in the report
 _CONFUSIONS = 15
+_COVERAGES = (100, 95, 90, 80, 50)  # in percent
 
 
 def table(comparisons: Sequence[Comparison]) -> str:
@@ -37,7 +40,23 @@ def table(comparisons: Sequence[Comparison]) -> str:
             cells = [comparison.file, result.metric, result.model, f"{score.value:.4f}", interval, f"{score.rows:,}"]
             lines.append([*cells, result.verdict])
     shown = range(len(comparisons) == 1, 6 + (len(first.entries) > 1))
-    lines = [[printable(line[column]) for column in shown] for line in lines]
+    return _aligned([[line[column] for column in shown] for line in lines])
+
+
+def coverage_table(comparisons: Sequence[Comparison]) -> str:
+    """Empty without a decision model. A threshold is rounded down, so that it answers no fewer."""
+    lines = [
+        [own.file, entry.model, f"{coverage:.1%}", f"{accuracy:.4f}", f"{math.floor(threshold * 1e4) / 1e4:.4f}"]
+        for own in comparisons
+        for entry in own.entries
+        for coverage, accuracy, threshold in at_coverages(entry, _COVERAGES)
+    ]
+    header = ["file", "model", "coverage", "accuracy", "min_confidence"]
+    return _aligned([line[len(comparisons) == 1 :] for line in (header, *lines)]) if lines else ""
+
+
+def _aligned(cells: list[list[str]]) -> str:
+    lines = [list(map(printable, line)) for line in cells]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -134,4 +153,5 @@ def _classes(entry: Entry) -> dict[str, Any]:
         "scores": sorted(scores, key=lambda row: row[-1]),
         "confusions": confusions[:_CONFUSIONS],
         "reliability": np.stack(bins, 1).tolist() if sure else None,
+        "coverage": [own[:2] for own in at_coverages(entry, range(1, 101))],
     }

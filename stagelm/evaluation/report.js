@@ -101,7 +101,8 @@ function showClasses() {
       html("div", { class: "scrolling" }, table(["Class", "Rows", "Precision", "Recall", "F1"],
         own.scores.map(([name, rows, ...scores]) => [name, String(rows), ...scores.map((value) => value.toFixed(3))]))),
       ...(own.confusions.length ? [table(["Expected", "Confused with", "Rows"], own.confusions.map((row) => row.map(String)))] : []),
-      ...(own.reliability ? [reliabilityDiagram(own.reliability)] : [])),
+      ...(own.reliability ? [reliabilityDiagram(own.reliability)] : []),
+      ...(own.coverage.length ? [chart("Abstaining", "coverage: the share answered", { accuracy: own.coverage })] : [])),
   ]));
 }
 

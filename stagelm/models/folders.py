@@ -93,7 +93,8 @@ def _needed_files(folder: Path) -> Iterator[str]:
 def save_pretrained(folder: Path, model: Any, tokenizer: TokenizersBackend | None, **options: Any) -> None:
     """Of a Transformers or a PEFT model."""
     model.save_pretrained(folder, **options)
-    model.generation_config.save_pretrained(folder)  # PEFT leaves it out
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)  # PEFT leaves it out
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
 

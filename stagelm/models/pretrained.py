@@ -17,6 +17,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stagelm import ranks
 from stagelm.backbones import BackboneAdapter, choosing, loading, vocabulary
+from stagelm.backbones.encoder import is_encoder
 from stagelm.errors import StagelmError, at_least
 from stagelm.kernels.packed import import_bitsandbytes
 from stagelm.models import dtypes, folders, stopping
@@ -83,7 +84,13 @@ class Pretrained(Backbone):
 
     def open_base(self) -> ModelSource:
         """Anew, and so with a tokenizer and an adapter of its own. All ranks call this together."""
-        source = ModelSource(self.base, self.revision, self.backbone_adapter, self.trust_remote_code, self._moved_base)
+        source = self._open(self.backbone_adapter)
+        if is_encoder(source.adapter.load_config()):
+            raise StagelmError(f"{self.base} is an encoder, which writes no text. Use it with the recipe classifier.")
+        return source
+
+    def _open(self, backbone_adapter: str) -> ModelSource:
+        source = ModelSource(self.base, self.revision, backbone_adapter, self.trust_remote_code, self._moved_base)
         self.revision = source.pin_revision(self.revision)
         source.adapter.media_options = self.media_options or source.adapter.media_options
         return source
@@ -125,7 +132,7 @@ class Pretrained(Backbone):
         self.capabilities = adapter.probe(model, try_trees=self.attention is None)
         self._is_built, self.is_outdated = True, False
         self._of_base = (
-            stopping.as_ids(model.generation_config.eos_token_id),
+            stopping.as_ids(model.generation_config.eos_token_id if model.can_generate() else None),
             model.get_input_embeddings().weight.shape[0],
         )
         known = len(self.tokenizer) - len(self._new_ids)
@@ -141,8 +148,8 @@ class Pretrained(Backbone):
         if self.lora_rank:
             return self._with_new_lora(model, tables)
         model.requires_grad_(False)  # a composite's other parts, which text never reaches
-        adapter.decoder(model).requires_grad_(True)
-        model.get_output_embeddings().requires_grad_(True)
+        for part in filter(None, (adapter.decoder(model), model.get_output_embeddings())):
+            part.requires_grad_(True)
         return model
 
     def _expect(self, fingerprint: str | None) -> None:

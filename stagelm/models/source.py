@@ -141,7 +141,8 @@ class ModelSource:
             )
         else:
             tokenizer = self.adapter.load_tokenizer()
-        storage.set_template(tokenizer, None)
+        if self._adapter_name != "encoder":
+            storage.set_template(tokenizer, None)
         return tokenizer
 
     @cached_property

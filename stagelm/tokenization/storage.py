@@ -16,7 +16,14 @@ _USER_TOKENS = "stagelm_user_tokens"  # a key of tokenizer_config.json
 
 
 def load_tokenizer(name: str | Path, revision: str | None = None, trust_remote_code: bool = False) -> TokenizersBackend:
-    """Load from a folder, a run folder or the hub."""
+    """That of a model that writes text, from a folder, a run folder or the hub."""
+    tokenizer = open_tokenizer(name, revision, trust_remote_code)
+    if tokenizer.eos_token is None:
+        raise StagelmError(f"The tokenizer {name} has no end-of-sequence token, so a model could not learn to stop.")
+    return tokenizer
+
+
+def open_tokenizer(name: str | Path, revision: str | None, trust_remote_code: bool) -> TokenizersBackend:
     path = Path(name)
     if (path / "model" / "tokenizer.json").is_file():
         name = path / "model"
@@ -26,8 +33,6 @@ def load_tokenizer(name: str | Path, revision: str | None = None, trust_remote_c
         tokenizer = AutoTokenizer.from_pretrained(str(name), revision=revision, trust_remote_code=trust_remote_code)
     if not isinstance(tokenizer, TokenizersBackend):
         raise StagelmError(f"{name} has no fast tokenizer (tokenizer.json), which stagelm needs.")
-    if tokenizer.eos_token is None:
-        raise StagelmError(f"The tokenizer {name} has no end-of-sequence token, so a model could not learn to stop.")
     return tokenizer
 
 

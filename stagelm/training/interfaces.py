@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 from transformers import TokenizersBackend
 
 from stagelm.batch import Example
-from stagelm.decisions.layout import Layout
+from stagelm.decisions.layout import BaseLayout
 from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, Answerer
 from stagelm.models import Backbone
@@ -64,7 +64,7 @@ class RewritesAnswers(Protocol):
 @runtime_checkable
 class DecisionModule(Protocol):
     @property
-    def layout(self) -> Layout: ...
+    def layout(self) -> BaseLayout: ...
 
 
 @runtime_checkable
@@ -95,7 +95,7 @@ class StagedData(Protocol):
 
     def token_count(self) -> int: ...
 
-    def training_examples(self) -> Iterator[Example]: ...
+    def training_examples(self, stages: int | None = None) -> Iterator[Any]: ...
 
     def all_examples(self) -> Iterator[Example]: ...
 

@@ -55,7 +55,7 @@ def run(arguments: Namespace) -> None:
     baseline = _baseline(list(sources.values()))
     comparisons = [Comparison(own.name, [e[i] for e in entries], chosen[i], baseline) for i, own in enumerate(inputs)]
     _check(comparisons)
-    print(outputs.table(comparisons), flush=True)
+    print(*filter(None, [outputs.table(comparisons), outputs.coverage_table(comparisons)]), sep="\n\n", flush=True)
     if arguments.output:
         outputs.write(Path(arguments.output), comparisons, runs)
         log.info(f"See the rows: {Path(arguments.output, 'report.html')}")

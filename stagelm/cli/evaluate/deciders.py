@@ -26,6 +26,7 @@ def answer(name: str, base: str | None, inputs: Sequence[Input], arguments: Name
     trained = decider.layout.columns
     text, label = arguments.text_key or arguments.prompt_key, arguments.label_key or arguments.answer_key
     columns = replace(trained, text=text or trained.text, label=label or trained.label)
+    columns = replace(columns, label_columns=()) if label else columns
     return [_answer_file(name, decider, columns, own, arguments.batch_size or _BATCH_SIZE) for own in inputs]
 
 
@@ -64,7 +65,8 @@ def _encode(
         return decider.encode(fields, own.path.parent, columns, labelled=True)
     except BadRowError as error:
         if is_table_row(fields) and decider.layout.table and not columns.multi_label:
-            text, [label], _ = columns.take(dict(fields), labelled=True)
+            text, labels, _ = columns.take(dict(fields), labelled=True)
+            label = max(labels, key=labels.__getitem__)
             entry.errors[key] = str(error)
             entry.answers[key] = Answer(text, label, "", has_ended=False, file=own.name, line=key[0])
         raise

@@ -1,0 +1,117 @@
+"""A record's tokens for an encoder: the text alone, since the labels are rows of the head.
+
+A long text takes several windows, `[CLS] prefix text [SEP]`, one after the other. All but the last are full.
+"""
+
+import math
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from transformers import TokenizersBackend
+
+from stagelm.backbones.encoder import EncoderAdapter
+from stagelm.backbones.pooling import Pooling
+from stagelm.batch import Ids
+from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedQuestion, EncodedRecord
+from stagelm.decisions.records import Columns, Question, Record
+from stagelm.errors import BadRowError, StagelmError, printable
+from stagelm.tokenization import long_texts
+from stagelm.tokenization.segments import Place, Segmenter
+
+USE_A_DECODER = "use a decoder as the base, such as HuggingFaceTB/SmolLM2-135M with the recipe decider"
+
+_NO_QUESTION = EncodedQuestion("", [], [], 0)
+_MOST_TOKENS = 131_072
+_TOKENS_FOR_THE_HEAD = 500_000
+
+
+class EncoderLayout(BaseLayout):
+    readout = "linear"
+
+    def __init__(self, tokenizer: TokenizersBackend, adapter: EncoderAdapter, pooling: Pooling) -> None:
+        super().__init__()
+        self.order, self._adapter = "state_first", adapter
+        markers = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._segmenter = Segmenter(tokenizer, markers)
+        framed = self._segmenter.plain(Place.START).encode("a")
+        first, stop = framed.special_tokens_mask.index(0), len(framed) - framed.special_tokens_mask[::-1].index(0)
+        self._start, self._end = framed.ids[:first], framed.ids[stop:]
+        self._use(pooling)
+
+    def _use(self, pooling: Pooling) -> None:
+        self._adapter.pooling = self.pooling = pooling
+        self._prefix = self._ids(pooling.prefix.rstrip())
+        is_left_out = self._prefix and not pooling.pools_prefix
+        self._adapter.unpooled_tokens = len(self._start + self._prefix) if is_left_out else 0
+        self._room = pooling.window - len(self._start + self._prefix + self._end)
+        if self._room < 1:
+            raise StagelmError(f"The prefix leaves no room for a text in the model's {pooling.window:,} tokens.")
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"pooling": asdict(self.pooling)}
+
+    def restore(self, settings: dict[str, Any]) -> None:
+        added = [key for key in self.table.keys if key not in settings["table"]["keys"]] if self.table else []
+        if self.is_of_the_data and added:
+            raise StagelmError(
+                f'The added stages bring the new label "{printable(added[0], 60)}", for which the head has no row. '
+                "Take them out again, and begin a new run with this one as model.base, which keeps its labels."
+            )
+        super().restore(settings)
+        self._use(Pooling(**settings["pooling"]))
+
+    def use_table(self, table: Question, columns: Columns, label_rows: dict[str, float]) -> None:
+        if self.inherited and columns.multi_label != self.columns.multi_label:
+            raise StagelmError(f"The base's head needs data.multi_label to be {str(self.columns.multi_label).lower()}.")
+        super().use_table(table, columns, label_rows)
+
+    def _ids(self, text: str) -> list[int]:
+        plain = self._segmenter.plain
+        text = text.lower() if self.pooling.lower_case else text
+        return long_texts.encoded(text, plain(Place.START), plain(Place.WITHIN_TEXT))
+
+    def tokens(self, text: str) -> Ids:
+        ids = self._ids((self.pooling.prefix + text).strip())
+        prefix, own = ids[: len(self._prefix)], ids[len(self._prefix) :]
+        parts = [own[start : start + self._room] for start in range(0, len(own), self._room)] or [[]]
+        return np.array([i for part in parts for i in (*self._start, *prefix, *part, *self._end)], np.int64)
+
+    def encode(self, record: Record, file: str = "", line: int = 0, max_length: int = sys.maxsize) -> EncodedRecord:
+        if not record.is_of_a_table:
+            raise BadRowError(f"it has questions of its own, which an encoder cannot read; {USE_A_DECODER}")
+        for item in record.media:
+            self._adapter.placeholder(item.type)
+        self._segmenter.refuse_if_longer(record.state, min(max_length, _MOST_TOKENS))
+        tokens = self.tokens(record.state)
+        if len(tokens) > _MOST_TOKENS:
+            raise BadRowError(f"it takes {len(tokens):,} tokens, more than the limit of {_MOST_TOKENS:,}")
+        return EncodedRecord(tokens, (), [(asked, _NO_QUESTION) for asked in record.asked], file, line)
+
+    def beside_state(self, record: EncodedRecord) -> int:
+        return 0
+
+    def examples(self, record: EncodedRecord, seed: int | None = None) -> list[DecisionExample]:
+        """One for all of its questions. With several labels, its target has the probability of each."""
+        first, _ = record.asked[0]
+        each = tuple(
+            asked.target[1] if asked.target else asked.label
+            for asked, _ in record.asked
+            if asked.question.type == "noul"
+        )
+        source: dict[str, Any] = {"file": record.file, "line": record.line}
+        return [
+            DecisionExample(record.state, np.zeros(0, bool), label=first.label, target=each or first.target, **source)
+        ]
+
+    def examples_for_the_head(self, records: list[EncodedRecord]) -> list[DecisionExample]:
+        """An even sample of the records, and each label's name as a text of that label, unless it is a number."""
+        assert self.table
+        stride = math.ceil(sum(len(record.state) for record in records) / _TOKENS_FOR_THE_HEAD)
+        examples = [example for record in records[::stride] for example in self.examples(record)]
+        for label, name in enumerate(self.table.texts):
+            target = tuple(float(i == label) for i in range(len(self.table.keys))) if self.columns.multi_label else None
+            if any(map(str.isalpha, name)):
+                examples.append(DecisionExample(self.tokens(name), np.zeros(0, bool), label=label, target=target))
+        return examples

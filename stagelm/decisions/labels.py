@@ -1,0 +1,76 @@
+"""The labels of a table's row, each with a weight, in the ways that people write them."""
+
+import math
+import re
+from contextlib import suppress
+from typing import Any
+
+from stagelm.errors import BadRowError, printable
+from stagelm.reading.json_values import as_text
+from stagelm.reading.messages import if_structured
+
+Labels = dict[str, float]
+
+_WORDS = dict.fromkeys(("true", "yes", "y", "x"), 1.0) | dict.fromkeys(("false", "no", "n", ""), 0.0)
+_NUMBER = re.compile(r"((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(%?)", re.ASCII)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
+_WEIGHTED = re.compile(r"(.+)[:=]\s*([\d.,]+\s*%?)")
+
+
+def read_weight(value: Any, what: str) -> float:
+    """A number, perhaps as text, with a decimal comma or in percent; or a word such as yes. Nothing is 0."""
+    is_missing = isinstance(value, float) and math.isnan(value)  # as pandas has it
+    text = "" if is_missing else as_text(value, what).strip().lower()
+    if text in _WORDS:
+        return _WORDS[text]
+    number = _NUMBER.fullmatch(text)
+    weight = float(number[1].replace(",", ".")) / (100 if number[2] else 1) if number else math.inf
+    if _THOUSANDS.fullmatch(text):
+        raise BadRowError(f"{what} is {text}, whose comma may stand for thousands or for decimals")
+    if weight > 1e300:
+        raise BadRowError(f'{what} is "{printable(text, 40)}", which is not a number of 0 or more')
+    return weight
+
+
+def is_probability(value: Any) -> bool:
+    with suppress(BadRowError):
+        return read_weight(value, "") <= 1
+    return False
+
+
+def split_labels(value: Any) -> list[str]:
+    """Of a list, or of a cell with commas, semicolons or bars between them."""
+    value = if_structured(value)
+    value = None if isinstance(value, float) and math.isnan(value) else value
+    items = value if isinstance(value, list) else re.split("[,;|]", as_text(value, "label"))
+    return list(filter(None, (as_text(item, "label").strip() for item in items)))
+
+
+def weighted_parts(cell: Any) -> dict[str, str]:
+    """Of a cell such as "billing: 0.7, shipping: 0.3"; empty for any other."""
+    if not isinstance(cell, str) or not (":" in cell or "=" in cell):
+        return {}
+    parts = [part.strip() for part in re.split(r"[;|]|,(?![\d\s%]*(?:[,;|]|$))", cell.strip().rstrip(",;|"))]
+    matches = [match for match in map(_WEIGHTED.fullmatch, parts) if match]
+    found = {match[1].strip(): match[2] for match in matches}
+    return found if len(found) == len(parts) else {}
+
+
+def weights_of(weights: dict[str, Any]) -> Labels:
+    return {key.strip(): read_weight(value, f'its weight for "{printable(key, 60)}"') for key, value in weights.items()}
+
+
+def read_cell(cell: Any, name: str, multi_label: bool, has_weights: bool) -> Labels:
+    structured = if_structured(cell)
+    if isinstance(structured, dict):
+        return weights_of(structured)
+    if has_weights and weighted_parts(cell):
+        return weights_of(weighted_parts(cell))
+    if multi_label:
+        return dict.fromkeys(split_labels(cell), 1.0)
+    if isinstance(cell, list):
+        raise BadRowError(f'"{name}" is a list; if a row may have several labels, set multi_label')
+    label = as_text(cell, name).strip()
+    if not label:
+        raise BadRowError(f'"{name}" is empty')
+    return {label: 1.0}

@@ -1,0 +1,100 @@
+"""An encoder's readout: a row of weights for each label, which begins as a logistic regression on the frozen base."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from stagelm.batch import Ids
+from stagelm.decisions.encoder_layout import EncoderLayout
+from stagelm.decisions.layout import BaseLayout, DecisionExample
+from stagelm.decisions.readout import Readout, cross_entropy
+
+_PRIOR_VARIANCE = 4.0  # of a weight, for vectors of length 1; scikit-learn calls it C
+_MOST_ITERATIONS = 200
+
+
+class LinearHead(Readout):
+    """With several labels to a row, each is a question of its own, whose options score 0 and the label's logit."""
+
+    offsets: Tensor
+
+    def __init__(self, layout: EncoderLayout, hidden_size: int) -> None:
+        super().__init__(layout.readout, hidden_size)
+        assert layout.table
+        self._labels, self._multi_label = layout.table.keys, layout.columns.multi_label
+        self._inherited = layout.inherited.keys if layout.inherited else ()
+        self.weight = nn.Parameter(torch.zeros(len(self._labels), hidden_size))
+        self.bias = nn.Parameter(torch.zeros(len(self._labels)))
+        self.is_new = torch.tensor(
+            [label not in self._inherited for label in self._labels]
+        )  # its row is yet to be fitted
+        # Beside new labels, the rows of old ones are a sample. Added in training, this keeps the head from learning
+        # that they have become rare (logit adjustment; Menon et al., 2021).
+        most = layout.most_label_rows()
+        shares = torch.tensor(
+            [(layout.label_rows.get(label, 0) + 1) / (most.get(label, 0) + 1) for label in self._labels]
+        )
+        self.register_buffer("offsets", shares.log() * self.is_new.any(), persistent=False)
+
+    def _take(self, stored: dict[str, Tensor]) -> None:
+        earlier = {label: place for place, label in enumerate(self._inherited)}
+        places = [earlier[label] for label in self._labels if label in earlier]
+        state = self.state_dict() | {"temperature": stored["temperature"]}
+        for name in ("weight", "bias"):
+            state[name][~self.is_new] = stored[name][places]
+        self.load_state_dict(state)
+
+    def forward(
+        self,
+        hidden: Tensor,
+        examples: Sequence[DecisionExample],
+        nodes: Sequence[Ids],
+        head: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """`hidden` is [examples, size]."""
+        with torch.autocast(hidden.device.type, enabled=False):
+            logits = functional.linear(functional.normalize(hidden), self.weight.float(), self.bias.float())
+        return self._as_questions(logits + self.offsets if self.training else logits)
+
+    def _as_questions(self, logits: Tensor) -> Tensor:
+        return functional.pad(logits.reshape(-1, 1), (1, 0)) if self._multi_label else logits
+
+    def probabilities(self, scores: Tensor, examples: Sequence[DecisionExample]) -> list[list[float]]:
+        return (scores / self.temperature).cpu().double().softmax(-1).tolist()
+
+    def targets(self, examples: Sequence[DecisionExample], width: int) -> tuple[Tensor, Tensor]:
+        if not self._multi_label:
+            return super().targets(examples, width)
+        yes = torch.tensor([example.target for example in examples], dtype=torch.float32).flatten()
+        return torch.stack([1 - yes, yes], 1), (yes >= 0.5).long()
+
+    def fitted(self, hidden: Tensor, examples: Sequence[DecisionExample], weight: Tensor, bias: Tensor) -> list[Tensor]:
+        """`weight` and `bias`, with the rows of new labels at their optimum. It is convex, so all ranks can agree."""
+        features = functional.pad(functional.normalize(hidden.double()), (0, 1), value=1)
+        rows, is_new = torch.cat([weight, bias[:, None]], 1).double(), self.is_new
+        known = features @ rows.T * ~is_new + self.offsets.cpu()
+        targets, _ = self.targets(examples, len(self._labels))
+        new = torch.zeros_like(rows[is_new], requires_grad=True)
+        optimizer = torch.optim.LBFGS(
+            [new], max_iter=_MOST_ITERATIONS, tolerance_grad=1e-3, history_size=20, line_search_fn="strong_wolfe"
+        )
+
+        def loss_and_gradient() -> Tensor:
+            optimizer.zero_grad()
+            logits = known.index_add(1, is_new.nonzero()[:, 0], features @ new.T)
+            loss = cross_entropy(self._as_questions(logits), targets).sum() + new.square().sum() / (2 * _PRIOR_VARIANCE)
+            loss.backward()
+            return loss.detach()
+
+        optimizer.step(loss_and_gradient)
+        rows[is_new] = new.detach()
+        return [rows[:, :-1].float(), rows[:, -1].float()]
+
+
+def readout_for(layout: BaseLayout, model: Any) -> Readout:
+    if isinstance(layout, EncoderLayout):
+        return LinearHead(layout, model.config.hidden_size)
+    return Readout(layout.readout, model.get_output_embeddings().weight.shape[1])
