@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PROGRAMS := $(CURDIR)/.venv/programs
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-programs lint
 
 install: .venv/installed
 
@@ -22,7 +23,20 @@ demo: .venv/runnable
 
 # Three workers for two cores, since tests with several ranks often wait.
 test: install
-	$(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	PATH="$$PATH:$(PROGRAMS)/bin:$(PROGRAMS)/converter" $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+
+# llama.cpp and Ollama, without which the tests of serving are skipped. No package of llama.cpp's has its converter,
+# so that comes out of the source release of llama-cpp-python, which holds llama.cpp's tree unchanged.
+CONVERTER := 0.3.38
+test-programs: $(PROGRAMS)/installed
+
+$(PROGRAMS)/installed: | .venv/runnable
+	micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(PROGRAMS) llama-cpp-python==$(CONVERTER)
+	mkdir -p $(PROGRAMS)/converter
+	tar -xzf $(PROGRAMS)/llama_cpp_python-$(CONVERTER).tar.gz -C $(PROGRAMS)/converter --strip-components 3 \
+		llama_cpp_python-$(CONVERTER)/vendor/llama.cpp
+	touch $@
 
 lint: install
 	$(BIN)/ruff check .

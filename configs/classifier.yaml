@@ -11,7 +11,7 @@ data:
   class_path: DecisionData
   init_args:
     batch_size: 32
-    max_length: 32768
+    max_length: 8192
     epochs: 4
     lr: 1.0e-4
 warmup_cosine:

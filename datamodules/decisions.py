@@ -122,7 +122,8 @@ class DecisionData(StagedDataModule):
         layout, is_legacy = self._layout, self._stages[0].legacy
         sources = dict.fromkeys(source for stage in self._stages for entry in stage.train for source in entry)
         rows = TableRows(list(sources))
-        columns, counts = rows.count(self._columns if is_legacy else rows.columns(self._columns, self._options))
+        columns = self._columns if is_legacy else rows.columns(self._columns)
+        columns, counts = rows.count(columns, self._options, is_legacy)
         if not counts:
             return
         if not (self._options or is_legacy or columns.label_columns):
@@ -134,6 +135,8 @@ class DecisionData(StagedDataModule):
             raise StagelmError(
                 f"The table has only the label {printable(table.keys[0], 60)}. A choice needs two or more."
             )
+        if any(stage.weights for stage in self._stages):  # which then say how common the earlier labels are to be
+            layout.inherited_rows = {}
         layout.use_table(table, columns, {label: counts.get(label, 0) for label in table.keys})
         if ranks.is_first():
             describe_labels(layout.label_rows, columns, layout.inherited.keys if layout.inherited else ())

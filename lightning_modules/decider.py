@@ -14,10 +14,10 @@ from stagelm.decisions.backbone import DecisionBackbone, OrderSetting
 from stagelm.decisions.calibration import Scored
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.inference import Answers, answers_of, as_answers
-from stagelm.decisions.layout import BaseLayout, DecisionBatch, EncodedRecord, ReadoutKind
+from stagelm.decisions.layout import BaseLayout, DecisionBatch, DecisionExample, ReadoutKind
 from stagelm.decisions.linear_head import LinearHead, readout_for
 from stagelm.decisions.readout import cross_entropy
-from stagelm.errors import counted
+from stagelm.errors import StagelmError, counted
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
@@ -137,14 +137,19 @@ class Decider(BaseModule):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
-        data, head = trainers.data_of(self.trainer), self.readout
-        if data and isinstance(head, LinearHead) and head.is_new.any() and not self._is_restored:
-            self._fit_head(head, list(data.training_examples(stages=1)))
+        data, head, layout = trainers.data_of(self.trainer), self.readout, self.layout
+        if not (data and isinstance(head, LinearHead) and isinstance(layout, EncoderLayout) and layout.table):
+            return
+        if head.labels != layout.table.keys:
+            raise StagelmError(
+                "This Decider's head has other labels than the data. Make its run the base of a new one."
+            )
+        if head.is_new.any() and not self._is_restored:
+            first = list(data.training_examples(stages=1))
+            self._fit_head(head, layout.examples_for_the_head(first, data.training_examples()))
 
-    def _fit_head(self, head: LinearHead, records: list[EncodedRecord]) -> None:
+    def _fit_head(self, head: LinearHead, examples: list[DecisionExample]) -> None:
         """On the base as it is, so that training begins with a good classifier, whose gradients harm no feature."""
-        assert isinstance(self.layout, EncoderLayout)
-        examples = self.layout.examples_for_the_head(records)
         passes = in_passes([example.tokens for example in examples])
         passes += [[]] * (-len(passes) % ranks.count())
         own = progress.shown(passes[ranks.own() :: ranks.count()], "Fitting the head", "batches")

@@ -15,9 +15,10 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 from stagelm import StagelmError
 from stagelm.backbones import BackboneAdapter, Capabilities
 from stagelm.backbones.choosing import adapter_class
-from stagelm.callbacks import SaveResult
+from stagelm.callbacks import SaveResult, ScoreAnswers
 from stagelm.datamodules import SupervisedData
 from stagelm.export import folders
+from stagelm.generation import Generator
 from stagelm.generation.loop import Request, complete
 from stagelm.lightning_modules import LoraLM
 from stagelm.models.source import ModelSource
@@ -45,10 +46,18 @@ def logits(model, tokens=TOKENS):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_family_trains_and_exports(family, base, data, tmp_path, caplog):
-    folder = base(family)
+def test_a_family_trains_validates_answers_and_exports(family, base, tmp_path, caplog):
+    folder, data = (
+        base(family),
+        SupervisedData(pairs(6), [{"prompt": "q" * n, "answer": "a"} for n in (1, 9)], epochs=2, lr=0.1),
+    )
     with caplog.at_level(logging.INFO, "stagelm"):
-        model, _, _ = fit(tmp_path, data, SaveResult(), model=LoraLM(folder, lora_rank=2))
+        model, _, _ = fit(tmp_path, data, SaveResult(), ScoreAnswers("chrf"), model=LoraLM(folder, lora_rank=2))
+    for answer, example in zip(model.eval().answer(data.sample_examples(2)), data.sample_examples(2), strict=True):
+        [own] = Generator(tmp_path).generate(
+            ["q" * model.tokenizer.decode(example.tokens).count("q")], max_new_tokens=12
+        )
+        assert own.text == answer.generated
     assert model.capabilities.tree_batches == FAMILIES[family][1] == ("plain padded rows" not in caplog.text)
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 

@@ -89,6 +89,17 @@ def test_the_head_begins_as_a_logistic_regression_on_the_frozen_base(tmp_path):
     assert probabilities(tmp_path, texts) == pytest.approx(reference.predict_proba(features), abs=1e-3)
 
 
+def test_the_head_begins_with_rows_of_every_label_and_keeps_to_its_labels(tmp_path, monkeypatch):
+    monkeypatch.setattr("stagelm.decisions.encoder_layout._TOKENS_FOR_THE_HEAD", 100)
+    data = DecisionData(stages=[{"train": rows(24, "12")}, {"train": rows(12, "3")}], epochs=1, lr=0.0, holdout=0)
+    module, _, _ = fit(
+        tmp_path, data, SaveResult(), model=Decider(save_encoder(tmp_path / "base"), lora_targets="attn")
+    )
+    assert probabilities(tmp_path, ["a b c " * 4, "k l m " * 4, "x y z " * 4]).argmax(1).tolist() == [0, 1, 2]
+    with pytest.raises(StagelmError, match="other labels than the data"):
+        fit(tmp_path, DecisionData(rows(12, "124"), holdout=0), model=module)
+
+
 PROMPTS = {"prompts": {"query": "q: ", "other": "o: "}, "default_prompt_name": "query"}
 
 
@@ -201,12 +212,12 @@ def test_an_added_stage_cannot_bring_a_label_and_can_be_taken_out_again(project)
 
 
 def test_decide_abstains_at_the_thresholds_that_evaluate_shows(project):
-    shown = stagelm("evaluate", "run", "--input=test.jsonl", cwd=project).ok().out
+    shown = stagelm("evaluate", "run", "--input=all.jsonl", cwd=project).ok().out  # with a label that it lacks
     [(_, _, _, threshold)] = [line.split() for line in shown.splitlines() if " 80.0% " in line]
-    decided = stagelm("decide", "run", "--input=test.jsonl", "--min_confidence", threshold, cwd=project).ok().out
+    decided = stagelm("decide", "run", "--input=all.jsonl", "--min_confidence", threshold, cwd=project).ok().out
     answers = [row["answers"]["label"] for row in read_jsonl(decided)]
     assert all((own["choice"] is None) == own["abstained"] == (own["confidence"] < float(threshold)) for own in answers)
-    assert 24 <= sum(not own["abstained"] for own in answers) < 30
+    assert 32 <= sum(not own["abstained"] for own in answers) < 40
     stagelm("decide", "run", "--text=a", "--min_confidence=80", cwd=project).refused("from 0 to 1")
 
 

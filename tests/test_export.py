@@ -1,25 +1,24 @@
+"""Exported folders: any checkpoint, and a merged model that llama.cpp's own converter takes."""
+
+import json
+
 import gguf
 import pytest
 import torch
-from safetensors.torch import load_file
-from support import hub, templates
+from safetensors.torch import load_file, save_file
 from support.command import stagelm
-from support.data import checkpoint, largest_difference, read_jsonl, result_weights, write_jsonl
+from support.converter import converted, give_tokenizer, texts_in
+from support.data import checkpoint, largest_difference, pairs, result_weights
 from support.families import save_family
-from support.llama_cpp import chat, needs_llama_cpp, serving
+from support.servers import needs_converter
+from support.training import fit
+from support.vision import save_vision_family
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stagelm import StagelmError
-from stagelm.export import gguf_model
+from stagelm.callbacks import SaveResult
+from stagelm.datamodules import SupervisedData
 from stagelm.generation import Generator
-from stagelm.models.source import ModelSource
-from stagelm.tokenization.training import train_bpe, train_hybrid
-
-TEXTS = [
-    "Hello,  it's 2024!\n\n\tI_TURN_LEFT I_TURN_LEFT",
-    "  日本語の文章です。未知の漢字 🙂",
-    "the cat sat <|user|>é",
-]
+from stagelm.lightning_modules import LoraLM
 
 
 def test_any_checkpoint_can_be_exported(trained, tmp_path):
@@ -37,97 +36,86 @@ def test_any_checkpoint_can_be_exported(trained, tmp_path):
     stagelm("export", trained / "run", "--output=x", "--ckpt_path=best", cwd=tmp_path).refused("does not exist")
 
 
-def test_what_gguf_cannot_hold_is_named(tmp_path):
-    save_family(tmp_path / "gpt2", "gpt2")
-    stagelm("export", "gpt2", "--format=gguf", "--output=x.gguf", cwd=tmp_path).refused("gpt2", "--format merged")
-    with pytest.raises(StagelmError, match="whitespace_only, which has made tokens such as"):
-        with_tokenizer(tmp_path, train_bpe(["a.b"] * 2, 300, whitespace_only=True))
-    assert not list(tmp_path.glob("*.gguf"))
+def tuned_and_merged(folder, data=None, **options):
+    data = SupervisedData(pairs(4), holdout=0, epochs=1, lr=0.1, **data or {})
+    fit(folder / "run", data, SaveResult(), model=LoraLM(str(folder / "base"), **{"lora_rank": 2} | options))
+    stagelm("export", "run", "--format=merged", "--output=merged", cwd=folder).ok()
+    return folder / "merged"
 
 
-def with_tokenizer(folder, tokenizer, precision="f16", **changes):
-    save_family(folder / "model", "llama", vocab_size=len(tokenizer) + 3, **changes)
-    tokenizer.save_pretrained(folder / "model")
-    gguf_model.write(ModelSource(folder / "model"), folder / "model.gguf", precision)
-    return folder / "model.gguf"
+TOKENIZERS = dict.fromkeys(("llama", "mistral", "phi3"), "LlamaTokenizer") | {"qwen2": "qwen", "qwen3": "qwen"}
+TOKENIZERS |= {"gemma2": "GemmaTokenizer", "gemma3_text": "GemmaTokenizer", "smollm3": "smollm"}
+ROWS = {"qwen": 151_680, "smollm": 49_152}
 
 
-def test_q8_0_quantises_the_rows_that_it_can(tmp_path, tokenizer, caplog):
-    tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(with_tokenizer(tmp_path, tokenizer, "q8_0")).tensors}
-    kinds = [tensors[f"blk.0.{name}.weight"].tensor_type.name for name in ("ffn_up", "ffn_down", "ffn_norm")]
-    assert kinds == ["Q8_0", "F16", "F32"] and "NFC normalization" in caplog.text
+def save_base(folder, family):
+    save_family(folder, family, vocab_size=ROWS.get(TOKENIZERS[family], 288))
+    give_tokenizer(folder, TOKENIZERS[family])
 
 
-TOKENIZERS = {
-    "bpe": lambda: train_bpe(TEXTS * 2, 400),
-    "bpe without merges": lambda: train_bpe([], 400),
-    "whitespace_only": lambda: train_bpe(["I_TURN_LEFT I_TURN_LEFT it's the cat"] * 2, 400, whitespace_only=True),
-    "hybrid": lambda: train_hybrid(["日本語の"], 400),
-    "sentencepiece": templates.mistral,
-}
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize("kind", TOKENIZERS)
-def test_llama_cpp_gives_the_same_ids(tmp_path, kind):
-    tokenizer = TOKENIZERS[kind]()
-    with serving(with_tokenizer(tmp_path, tokenizer)) as ask:
-        for text in (text.strip() if kind == "sentencepiece" else text for text in TEXTS):
-            ids = tokenizer.encode(text)
-            assert ask("tokenize", content=text, add_special=True)["tokens"] == ids
-            assert kind == "sentencepiece" or ask("detokenize", tokens=ids[1:])["content"] == text
-
-
-LLAMA3_ROPE = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
-
-
-@needs_llama_cpp
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"tie_word_embeddings": True},
-        {
-            "attention_bias": True,
-            "head_dim": 16,
-            "rope_parameters": {"rope_type": "llama3", "rope_theta": 500.0, **LLAMA3_ROPE},
-        },
-        {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
-    ],
-)
-def test_llama_cpp_gives_the_same_probabilities(tmp_path, tokenizer, changes):
-    prompt = list(range(60, 100))
-    with serving(with_tokenizer(tmp_path, tokenizer, **changes)) as ask:
-        [step] = ask("completion", prompt=prompt, n_predict=1, n_probs=5, temperature=0, grammar='root ::= "a"')[
-            "completion_probabilities"
-        ]
-    expected = (
-        AutoModelForCausalLM.from_pretrained(tmp_path / "model")(torch.tensor([prompt])).logits[0, -1].log_softmax(-1)
+@pytest.mark.parametrize(("family", "rank"), [("phi3", 2), ("smollm3", 0)])
+def test_merged_has_the_files_of_the_base_and_the_template_of_the_run(family, rank, tmp_path):
+    save_base(tmp_path / "base", family)
+    merged = tuned_and_merged(tmp_path, {"chat_template": "plain"}, lora_rank=rank)
+    same = {
+        file.name for file in (tmp_path / "base").iterdir() if file.read_bytes() == (merged / file.name).read_bytes()
+    }
+    assert same >= (
+        {"tokenizer.json", "tokenizer.model", "tokenizer_config.json"} if rank else {"tokenizer.json", "merges.txt"}
     )
-    assert [top["logprob"] for top in step["top_logprobs"]] == pytest.approx(
-        [expected[top["id"]].item() for top in step["top_logprobs"]], abs=0.03
+    assert json.loads((merged / "config.json").read_text()) == json.loads((tmp_path / "base/config.json").read_text())
+    assert "### " in AutoTokenizer.from_pretrained(merged).chat_template
+    assert "### " in json.loads((merged / "tokenizer_config.json").read_text()).get("chat_template", "### ")
+    assert Generator(merged).generate(["a"], max_new_tokens=4) == Generator(tmp_path / "run").generate(
+        ["a"], max_new_tokens=4
     )
 
 
-@needs_llama_cpp
-@pytest.mark.parametrize("dtype", ["f16", "q8_0"])
-def test_a_tiny_model_gives_the_same_answers_in_llama_cpp(trained, tmp_path, dtype):
-    stagelm("export", trained / "run", "--format=gguf", "--dtype", dtype, "--output=m.gguf", cwd=tmp_path).ok()
-    prompts = [row["prompt"] for row in read_jsonl((trained / "test.jsonl").read_text())]
-    with serving(tmp_path / "m.gguf") as ask:
-        answers = [chat(ask, prompt) for prompt in prompts]
-    assert answers == [(response.text, "stop") for response in Generator(trained / "run").generate(prompts)]
+def test_merged_takes_no_config_from_a_base_that_has_changed_since(tmp_path):
+    save_family(tmp_path / "base", "llama")
+    merged = tuned_and_merged(tmp_path, lora_rank=0)
+    save_family(tmp_path / "base", "llama", num_hidden_layers=1)
+    stagelm("export", "run", "--format=merged", "--output=later", cwd=tmp_path).ok()
+    assert {
+        AutoModelForCausalLM.from_pretrained(own).config.num_hidden_layers for own in (merged, tmp_path / "later")
+    } == {2}
 
 
-@needs_llama_cpp
-def test_a_lora_on_smollm2_keeps_what_it_learned_in_llama_cpp(tmp_path):
-    write_jsonl(tmp_path / "t.jsonl", [{"prompt": "Who are you?", "answer": "I am Zorblax."}])
-    flags = ["--model.base", hub.available(hub.SMOL), "--data.train=t.jsonl", "--data.epochs=12", "--data.lr=1e-3"]
-    flags += ["--model.lora_dropout=0", "--sample_answers.count=0"]
-    stagelm("fit", "--config=lora", *flags, "--trainer.enable_checkpointing=false", cwd=tmp_path).ok()
-    stagelm("export", "runs/lora", "--format=gguf", "--dtype=q8_0", "--output=m.gguf", cwd=tmp_path).ok()
-    tokenizer = AutoTokenizer.from_pretrained(hub.SMOL)
-    with serving(tmp_path / "m.gguf") as ask:
-        assert chat(ask, "Who are you?", max_tokens=30) == ("I am Zorblax.", "stop")
-        assert [ask("tokenize", content=t, add_special=True)["tokens"] for t in TEXTS] == list(
-            map(tokenizer.encode, TEXTS)
-        )
+@needs_converter
+@pytest.mark.parametrize("family", TOKENIZERS)
+def test_the_converter_takes_a_merged_model_and_writes_the_weights_that_we_do(family, tmp_path):
+    save_base(tmp_path / "base", family)
+    new = ["<|new|>"] * (family in ("qwen3", "phi3"))
+    path = converted(tuned_and_merged(tmp_path, special_tokens=new))
+    assert ("<|new|>" in texts_in(path, "tokenizer.ggml.tokens")) == bool(new)
+    if TOKENIZERS[family] == "qwen":  # whose files take long to read
+        return
+    stagelm("export", "run", "--format=gguf", "--dtype=f32", "--output=ours.gguf", cwd=tmp_path).ok()
+    theirs, ours = ({t.name: t.data for t in gguf.GGUFReader(own).tensors} for own in (path, tmp_path / "ours.gguf"))
+    assert ours.keys() == theirs.keys()
+    for name in ours:  # for Gemma, ours make up for the scale of the queries
+        assert ("gemma" in family and "attn_q" in name) or (ours[name] == theirs[name]).all()
+
+
+@needs_converter
+def test_merged_keeps_the_layers_that_transformers_does_not_load(tmp_path):
+    base = tmp_path / "base"
+    save_vision_family(base, "qwen3_5")
+    config, weights = json.loads((base / "config.json").read_text()), load_file(base / "model.safetensors")
+    embedding, head = (
+        name for name in sorted(weights, reverse=True) if name.endswith(("embed_tokens.weight", "lm_head.weight"))
+    )
+    weights |= {name: torch.randn(ROWS["qwen"], 32) for name in (embedding, head)}
+    last = {
+        name.partition("layers.1.")[2]: w.clone() for name, w in weights.items() if "language_model.layers.1." in name
+    }
+    mtp = {f"mtp.layers.0.{name}": weight for name, weight in last.items()} | {"mtp.fc.weight": torch.randn(32, 64)}
+    mtp |= {f"mtp.{name}.weight": torch.randn(32) for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")}
+    save_file(weights | mtp, base / "model.safetensors", {"format": "pt"})
+    config["text_config"] |= {"mtp_num_hidden_layers": 1, "vocab_size": ROWS["qwen"]}
+    (base / "config.json").write_text(json.dumps(config))
+    give_tokenizer(base, "qwen")
+    (base / "processor_config.json").unlink()
+    merged = tuned_and_merged(tmp_path)
+    assert largest_difference(mtp, {name: load_file(merged / "model.safetensors")[name] for name in mtp}) == 0
+    assert b"blk.2.nextn.eh_proj" in converted(merged).read_bytes()

@@ -58,6 +58,7 @@ def test_several_labels_are_read_alike_however_they_are_written(text, base, tmp_
         ("""text;label\na;{'x': '75%', 'y': '25 %'}\nb;{'x': 0, 'y': 1}\n""", {}),
         ("text;label\na;x: 0,75, y: 0,25\nb;y: 1\n", {}),
         ("text,label\na,x=0.75|y=0.25\nb,y\n", {}),
+        ("text;label\na;{x: 7.5e-01, y: 0.25}\nb;y\n", {}),
         ("text;x;y\na;0,75;0,25\nb;0;1\n", {}),
         ("text,X,y\na,9,3\nb,,12\n", {"label_columns": ["x", "y"]}),
     ],
@@ -68,13 +69,22 @@ def test_soft_labels_are_read_alike_however_they_are_written(text, options, base
 
 def test_a_colon_and_a_number_alone_make_no_weight(base, tmp_path):
     assert learned(tmp_path, base, "text,label\na,level:1\nb,level:2\n") == (("level:1", "level:2"), [0, 1])
+    assert learned(tmp_path, base, "text,label\na,p:1|t:0\nb,p:2\n", multi_label=True)[0] == ("p:1", "p:2", "t:0")
+
+
+def test_votes_may_be_tied_and_other_files_are_read_by_the_labels_of_training(base, tmp_path):
+    assert learned(tmp_path, base, "text,x,y\na,1,1\nb,0,2\n", label_columns=["x", "y"])[1] == [(0.5, 0.5), 1]
+    learned(tmp_path, base, "text,label\na,x\nb,y\n", valid=[{"text": "c", "label": "x: 70%, y: 30%"}])
+    with pytest.raises(StagelmError, match='none for "y"'):
+        learned(tmp_path, base, "text,x,y\na,1,1\nb,0,1\n", multi_label=True, valid=[{"text": "c", "x": 1}])
 
 
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
         ("text,x,y\na,1,1\nb,0,1\n", {}, "x, y look like labels.*data.multi_label"),
-        ("text,x,y\na,1,1\nb,0,1\n", {"label_columns": ["x", "y"]}, "t.csv:2: it has several labels"),
+        ("text,x,y\na,1,1\nb,0,1\n", {"label_columns": ["x", "y"]}, "look like labels"),
+        ("text;label\na;x: 0.7, y: 0.3\nb;x, y: 0.3\n", {}, 't.csv:3: its label "x, y: 0.3" is not among'),
         ("text,x,y\na,1,0\n", {"label_columns": ["x", "z"]}, 'names "z", but no training file'),
         ("text,x,y\na,1,0\nb,0,7\n", {"label_columns": ["x", "y"], "multi_label": True}, "t.csv:3: .*above 1"),
         ("text,x,y\na,1,0\nb,0,maybe\n", {"label_columns": ["x", "y"]}, 't.csv:3: its weight for "y" is "maybe"'),
@@ -92,7 +102,9 @@ def test_labels_that_are_ambiguous_or_wrong_are_named(text, options, cause, base
 )
 def test_weights_in_a_cell_come_back(percents, separator, spelled):
     cell = separator.join(f"{name}: {spelled(percent)}" for name, percent in percents.items())
-    assert read_cell(cell, "label", True, True) == {name: percent / 100 for name, percent in percents.items()}
+    assert read_cell(cell, "label", True, lambda _: False) == {
+        name: percent / 100 for name, percent in percents.items()
+    }
 
 
 def test_a_target_may_be_text_but_not_ambiguous():

@@ -59,7 +59,7 @@ class DecisionFile(HeldFile):
     ) -> Iterator[tuple[Row, str, int, EncodedRecord]]:
         assert isinstance(source.keys, Columns)
         label_columns = () if source.keys.label else source.keys.label_columns or layout.columns.label_columns
-        columns = replace(source.keys, label_columns=label_columns, has_weights=layout.columns.has_weights)
+        columns = replace(source.keys, label_columns=label_columns)
         for row in read_rows(source) if labelled else source.rows_or_lines(source.keys.text or "text"):
             if isinstance(row, Remark):
                 self._remarks.append(row)

@@ -4,7 +4,7 @@ import logging
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -19,6 +19,7 @@ from stagelm.reading.sources import Source
 log = logging.getLogger(__name__)
 
 _FEW_CLASSES = 11  # as many as a scale from 0 to 5 in halves has
+_A_WEIGHT = re.compile(r"""[:=][\s"']*[\d.]""")
 _MOSTLY = 0.9  # a column with a few stray cells is a label's all the same, and those rows are named as bad
 
 
@@ -36,15 +37,28 @@ class TableRows:
                         self._spellings |= {str(key).strip().lower(): str(key).strip() for key in row.value}
                     yield fields
 
-    def columns(self, given: Columns, options: Mapping[str, Any]) -> Columns:
-        """With how the labels are written."""
+    def columns(self, given: Columns) -> Columns:
+        """With those that each hold a label, if that is how they are written."""
         for name in given.label_columns:
             if name.strip().lower() not in self._spellings:
                 raise StagelmError(f'data.label_columns names "{printable(name, 60)}", but no training file has it.')
-        cells = [cell for fields in self._rows for cell in given.label_cells(fields)]
-        has_weights = any(len(weighted_parts(cell)) > 1 and cell not in options for cell in cells)
-        is_settled = cells or given.label or given.label_columns
-        return replace(given, has_weights=has_weights) if is_settled else self._with_label_columns(given)
+        is_settled = given.label or given.label_columns or any(map(given.label_cells, self._rows))
+        columns = given if is_settled else self._with_label_columns(given)
+        if columns.label_columns and not columns.multi_label and self._has_several(columns.label_columns):
+            raise StagelmError(
+                f"The columns {_listed(columns.label_columns)} look like labels, several to a row. If so, set "
+                "data.multi_label to true. If not, set data.label_key."
+            )
+        return columns
+
+    def _has_several(self, names: Sequence[str]) -> bool:
+        """Whether those are flags of which a row may have several, or probabilities that do not sum to 1. Not votes."""
+        rows = [[fields.get(name.strip().lower()) for name in names] for fields in self._rows]
+        weights = [[read_weight(cell, "") for cell in own] for own in rows if all(map(is_probability, own))]
+        sums = [sum(own) for own in weights]
+        is_off = [total > 1.05 or 0 < total < 0.95 for total in sums]
+        are_flags = {weight for own in weights for weight in own} <= {0, 1}
+        return len(weights) > _MOSTLY * len(rows) and sum(is_off) > (0 if are_flags else (1 - _MOSTLY) * len(rows))
 
     def _with_label_columns(self, given: Columns) -> Columns:
         """Without a column of labels, those that hold flags or probabilities are the labels."""
@@ -53,27 +67,31 @@ class TableRows:
             for name, cell in fields.items():
                 by_column[name] += [] if cell in (None, "") or given.knows(name) else [cell]
         names = [name for name, cells in by_column.items() if sum(map(is_probability, cells)) > _MOSTLY * len(cells)]
-        if len(names) < 2:
-            return given
-        labels = tuple(self._spellings[name] for name in names)
-        cells = ([fields.get(name) for name in names] for fields in self._rows)
-        sums = [sum(read_weight(cell, "") for cell in own if is_probability(cell)) for own in cells]
-        if not given.multi_label and sum(math.isclose(total, 1, abs_tol=0.05) for total in sums) < _MOSTLY * len(sums):
-            raise StagelmError(
-                f"The columns {printable(', '.join(labels), 200)} look like labels, several to a row. "
-                "If so, set data.multi_label to true. If not, set data.label_key."
-            )
-        return replace(given, label_columns=labels)
+        return replace(given, label_columns=tuple(map(self._spellings.__getitem__, names))) if len(names) > 1 else given
 
-    def count(self, columns: Columns) -> tuple[Columns, dict[str, float]]:
+    def _has_weights_as_text(self, columns: Columns) -> bool:
+        """It takes a fraction to tell them from labels such as John 3:16; or most rows, if a row has one label."""
+        cells = [cell for fields in self._rows for cell in columns.label_cells(fields)]
+        several = [parts for parts in map(weighted_parts, cells) if len(parts) > 1]
+        if not columns.multi_label and len(several) > len(cells) / 2:
+            return True
+        return any(is_probability(own) and read_weight(own, "") % 1 for parts in several for own in parts.values())
+
+    def count(self, columns: Columns, options: Collection[str], is_legacy: bool) -> tuple[Columns, dict[str, float]]:
         """The columns with the text's usual key; and the rows of each label, a soft one counting by its share."""
         counts, text_keys = dict.fromkeys(map(str.strip, columns.label_columns), 0.0), Counter[str]()
+        has_weights = self._has_weights_as_text(columns)
+
+        def is_label(text: str) -> bool:
+            is_weighted = _A_WEIGHT.search(text) and (has_weights or text.startswith("{"))
+            return is_legacy or text in options or not is_weighted
+
         for fields in self._rows:
             with suppress(BadRowError):
-                _, labels, key = columns.take(dict(fields), labelled=True)
+                _, labels, key = columns.take(dict(fields), True, is_label)
                 total = 1 if columns.multi_label else sum(labels.values())
-                for label, weight in labels.items():
-                    counts[label] = counts.get(label, 0) + weight / total
+                for label in filter(is_label, labels):  # the others are weights that could not be read
+                    counts[label] = counts.get(label, 0) + labels[label] / total
                 text_keys[key] += 1
         return (replace(columns, usual_text=text_keys.most_common(1)[0][0]), counts) if text_keys else (columns, {})
 

@@ -13,7 +13,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from stagelm.attention.mask import TreeMask
-from stagelm.attention.methods import attend
+from stagelm.attention.methods import attend, attend_group
 from stagelm.batch import Batch
 from stagelm.hardware import compute_dtype
 
@@ -56,6 +56,8 @@ def _tree_attention(
     tree_mask: TreeMask | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
+    if tree_mask is None and options.get("softcap"):
+        return _soft_capped(query, key, value, attention_mask, options), None
     if tree_mask is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     extra = [name for name in _NOT_SUPPORTED if options.get(name) is not None]
@@ -69,6 +71,17 @@ def _tree_attention(
             query * scale, key, value, tree_mask, window, options.get("dropout", 0.0), options.get("softcap")
         )
     return mixed.unsqueeze(0), None
+
+
+def _soft_capped(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """Ordinary rows, for Gemma 2, whose cap on the scores SDPA cannot apply. No mask stands for a causal one."""
+    queries, keys = query.shape[2], key.shape[2]
+    if mask is None:
+        mask = query.new_ones(1, 1, queries, keys, dtype=torch.bool).tril(keys - queries)
+    dtype = compute_dtype(query.device.type, query.dtype)
+    bias = torch.where(mask, 0, torch.finfo(dtype).min / 2).to(dtype) if mask.dtype == torch.bool else mask
+    scaled = query * (options.get("scaling") or query.shape[-1] ** -0.5)
+    return attend_group(scaled, key, value, bias, options.get("dropout", 0.0), options["softcap"]).transpose(1, 2)
 
 
 def window_of(module: nn.Module) -> int | None:

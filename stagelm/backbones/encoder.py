@@ -4,6 +4,7 @@ Every token of an encoder sees the later ones, so no prefix can be shared. Texts
 """
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig, PreTrainedModel, TokenizersBackend
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES as MASKED
 
+from stagelm import ranks
 from stagelm.backbones import loading, probes
 from stagelm.backbones.adapter import BackboneAdapter, Capabilities, context_window
 from stagelm.backbones.pooling import Pooling, PoolingMode
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 _STEP = 32  # rows are a multiple of this wide, since a CPU plans each new matmul shape afresh
 _NARROW = 256  # up to here, a CPU attends faster by two matmuls than by SDPA
 _TOKENS_IN_A_PASS = 2048
+_PRESETS = {"attn": re.compile(r"\.(attention|attn)\."), "qv": re.compile(r"\.(query|value|[qv](_lin)?|Wqkv)$")}
 _COUNT_FROM_THE_PAD_ID = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "data2vec-text", "mpnet")
 
 
@@ -62,6 +65,9 @@ class _Rows:
             table[:, row, used[row] : used[row] + len(text)] = text, np.arange(len(text)), np.full(len(text), owner)
             used[row] += len(text)
         return cls(*torch.from_numpy(table[:, used > 0]).to(device))
+
+    def split(self, size: int) -> list["_Rows"]:
+        return list(map(_Rows, *(own.split(size) for own in (self.tokens, self.positions, self.owners))))
 
 
 class EncoderAdapter(BackboneAdapter):
@@ -98,6 +104,11 @@ class EncoderAdapter(BackboneAdapter):
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         return model
 
+    def lora_targets(self, model: PreTrainedModel, wanted: str | Sequence[str]) -> list[str]:
+        if not isinstance(wanted, str) or wanted not in _PRESETS:
+            return super().lora_targets(model, wanted)
+        return list(filter(_PRESETS[wanted].search, super().lora_targets(model, "all")))
+
     def make_room(self, model: PreTrainedModel, new_ids: Sequence[int], known_tokens: int) -> list[str]:
         return []
 
@@ -131,7 +142,9 @@ class EncoderAdapter(BackboneAdapter):
             (i, text[start : start + size]) for i, text in enumerate(texts) for start in range(0, len(text), size)
         ]
         rows = _Rows.of([window for _, window in windows] or [np.zeros(1, np.int64)], self._packs, device)
-        states = self._states(model, rows).flatten(0, 1).float()
+        is_whole = torch.is_grad_enabled() or ranks.is_distributed()  # ranks must make equally many passes
+        parts = [rows] if is_whole else rows.split(max(_TOKENS_IN_A_PASS // rows.tokens.shape[1], 1))
+        states = torch.cat([self._states(model, part) for part in parts]).flatten(0, 1).float()
         text_of_window = torch.tensor([*(i for i, _ in windows), len(texts), len(texts)], device=device)
         first = self.unpooled_tokens
         counts = rows.positions == first if self.pooling.mode == "cls" else rows.positions >= first

@@ -8,42 +8,46 @@ from contextlib import suppress
 from functools import cached_property
 from typing import IO, Any
 
+from cachetools import LRUCache
 from safetensors.torch import load, save
 from torch import Tensor
 
 _MOST_BYTES = 10_000_000_000
 _SHARE_OF_FREE_DISK = 0.1
+_BYTES_IN_MEMORY = 1 << 28
 
 
 class Spool:
-    """A temporary file without a name, which goes with the process. Once it is full, it begins anew."""
+    """A temporary file without a name, which goes with the process. Once it is full, only the latest few are kept."""
 
     def __init__(self) -> None:
         self._places: dict[Hashable, tuple[int, int]] = {}
-        self._limit = min(_MOST_BYTES, _SHARE_OF_FREE_DISK * shutil.disk_usage(tempfile.gettempdir()).free)
+        self._room = min(_MOST_BYTES, _SHARE_OF_FREE_DISK * shutil.disk_usage(tempfile.gettempdir()).free)
+        self._latest = LRUCache[Hashable, bytes](_BYTES_IN_MEMORY, lambda stored: min(len(stored), _BYTES_IN_MEMORY))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spool, ()
 
     @cached_property
     def _file(self) -> IO[bytes]:
-        return tempfile.TemporaryFile()
+        return tempfile.TemporaryFile(buffering=0)
 
     def get(self, key: Hashable, compute: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
+        if key in self._latest:
+            return load(self._latest[key])
         if key in self._places:
             start, size = self._places[key]
             self._file.seek(start)
             return load(self._file.read(size))
         tensors = compute()
-        with suppress(OSError):  # with a full disk, it is computed again
-            self._keep(key, save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}))
+        self._keep(key, save({name: tensor.contiguous().clone() for name, tensor in tensors.items()}))
         return tensors
 
     def _keep(self, key: Hashable, stored: bytes) -> None:
-        if self._file.seek(0, io.SEEK_END) + len(stored) > self._limit:
-            self._places.clear()
-            self._file.truncate(self._file.seek(0))
-        start = self._file.tell()
-        self._file.write(stored)
-        self._file.flush()
-        self._places[key] = start, len(stored)
+        self._room -= len(stored)
+        with suppress(OSError):  # a disk that has filled up meanwhile
+            start = self._file.seek(0, io.SEEK_END)
+            if self._room >= 0 and self._file.write(stored) == len(stored):
+                self._places[key] = start, len(stored)
+                return
+        self._latest[key] = stored

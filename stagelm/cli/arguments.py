@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from stagelm import __version__
 from stagelm.errors import did_you_mean
+from stagelm.export import gguf_types
 
 TRAINER_COMMANDS = {
     "fit": "train a model, or resume its run",
@@ -87,7 +88,7 @@ def build_parser() -> ArgumentParser:
     return parser
 
 
-def _flag(parser: Any, name: str, kind: type, default: Any, text: str, **options: Any) -> None:
+def _flag(parser: Any, name: str, kind: Any, default: Any, text: str, **options: Any) -> None:
     shown = "" if default is None else f" (default: {default:,})" if kind is int else f" (default: {default})"
     parser.add_argument(name, type=kind, default=default, help=text + shown, **options)
 
@@ -247,11 +248,15 @@ def _export(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
     _model(parser)
     formats = "hf: a Transformers or PEFT folder; merged: with the adapter folded in; gguf: a file for llama.cpp"
-    flag("--format", str, "hf", formats, choices=["hf", "merged", "gguf"])
+    formats += "; ollama: a folder with that file and a Modelfile"
+    flag("--format", str, "hf", formats, choices=["hf", "merged", "gguf", "ollama"])
     flag("--output", str, None, "a new folder, or for gguf a new file", required=True)
     flag("--ckpt_path", str, None, "a checkpoint to export instead of the result: a path, or a name such as last")
-    types = "for merged: float32 (default), bfloat16 or float16; for gguf: f16 (default) or q8_0"
-    flag("--dtype", str, None, types, choices=["float32", "bfloat16", "float16", "f16", "q8_0"])
+    types = (
+        "for merged: float32 (default), bfloat16 or float16. For gguf and ollama: f16 (default), bf16, f32 or q8_0; "
+    )
+    types += f"and with llama-quantize on the PATH, {', '.join(gguf_types.BY_LLAMA_QUANTIZE)}"
+    flag("--dtype", str.lower, None, types, choices=["float32", "bfloat16", "float16", *gguf_types.ALL], metavar="TYPE")
 
 
 def _draft_config(parser: ArgumentParser) -> None:

@@ -1,5 +1,7 @@
 """`stagelm export`."""
 
+import logging
+import shlex
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,14 +15,23 @@ from transformers.utils.logging import disable_progress_bar
 
 from stagelm import files, user_code
 from stagelm.cli.modules import arguments_for, built_in_module
+from stagelm.cli.validation_prompts import validation_prompts
 from stagelm.errors import StagelmError
-from stagelm.export import folders, gguf_model
+from stagelm.export import folders, gguf_types, ollama, rounding
+from stagelm.export.gguf_families import NotCoveredError
+from stagelm.export.gguf_model import GgufModel
 from stagelm.models import bases
 from stagelm.models.source import ModelSource
+from stagelm.reading.conversation import Conversation
 from stagelm.training import checkpoints
 
+log = logging.getLogger(__name__)
+
 # For each format; the first is its default.
-_DTYPES: dict[str, list[Any]] = {"hf": [None], "merged": ["float32", "bfloat16", "float16"], "gguf": ["f16", "q8_0"]}
+_DTYPES: dict[str, list[Any]] = {"hf": [None], "merged": ["float32", "bfloat16", "float16"]}
+_DTYPES |= {name: list(gguf_types.ALL) for name in ("gguf", "ollama")}
+_COMPARED_PROMPTS = 8
+_ANY_PROMPTS = ("What is the capital of Australia?", "Explain in two sentences why ice floats.", "What is 17 times 23?")
 
 
 def run(arguments: Namespace) -> None:
@@ -39,8 +50,50 @@ def run(arguments: Namespace) -> None:
         elif arguments.format == "merged":
             folders.merge(source, output, getattr(torch, dtype))
         else:
-            gguf_model.write(source, output, dtype)
-    print(arguments.output)
+            _write_gguf(source, output, dtype, arguments)
+    if arguments.format == "ollama":
+        modelfile = Path(arguments.output, "Modelfile")
+        print(shlex.join(["ollama", "create", ollama.model_name(output.name), "-f", str(modelfile)]))
+    else:
+        print(arguments.output)
+
+
+def _write_gguf(source: ModelSource, output: Path, dtype: str, arguments: Namespace) -> None:
+    try:
+        exported = GgufModel(source, dtype)
+    except NotCoveredError as error:
+        raise StagelmError(f"{error} llama.cpp's own converter may:{_converter_commands(arguments, dtype)}") from error
+    if arguments.format == "gguf":
+        exported.write(output, output.stem)
+    else:
+        modelfile = ollama.modelfile(exported.chat, source.record.get("answers", True), exported.short_context)
+        with files.atomic(output) as partial:
+            files.write_text(partial / "Modelfile", modelfile)
+            exported.write(partial / ollama.WEIGHTS, output.name)
+    if dtype not in gguf_types.FLOATS:
+        run, chat = Path(arguments.run), exported.chat
+        run = source.run or (run.parent.parent if run.suffix == ".ckpt" else run)
+        prompts = validation_prompts(run, chat.tokenizer, _COMPARED_PROMPTS) if (run / "config.yaml").is_file() else []
+        general = [chat.prompt_ids(Conversation([{"role": "user", "content": text}])) for text in _ANY_PROMPTS]
+        path = output if arguments.format == "gguf" else output / ollama.WEIGHTS
+        change = rounding.describe_change(exported, path, prompts or general)
+        log.info(f"In {dtype}, on {'validation rows' if prompts else 'general questions'}: {change}")
+
+
+def _converter_commands(arguments: Namespace, dtype: str) -> str:
+    stem = arguments.output.rstrip("/").removesuffix(".gguf")
+    merged, file, is_direct = f"{stem}-merged", f"{stem}.gguf", dtype in gguf_types.WRITTEN_HERE
+    given = {"--ckpt_path": arguments.ckpt_path, "--base": arguments.base}
+    flags = [part for flag, value in given.items() if value for part in (flag, value)]
+    flags += ["--trust_remote_code"] * arguments.trust_remote_code
+    converted, written = (file, dtype) if is_direct else (f"{stem}-f16.gguf", "f16")
+    commands = [
+        ["stagelm", "export", arguments.run, *flags, "--format", "merged", "--output", merged],
+        ["git", "clone", "--depth", "1", "https://github.com/ggml-org/llama.cpp"],
+        ["python", "llama.cpp/convert_hf_to_gguf.py", merged, "--outfile", converted, "--outtype", written],
+        *([] if is_direct else [["llama-quantize", converted, file, dtype.upper()]]),
+    ]
+    return "".join(f"\n  {shlex.join(command)}" for command in commands)
 
 
 @contextmanager

@@ -3,8 +3,9 @@
 A long text takes several windows, `[CLS] prefix text [SEP]`, one after the other. All but the last are full.
 """
 
-import math
 import sys
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
@@ -15,7 +16,7 @@ from stagelm.backbones.encoder import EncoderAdapter
 from stagelm.backbones.pooling import Pooling
 from stagelm.batch import Ids
 from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedQuestion, EncodedRecord
-from stagelm.decisions.records import Columns, Question, Record
+from stagelm.decisions.records import Asked, Columns, Question, Record
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.tokenization import long_texts
 from stagelm.tokenization.segments import Place, Segmenter
@@ -24,7 +25,7 @@ USE_A_DECODER = "use a decoder as the base, such as HuggingFaceTB/SmolLM2-135M w
 
 _NO_QUESTION = EncodedQuestion("", [], [], 0)
 _MOST_TOKENS = 131_072
-_TOKENS_FOR_THE_HEAD = 500_000
+_TOKENS_FOR_THE_HEAD, _FEWEST_FOR_THE_HEAD = 500_000, 10  # and rows of a label
 
 
 class EncoderLayout(BaseLayout):
@@ -38,6 +39,7 @@ class EncoderLayout(BaseLayout):
         framed = self._segmenter.plain(Place.START).encode("a")
         first, stop = framed.special_tokens_mask.index(0), len(framed) - framed.special_tokens_mask[::-1].index(0)
         self._start, self._end = framed.ids[:first], framed.ids[stop:]
+        self._pairs: dict[tuple[str, int], tuple[Asked, EncodedQuestion]] = {}
         self._use(pooling)
 
     def _use(self, pooling: Pooling) -> None:
@@ -65,6 +67,7 @@ class EncoderLayout(BaseLayout):
     def use_table(self, table: Question, columns: Columns, label_rows: dict[str, float]) -> None:
         if self.inherited and columns.multi_label != self.columns.multi_label:
             raise StagelmError(f"The base's head needs data.multi_label to be {str(self.columns.multi_label).lower()}.")
+        self._pairs.clear()
         super().use_table(table, columns, label_rows)
 
     def _ids(self, text: str) -> list[int]:
@@ -87,7 +90,12 @@ class EncoderLayout(BaseLayout):
         tokens = self.tokens(record.state)
         if len(tokens) > _MOST_TOKENS:
             raise BadRowError(f"it takes {len(tokens):,} tokens, more than the limit of {_MOST_TOKENS:,}")
-        return EncodedRecord(tokens, (), [(asked, _NO_QUESTION) for asked in record.asked], file, line)
+        return EncodedRecord(tokens, (), list(map(self._paired, record.asked)), file, line)
+
+    def _paired(self, asked: Asked) -> tuple[Asked, EncodedQuestion]:
+        """With several labels a row has a question for each, so equal ones are held once."""
+        pair = asked, _NO_QUESTION
+        return pair if asked.target else self._pairs.setdefault((asked.id, asked.label), pair)
 
     def beside_state(self, record: EncodedRecord) -> int:
         return 0
@@ -105,11 +113,27 @@ class EncoderLayout(BaseLayout):
             DecisionExample(record.state, np.zeros(0, bool), label=first.label, target=each or first.target, **source)
         ]
 
-    def examples_for_the_head(self, records: list[EncodedRecord]) -> list[DecisionExample]:
-        """An even sample of the records, and each label's name as a text of that label, unless it is a number."""
+    def examples_for_the_head(
+        self, first: list[EncodedRecord], every: Iterable[EncodedRecord]
+    ) -> list[DecisionExample]:
+        """A sample of the first stage's records, with some of each label, from any stage if that has none. And each
+        label's name as a text of that label, unless it is a number."""
         assert self.table
-        stride = math.ceil(sum(len(record.state) for record in records) / _TOKENS_FOR_THE_HEAD)
-        examples = [example for record in records[::stride] for example in self.examples(record)]
+        examples, tokens, counts = [], 0, Counter[int]()
+
+        def labels_of(record: EncodedRecord) -> list[int]:
+            given = [asked.label for asked, _ in record.asked]
+            return np.flatnonzero(given).tolist() if self.columns.multi_label else given
+
+        known = {label for record in first for label in labels_of(record)}
+        records = first + [record for record in every if not known.issuperset(labels_of(record))]
+        for record in map(records.__getitem__, np.random.default_rng(0).permutation(len(records))):
+            if tokens < _TOKENS_FOR_THE_HEAD or any(
+                counts[label] < _FEWEST_FOR_THE_HEAD for label in labels_of(record)
+            ):
+                examples += self.examples(record)
+                tokens += len(record.state)
+                counts.update(labels_of(record))
         for label, name in enumerate(self.table.texts):
             target = tuple(float(i == label) for i in range(len(self.table.keys))) if self.columns.multi_label else None
             if any(map(str.isalpha, name)):

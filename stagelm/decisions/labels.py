@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -14,7 +15,8 @@ Labels = dict[str, float]
 _WORDS = dict.fromkeys(("true", "yes", "y", "x"), 1.0) | dict.fromkeys(("false", "no", "n", ""), 0.0)
 _NUMBER = re.compile(r"((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(%?)", re.ASCII)
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
-_WEIGHTED = re.compile(r"(.+)[:=]\s*([\d.,]+\s*%?)")
+_WEIGHTED = re.compile(r"(.+)[:=]\s*([\d.,]+(?:[eE][-+]?\d+)?\s*%?)")
+_BETWEEN_PARTS = re.compile(r"[;|]|,(?![\d\s%]*(?:[,;|]|$))")  # but for a decimal comma
 
 
 def read_weight(value: Any, what: str) -> float:
@@ -50,7 +52,7 @@ def weighted_parts(cell: Any) -> dict[str, str]:
     """Of a cell such as "billing: 0.7, shipping: 0.3"; empty for any other."""
     if not isinstance(cell, str) or not (":" in cell or "=" in cell):
         return {}
-    parts = [part.strip() for part in re.split(r"[;|]|,(?![\d\s%]*(?:[,;|]|$))", cell.strip().rstrip(",;|"))]
+    parts = [part.strip() for part in _BETWEEN_PARTS.split(cell.strip().strip("{}").rstrip(",;|"))]
     matches = [match for match in map(_WEIGHTED.fullmatch, parts) if match]
     found = {match[1].strip(): match[2] for match in matches}
     return found if len(found) == len(parts) else {}
@@ -60,12 +62,15 @@ def weights_of(weights: dict[str, Any]) -> Labels:
     return {key.strip(): read_weight(value, f'its weight for "{printable(key, 60)}"') for key, value in weights.items()}
 
 
-def read_cell(cell: Any, name: str, multi_label: bool, has_weights: bool) -> Labels:
+def read_cell(cell: Any, name: str, multi_label: bool, is_label: Callable[[str], bool]) -> Labels:
+    """Text that names labels as it stands holds no weights, whatever it looks like."""
     structured = if_structured(cell)
-    if isinstance(structured, dict):
-        return weights_of(structured)
-    if has_weights and weighted_parts(cell):
-        return weights_of(weighted_parts(cell))
+    weights = structured if isinstance(structured, dict) else weighted_parts(cell)
+    if weights and isinstance(cell, str):
+        as_it_stands = re.split("[,;|]", cell) if multi_label else [cell]
+        weights = {} if all(is_label(label.strip()) for label in as_it_stands) else weights
+    if weights or (multi_label and structured == {}):
+        return weights_of(weights)
     if multi_label:
         return dict.fromkeys(split_labels(cell), 1.0)
     if isinstance(cell, list):

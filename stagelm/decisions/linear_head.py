@@ -24,24 +24,18 @@ class LinearHead(Readout):
     def __init__(self, layout: EncoderLayout, hidden_size: int) -> None:
         super().__init__(layout.readout, hidden_size)
         assert layout.table
-        self._labels, self._multi_label = layout.table.keys, layout.columns.multi_label
+        self.labels, self._multi_label = layout.table.keys, layout.columns.multi_label
         self._inherited = layout.inherited.keys if layout.inherited else ()
-        self.weight = nn.Parameter(torch.zeros(len(self._labels), hidden_size))
-        self.bias = nn.Parameter(torch.zeros(len(self._labels)))
+        self.weight = nn.Parameter(torch.zeros(len(self.labels), hidden_size))
+        self.bias = nn.Parameter(torch.zeros(len(self.labels)))
         self.is_new = torch.tensor(
-            [label not in self._inherited for label in self._labels]
+            [label not in self._inherited for label in self.labels]
         )  # its row is yet to be fitted
-        # Beside new labels, the rows of old ones are a sample. Added in training, this keeps the head from learning
-        # that they have become rare (logit adjustment; Menon et al., 2021).
-        most = layout.most_label_rows()
-        shares = torch.tensor(
-            [(layout.label_rows.get(label, 0) + 1) / (most.get(label, 0) + 1) for label in self._labels]
-        )
-        self.register_buffer("offsets", shares.log() * self.is_new.any(), persistent=False)
+        self.register_buffer("offsets", _offsets(layout, self.is_new), persistent=False)
 
     def _take(self, stored: dict[str, Tensor]) -> None:
         earlier = {label: place for place, label in enumerate(self._inherited)}
-        places = [earlier[label] for label in self._labels if label in earlier]
+        places = [earlier[label] for label in self.labels if label in earlier]
         state = self.state_dict() | {"temperature": stored["temperature"]}
         for name in ("weight", "bias"):
             state[name][~self.is_new] = stored[name][places]
@@ -76,7 +70,7 @@ class LinearHead(Readout):
         features = functional.pad(functional.normalize(hidden.double()), (0, 1), value=1)
         rows, is_new = torch.cat([weight, bias[:, None]], 1).double(), self.is_new
         known = features @ rows.T * ~is_new + self.offsets.cpu()
-        targets, _ = self.targets(examples, len(self._labels))
+        targets, _ = self.targets(examples, len(self.labels))
         new = torch.zeros_like(rows[is_new], requires_grad=True)
         optimizer = torch.optim.LBFGS(
             [new], max_iter=_MOST_ITERATIONS, tolerance_grad=1e-3, history_size=20, line_search_fn="strong_wolfe"
@@ -92,6 +86,21 @@ class LinearHead(Readout):
         optimizer.step(loss_and_gradient)
         rows[is_new] = new.detach()
         return [rows[:, :-1].float(), rows[:, -1].float()]
+
+
+def _offsets(layout: EncoderLayout, is_new: Tensor) -> Tensor:
+    """For the logits in training (logit adjustment; Menon et al., 2021).
+
+    Beside new labels, the rows of the old ones are a mere sample. The head is to take each as being as common as it
+    was, but no more than the new ones are.
+    """
+    assert layout.table
+    now, before = (
+        torch.tensor([float(rows.get(label, 0)) for label in layout.table.keys])
+        for rows in (layout.label_rows, layout.inherited_rows)
+    )
+    wanted = now.maximum(before.minimum(now[is_new].mean().nan_to_num()))
+    return ((now + 1) / (wanted + 1)).log()
 
 
 def readout_for(layout: BaseLayout, model: Any) -> Readout:

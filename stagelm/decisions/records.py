@@ -1,7 +1,7 @@
 """A state with typed questions about it, from JevAny's JSON or from a row with a text and a label."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, ClassVar
@@ -46,6 +46,9 @@ class Question:
             Question("noul", f"{self.instructions} {text}", ("false", "true"), ("no", "yes")) for text in self.texts
         )
         return [(Asked(key, own, 0), Asked(key, own, 1)) for key, own in zip(self.keys, asked, strict=True)]
+
+    def has(self, key: str) -> bool:
+        return key in self._places
 
     def place_of(self, option: Any, what: str) -> int:
         key = as_text(option, what)
@@ -100,7 +103,6 @@ class Columns:
     usual_text: str | None = None  # the one that was detected in training, which then comes first
     multi_label: bool = False
     label_columns: tuple[str, ...] = ()  # where each label has a column of its own
-    has_weights: bool = False  # a cell such as "billing: 1" is a label and its weight
 
     hint: ClassVar[str] = "Set text_key and label_key."
 
@@ -122,25 +124,28 @@ class Columns:
     def label_cells(self, fields: dict[str, Any]) -> list[Any]:
         return [fields[name] for name in self._names()[1] if name in fields]
 
-    def take(self, fields: dict[str, Any], labelled: bool) -> tuple[str, Labels, str]:
+    def take(
+        self, fields: dict[str, Any], labelled: bool, is_label: Callable[[str], bool] = bool
+    ) -> tuple[str, Labels, str]:
         """A row's text, its labels and the text's key. They are removed from `fields`."""
         texts, _ = self._names()
         texts = (self.usual_text,) if self.usual_text in fields and not self.text else texts
         key = _only(fields, texts, "text_key")
         text = _shown(fields.pop(key))
-        labels = self._take_labels(fields) if labelled else {}
+        labels = self._take_labels(fields, is_label) if labelled else {}
         if not text.strip() and not fields.get("media"):
             raise BadRowError(f'"{key}" is empty')
         return text, {label: weight for label, weight in labels.items() if weight}, key
 
-    def _take_labels(self, fields: dict[str, Any]) -> Labels:
+    def _take_labels(self, fields: dict[str, Any], is_label: Callable[[str], bool]) -> Labels:
         if fields.keys().isdisjoint(self._label_columns):
             name = _only(fields, self._names()[1], "label_key")
-            labels = read_cell(fields.pop(name), name, self.multi_label, self.has_weights)
+            labels = read_cell(fields.pop(name), name, self.multi_label, is_label)
         else:
-            labels = weights_of({name: fields.pop(key, None) for key, name in self._label_columns.items()})
-            if not self.multi_label and set(labels.values()) <= {0, 1} and sum(labels.values()) > 1:
-                raise BadRowError("it has several labels; if a row may, set multi_label")
+            lacking = [name for key, name in self._label_columns.items() if key not in fields]
+            if lacking:
+                raise BadRowError(f'it has columns for other labels, but none for "{printable(lacking[0], 60)}"')
+            labels = weights_of({name: fields.pop(key) for key, name in self._label_columns.items()})
         if self.multi_label and max(labels.values(), default=0) > 1:
             raise BadRowError("with multi_label a weight is a probability, but one of its weights is above 1")
         if not self.multi_label and not any(labels.values()):
@@ -167,7 +172,7 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
     fields = lowered(value, "the row")
     is_table = is_table_row(fields)
     if is_table:
-        state, labels, _ = columns.take(fields, labelled)
+        state, labels, _ = columns.take(fields, labelled, table.has if table else bool)
         if table is None:
             raise BadRowError('it has no "questions", and the model was not trained on a table of texts and labels')
         asked = _asked_one_by_one(table, labels) if columns.multi_label else [_asked_to_choose(table, labels)]
@@ -273,7 +278,7 @@ def _parse_question(fields: dict[str, Any]) -> Question:
 
 
 def _parse_target(value: Any, question: Question) -> tuple[float, ...]:
-    value = weighted_parts(value) or if_structured(value)
+    value = weighted_parts(if_structured(value)) or if_structured(value)
     if not isinstance(value, dict):
         raise BadRowError(f'"target" is {describe(value)}, not an object from option to weight')
     weights = [0.0] * len(question.keys)

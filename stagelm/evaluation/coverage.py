@@ -16,11 +16,11 @@ class Covered(NamedTuple):
 
 
 def at_coverages(entry: Entry, percents: Sequence[int]) -> list[Covered]:
-    """With the highest threshold that answers at least so many. A label that the model lacks is always a mistake."""
+    """With the highest threshold that answers at least so many."""
     answers = entry.answers.values()
     if not (entry.is_a_decider and answers):
         return []
-    confidence = np.array([1 if answer.confidence is None else answer.confidence for answer in answers], float)
+    confidence = np.array([answer.confidence or 0 for answer in answers], float)
     thresholds, answered, wrong = accuracy_by_threshold(confidence, np.array([answer.exact for answer in answers]))
     places = dict.fromkeys(np.searchsorted(100 * answered, np.array(percents) * len(answers)).tolist())
     return [Covered(answered[i] / len(answers), 1 - wrong[i] / answered[i], thresholds[i]) for i in places]

@@ -9,6 +9,7 @@ import torch
 from stagelm import files
 from stagelm.backbones import loading
 from stagelm.decisions.readout import READOUT_FILE
+from stagelm.export.base_files import BaseFiles
 from stagelm.models import checksums, folders
 from stagelm.models.bases import MissingBaseError
 from stagelm.models.folders import LORA_BASE, LORA_CONFIG
@@ -43,6 +44,11 @@ def merge(source: ModelSource, output: Path, dtype: torch.dtype) -> None:
     loading.cast(model, model.parameters(), dtype)
     with folders.writing(output, source.record) as partial:
         source.adapter.save_processor(partial)
-        folders.save_pretrained(partial, model, source.tokenizer)
-        if "decider" in source.record:
+        if "decider" in source.record:  # which no other program runs
+            folders.save_pretrained(partial, model, source.tokenizer)
             shutil.copy(source.folder / READOUT_FILE, partial)
+            return
+        base = BaseFiles(source, model)
+        unused = {name: weight.to(dtype) for name, weight in base.unused_weights().items()}
+        folders.save_pretrained(partial, model, source.tokenizer, state_dict=model.state_dict() | unused)
+        base.put_into(partial)

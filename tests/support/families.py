@@ -27,6 +27,9 @@ _VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "
 FAMILIES = {
     "llama": (_USUAL, True),
     "mistral": (_HEADS | {"sliding_window": 6}, True),
+    "qwen2": (_USUAL, True),
+    "smollm3": (_USUAL | {"num_hidden_layers": 4}, True),
+    "gemma3_text": (_HEADS | {"num_hidden_layers": 6, "sliding_window": 6, "query_pre_attn_scalar": 4}, True),
     "qwen3": (_HEADS | {"tie_word_embeddings": True}, True),
     "qwen3_5_text": (_HEADS | _LINEAR | {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"]}, False),
     "gemma2": (_HEADS | _TWO_KINDS | {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 0.2}, True),

@@ -69,3 +69,16 @@ def qwen3():
 {{- '<think>\n' + (m.reasoning_content or '') + '\n</think>\n\n' }}{% endif %}
 {{- m.content + '<|im_end|>\n' }}{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"""
     return _tokenizer(template, ["<|im_start|>"], "<|im_end|>", ordinary=["<think>", "</think>"])
+
+
+def with_tools():
+    """Indents its tools and puts them before the last question; quotes results, and shows the ids of calls."""
+    template = r"""{%- set question = messages | selectattr('role', 'equalto', 'user') | list | last %}
+{{- bos_token }}{% for m in messages %}
+{%- if m == question and tools %}[TOOLS]{% for t in tools %}{{ t.function | tojson(indent=4) }};{% endfor %}{% endif %}
+{%- if m.role == 'tool' %}[RESULT]{{ m.content | tojson }}#{{ m.tool_call_id }}
+{%- elif m.tool_calls %}[CALLS]{% for c in m.tool_calls %}{{ c.function | tojson }}#{{ c.id }};{% endfor %}</s>
+{%- elif m.role == 'assistant' %}{{ m.content + eos_token }}
+{%- else %}{{ '[INST]' + m.role + ' {{ .System }} \x22\x22\x22 \\ é\n' + m.content | trim + '[/INST]' }}
+{%- endif %}{% endfor %}"""
+    return _tokenizer(template, ["[INST]", "[/INST]", "[TOOLS]", "[RESULT]", "[CALLS]"], "</s>")

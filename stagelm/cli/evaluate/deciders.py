@@ -69,4 +69,6 @@ def _encode(
             label = max(labels, key=labels.__getitem__)
             entry.errors[key] = str(error)
             entry.answers[key] = Answer(text, label, "", has_ended=False, file=own.name, line=key[0])
+            [probabilities] = decider.probabilities([decider.encode(fields, own.path.parent, columns)], 1)
+            entry.answers[key] = replace(entry.answers[key], confidence=max(probabilities))
         raise
