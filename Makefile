@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROGRAMS := $(CURDIR)/.venv/programs
 
-.PHONY: install demo test test-programs lint
+.PHONY: install demo test test-programs test-lowest lint
 
 install: .venv/installed
 
@@ -37,6 +37,15 @@ $(PROGRAMS)/installed: | .venv/runnable
 	tar -xzf $(PROGRAMS)/llama_cpp_python-$(CONVERTER).tar.gz -C $(PROGRAMS)/converter --strip-components 3 \
 		llama_cpp_python-$(CONVERTER)/vendor/llama.cpp
 	touch $@
+
+# The tests, with each requirement of the package and its extras at its lower bound.
+LOWEST := .venv/lowest
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	sed '/^bench = /q' pyproject.toml | grep -v '^bench\|^requires' | grep -o '"[^" ]*>=[0-9.]*' | \
+		sed 's/"//; s/\[.*\]//; s/>=/==/' > $(LOWEST)/bounds.txt
+	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/bounds.txt --editable '.[dev]'
+	$(MAKE) test BIN=$(LOWEST)/bin --old-file install
 
 lint: install
 	$(BIN)/ruff check .

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from stagelm import files, ranks
 from stagelm.errors import at_least
 from stagelm.training import checkpoints
-from stagelm.training.trainers import is_dry_run
+from stagelm.training.trainers import is_dry_run, stop_broadcasting_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -65,6 +65,7 @@ class LastCheckpoint(Checkpoint):
         if threading.current_thread() is threading.main_thread():  # Lightning puts the earlier handlers back
             signal.signal(signal.SIGTERM, self._note_signal)
             signal.signal(signal.SIGINT, self._note_signal)
+            stop_broadcasting_sigterm(trainer)
 
     def _note_signal(self, number: int, frame: Any) -> None:
         if number == self._signal == signal.SIGINT:

@@ -126,7 +126,7 @@ class BaseModule(LightningModule):
 
     def values_a_token(self) -> float:
         """About how many activations the backward pass needs."""
-        return values_a_token(self.backbone.blocks(self.network))
+        return values_a_token(self.backbone.blocks(self.network), self.trainer.strategy.root_device.type == "cpu")
 
     def pass_arguments(self, batch: Batch, groups: list[list[int]], *more: Any) -> Iterator[tuple[Any, ...]]:
         """Those of `forward`, for each group of the batch's examples."""
@@ -182,6 +182,7 @@ class BaseModule(LightningModule):
         if isinstance(self, FSDPModule):
             return
         self.backbone.device = trainer.strategy.root_device if trainer else self.device
+        self.backbone.in_float16 = bool(trainer and trainers.fast_dtype(trainer) == torch.float16)
         for block in [*self.backbone.blocks(self.network), self]:
             self.backbone.materialize(self.network, block, bool(trainer and trainers.computes_in_bf16(trainer)))
             if self.device_mesh is not None:
@@ -223,6 +224,7 @@ class BaseModule(LightningModule):
 
     def setup(self, stage: str) -> None:
         vars(self).pop("passes", None)  # this may be another trainer
+        trainers.check_attention(self.trainer, self.hparams.get("attention"))
         if stage == "fit" and self.trainer.global_step == 0:
             self.history = History()
 
@@ -294,7 +296,7 @@ class BaseModule(LightningModule):
         self._steps.append(step)
         self.history.batch = self.trainer.fit_loop.batch_idx + 1
         is_last = self.trainer.is_last_batch or step.number == self.trainer.max_steps
-        if self.device.type == "cpu" or trainers.is_logged(self.trainer, step.number) or is_last:
+        if step.grad_norm.is_cpu or trainers.is_logged(self.trainer, step.number) or is_last:
             self._flush_steps()
 
     def configure_gradient_clipping(
@@ -375,7 +377,8 @@ class BaseModule(LightningModule):
         return chat
 
     def answer(self, examples: Sequence[Any]) -> list[Answer]:
-        return answer_examples(self.causal_lm, self.adapter, self.chat, examples)
+        fast_dtype = trainers.fast_dtype(self.trainer) if self._trainer else None
+        return answer_examples(self.causal_lm, self.adapter, self.chat, examples, fast_dtype)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Any]:
         """The greedy answer to each example's last prompt, as text. An answer that the example holds is not used."""

@@ -18,6 +18,7 @@ from stagelm.decisions.layout import BaseLayout, DecisionBatch, DecisionExample,
 from stagelm.decisions.linear_head import LinearHead, readout_for
 from stagelm.decisions.readout import cross_entropy
 from stagelm.errors import StagelmError, counted
+from stagelm.hardware import placed
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
@@ -172,8 +173,8 @@ class Decider(BaseModule):
         hidden = self.hidden_states(batch)
         scores = self.readout(hidden, examples, batch.example_nodes, lambda x: self.adapter.logits(model, x))
         targets, labels = self.readout.targets(examples, scores.shape[1])
-        correct = (scores.argmax(-1) == labels.to(scores.device)).sum()
-        loss = cross_entropy(scores, targets.to(scores.device)).sum()
+        correct = (scores.argmax(-1) == placed(labels, scores.device)).sum()
+        loss = cross_entropy(scores, placed(targets, scores.device)).sum()
         return Outcome(loss, len(labels), {"accuracy": correct}, Scored(scores.detach(), targets, labels))
 
     def predict_step(self, batch: DecisionBatch, batch_idx: int, dataloader_idx: int = 0) -> list[Answers]:

@@ -20,7 +20,7 @@ def draft_loss(
     decay = _DECAY ** torch.arange(len(states), device=states.device)[:, None]
     loss, covered, correct = weights.new_zeros(()), weights.new_zeros(()), weights.new_zeros(len(states))
     state_gradients, head_gradient = [], torch.zeros_like(head.weight)
-    size = labels_in_a_chunk(max(len(draft.t2d), len(states) * len(ids)))
+    size = labels_in_a_chunk(max(len(draft.t2d), len(states) * len(ids)), states.device)
     chunks = zip(states.detach().split(size, 1), weights.split(size, 1), target_states.split(size), strict=True)
     for own_states, own_weights, of_target in chunks:
         wanted = target_logits(of_target)

@@ -122,8 +122,8 @@ class Eagle3Draft(BaseModule):
             precision = str(self.trainer.precision)
             if precision.endswith("-true") and precision != "32-true":
                 raise StagelmError(f"A draft's weights stay in fp32. Use bf16-mixed or 32-true, not {precision}.")
-            device, in_bf16 = self.trainer.strategy.root_device, trainers.computes_in_bf16(self.trainer)
-            return self.backbone.load_target(device, dtypes.Frozen.for_training(self.hparams["dtype"], in_bf16, device))
+            frozen = trainers.frozen(self.trainer, self.hparams["dtype"])
+            return self.backbone.load_target(self.trainer.strategy.root_device, frozen)
         return self.backbone.target
 
     def prepare_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
@@ -204,7 +204,7 @@ class Eagle3Draft(BaseModule):
         return [*self.network.fc.parameters(), *self.network.midlayer.parameters()]
 
     def values_a_token(self) -> float:
-        return passes.values_a_token([self.network.midlayer]) * self.hparams["steps"]
+        return passes.values_a_token([self.network.midlayer], on_cpu=False) * self.hparams["steps"]
 
     def forward(self, batch: Batch) -> Outcome:
         draft, target, rows = self.network, self.target, Rows(batch, self.hparams["steps"])

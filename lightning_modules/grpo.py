@@ -241,6 +241,7 @@ class GRPO(BaseModule):
             function_path=self.hparams["generate_function"],
             weight_version=self._weight_version,
             server=self._server,
+            fast_dtype=None if self._copy else trainers.fast_dtype(self.trainer),
         )
         groups = sampler.groups(prompts, size, temperature, seed)
         for group in groups.values():
@@ -304,7 +305,7 @@ class GRPO(BaseModule):
     def load_scorer(self, source: ModelSource) -> Scorer:
         """A frozen model, whole on each rank."""
         device = self.trainer.strategy.root_device
-        frozen = dtypes.Frozen.for_training(self.backbone.dtype, trainers.computes_in_bf16(self.trainer), device)
+        frozen = trainers.frozen(self.trainer, self.backbone.dtype)
         source.adapter.media_options = self.adapter.media_options
         model = ranks.first_then_rest(lambda: source.load_frozen(device, frozen))
         return partial(log_probs, source.adapter, model, temperature=self.hparams["temperature"])

@@ -18,7 +18,7 @@ def next_token_outcome(
     labelled = hidden.index_select(0, batch.label_nodes)
     learning = torch.is_grad_enabled()
     trained = [weight for weight in head_weights if learning and weight.requires_grad]
-    size = labels_in_a_chunk(vocab_size)
+    size = labels_in_a_chunk(vocab_size, hidden.device)
     loss, correct = hidden.new_zeros(2, dtype=torch.float32)
     state_gradients, weight_gradients = [], [torch.zeros_like(weight) for weight in trained]
     chunks = (tensor.split(size) for tensor in (labelled.detach(), batch.targets, batch.weights))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from stagelm.errors import StagelmError
+from stagelm.hardware import placed
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Outcome:
 
     def __post_init__(self) -> None:
         self.count = operator.index(self.count)
-        self.sums = {name: torch.as_tensor(value, device=self.loss.device) for name, value in self.sums.items()}
+        self.sums = {name: placed(value, self.loss.device) for name, value in self.sums.items()}
         for name, value in self.with_loss().items():
             if value.ndim:
                 raise StagelmError(f"An Outcome holds sums, but its {name} has the shape {list(value.shape)}.")

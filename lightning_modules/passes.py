@@ -13,7 +13,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stagelm import hardware, ranks
-from stagelm.batch import Batch, Example
+from stagelm.batch import Batch, Example, bucket
 from stagelm.kernels.packed import PackedLinear
 
 log = logging.getLogger(__name__)
@@ -34,12 +34,12 @@ def is_additive(kind: type) -> bool:
     return own.get("is_additive", False)
 
 
-def values_a_token(blocks: Sequence[nn.Module]) -> float:
+def values_a_token(blocks: Sequence[nn.Module], on_cpu: bool) -> float:
     """How many the backward pass needs: about one for each input and output of a linear layer."""
     total = 0.0
     for block in blocks:
         layers = (layer for name, layer in block.named_modules() if "lora_" not in name)
-        total += sum(map(_features, layers)) * (1 if "forward" in vars(block) else _WITHOUT_OUR_BLOCKS)
+        total += sum(map(_features, layers)) * (1 if on_cpu and "forward" in vars(block) else _WITHOUT_OUR_BLOCKS)
     return max(total, 1)
 
 
@@ -81,7 +81,8 @@ class Passes:
             _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory / itemsize if on_gpu else _CPU_VALUES
         )
         room = hardware.free_bytes(device) / (1 if on_gpu else processes)
-        return cls(limit or max(values / values_a_token, _FEWEST_TOKENS), values_a_token * itemsize, room, on_trees)
+        tokens = bucket(int(0.75 * values / values_a_token)) if on_gpu else values / values_a_token  # the bucket below
+        return cls(limit or max(tokens, _FEWEST_TOKENS), values_a_token * itemsize, room, on_trees)
 
     def split(self, batch: Batch, in_step: bool = True) -> list[list[int]]:
         """The examples of each pass. With `in_step`, all ranks call this together, and get equally many passes."""

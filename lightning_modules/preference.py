@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from stagelm import ranks
 from stagelm.batch import Batch, Example
 from stagelm.errors import StagelmError, at_least
+from stagelm.hardware import placed
 from stagelm.lightning_modules.lora import LoraLM
 from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.reference import Reference
@@ -90,7 +91,7 @@ class PreferenceLM(LoraLM):
     def forward(self, batch: PreferenceBatch) -> Outcome:  # type: ignore[override]
         sides, options = batch.examples, self.hparams
         own, of_prompts = self._answer_log_probs(batch)  # [sides]
-        lengths, signs = batch.label_counts, own.new_tensor([1 if side.is_chosen else -1 for side in sides])
+        lengths, signs = batch.label_counts, placed([1.0 if side.is_chosen else -1.0 for side in sides], own.device)
         gains = own - self.reference_log_probs(sides) if self.reference else own / lengths
         rewards = options["beta"] * gains
         if options["loss"] == "kto":
@@ -124,17 +125,17 @@ class PreferenceLM(LoraLM):
     def reference_log_probs(self, examples: Sequence[Example]) -> Tensor:
         """[examples]: of each one's answer, under the model that the run began as."""
         assert self.reference
-        return self.reference.log_probs.of(examples).to(self.device)
+        return placed(self.reference.log_probs.of(examples), self.device)
 
     def _answer_log_probs(self, batch: PreferenceBatch) -> tuple[Tensor, Tensor]:
         """With the sum over the prompts' tokens too, if those are learned. ORPO's supervised term has them."""
         if self.hparams["loss"] != "orpo":
-            return by_example(self.log_probs(batch), batch.label_counts), torch.zeros(())
+            return by_example(self.log_probs(batch), batch), torch.zeros(())
         prompts = [
             replace(side, loss_mask=np.arange(len(side.tokens)) < side.prompt_length) for side in batch.examples[::2]
         ]
         both = Batch.from_examples([*batch.examples, *prompts]).to(self.device)  # the tree is the same
-        sums = by_example(self.log_probs(both), both.label_counts)
+        sums = by_example(self.log_probs(both), both)
         return sums[: len(batch.examples)], sums[len(batch.examples) :].sum()
 
     def _token_weight(self, batch: PreferenceBatch, with_prompts: bool) -> float:
@@ -144,14 +145,16 @@ class PreferenceLM(LoraLM):
         return len(sides if self.is_unpaired else batch.step_rows) / max(float(tokens), 1)
 
     @torch.no_grad()
-    def _divergence(self, sides: Sequence[Side]) -> float:
+    def _divergence(self, sides: Sequence[Side]) -> Tensor:
         """KTO's estimate of the KL divergence, over all ranks, from answers that belong to other prompts."""
         examples = [side.mismatched for side in sides if side.mismatched]
         batch = Batch.from_examples(examples).to(self.device)
-        own = sum(self.log_probs(batch.select(group)).double().sum() for group in self.passes.split(batch))
-        gain = float(own - self.reference_log_probs(examples).double().sum())
-        total, count = ranks.total(torch.tensor([gain, len(examples)], dtype=torch.float64)).tolist()
-        return max(total / max(count, 1), 0)
+        wide = torch.float32 if self.device.type == "mps" else torch.float64
+        own = sum(self.log_probs(batch.select(group)).to(wide).sum() for group in self.passes.split(batch))
+        gain = own - self.reference_log_probs(examples).to(wide).sum()
+        if ranks.is_distributed():
+            torch.distributed.all_reduce(gain)  # on the device, which need not be waited for
+        return (gain / max(int(ranks.total(torch.tensor(len(examples)))), 1)).clamp(min=0).float()
 
     def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
         metrics = {"loss": means["loss"]} if means else {}
@@ -224,9 +227,9 @@ _MEANS_OVER |= {f"{name}_{side}": side for name in ("log_prob", "reward") for si
 
 def _sums(sides: Sequence[Side], log_probs: Tensor, rewards: Tensor, signs: Tensor) -> dict[str, Any]:
     """An answer that has no other beside it is ranked right if its reward has the right sign."""
-    firsts = [i for i, side in enumerate(sides) if side.rejected]
-    seconds = [i + 1 for i in firsts]
-    alone = sorted(set(range(len(sides))) - {*firsts, *seconds})
+    paired = np.flatnonzero([side.rejected is not None for side in sides])
+    places = paired, paired + 1, np.setdiff1d(np.arange(len(sides)), [paired, paired + 1])
+    firsts, seconds, alone = (placed(own, signs.device) for own in places)
     sums: dict[str, Any] = {
         "pairs": len(firsts),
         "rows": len(firsts) + len(alone),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -84,5 +85,5 @@ class Reference:
         return partial(log_probs, source.adapter, source.load_frozen(self._module.device, self._frozen(trainer)))
 
     def _frozen(self, trainer: Trainer) -> Frozen:
-        in_bf16 = trainers.computes_in_bf16(trainer) and bool(self._backbone.lora_rank)
-        return Frozen.for_training(self._backbone.dtype, in_bf16, trainer.strategy.root_device)
+        frozen = trainers.frozen(trainer, self._backbone.dtype)
+        return frozen if self._backbone.lora_rank else replace(frozen, in_bf16=False, in_float16=False)

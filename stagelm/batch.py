@@ -1,23 +1,24 @@
 """A batch is a prefix tree: examples that start with the same tokens share those nodes.
 
 Nodes lie in one flat row, in depth-first order. A node's descendants therefore follow it without a gap, and
-`j` is `i` or an ancestor of `i` exactly if `j <= i < ends[j]`. For attention the row is cut into blocks of equal
-width; a block's keys are its own nodes and the ancestors of its first node.
+`j` is `i` or an ancestor of `i` exactly if `j <= i < ends[j]`.
 
 Equal placeholders can stand for different media, so an example with media stays out of the tree. Its positions are
 numbered on from the tree's last node.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
-from typing import ClassVar, Literal, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
+from stagelm import hardware
 from stagelm.errors import StagelmError
 from stagelm.media import Media
 
@@ -30,7 +31,9 @@ NO_LABEL = -100  # as Transformers has it
 _NARROWEST_BLOCK, _WIDEST_BLOCK = 32, 512
 _CHUNK_LOGITS = 1 << 23
 _FEWEST_LABELS = 256  # in a chunk; with fewer, the head's matmul is slow
-_STEP = 32  # keys and labels are rounded up to this, since a CPU plans each new matmul shape afresh
+_CHUNK_LOGITS_ON_A_GPU = 1 << 27
+_GPU_STEP = 128  # the width of a block of FlexAttention
+_STEP = 32  # labels are rounded up to this, since a CPU plans each new matmul shape afresh
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +70,6 @@ class Batch:
     tokens: Tensor  # [nodes]
     positions: Tensor  # [nodes], depth in the tree
     ends: Tensor  # [nodes], the first node past each subtree
-    block_keys: Tensor  # [blocks, keys], the nodes that each block attends to, padded with -1
-    key_counts: tuple[int, ...]  # for each block, the columns of `block_keys` that it needs
     label_nodes: Tensor  # [labels]
     targets: Tensor  # [labels]
     weights: Tensor  # [labels], how many examples carry that label; 0 for filler
@@ -78,16 +79,16 @@ class Batch:
     label_count: int  # the sum of the weights
     step_labels: int  # of the whole optimizer step, over all ranks and accumulated batches; 0 if not known
     pad_id: int
+    host_copy: "Batch | None" = field(default=None, repr=False)
 
     @classmethod
     def from_examples(cls, examples: Sequence[Example], step_labels: int = 0, pad_id: int = 0) -> Self:
         """Build the tree. With no examples it holds only filler, so that a rank without work can still take part."""
         tokens, positions, nodes = _grow_tree(examples)
-        size, width = len(tokens), _block_width(int(positions.max(initial=0)) + 1)
+        size, width = len(tokens), block_width(int(positions.max(initial=0)) + 1)
         filler = np.zeros(-len(tokens) % width if len(tokens) else width, np.int64)  # each is a root of its own
         tokens, positions = np.concatenate([tokens, filler]), np.concatenate([positions, filler])
         ends = _subtree_ends(positions)
-        block_keys, key_counts = _block_keys(ends, width)
         first = len(tokens)
         for i, example in enumerate(examples):
             if example.media:
@@ -103,8 +104,6 @@ class Batch:
             tokens=torch.from_numpy(tokens),
             positions=torch.from_numpy(positions),
             ends=torch.from_numpy(ends),
-            block_keys=torch.from_numpy(block_keys),
-            key_counts=key_counts,
             label_nodes=torch.from_numpy(merged >> 32),
             targets=torch.from_numpy(merged & 0xFFFFFFFF),
             weights=torch.from_numpy(weights).float(),
@@ -124,7 +123,7 @@ class Batch:
             row[1:][example.loss_mask[1:]] = example.targets
         rows = padded_inputs([example.tokens for example in self.examples], self.pad_id, side)
         rows["labels"] = _padded(labels, NO_LABEL, side)
-        return {name: tensor.to(self.tokens.device) for name, tensor in rows.items()}
+        return {name: hardware.placed(tensor, self.tokens.device) for name, tensor in rows.items()}
 
     def units(self) -> list[list[int]]:
         """The examples that must be in one pass together."""
@@ -137,8 +136,9 @@ class Batch:
 
     def labels_of(self, examples: Sequence[int]) -> Tensor:
         """The places of these examples' labels among those of all."""
-        places = torch.arange(self.label_count).split(self.label_counts.tolist())
-        return torch.cat([torch.zeros(0, dtype=torch.long), *(places[i] for i in examples)])
+        places = torch.arange(self.label_count).split(self.on_host.label_counts.tolist())
+        chosen = torch.cat([torch.zeros(0, dtype=torch.long), *(places[i] for i in examples)])
+        return hardware.placed(chosen, self.tokens.device)
 
     def to_answer(self) -> list[Example]:
         """Those with a prompt, and an answer that a generated one can be compared with."""
@@ -150,7 +150,7 @@ class Batch:
 
     def paths(self) -> tuple[Tensor, Tensor]:
         """The nodes from a root to each leaf, as rows padded with -1; and each node's flat place in those rows."""
-        depths = self.positions[: max(self.size, 1)].tolist()
+        depths = self.on_host.positions[: max(self.size, 1)].tolist()
         width = max(depths) + 1
         paths: list[list[int]] = []
         places = [0] * len(self.tokens)
@@ -159,15 +159,41 @@ class Batch:
                 paths.append(paths[-1][:depth] if paths else [])
             paths[-1].append(node)
             places[node] = (len(paths) - 1) * width + depth
-        rows = self.tokens.new_tensor([path + [-1] * (width - len(path)) for path in paths])
-        return rows, self.tokens.new_tensor(places)
+        rows = [path + [-1] * (width - len(path)) for path in paths]
+        return hardware.placed(rows, self.tokens.device), hardware.placed(places, self.tokens.device)
+
+    @property
+    def on_host(self) -> "Batch":
+        """Its tree where it can be read without waiting for a device."""
+        return self.host_copy or self
 
     def to(self, device: torch.device, non_blocking: bool = False) -> Self:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        for name, value in values.items():
-            if isinstance(value, Tensor):
-                values[name] = value.to(device, non_blocking=non_blocking)
-        return replace(self, **values)
+        """For a GPU, nodes and labels are first filled up to one of a few sizes. That copy never blocks."""
+        device = torch.device(device)
+        if device == self.tokens.device:
+            return self
+        host = self._in_buckets() if hardware.is_gpu(device) and not self.host_copy else self
+        values = {own.name: getattr(host, own.name) for own in fields(host)}
+        moved: Any = {name: hardware.placed(own, device) for name, own in values.items() if isinstance(own, Tensor)}
+        return replace(host, **moved, host_copy=host.on_host)
+
+    def _in_buckets(self) -> Self:
+        nodes, labels = bucket(self.size), bucket(len(self.targets))
+        shift = nodes - len(self.tokens)  # of the positions of examples with media
+
+        def filled(values: Tensor, length: int) -> Tensor:
+            return functional.pad(values, (0, length - len(values)))
+
+        return replace(
+            self,
+            tokens=filled(self.tokens, nodes),
+            positions=filled(self.positions, nodes),
+            ends=filled(self.ends, nodes).maximum(torch.arange(1, nodes + 1)),
+            label_nodes=filled(self.label_nodes + shift * (self.label_nodes >= len(self.tokens)), labels),
+            targets=filled(self.targets, labels),
+            weights=filled(self.weights, labels),
+            example_nodes=tuple(own + shift * (own >= len(self.tokens)) for own in self.example_nodes),
+        )
 
 
 def padded_inputs(rows: Sequence[Ids], pad_id: int, side: Literal["right", "left"]) -> dict[str, Tensor]:
@@ -181,8 +207,17 @@ def _padded(rows: Sequence[Ids], filler: int, side: Literal["right", "left"]) ->
     return pad_sequence([torch.from_numpy(row) for row in rows], True, filler, side)
 
 
-def labels_in_a_chunk(vocab_size: int) -> int:
-    """For how many labels to hold logits at once."""
+def bucket(size: int) -> int:
+    """The next of 128, 256, 384, 512, 640, 768, 1,024, 1,280, 1,536, 2,048 and so on: three for each doubling."""
+    blocks = -(-size // _GPU_STEP)
+    power = 1 << max(blocks - 1, 0).bit_length()
+    return _GPU_STEP * next(own for own in (power * 5 // 8, power * 3 // 4, power) if own >= max(blocks, 1))
+
+
+def labels_in_a_chunk(vocab_size: int, device: torch.device) -> int:
+    """For how many labels to hold logits at once. On a GPU it is a power of two, which cuts buckets evenly."""
+    if hardware.is_gpu(device):
+        return max(1 << (_CHUNK_LOGITS_ON_A_GPU // vocab_size).bit_length() - 1, _FEWEST_LABELS)
     return max(_CHUNK_LOGITS // vocab_size, _FEWEST_LABELS)
 
 
@@ -222,15 +257,6 @@ def _subtree_ends(positions: Ids) -> Ids:
     return np.array(ends, np.int64)
 
 
-def _block_width(longest: int) -> int:
+def block_width(longest: int) -> int:
     """Narrow blocks score fewer masked pairs; wide ones copy fewer keys. About a third of an example suits both."""
     return min(max(1 << (longest // 4).bit_length(), _NARROWEST_BLOCK), _WIDEST_BLOCK)
-
-
-def _block_keys(ends: Ids, width: int) -> tuple[Ids, tuple[int, ...]]:
-    blocks = [np.flatnonzero(ends[: start + width] > start) for start in range(0, len(ends), width)]
-    counts = tuple(len(keys) + -len(keys) % _STEP for keys in blocks)
-    padded = np.full((len(blocks), max(counts)), -1, np.int64)
-    for row, keys in zip(padded, blocks, strict=True):
-        row[: len(keys)] = keys
-    return padded, counts

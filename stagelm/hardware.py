@@ -5,6 +5,7 @@ import mmap
 import os
 import platform
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -18,6 +19,22 @@ def fast_paths_are_on() -> bool:
     if value not in ("0", "1"):
         raise StagelmError(f"STAGELM_FAST_PATHS is {printable(value, 20)}; it can be 0 or 1.")
     return value == "1"
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether it queues its work, and plans or compiles a kernel anew for each shape."""
+    return device.type == "cuda"
+
+
+def placed(values: Any, device: torch.device) -> torch.Tensor:
+    """A tensor, an array or a list on the device, without waiting for a GPU to finish its earlier work.
+
+    Only CUDA copies from pinned memory. On MPS, a copy that is not waited for may read memory that has been freed.
+    """
+    tensor = torch.as_tensor(values)
+    if tensor.is_cpu and is_gpu(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def has_native_bf16(device_type: str) -> bool:
@@ -49,7 +66,8 @@ def peak_bytes(device: torch.device) -> int:
 def free_bytes(device: torch.device) -> int:
     """How much more this process could take, within its container's limit and its own."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
     import resource
 
     held, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]

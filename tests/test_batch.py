@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from stagelm.attention import TREE_ATTENTION, TreeMask, attend, hidden_states
-from stagelm.batch import Batch
+from stagelm.batch import Batch, block_width
 from stagelm.lightning_modules.loss import next_token_outcome
 
 
@@ -69,8 +69,12 @@ def test_each_attention_path_agrees_with_padded_rows(models, length, autocast, t
 
 @pytest.mark.parametrize(("lengths", "window"), [((9, 12, 60, 7, 20), 5), ((300, 40), None), ((1300, 40, 50), 700)])
 @pytest.mark.parametrize("sizes", [(8, 6), (40, 48)])
-def test_the_cpus_attention_kernel_equals_pytorchs(lengths, window, sizes):
-    """fp64 takes the path that GPUs and dropout take. Values have a size of their own, as in some models."""
+def test_the_cpus_attention_kernel_equals_pytorchs(lengths, window, sizes, monkeypatch):
+    """fp64 takes the path of MPS and of dropout: in one call, or for the longest rows in several.
+
+    Values have a size of their own, as in some models.
+    """
+    monkeypatch.setattr("stagelm.attention.methods._SCORES_AT_ONCE", 1 << 20)
     batch = Batch.from_examples([example(np.random.default_rng(n).integers(7, size=n)) for n in lengths])
     shapes = [(4, sizes[0]), (2, sizes[0]), (2, sizes[1])]
     inputs = [(torch.randn(len(batch.tokens), *shape) / 2).requires_grad_() for shape in shapes]
@@ -89,8 +93,7 @@ def test_no_prefix_has_two_nodes_and_no_label_is_lost(examples):
         if e.loss_mask.any()
         for end in range(1, np.flatnonzero(e.loss_mask)[-1] + 1)
     }
-    width = len(batch.tokens) // len(batch.key_counts)
-    assert len(prefixes) <= len(batch.tokens) <= len(prefixes) + width
+    assert len(prefixes) <= len(batch.tokens) <= len(prefixes) + block_width(int(batch.positions.max()) + 1)
     assert int((batch.positions > 0).sum()) == sum(len(prefix) > 1 for prefix in prefixes)
     assert batch.weights.sum() == batch.label_count == sum(e.loss_mask.sum() for e in examples)
 

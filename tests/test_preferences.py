@@ -186,7 +186,7 @@ def test_single_answers_need_kto(shared):
 
 
 def test_log_probs_through_a_frozen_head_have_the_plain_gradient(shared, monkeypatch):
-    monkeypatch.setattr("stagelm.models.log_probs.labels_in_a_chunk", lambda size: 6)
+    monkeypatch.setattr("stagelm.models.log_probs.labels_in_a_chunk", lambda *_: 6)
     model = AutoModelForCausalLM.from_pretrained(shared / "runs/tiny/model")
     model.get_output_embeddings().requires_grad_(False)
     examples = [Example(np.array([5, 9, 11, n, 7, 20]), np.arange(6) > 1) for n in (12, 13, 12)]

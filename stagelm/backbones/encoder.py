@@ -22,7 +22,7 @@ from stagelm.backbones.adapter import BackboneAdapter, Capabilities, context_win
 from stagelm.backbones.pooling import Pooling, PoolingMode
 from stagelm.batch import Batch, Ids
 from stagelm.errors import BadRowError
-from stagelm.hardware import compute_dtype, fast_paths_are_on
+from stagelm.hardware import compute_dtype, fast_paths_are_on, placed
 from stagelm.tokenization.storage import open_tokenizer
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class _Rows:
             row = np.argmax(used + len(text) <= width) if packed else owner
             table[:, row, used[row] : used[row] + len(text)] = text, np.arange(len(text)), np.full(len(text), owner)
             used[row] += len(text)
-        return cls(*torch.from_numpy(table[:, used > 0]).to(device))
+        return cls(*placed(np.ascontiguousarray(table[:, used > 0]), device))
 
     def split(self, size: int) -> list["_Rows"]:
         return list(map(_Rows, *(own.split(size) for own in (self.tokens, self.positions, self.owners))))
@@ -145,7 +145,7 @@ class EncoderAdapter(BackboneAdapter):
         is_whole = torch.is_grad_enabled() or ranks.is_distributed()  # ranks must make equally many passes
         parts = [rows] if is_whole else rows.split(max(_TOKENS_IN_A_PASS // rows.tokens.shape[1], 1))
         states = torch.cat([self._states(model, part) for part in parts]).flatten(0, 1).float()
-        text_of_window = torch.tensor([*(i for i, _ in windows), len(texts), len(texts)], device=device)
+        text_of_window = placed([*(i for i, _ in windows), len(texts), len(texts)], device)
         first = self.unpooled_tokens
         counts = rows.positions == first if self.pooling.mode == "cls" else rows.positions >= first
         owners = torch.where(counts, text_of_window[rows.owners], len(texts)).flatten()
@@ -173,7 +173,7 @@ class EncoderAdapter(BackboneAdapter):
             columns = torch.arange(rows.tokens.shape[1], device=model.device)
             is_near = (columns[:, None] - columns).abs() <= config.sliding_window
             mask = {"full_attention": mask, "sliding_attention": bias(same_text & is_near)}
-        is_narrow = model.device.type == "cpu" and rows.tokens.shape[1] <= _NARROW
+        is_narrow = rows.tokens.is_cpu and rows.tokens.shape[1] <= _NARROW
         config._attn_implementation = "eager" if is_narrow else self._attention
         positions = rows.positions + _first_position(config)
         return model(input_ids=rows.tokens, position_ids=positions, attention_mask=mask).last_hidden_state

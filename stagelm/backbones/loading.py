@@ -110,3 +110,13 @@ def cast(model: PreTrainedModel, weights: Iterator[nn.Parameter], dtype: torch.d
     for weight in weights:
         if weight.is_floating_point() and weight.dtype != dtype and id(weight) not in exempt:
             weight.data = weight.data.to(dtype)
+
+
+def set_attention(model: PreTrainedModel, name: str) -> None:
+    try:
+        model.set_attn_implementation(name)
+    except (ImportError, ValueError, OSError) as error:
+        cause = printable(str(error).strip().split("\n")[0], 300)
+        raise StagelmError(f"The attention {name} cannot be used: {cause} Leave attention out.") from error
+    if model.config.get_text_config()._attn_implementation in ("eager", "sdpa"):
+        raise StagelmError(f"{type(model).__name__} cannot take the attention {name}. Leave attention out.")

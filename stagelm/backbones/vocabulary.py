@@ -11,6 +11,7 @@ from torch.func import functional_call
 from transformers import TokenizersBackend
 
 from stagelm.errors import StagelmError
+from stagelm.hardware import placed
 from stagelm.tokenization.storage import add_user_tokens
 
 
@@ -40,14 +41,24 @@ def make_room(model: Any, decoder: nn.Module, new_ids: Sequence[int], known_toke
 
 
 def keep_tables_own_forward(model: nn.Module) -> None:
-    """PEFT looks trained rows up by itself, and so skips what a table does beyond scaling, such as Muse's norm."""
+    """PEFT looks trained rows up by itself, and so skips what a table does beyond scaling, such as Muse's norm.
+
+    It also waits for a GPU as it copies their ids there, in each pass.
+    """
+
+    def merged_weights(layer: Any, adapters: Sequence[str]) -> Tensor:
+        weight = layer.base_layer.weight
+        for name in (name for name in adapters if name in layer.trainable_tokens_delta):
+            ids = placed(layer.token_indices[name], weight.device)
+            weight = weight.index_copy(0, ids, layer.trainable_tokens_delta[name].to(weight))
+        return weight
 
     def forward(layer: Any, ids: Tensor) -> Tensor:
         if layer.disable_adapters or layer.merged:
             return layer.base_layer(ids)
         return functional_call(layer.base_layer, {"weight": layer.get_merged_weights(layer.active_adapters)}, ids)
 
-    for layer in model.modules():
-        table = getattr(layer, "base_layer", None)
-        if isinstance(layer, TrainableTokensLayer) and isinstance(table, nn.Embedding) and any(table.children()):
+    for layer in (layer for layer in model.modules() if isinstance(layer, TrainableTokensLayer)):
+        layer.get_merged_weights = partial(merged_weights, layer)  # type: ignore[method-assign]
+        if isinstance(layer.base_layer, nn.Embedding) and any(layer.base_layer.children()):
             layer.forward = partial(forward, layer)  # type: ignore[method-assign]

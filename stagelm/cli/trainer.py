@@ -23,6 +23,7 @@ from stagelm.cli import config_files, demo, estimate, memory, mistakes, results,
 from stagelm.cli.arguments import TRAINER_COMMANDS, TRUST
 from stagelm.cli.failures import shared_failure
 from stagelm.cli.jobs import Job
+from stagelm.cli.precision import usual_precision
 from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.strategies import FSDP2Strategy
@@ -149,8 +150,8 @@ class _Command(LightningCLI):
         if on_mps and config["accelerator"] == "auto" and config["strategy"] != "auto":  # MPS is a single device
             config["accelerator"], on_mps = "cpu", False
         if config["precision"] is None and not config["plugins"]:
-            device_type = "cuda" if on_gpu else "mps" if on_mps else "cpu"
-            config["precision"] = "bf16-mixed" if hardware.has_native_bf16(device_type) else "32-true"
+            is_sharded = config["strategy"] == "fsdp" or isinstance(config["strategy"], FSDP2Strategy)
+            config["precision"] = usual_precision("cuda" if on_gpu else "mps" if on_mps else "cpu", is_sharded)
         if config["strategy"] == "fsdp":
             config["strategy"] = FSDP2Strategy()
         if config["max_epochs"] is None:

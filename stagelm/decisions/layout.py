@@ -24,6 +24,7 @@ from stagelm.batch import Batch, Example, Ids, padded_inputs
 from stagelm.decisions import delimiters
 from stagelm.decisions.records import Asked, Columns, Question, Record
 from stagelm.errors import BadRowError
+from stagelm.hardware import placed
 from stagelm.media import Media
 from stagelm.plan import derive_seed
 from stagelm.tokenization import long_texts
@@ -96,7 +97,7 @@ class DecisionBatch(Batch):
         self.refuse_media()
         rows = padded_inputs([example.tokens for example in self.examples], self.pad_id, side)
         rows["labels"] = torch.tensor([example.label for example in self.examples], dtype=torch.long)
-        return {name: tensor.to(self.tokens.device) for name, tensor in rows.items()}
+        return {name: placed(tensor, self.tokens.device) for name, tensor in rows.items()}
 
 
 class BaseLayout:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from stagelm.batch import Ids
 from stagelm.decisions.layout import DecisionExample
 from stagelm.errors import StagelmError, printable
+from stagelm.hardware import placed
 
 READOUT_FILE = "readout.safetensors"
 
@@ -60,7 +61,7 @@ class Readout(nn.Module):
             row[: len(example.options)] = own[example.options] if self.kind == "pointer" else example.options
 
         def on_device(values: np.ndarray) -> Tensor:
-            return torch.from_numpy(values).to(hidden.device)
+            return placed(values, hidden.device)
 
         deciding = hidden.index_select(0, on_device(np.array([own[-1] for own in nodes], np.int64)))
         if self.kind == "token":

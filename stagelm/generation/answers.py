@@ -12,7 +12,7 @@ from stagelm.backbones.adapter import BackboneAdapter, context_window
 from stagelm.batch import Example
 from stagelm.errors import StagelmError
 from stagelm.generation.lockstep import in_step_with_other_ranks
-from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete
+from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete, decoding_precision
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode, decode_answer, is_same_text
 from stagelm.tokenization.storage import pad_id
@@ -72,7 +72,11 @@ def prompts_of(examples: Sequence[Example]) -> list[Example]:
 
 @torch.no_grad()
 def answer_examples(
-    model: PreTrainedModel, adapter: BackboneAdapter, chat: ChatFormat, examples: Sequence[Example]
+    model: PreTrainedModel,
+    adapter: BackboneAdapter,
+    chat: ChatFormat,
+    examples: Sequence[Example],
+    fast_dtype: torch.dtype | None = None,
 ) -> list[Answer]:
     """To the examples' last prompts. Plain text is continued from its first half."""
     context = context_window(model.config) or sys.maxsize
@@ -89,8 +93,7 @@ def answer_examples(
             raise StagelmError(f"{example.file}:{example.line}: a prompt needs from 1 to {context - 1:,} tokens.")
         requests.append(Request(tokens[:split], min(limit if reference else DEFAULT_NEW_TOKENS, room), media=media))
         references.append(reference)
-    # Without autocast, so that these are the answers that `stagelm generate` gives.
-    with in_step_with_other_ranks(model), torch.autocast(model.device.type, enabled=False):
+    with in_step_with_other_ranks(model), decoding_precision(model.device, fast_dtype):
         outputs = [own.tokens for own in complete(model, requests, chat.stop_ids, batch_size=max(len(requests), 1))]
 
     def text(ids: Sequence[int]) -> str:

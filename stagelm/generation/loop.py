@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stagelm import progress
+from stagelm import hardware, progress
 from stagelm.backbones.processing import MediaInputs
 from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, masked
@@ -18,6 +18,8 @@ from stagelm.generation.stepping import Stepper
 
 DEFAULT_NEW_TOKENS = 1024
 _CACHE_VALUES = 1 << 27
+_MOST_ROWS = 1024
+_GPU_SHARE = 0.7  # of its free memory
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # if they were asked for
     spec_info: SpecInfo | None = None  # if a draft was used
+
+
+def decoding_precision(device: torch.device, fast_dtype: torch.dtype | None) -> torch.autocast:
+    """Within training. A GPU computes in the trainer's type; a CPU as `stagelm generate` does, by its own kernels.
+
+    No cast weight is kept, since under FSDP each rank would come to hold them all.
+    """
+    is_fast = hardware.is_gpu(device) and fast_dtype is not None
+    return torch.autocast(device.type, fast_dtype, enabled=is_fast, cache_enabled=False)
 
 
 @torch.no_grad()
@@ -160,8 +171,25 @@ def complete(
 
 
 def _batch_size(model: PreTrainedModel, requests: Sequence[Request]) -> int:
-    """A step of a small model costs much the same for few rows or many, so it gets as many as a modest cache holds."""
+    """A step of a small model costs much the same for few rows or many, so it gets as many as a modest cache holds.
+
+    A GPU gets as many as fit.
+    """
     config = model.config.get_text_config()
     longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=1)
+    if hardware.is_gpu(model.device):
+        prompt = max((len(request.prompt) for request in requests), default=1)
+        rows = _GPU_SHARE * hardware.free_bytes(model.device) / _bytes_a_row(config, prompt, longest, model.dtype)
+        return min(1 << max(int(rows), 1).bit_length() - 1, _MOST_ROWS)  # a power of two, so that it seldom changes
     values_a_row = 2 * config.num_hidden_layers * config.hidden_size * longest + config.vocab_size
-    return min(max(_CACHE_VALUES // values_a_row, 64), 1024)
+    return min(max(_CACHE_VALUES // values_a_row, 64), _MOST_ROWS)
+
+
+def _bytes_a_row(config: Any, prompt: int, longest: int, dtype: torch.dtype) -> int:
+    """Its cache, which is copied as it grows; one layer's activations and mask for its prompt; and its logits."""
+    heads = getattr(config, "num_attention_heads", None) or 1
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+    key_size = head_size * (getattr(config, "num_key_value_heads", None) or heads)
+    cache = 2 * 2 * config.num_hidden_layers * key_size * longest
+    activations = prompt * (20 * config.hidden_size + prompt) + 2 * heads * head_size * longest
+    return (cache + activations) * dtype.itemsize + 16 * config.vocab_size

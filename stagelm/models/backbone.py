@@ -33,6 +33,7 @@ class Backbone:
         self.stored_extras: dict[str, Tensor] = {}  # from a result: the weights of a module's layers beside its network
         self.is_outdated = False  # a checkpoint has shown that the network must be built anew
         self.device = torch.device("cpu")  # where the network will be trained
+        self.in_float16 = False  # how it will compute there
         self._result: ModelSource | None = None
 
     @property

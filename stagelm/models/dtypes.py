@@ -40,16 +40,18 @@ class Frozen:
         in_bf16: Whether the model is to compute in bf16.
         rounds_inputs: With int8, run the matmuls in int8 too, if that is faster.
         has_kernels: Whether the model will run where our kernels do.
+        in_float16: Whether it is to compute in float16. Autocast would then keep a copy of each wider weight.
     """
 
     setting: str
     in_bf16: bool
     rounds_inputs: bool = False
     has_kernels: bool = False
+    in_float16: bool = False
 
     @classmethod
-    def for_training(cls, setting: str, in_bf16: bool, device: torch.device) -> "Frozen":
-        return cls(setting, in_bf16, True, device.type == "cpu" and hardware.fast_paths_are_on())
+    def for_training(cls, setting: str, in_bf16: bool, device: torch.device, in_float16: bool = False) -> "Frozen":
+        return cls(setting, in_bf16, True, device.type == "cpu" and hardware.fast_paths_are_on(), in_float16)
 
     @classmethod
     def for_decoding(cls, setting: str, device: torch.device) -> "Frozen":
@@ -59,6 +61,8 @@ class Frozen:
     @property
     def dtype(self) -> torch.dtype:
         """Of the weights that are not packed."""
+        if self.in_float16 and self.setting == "auto":
+            return torch.float16
         is_bf16 = self.setting == "bfloat16" or (self.setting != "float32" and self.in_bf16)
         return torch.bfloat16 if is_bf16 else torch.float32
 

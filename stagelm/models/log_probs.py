@@ -23,7 +23,7 @@ def log_probs(adapter: BackboneAdapter, model: Any, batch: Batch, temperature: f
 def _through_a_frozen_head(adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float) -> Tensor:
     """A log-prob depends on its own state alone. So its gradient is taken at once, and no logits are kept or redone."""
     labelled = adapter.hidden_states(model, batch).index_select(0, batch.label_nodes)
-    size, learning = labels_in_a_chunk(model.config.get_text_config().vocab_size), labelled.requires_grad
+    size, learning = _chunk_size(model, batch), labelled.requires_grad
     values, gradients = [], list[Tensor]()
     for states, targets in zip(labelled.detach().split(size), batch.targets.split(size), strict=True):
         logits = adapter.logits(model, states.requires_grad_(learning))
@@ -56,10 +56,14 @@ def _at_labels(
         return pick((logits if temperature == 1 else logits / temperature).log_softmax(-1), targets[:, None])
 
     labelled = adapter.hidden_states(model, batch).index_select(0, batch.label_nodes)
-    size = labels_in_a_chunk(model.config.get_text_config().vocab_size)
+    size = _chunk_size(model, batch)
     chunks = list(zip(labelled.split(size), batch.targets.split(size), strict=True))
     # The logits of several chunks are not kept for the backward pass, but computed again.
     parts = [
         checkpoint(of_chunk, *chunk, use_reentrant=False) if len(chunks) > 1 else of_chunk(*chunk) for chunk in chunks
     ]
     return torch.cat(parts).index_select(0, batch.label_places)
+
+
+def _chunk_size(model: Any, batch: Batch) -> int:
+    return labels_in_a_chunk(model.config.get_text_config().vocab_size, batch.tokens.device)

@@ -124,10 +124,20 @@ class Pretrained(Backbone):
         return dict.fromkeys(tables, ids) if ids else {}
 
     def build(self, max_length: int | None) -> nn.Module:
-        """Weights stay as they are stored, which maps them from disk, until `materialize` takes them block by block."""
+        """Weights stay as they are stored, which maps them from disk, until `materialize` takes them block by block.
+
+        The probes run on the CPU, so an attention that needs a GPU is set only after them.
+        """
+        needs_a_gpu = self.attention not in (None, "eager", "sdpa")
+        network = self._build(None if needs_a_gpu else self.attention)
+        if needs_a_gpu:
+            loading.set_attention(self.causal_lm(network), str(self.attention))
+        return network
+
+    def _build(self, attention: str | None) -> nn.Module:
         assert self.tokenizer is not None
         source, adapter = self.source, self.adapter
-        model: Any = ranks.first_then_rest(lambda: source.load_model(attention=self.attention))
+        model: Any = ranks.first_then_rest(lambda: source.load_model(attention=attention))
         self._expect(ranks.on_first(source.base_fingerprint))
         self.capabilities = adapter.probe(model, try_trees=self.attention is None)
         self._is_built, self.is_outdated = True, False
@@ -224,7 +234,7 @@ class Pretrained(Backbone):
         return lora
 
     def materialize(self, network: nn.Module, block: nn.Module, bf16: bool) -> None:
-        model, frozen = self.causal_lm(network), Frozen.for_training(self.dtype, bf16, self.device)
+        model, frozen = self.causal_lm(network), Frozen.for_training(self.dtype, bf16, self.device, self.in_float16)
         if any(module is model for module in block.modules()):
             frozen.pack_head(model)
         else:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
+from torch import Tensor
+
 from stagelm.batch import Batch, Example
 
 
@@ -28,7 +30,7 @@ class PreferenceBatch(Batch):
 
     examples: tuple[Side, ...]
     step_rows: tuple[Side, ...] = ()  # of the whole optimizer step, over all ranks and accumulated batches
-    divergence: Callable[[], float] | None = None  # in a pass: gives what KTO needs of the whole batch
+    divergence: Callable[[], Tensor] | None = None  # in a pass: gives what KTO needs of the whole batch
 
     def to_answer(self) -> list[Example]:
         return [side for side in self.examples if side.is_chosen]

@@ -21,9 +21,10 @@ _NODES_AT_ONCE = 1024
 _SORTED_TOGETHER = 4096  # examples
 
 
-def by_example(log_probs: Tensor, counts: Tensor) -> Tensor:
+def by_example(log_probs: Tensor, batch: Batch) -> Tensor:
     """[examples]: sums of [labels]. In the same order on any device, as `index_add` would not."""
-    return torch.stack([part.sum() for part in log_probs.split(counts.tolist())]) if len(counts) else log_probs[:0]
+    counts = batch.on_host.label_counts.tolist()
+    return torch.stack([part.sum() for part in log_probs.split(counts)]) if counts else log_probs[:0]
 
 
 def _key(example: Example) -> int:
@@ -86,7 +87,7 @@ def _computed(examples: Iterator[Example], scorer: Scorer) -> dict[int, float]:
     for turn in progress.shown(batched(in_batches(examples), ranks.count()), "The reference model", "batches"):
         own = turn[ranks.own()] if ranks.own() < len(turn) else []
         batch = Batch.from_examples(own)
-        found |= zip(map(_key, own), by_example(scorer(batch), batch.label_counts).tolist(), strict=True)
+        found |= zip(map(_key, own), by_example(scorer(batch), batch).tolist(), strict=True)
     return {key: value for share in ranks.gather(found) for key, value in share.items()}
 
 

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from stagelm.batch import Batch
+from stagelm.hardware import placed
 from stagelm.rollouts.objective import Tokens
 from stagelm.rollouts.prompts import Prompt
 from stagelm.rollouts.sample import Sample, Status, to_json
@@ -76,7 +77,7 @@ class Rollout:
 
         def column(of: Callable[[Sample], Any]) -> torch.Tensor:
             parts = [np.broadcast_to(of(sample), mask.shape)[mask] for sample, mask in zip(samples, masks, strict=True)]
-            return torch.from_numpy(np.concatenate([np.zeros(0), *parts])).float().to(device)
+            return placed(np.concatenate([np.zeros(0), *parts]).astype(np.float32), device)
 
         mean_length = self.labels / max(len(self._lengths), 1)
         return Tokens(

@@ -9,6 +9,7 @@ import torch
 from stagelm.backbones import BackboneAdapter
 from stagelm.errors import StagelmError
 from stagelm.generation.lockstep import in_step_with_other_ranks
+from stagelm.generation.loop import decoding_precision
 from stagelm.plan import derive_seed
 from stagelm.rollouts.episodes import Engine, Episode, GenerateFunction, answer_once, play
 from stagelm.rollouts.local import LocalEngine
@@ -39,6 +40,7 @@ class Sampler:
     function_path: str | None
     weight_version: str
     server: SGLangEngine | None
+    fast_dtype: torch.dtype | None = None  # for a GPU to decode in
 
     def groups(self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int) -> dict[int, list[Sample]]:
         """`size` samples for each prompt. Its draws follow from its number, whichever rank it is on."""
@@ -54,8 +56,7 @@ class Sampler:
                 sample.generate_function_path = self.function_path
                 episodes.append(Episode(sample, limit, derive_seed(seed, sample.index or 0), prompts[i].media))
         engine: Engine = self.server or LocalEngine(self.model, self.adapter, self.chat, self.weight_version)
-        # Without autocast, so that these are the answers that `stagelm generate` gives.
-        without_autocast = torch.autocast(self.model.device.type, enabled=False)
-        with evaluating(self.model), in_step_with_other_ranks(self.model), without_autocast:
+        precision = decoding_precision(self.model.device, self.fast_dtype)
+        with evaluating(self.model), in_step_with_other_ranks(self.model), precision:
             play(episodes, load_generate_function(self.function_path), engine, self.chat, temperature)
         return groups

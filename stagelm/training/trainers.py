@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from stagelm.errors import StagelmError
+from stagelm.models.dtypes import Frozen
 from stagelm.plan import Plan, PlannedStage
 from stagelm.training.interfaces import Module, StagedData
 
@@ -123,6 +124,27 @@ def limit_epochs(trainer: Trainer, epochs: int) -> None:
     """But not for `Tuner.lr_find`, which needs its steps however short the plan is."""
     if not any(isinstance(own, LearningRateFinder) and own._early_exit for own in callbacks_of(trainer)):
         trainer.fit_loop.max_epochs = epochs
+
+
+def stop_broadcasting_sigterm(trainer: Trainer) -> None:
+    """For whoever handles that signal. To tell all ranks of it, Lightning waits for the device before each batch."""
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def fast_dtype(trainer: Trainer) -> torch.dtype | None:
+    """That of its matmuls under mixed precision."""
+    return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(str(trainer.precision))
+
+
+def frozen(trainer: Trainer, setting: str) -> Frozen:
+    """How to hold frozen weights, given their `dtype`."""
+    in_float16 = fast_dtype(trainer) == torch.float16
+    return Frozen.for_training(setting, computes_in_bf16(trainer), trainer.strategy.root_device, in_float16)
+
+
+def check_attention(trainer: Trainer, name: str | None) -> None:
+    if "flash" in (name or "") and (trainer.strategy.root_device.type == "cpu" or "16" not in str(trainer.precision)):
+        raise StagelmError(f"The attention {name} needs a GPU, and a precision of 16 bits. Leave attention out.")
 
 
 def reloads_each_epoch(trainer: Trainer) -> bool:

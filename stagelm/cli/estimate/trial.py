@@ -70,7 +70,7 @@ class Trial(Callback):
         self.loading_seconds = self.saving_seconds = self.testing_seconds = 0.0
         self.answering_seconds: dict[int, float] = {}  # at one validation, by stage
         self.peak_bytes = self.lacking_bytes = self.checkpoint_bytes = self.result_bytes = self._loaded_bytes = 0
-        self._clock = time.monotonic()
+        self._clock, self._graphs = time.monotonic(), 0
 
     def run(self, trainer: Trainer, folder: Path) -> None:
         self._trainer, self._folder, self._device = trainer, folder, trainer.strategy.root_device
@@ -84,6 +84,15 @@ class Trial(Callback):
             torch.cuda.synchronize()
         before, self._clock = self._clock, time.monotonic()
         return self._clock - before
+
+    def _add_lap(self, pace: Pace, batch: Any) -> None:
+        """One in which a kernel was compiled says nothing of the pace."""
+        seconds, graphs = self._lap(), self._graphs
+        self._graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+        if self._graphs == graphs:
+            pace.seconds, pace.tokens = pace.seconds + seconds, pace.tokens + size_of(batch)
+        else:
+            self.loading_seconds += seconds
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.loading_seconds = self._lap()
@@ -108,8 +117,7 @@ class Trial(Callback):
         self._lap()
         for batch in (next(own) for own in cycle(usual)):
             yield batch
-            self.training.seconds += self._lap()
-            self.training.tokens += size_of(batch)
+            self._add_lap(self.training, batch)
             if ranks.largest(self.training.seconds > _TRAINING_SECONDS):
                 return
 
@@ -148,8 +156,7 @@ class Trial(Callback):
         self._lap()
         for batch in islice(chain(*loaders), _SAMPLED_BATCHES):
             self.model.evaluate_batch(self._trainer.strategy.batch_to_device(batch), ["valid/{}"])
-            self.validating.seconds += self._lap()
-            self.validating.tokens += size_of(batch)
+            self._add_lap(self.validating, batch)
             if ranks.largest(self.validating.seconds > _VALIDATING_SECONDS):
                 return
 

@@ -118,7 +118,7 @@ def _add_losses(generator: Generator, rows: Sequence[TestRow], own: Input, entry
     ):
         batch = Batch.from_examples([example for _, example in chunk]).to(model.device)
         with torch.no_grad():
-            parts = log_probs(adapter, model, batch).double().split(batch.label_counts.tolist())
+            parts = log_probs(adapter, model, batch).cpu().double().split(batch.label_counts.tolist())
         for (key, _), part in zip(chunk, parts, strict=True):
             before = entry.answers[key]
             entry.answers[key] = replace(before, loss=before.loss - float(part.sum()), labels=before.labels + len(part))

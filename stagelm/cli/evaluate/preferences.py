@@ -70,7 +70,7 @@ def _log_probs(generator: Generator, sides: dict[RowKey, list[Example]]) -> dict
     generator.adapter.probe(generator.model)
     for examples in progress.shown(in_batches(side for own in sides.values() for side in own), "Ranking", "batches"):
         batch = Batch.from_examples(examples).to(generator.model.device)
-        values = by_example(log_probs(generator.adapter, generator.model, batch), batch.label_counts)
+        values = by_example(log_probs(generator.adapter, generator.model, batch), batch)
         found |= zip(examples, values.tolist(), strict=True)
     return {key: [found[side] for side in own] for key, own in sides.items()}
 

@@ -1,0 +1,1 @@
+"""Check the device at hand, and measure it. Nothing here needs a network or any data."""
