@@ -111,7 +111,7 @@ class DecisionData(StagedDataModule):
                 log.warning(
                     f"The tokenizer gained five delimiters. The model needs embeddings for {len(tokenizer):,} ids"
                 )
-            self._layout = Layout(tokenizer, self._adapter.placeholder, "pointer")
+            self._layout = Layout(tokenizer, self._adapter, "pointer")
         self._tokenizer = tokenizer
         if purpose == "fit":
             self._files.clear()

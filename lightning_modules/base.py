@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.optim import Optimizer
 from transformers import TokenizersBackend
 
@@ -21,6 +21,7 @@ from stagelm.errors import StagelmError, at_least, check_format
 from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, answer_examples, generation_config, prompts_of
 from stagelm.lightning_modules import optimizers
+from stagelm.lightning_modules.balancing import with_router_loss
 from stagelm.lightning_modules.loss import next_token_outcome
 from stagelm.lightning_modules.metrics import Evaluation, Outcome
 from stagelm.lightning_modules.optimizers import OptimizerFactory
@@ -186,7 +187,7 @@ class BaseModule(LightningModule):
         for block in [*self.backbone.blocks(self.network), self]:
             self.backbone.materialize(self.network, block, bool(trainer and trainers.computes_in_bf16(trainer)))
             if self.device_mesh is not None:
-                fully_shard(block, mesh=self.device_mesh["data_parallel"])
+                checkpoints.shard(block, self.device_mesh["data_parallel"])
         for name in self.root_methods:
             register_fsdp_forward_method(self, name)
 
@@ -263,9 +264,7 @@ class BaseModule(LightningModule):
         width = max((len(example.tokens) for example in batch.examples), default=0)
         for number, (part, *rest) in enumerate(self._in_passes(batch, groups, *more), 1):
             with self.passes.recomputing_if_needed(self.causal_lm, part):
-                outcome = self(part, *rest)
-            if not isinstance(outcome, Outcome):
-                raise StagelmError(f"{type(self).__name__}.forward must return Outcome(loss=THE_SUM, count=ITS_TERMS).")
+                outcome = with_router_loss(partial(self._outcome, part, *rest), part, self.backbone.router_loss)
             step.add(part, outcome, accumulation * len(groups), width)
             if number < len(groups):
                 trainers.backward(self.trainer, outcome.loss * (ranks_count / step.divisor))
@@ -273,6 +272,12 @@ class BaseModule(LightningModule):
         if self._has_gradients and accumulation == 1:
             optimizers.scale_gradients(self.trainer.optimizers[0], step.correct())
         return (outcome.loss + earlier) * (accumulation * ranks_count / step.divisor)
+
+    def _outcome(self, *arguments: Any) -> Outcome:
+        outcome = self(*arguments)
+        if not isinstance(outcome, Outcome):
+            raise StagelmError(f"{type(self).__name__}.forward must return Outcome(loss=THE_SUM, count=ITS_TERMS).")
+        return outcome
 
     def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
         if not self._has_gradients:

@@ -45,7 +45,7 @@ class Decider(BaseModule):
         lora_dropout: On the adapter's input.
         lora_targets: all, dense, attn or qv; or a list of layer names.
         backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
-        media_options: Arguments for the image and video processors, as in {video: {num_frames: 16}}.
+        media_options: Arguments for the processors of image, video and audio, as in {video: {num_frames: 16}}.
         dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
         trust_remote_code: Run the Python code that comes with the base.

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -20,7 +21,7 @@ from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.models import dtypes
 from stagelm.models.dtypes import FrozenType
 from stagelm.models.log_probs import log_probs, log_probs_and_entropy
-from stagelm.models.pretrained import MediaOptions, Pretrained
+from stagelm.models.pretrained import MediaOptions, Pretrained, RouterLossWeight
 from stagelm.models.source import ModelSource
 from stagelm.reading.json_values import as_written
 from stagelm.rollouts.health import Health
@@ -33,6 +34,7 @@ from stagelm.rollouts.sample import Sample, Status
 from stagelm.rollouts.sampler import Sampler, load_generate_function
 from stagelm.rollouts.scoring import by_response, evaluating, without_lora
 from stagelm.rollouts.sglang import SGLangEngine
+from stagelm.rollouts.slime.args import make_args
 from stagelm.tokenization.decoding import decode
 from stagelm.training import checkpoints, trainers
 
@@ -56,7 +58,7 @@ class GRPO(BaseModule):
         kl_weight: Of the KL term to the starting model. With 0, that model is not run.
         importance_cap: Weigh each token by the trainer's probability over the engine's, up to this. Left out:
             2 with a sampler_dtype or with the dtype int8, and else no such weight.
-        generate_function: Your own generator as module:function, to let the model use tools.
+        generate_function: Your own generator, or one of slime's, as module:function, to let the model use tools.
         server_url: An SGLang server to generate with. Left out, the training process does it.
         server_concurrency: Requests under way at once, over all ranks.
         server_timeout: Seconds to wait for one response.
@@ -66,7 +68,7 @@ class GRPO(BaseModule):
         lora_dropout: On the adapter's input, in the training pass alone.
         lora_targets: all, dense, attn or qv; or a list of layer names.
         backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
-        media_options: Arguments for the image and video processors, as in {video: {num_frames: 16}}.
+        media_options: Arguments for the processors of image, video and audio, as in {video: {num_frames: 16}}.
         dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
         trust_remote_code: Run the Python code that comes with the base.
@@ -80,6 +82,9 @@ class GRPO(BaseModule):
         use_dora: Learn the length of each row of a weight apart from its direction.
         lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
         sampler_dtype: Sample with a merged copy of the model in this type, such as int8. Left out: with the model.
+        router_loss_weight: Of the balancing loss of a mixture of experts. auto is the model's own. Left out: none.
+        replay_routing: In a mixture of experts, train each token on the experts that it was sampled with.
+        slime_args: Attributes of the `args` that a function written for slime is given.
     """
 
     kind = "GRPO"
@@ -127,6 +132,9 @@ class GRPO(BaseModule):
         use_dora: bool = False,
         lora_plus_ratio: float | None = None,
         sampler_dtype: FrozenType | None = None,
+        router_loss_weight: RouterLossWeight = None,
+        replay_routing: bool = False,
+        slime_args: dict[str, Any] | None = None,
     ) -> None:
         at_least(2 if rewards else 1, group_size=group_size)
         at_least(1, max_new_tokens=max_new_tokens, server_concurrency=server_concurrency, importance_cap=importance_cap)
@@ -158,7 +166,9 @@ class GRPO(BaseModule):
             use_rslora=use_rslora,
             use_dora=use_dora,
             lora_plus_ratio=lora_plus_ratio,
+            router_loss_weight=router_loss_weight,
         )
+        backbone.replays_routing = replay_routing
         backbone.trains_markers = False  # the reference is the base as it is, and a rollout ends on any stop id
         super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer, tokens_per_pass=tokens_per_pass)
         self.save_hyperparameters(ignore="optimizer")
@@ -199,7 +209,7 @@ class GRPO(BaseModule):
     def _engine(self) -> SGLangEngine:
         url, timeout, retries = (self.hparams[f"server_{name}"] for name in ("url", "timeout", "retries"))
         concurrency = max(self.hparams["server_concurrency"] // ranks.count(), 1)
-        return SGLangEngine(url, concurrency, timeout, retries, self.chat.stop_ids)
+        return SGLangEngine(url, concurrency, timeout, retries, self.chat.stop_ids, self.backbone.routing_shape)
 
     @property
     def _server(self) -> SGLangEngine | None:
@@ -232,6 +242,7 @@ class GRPO(BaseModule):
     def sample_groups(
         self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int
     ) -> dict[int, list[Sample]]:
+        slime_args = make_args(self.hparams, self.chat, self.causal_lm, self.backbone.routing_shape)
         sampler = Sampler(
             model=self._copy or self.causal_lm,
             adapter=self.adapter,
@@ -241,11 +252,13 @@ class GRPO(BaseModule):
             function_path=self.hparams["generate_function"],
             weight_version=self._weight_version,
             server=self._server,
+            slime_args=slime_args,
+            routing_shape=self.backbone.routing_shape,
             fast_dtype=None if self._copy else trainers.fast_dtype(self.trainer),
         )
         groups = sampler.groups(prompts, size, temperature, seed)
-        for group in groups.values():
-            for sample in group:
+        with self.rewards.awaiting(groups.values(), slime_args):
+            for sample in chain(*groups.values()):
                 self.reward(sample)
         return groups
 
@@ -286,8 +299,9 @@ class GRPO(BaseModule):
         for group in groups.values():
             mark_for_training(group, self.advantages(group))
         for share in batch.shares if self.scorers else ():
-            samples, tree = tree_of((prompts[i], groups[i]) for i in share)
-            for name in sorted(self.scorers):
+            for name in sorted(self.scorers):  # other weights have routers of their own
+                replays = name == "old" and self.backbone.replays_routing
+                samples, tree = tree_of(((prompts[i], groups[i]) for i in share), replays)
                 for sample, values in zip(samples, by_response(self.score(name, tree), samples), strict=True):
                     keep_scores(sample, name, values)
         return groups
@@ -322,7 +336,7 @@ class GRPO(BaseModule):
     def training_step(self, batch: PromptBatch, batch_idx: int) -> Tensor:
         assert self.rollout
         groups = ((batch.prompts[i], self.rollout.groups[i]) for i in batch.shares[batch.part])
-        samples, tree = tree_of(groups, self.rollout.labels)
+        samples, tree = tree_of(groups, self.backbone.replays_routing, self.rollout.labels)
         tokens = self.rollout.tokens(samples, self.hparams["average"] == "sample", self.scorers, self.device)
         return self.training_loss(tree.to(self.device), batch_idx, tokens)
 

@@ -3,7 +3,7 @@
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.models.dtypes import FrozenType
-from stagelm.models.pretrained import MediaOptions, Pretrained
+from stagelm.models.pretrained import MediaOptions, Pretrained, RouterLossWeight
 
 
 class LoraLM(BaseModule):
@@ -18,7 +18,7 @@ class LoraLM(BaseModule):
         lora_targets: all, dense, attn or qv; or a list of layer names.
         special_tokens: Tokens to add, such as a chat template's markers. Their rows are trained and saved.
         backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
-        media_options: Arguments for the image and video processors, as in {video: {num_frames: 16}}.
+        media_options: Arguments for the processors of image, video and audio, as in {video: {num_frames: 16}}.
         dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
         trust_remote_code: Run the Python code that comes with the base.
@@ -32,6 +32,7 @@ class LoraLM(BaseModule):
         use_rslora: Scale the adapter's output by lora_alpha over the root of the rank.
         use_dora: Learn the length of each row of a weight apart from its direction.
         lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
+        router_loss_weight: Of the balancing loss of a mixture of experts. auto is the model's own. Left out: none.
     """
 
     kind = "LoraLM"
@@ -60,6 +61,7 @@ class LoraLM(BaseModule):
         use_rslora: bool = False,
         use_dora: bool = False,
         lora_plus_ratio: float | None = None,
+        router_loss_weight: RouterLossWeight = None,
     ) -> None:
         backbone = Pretrained(
             base,
@@ -78,6 +80,7 @@ class LoraLM(BaseModule):
             use_rslora=use_rslora,
             use_dora=use_dora,
             lora_plus_ratio=lora_plus_ratio,
+            router_loss_weight=router_loss_weight,
         )
         super().__init__(backbone, lr, weight_decay, betas, compile, optimizer, tokens_per_pass)
         self.save_hyperparameters(ignore="optimizer")

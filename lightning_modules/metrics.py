@@ -3,11 +3,12 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import register_pytree_node
 from torchmetrics import Metric
 
 from stagelm.errors import StagelmError
@@ -39,6 +40,10 @@ class Outcome:
 
     def with_loss(self) -> dict[str, Tensor]:
         return {"loss": self.loss} | self.sums
+
+
+# FSDP hooks its backward pass onto the tensors that `forward` returns. In PyTorch 2.11 it looks into no dataclass.
+register_pytree_node(Outcome, lambda own: ([own.loss], own), lambda parts, own: replace(own, loss=next(iter(parts))))
 
 
 class _Ratio(Metric):

@@ -157,7 +157,7 @@ class PreferenceLM(LoraLM):
         return (gain / max(int(ranks.total(torch.tensor(len(examples)))), 1)).clamp(min=0).float()
 
     def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
-        metrics = {"loss": means["loss"]} if means else {}
+        metrics: dict[str, float] = {name: means[name] for name in ("loss", "router_loss") if name in means}
         for name, over in _MEANS_OVER.items():
             metrics |= {name: means[name] / means[over]} if means.get(over) else {}
         if "reward_chosen" in metrics and "reward_rejected" in metrics:

@@ -43,6 +43,7 @@ class TinyLM(BaseModule):
         tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
         zero_init: Begin with the last matrix of each attention and feed-forward layer at 0.
         embedding_lr_factor: The embedding, which is also the head, learns this many times as fast as the rest.
+        add_prefix_space: For bpe: put a space before each text, so that its first word gets the usual tokens.
     """
 
     kind = "TinyLM"
@@ -69,6 +70,7 @@ class TinyLM(BaseModule):
         tokens_per_pass: int | None = None,
         zero_init: bool = False,
         embedding_lr_factor: float | None = None,
+        add_prefix_space: bool = False,
     ) -> None:
         if not isinstance(tokenizer, str | Path):
             raise StagelmError(
@@ -82,7 +84,8 @@ class TinyLM(BaseModule):
         if not 0 <= dropout < 1:
             raise StagelmError(f"dropout must be from 0 to below 1, but is {dropout}.")
         tokenizer = str(tokenizer)
-        training.refuse_bpe_options(tokenizer, whitespace_only=whitespace_only, normalization=normalization != "nfkc")
+        splitting = {"whitespace_only": whitespace_only, "add_prefix_space": add_prefix_space}
+        training.refuse_bpe_options(tokenizer, **splitting, normalization=normalization != "nfkc")
         shape = {
             "hidden_size": hidden_size,
             "num_hidden_layers": num_layers,
@@ -90,11 +93,7 @@ class TinyLM(BaseModule):
             "intermediate_size": intermediate_size,
             "attention_dropout": dropout,
         }
-        bpe_options = {
-            "whitespace_only": whitespace_only,
-            "normalization": normalization,
-            "normalize_answers": normalize_answers,
-        }
+        bpe_options = splitting | {"normalization": normalization, "normalize_answers": normalize_answers}
         backbone = _Llama(
             tokenizer,
             vocab_size,

@@ -47,6 +47,7 @@ class Example:
     line: int = 0
     media: tuple[Media, ...] = ()  # one for each placeholder among the tokens
     labels: Ids | None = None  # what is to be predicted in place of each token, if not the token itself
+    routed_experts: NDArray[np.int16] | None = None  # [its first tokens, layers, experts a token], to be used again
 
     @property
     def label_positions(self) -> Ids:
@@ -146,7 +147,7 @@ class Batch:
 
     def refuse_media(self) -> None:
         if any(example.media for example in self.examples):
-            raise StagelmError("Padded rows cannot hold a batch's images or video. Use the module's log_probs.")
+            raise StagelmError("Padded rows cannot hold a batch's media. Use the module's log_probs.")
 
     def paths(self) -> tuple[Tensor, Tensor]:
         """The nodes from a root to each leaf, as rows padded with -1; and each node's flat place in those rows."""

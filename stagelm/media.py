@@ -1,11 +1,14 @@
-"""Images and video in local files. Pillow and PyAV, which decode them, are imported only when one is opened."""
+"""Images, video and audio, in local files or data URLs. Pillow and PyAV are imported only when one is opened."""
 
+import hashlib
+import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
+from urllib.request import DataHandler, Request
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,11 +17,13 @@ from transformers.video_utils import VideoMetadata
 from stagelm.errors import BadRowError, StagelmError, printable
 
 TYPES = ("image", "video", "audio")
-INSTALL = "Images and video need the vision extra, which is: pip install pillow av torchvision"
+INSTALL = "Images, video and audio need the vision extra, which is: pip install pillow av torchvision"
 
-_MOST_BYTES = {"image": 100_000_000, "video": 2_000_000_000}
+_MOST_BYTES = {"image": 100_000_000, "video": 2_000_000_000, "audio": 1_000_000_000}
 _MOST_PIXELS = 64_000_000  # in an image, or in a frame
 _MOST_FRAMES = 200_000
+_LEAST_SECONDS = 0.1
+_AUDIO_FORMATS = "wav,flac,mp3,ogg,aac,aiff,mov,matroska"
 
 
 @dataclass(frozen=True)
@@ -26,11 +31,27 @@ class Media:
     type: str
     uri: str
 
+    @property
+    def is_inline(self) -> bool:
+        return self.uri[:5].lower() == "data:"
+
+    @property
+    def name(self) -> str:
+        """Short, and the same wherever the data lies."""
+        return (
+            f"data URL {hashlib.sha256(self.uri.encode()).hexdigest()[:16]}" if self.is_inline else Path(self.uri).name
+        )
+
+    def __str__(self) -> str:
+        return self.name if self.is_inline else self.uri
+
     def under(self, folder: Path) -> "Media":
-        return Media(self.type, str((folder / self.uri).absolute()))
+        return self if self.is_inline else Media(self.type, str((folder / self.uri).absolute()))
 
     def stamp(self) -> tuple[str, str, int, int]:
         """Changes when the file does."""
+        if self.is_inline:
+            return self.type, self.name, len(self.uri), 0
         try:
             status = Path(self.uri).stat()
         except OSError:
@@ -39,14 +60,17 @@ class Media:
 
 
 @contextmanager
-def _opening(media: Media) -> Iterator[Path]:
-    path, name = Path(media.uri).absolute(), f"its {media.type} {printable(media.uri, 200)}"
+def _opening(media: Media) -> Iterator[Path | io.BytesIO]:
+    name = f"its {media.type} {printable(str(media), 200)}"
     try:
-        if not path.is_file():
+        if not media.is_inline and not Path(media.uri).is_file():
             raise BadRowError("does not exist")
-        if path.stat().st_size > _MOST_BYTES[media.type]:
+        if media.stamp()[2] > _MOST_BYTES[media.type]:
             raise BadRowError(f"is larger than the limit of {_MOST_BYTES[media.type] // 10**6:,} MB")
-        yield path
+        if media.is_inline:
+            yield io.BytesIO(DataHandler().data_open(Request(media.uri)).read())
+        else:
+            yield Path(media.uri).absolute()
     except ImportError as error:
         raise StagelmError(INSTALL) from error
     except BadRowError as error:
@@ -56,6 +80,15 @@ def _opening(media: Media) -> Iterator[Path]:
         raise BadRowError(f"{name} cannot be read: {cause}") from error
 
 
+def _container(source: Path | io.BytesIO, **options: str) -> Any:
+    """A playlist must not reach the network; nor, from within a row, any file."""
+    import av
+
+    if isinstance(source, Path):
+        return av.open(str(source), container_options=options | {"protocol_whitelist": "file"})
+    return av.open(io.BytesIO(source.getvalue()), "r", container_options=options | {"protocol_whitelist": "none"})
+
+
 def _check_pixels(width: int, height: int) -> None:
     if width * height > _MOST_PIXELS:
         raise BadRowError(f"has {width:,} x {height:,} pixels, more than the limit of {_MOST_PIXELS:,}")
@@ -63,10 +96,10 @@ def _check_pixels(width: int, height: int) -> None:
 
 def load_image(media: Media) -> Any:
     """Upright and in RGB, with white behind what is transparent."""
-    with _opening(media) as path:
+    with _opening(media) as source:
         from PIL import Image, ImageOps
 
-        with Image.open(path, formats=["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"]) as file:
+        with Image.open(source, formats=["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM"]) as file:
             _check_pixels(*file.size)
             image = ImageOps.exif_transpose(file)
         # `convert` would clip deep greys, not scale them.
@@ -88,11 +121,8 @@ def _count_frames(packets: Iterator[Any]) -> int:
 
 def load_video(media: Media, pick: Callable[[VideoMetadata], Sequence[int]]) -> tuple[NDArray[np.uint8], VideoMetadata]:
     """The frames that `pick` chooses, upright, as [frames, height, width, 3]. A frame may be chosen twice."""
-    with _opening(media) as path:
-        import av
-
-        local = {"protocol_whitelist": "file"}  # a playlist must not reach the network
-        with av.open(str(path), container_options=local) as container:
+    with _opening(media) as source:
+        with _container(source) as container:
             if not container.streams.video:
                 raise BadRowError("has no video stream")
             stream = container.streams.video[0]
@@ -104,10 +134,32 @@ def load_video(media: Media, pick: Callable[[VideoMetadata], Sequence[int]]) -> 
             metadata = VideoMetadata(count, fps, stream.width, stream.height, count / fps, "pyav")
         metadata.frames_indices = chosen = [int(i) for i in pick(metadata)]
         frames = {}
-        with av.open(str(path), container_options=local) as container:
+        with _container(source) as container:
             for i, frame in zip(range(max(chosen) + 1), container.decode(video=0), strict=False):
                 if i in chosen:
                     frames[i] = np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))
         if max(chosen) not in frames:
             raise BadRowError(f"is damaged: frame {max(chosen) + 1:,} of {count:,} cannot be decoded")
         return np.stack([frames[i] for i in chosen]).astype(np.uint8, copy=False), metadata
+
+
+def load_audio(media: Media, rate: int, most_seconds: float) -> NDArray[np.float32]:
+    """The mean of its channels, at `rate` samples a second."""
+    with _opening(media) as source, _container(source, format_whitelist=_AUDIO_FORMATS) as container:
+        import av
+
+        if not container.streams.audio:
+            raise BadRowError("has no audio stream")
+        resampler, parts, count = av.AudioResampler("flt", rate=rate), [], 0
+        for frame in chain(container.decode(audio=0), [None]):  # None drains the resampler
+            for part in resampler.resample(frame):
+                parts.append(part.to_ndarray().reshape(part.samples, -1).mean(1))
+                count += part.samples
+            if count > (most_seconds + _LEAST_SECONDS) * rate:
+                raise BadRowError(f"is longer than the {most_seconds:,g} seconds that the model takes; split it")
+        if count < _LEAST_SECONDS * rate:
+            raise BadRowError(f"is shorter than {_LEAST_SECONDS} seconds")
+        samples = np.concatenate(parts, dtype=np.float32)
+        if not np.isfinite(samples).all():
+            raise BadRowError("has samples that are not finite")
+        return samples[: int(most_seconds * rate)]  # an encoder pads a clip to a whole number of its frames

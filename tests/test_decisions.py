@@ -13,6 +13,7 @@ from support.training import fit
 from transformers import AutoTokenizer
 
 from stagelm import StagelmError
+from stagelm.backbones.adapter import TextOnlyAdapter
 from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData
@@ -46,7 +47,7 @@ def parse(row):
 def make_layout(order="state_first", readout="pointer", texts=()):
     tokenizer = train_bpe(list(texts), 400, whitespace_only=True)
     delimiters.choose(tokenizer)
-    layout = Layout(tokenizer, str, readout)
+    layout = Layout(tokenizer, TextOnlyAdapter(), readout)
     layout.order = order
     return tokenizer, layout
 

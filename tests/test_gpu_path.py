@@ -201,3 +201,13 @@ def test_an_attention_that_needs_a_gpu_is_not_run_by_the_probes(tmp_path):
     assert calls and all(calls)
     with pytest.raises(StagelmError, match="flash_attention_2.*Leave attention out"):
         fit(tmp_path, SupervisedData(pairs(4), epochs=1, holdout=0), model=LoraLM(base, attention="flash_attention_2"))
+
+
+def test_no_block_returns_a_view_on_which_fsdp_could_lose_its_hook(tmp_path):
+    module, outputs = TinyLM(**TINY), []
+    _, recorder, _ = fit(tmp_path, SupervisedData(pairs(4), epochs=1, holdout=0), model=module)
+    for block in module.backbone.blocks(module.network):
+        assert "forward" in vars(block), "it is our kernel that runs"
+        block.register_forward_hook(lambda _, inputs, output: outputs.append(output))
+    module.train()(Batch.from_examples(recorder.steps[0][2]))
+    assert outputs and not any(output._is_view() for output in outputs)

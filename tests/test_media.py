@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.audio import AUDIO_FAMILIES, data_url, save_audio_family, write_tone
 from support.command import stagelm
 from support.data import largest_difference, read_jsonl, write_jsonl
 from support.families import save_family
@@ -21,14 +22,15 @@ from stagelm.backbones import MediaFamily, VisionAdapter
 from stagelm.backbones.families import FAMILIES
 from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult
-from stagelm.datamodules import DecisionData, SupervisedData
+from stagelm.datamodules import DecisionData, PromptData, SupervisedData
 from stagelm.decisions import Predictor
 from stagelm.decisions.records import Columns, parse_record
 from stagelm.errors import BadRowError
 from stagelm.generation import Generator
 from stagelm.generation.loop import Completion
-from stagelm.lightning_modules import Decider, LoraLM, TinyLM
+from stagelm.lightning_modules import GRPO, Decider, LoraLM, TinyLM
 from stagelm.media import Media, load_image, load_video
+from stagelm.rollouts import write_samples
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +57,7 @@ def record(*files, label="a", state="Look."):
 
 
 def test_the_table_and_the_tests_cover_the_same_families():
-    assert FAMILIES.keys() == VISION_FAMILIES.keys()
+    assert FAMILIES.keys() == VISION_FAMILIES.keys() | AUDIO_FAMILIES.keys()
 
 
 @pytest.mark.parametrize("family", VISION_FAMILIES)
@@ -136,6 +138,7 @@ def test_media_is_turned_upright_and_transparency_is_white(tmp_path):
     stored.save(tmp_path / "turned.jpg", exif=exif)
     upright = np.asarray(load_image(Media("image", str(tmp_path / "turned.jpg"))))
     assert upright.shape == (40, 20, 3) and upright[2, -2, 0] > 200 > upright[2, 2, 0]
+    pytest.importorskip("av", "18", "an earlier one cannot write a rotation")
     [frame], _ = load_video(Media("video", write_video(tmp_path / "turned.mp4", [0], rotation=-90)), lambda _: [0])
     assert frame.shape == (64, 48, 3) and frame[2, -2, 0] > 200 > frame[2, 2, 0]
     Image.new("RGBA", (2, 2)).save(tmp_path / "clear.png")
@@ -256,3 +259,72 @@ def test_a_clip_that_was_cut_out_at_a_key_frame_is_read_to_its_end(tmp_path):
             cut.mux(packet)
     [last], _ = load_video(Media("video", str(tmp_path / "cut.ts")), lambda metadata: [metadata.total_num_frames - 1])
     assert last.mean() == pytest.approx(29, abs=3)
+
+
+def test_a_file_is_decoded_once_for_its_check_and_all_epochs(base, folder, tmp_path, monkeypatch):
+    opened = []
+    monkeypatch.setattr("stagelm.backbones.processing.load_image", lambda own: opened.append(own) or load_image(own))
+    rows = [record(write_image(tmp_path / f"{i}.png", i)) for i in range(3)]
+    fit(tmp_path, DecisionData(rows, rows, epochs=2), model=Decider(base("idefics3")))
+    assert len(opened) == 3
+
+
+def test_an_image_or_a_video_in_a_data_url_is_that_of_its_file(folder):
+    image, video = Media("image", str(folder / "0.png")), Media("video", str(folder / "1.mp4"))
+    inline = [Media(own.type, data_url(own.uri)) for own in (image, video)]
+    assert load_image(inline[0]) == load_image(image)
+    assert np.array_equal(*(load_video(own, lambda _: [0, 2])[0] for own in (video, inline[1])))
+
+
+class OneQuestion(VisionAdapter):
+    max_media_questions = 1
+
+
+def test_an_adapter_may_limit_the_questions_about_media(base, folder, tmp_path):
+    two = record(folder / "0.png")
+    one = two | {"questions": {"q": two["questions"]["q"]}}
+    module = Decider(base("idefics3"), backbone_adapter=f"{__name__}:OneQuestion")
+    data = DecisionData(write_jsonl(tmp_path / "t.jsonl", [one, two, record()]), holdout=0, max_bad_share=1, epochs=1)
+    fit(tmp_path, data, SaveResult(), model=module)
+    [skipped] = read_jsonl((tmp_path / "skipped.jsonl").read_text())
+    assert skipped["line"] == 2 and "2 questions about media, but the model takes 1" in skipped["cause"]
+    with pytest.raises(StagelmError, match=r"records\[1\]: it asks 2 questions"):
+        Predictor(tmp_path).decide([one, two])
+
+
+@pytest.mark.parametrize("kind", ["image", "video", "audio"])
+def test_each_kind_is_tuned_by_lora_then_asked_scored_and_rewarded(kind, tmp_path):
+    base = save_audio_family(tmp_path / "base", "gemma4_unified")
+    write = {
+        "image": lambda i: write_image(tmp_path / f"{i}.png", i),
+        "video": lambda i: write_video(tmp_path / f"{i}.mp4", [(250 * i, 0, 250 - 250 * i)] * 3),
+        "audio": lambda i: write_tone(tmp_path / f"{i}.flac", 300 + 900 * i),
+    }[kind]
+    rows = [{"prompt": f"<{kind}>?", "answer": word, f"{kind}s": [write(i)]} for i, word in enumerate("ny")]
+    train = write_jsonl(tmp_path / "t.jsonl", rows)
+    module = LoraLM(base, lora_dropout=0, media_options={"video": {"num_frames": 2}})
+    fit(
+        tmp_path / "run",
+        SupervisedData(train, holdout=0, epochs=60, lr=0.005, max_length=999),
+        SaveResult(),
+        model=module,
+    )
+    answers = read_jsonl(stagelm("generate", "run", "--input", train, cwd=tmp_path).ok().out)
+    assert [row["response"] for row in answers] == ["n", "y"]
+    stagelm("evaluate", base, "run", "--input", train, "--max_new_tokens=3", "--output=eval", cwd=tmp_path).ok()
+    scores = {
+        (own["model"], own["metric"]): own["value"] for own in json.loads((tmp_path / "eval/scores.json").read_text())
+    }
+    assert (scores[base, "exact_match"], scores["run", "exact_match"]) == (0, 1)
+    assert scores["run", "loss"] < scores[base, "loss"] / 2
+    policy = GRPO(str(tmp_path / "run"), rewards="support.policies:uneven", reward_key="score", max_new_tokens=3)
+    _, recorder, trainer = fit(tmp_path / "grpo", PromptData(train, holdout=0, lr=1e-3), model=policy)
+    assert (
+        trainer.callback_metrics["train/rollout_gap"] < 1e-4 < largest_difference(recorder.starts[0], recorder.ends[0])
+    )
+    write_samples(tmp_path / "saved.jsonl", policy.rollout.samples)
+    shown = stagelm("inspect", "saved.jsonl", "--tokenizer=run", "--json", cwd=tmp_path).ok().out
+    assert len(read_jsonl(shown)) == sum(
+        own.is_usable and max(own.tokens) < len(policy.tokenizer) for own in policy.rollout.samples
+    )
+    assert policy.rollout.samples[0].multimodal_inputs.keys() == {f"{kind}s"}

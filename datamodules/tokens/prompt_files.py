@@ -51,7 +51,7 @@ class PromptFile(HeldFile):
         for row, shape, prompt in read:
             length = next(measured) if prompt.media else prompt.length
             if self.admits(row, length, max_length):
-                digest = derive_seed(repr(prompt.tokens), repr([Path(item.uri).name for item in prompt.media]))
+                digest = derive_seed(repr(prompt.tokens), repr([item.name for item in prompt.media]))
                 self.hold(replace(prompt, length=int(length)), row.line, shape, digest, int(length), 0)
         self.close()
 

@@ -31,7 +31,8 @@ def hidden_states(decoder: Any, batch: Batch) -> Tensor:
     if decoder.config._attn_implementation != TREE_ATTENTION:
         paths, places = batch.paths()
         rows = batch.tokens[paths.clamp(min=0)]  # padding is on the right, where no real token sees it
-        return decoder(input_ids=rows, use_cache=False).last_hidden_state.flatten(0, 1).index_select(0, places)
+        states = decoder(input_ids=rows, use_cache=False).last_hidden_state
+        return states.to(rows.device).flatten(0, 1).index_select(0, places)
     device = batch.tokens.device
     mask = TreeMask(batch, compute_dtype(device.type, decoder.dtype))
     output = decoder(

@@ -5,24 +5,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import (
     AutoModelForCausalLM,
-    AutoModelForImageTextToText,
     PreTrainedConfig,
     PreTrainedModel,
     TokenizersBackend,
 )
 
 from stagelm import attention
-from stagelm.backbones import loading, probes, targets, vocabulary
+from stagelm.backbones import experts, loading, probes, targets, vocabulary
 from stagelm.backbones.families import FAMILIES, Options
 from stagelm.backbones.processing import MediaInputs, MediaProcessor
 from stagelm.batch import Batch, Ids
-from stagelm.errors import BadRowError, StagelmError
+from stagelm.errors import BadRowError, StagelmError, at_least
 from stagelm.media import TYPES, Media
 from stagelm.tokenization.storage import load_tokenizer
 
@@ -68,7 +67,10 @@ class BackboneAdapter:
         "stagelm.backbones.VisionAdapter, and set backbone_adapter to module:Class"
     )
 
+    max_media_questions: ClassVar[int | None] = None  # that a decision record with media may ask; None for any number
+
     def __init__(self, base: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
+        at_least(1, max_media_questions=self.max_media_questions)
         self.base, self.revision, self.trust_remote_code = base, revision, trust_remote_code
         self.media_options: Options = {}
 
@@ -85,7 +87,7 @@ class BackboneAdapter:
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
         config = self.load_config()
         options |= {"dtype": dtype or "auto", "attn_implementation": attention}
-        factory = AutoModelForCausalLM if self.is_text_only(config) else AutoModelForImageTextToText
+        factory = AutoModelForCausalLM if self.is_text_only(config) else loading.composite_class(config)
         return loading.load_model(self.base, config, factory, **options)
 
     def is_text_only(self, config: PreTrainedConfig) -> bool:
@@ -104,7 +106,7 @@ class BackboneAdapter:
     def logits(self, model: PreTrainedModel, hidden: Tensor) -> Tensor:
         """The output head, with the scaling and soft-capping that the model's own forward pass applies."""
         config = model.config.get_text_config()
-        logits = model.get_output_embeddings()(hidden)
+        logits = model.get_output_embeddings()(hidden).to(hidden.device)
         for name in ("logit_scale", "lm_head_multiplier", "output_multiplier"):
             factor = getattr(config, name, None)
             if factor not in (None, 1):
@@ -120,7 +122,9 @@ class BackboneAdapter:
 
     def hidden_states(self, model: PreTrainedModel, batch: Batch) -> Tensor:
         """[nodes, hidden], by whichever way `probe` chose."""
-        return attention.hidden_states(self.decoder(model), batch)
+        decoder = self.decoder(model)
+        with experts.following_batch(decoder, batch):
+            return attention.hidden_states(decoder, batch)
 
     def lora_targets(self, model: PreTrainedModel, wanted: str | Sequence[str]) -> list[str]:
         """The full names of the layers that a preset, or a list of names, stands for."""
@@ -141,7 +145,7 @@ class BackboneAdapter:
         return Capabilities(
             context_window=context_window(config),
             tree_batches=not obstacle,
-            prefix_cache=probes.layer_kinds(decoder) == {"full_attention"},
+            prefix_cache=probes.layer_kinds(decoder) == {"full_attention"} and not probes.is_spread(model),
         )
 
     # Media, of which this adapter takes none
@@ -158,7 +162,7 @@ class BackboneAdapter:
         """Add to a model's folder what it needs for media."""
 
     def placeholder(self, kind: str) -> str:
-        """The text that stands for one image or video in a prompt."""
+        """The text that stands for one image, video or clip of audio in a prompt."""
         if kind in self.media_types:
             return self.media_processor.placeholders[kind]
         if self.media_types:

@@ -8,11 +8,13 @@ import torch
 from torch import nn
 from transformers import (
     AutoConfig,
+    AutoModelForImageTextToText,
+    AutoModelForMultimodalLM,
     PreTrainedConfig,
     PreTrainedModel,
 )
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as COMPOSITE
+from transformers.models.auto.modeling_auto import MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES as COMPOSITE
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from stagelm import files
@@ -79,6 +81,11 @@ def load_config(base: str, revision: str | None, trust_remote_code: bool) -> Pre
 def is_causal_lm(config: PreTrainedConfig) -> bool:
     """Some composite models have no class for text alone."""
     return config.model_type in CAUSAL or config.model_type not in COMPOSITE
+
+
+def composite_class(config: PreTrainedConfig) -> Any:
+    """A model with code of its own names the older of the two."""
+    return AutoModelForMultimodalLM if config.model_type in COMPOSITE else AutoModelForImageTextToText
 
 
 def is_loaded_as_causal_lm(model: PreTrainedModel) -> bool:

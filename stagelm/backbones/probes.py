@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stagelm import attention
+from stagelm.backbones import experts
 from stagelm.backbones.targets import is_recurrent
 from stagelm.batch import Batch, Example
 from stagelm.errors import StagelmError, printable
@@ -26,6 +27,10 @@ def layer_kinds(decoder: Any) -> set[str]:
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if windowed else "full_attention"])
     kinds |= {"cross_attention"} if getattr(config, "cross_attention_layers", None) else set()
     return kinds | {"linear_attention"} if any(map(is_recurrent, decoder.modules())) else kinds
+
+
+def is_spread(model: nn.Module) -> bool:
+    return len(set(getattr(model, "hf_device_map", {}).values())) > 1
 
 
 def _vocab_size(model: PreTrainedModel) -> int:
@@ -46,7 +51,7 @@ def check_head(model: PreTrainedModel, decoder: nn.Module, logits: Callable[[Pre
     name = type(model).__name__
     if not is_close(expected[0, :2], expected[1, :2], 0.1) or getattr(model.base_model, "encoder", None) is not None:
         raise StagelmError(f"{name} is an encoder, or lets tokens see later ones. Only a decoder can write text.")
-    actual = logits(model, decoder(input_ids=tokens, use_cache=False).last_hidden_state)
+    actual = logits(model, decoder(input_ids=tokens, use_cache=False).last_hidden_state.to(expected.device))
     if actual.shape != expected.shape or not is_close(actual, expected, 0.1):
         raise StagelmError(
             f"{name} does more than decoder and head to get its logits. Subclass stagelm.backbones.BackboneAdapter, "
@@ -59,6 +64,8 @@ def switch_to_trees(model: PreTrainedModel, decoder: Any) -> str | None:
     """Returns what stands in the way, if anything does; the model is then left as it was."""
     if not fast_paths_are_on():
         return "STAGELM_FAST_PATHS is 0"
+    if is_spread(model):
+        return "it is spread over several devices"
     others = layer_kinds(decoder) - {"full_attention", "sliding_attention"}
     if others:
         return f"it has {', '.join(sorted(others))} layers"
@@ -86,6 +93,43 @@ def switch_to_trees(model: PreTrainedModel, decoder: Any) -> str | None:
     if obstacle:
         decoder.config._attn_implementation = before
     return obstacle
+
+
+@torch.no_grad()
+def balancing_weight(model: Any, decoder: nn.Module) -> float | None:
+    """What the model gives to its routers' balancing loss. None if it has none, or one of another kind than ours."""
+    weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    if weight is None or not experts.mixtures(decoder):
+        return None
+    tokens = torch.arange(5, 13, device=model.device)[None] % _vocab_size(model)
+    with experts.Routing.of(decoder) as routing:
+        theirs = getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)
+    is_ours = isinstance(theirs, Tensor) and is_close(
+        routing.balancing_losses([np.arange(8)])[0].to(model.dtype), theirs
+    )
+    return weight if is_ours else None
+
+
+@torch.no_grad()
+def routing_shape(model: Any, decoder: nn.Module) -> tuple[int, int, int] | None:
+    """Layers, experts a token and experts; if the model can be made to route to others than it would."""
+    found = experts.mixtures(decoder)
+    if not found:
+        return None
+    tokens = torch.arange(5, 13, device=model.device)[None] % _vocab_size(model)
+    count = next(iter(found.values()))[1].num_experts
+
+    def chosen(given: Tensor | None) -> Tensor:
+        with experts.Routing.of(decoder, given) as routing:
+            decoder(input_ids=tokens, use_cache=False)
+        return routing.choices()
+
+    try:
+        others = chosen(None).roll(1, 0)
+        is_replayed = torch.equal(chosen(others), others)
+    except (StopIteration, RuntimeError):  # its experts are told of the choice in some other way
+        return None
+    return (others.shape[1], others.shape[2], count) if is_replayed else None
 
 
 def report_kernels(decoder: nn.Module) -> None:

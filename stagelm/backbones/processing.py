@@ -6,6 +6,7 @@ stand-in token, and the real tokens are put back into its output.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -19,7 +20,7 @@ from stagelm.backbones.families import MediaFamily, Options
 from stagelm.backbones.spool import Spool
 from stagelm.batch import Ids
 from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.media import Media, load_image, load_video
+from stagelm.media import TYPES, Media, load_audio, load_image, load_video
 
 _BY_TOKEN = ("input_ids", "mm_token_type_ids", "token_type_ids", "cross_attention_mask")
 
@@ -34,7 +35,9 @@ class MediaInputs:
 
     def on(self, model: Any) -> dict[str, Tensor]:
         return {
-            name: value.to(model.device, model.dtype if name.startswith("pixel_values") else None)
+            name: value.to(
+                model.device, model.dtype if name.startswith("pixel_values") or name == "input_features" else None
+            )
             for name, value in self.tensors.items()
         }
 
@@ -79,21 +82,27 @@ class MediaProcessor:
         if images and videos and not self._family.mixes:
             raise BadRowError("it has both an image and a video, but the model takes one or the other")
         budget = self._family.budget(len(images), len(videos))
-        options = {kind: budget.get(kind, {}) | self._options.get(kind, {}) for kind in ("image", "video")}
+        options = {kind: budget.get(kind, {}) | self._options.get(kind, {}) for kind in TYPES}
         arguments: dict[str, Any] = {"images": [images], "images_kwargs": options["image"]} if images else {}
         if videos:
             frames, metadata = map(list, zip(*videos, strict=True))
             sampled = {"do_sample_frames": False, "video_metadata": metadata, "return_metadata": True}
             arguments |= {"videos": frames, "videos_kwargs": options["video"] | sampled}
+        clips = [item for item in media if item.type == "audio"]
+        if clips:
+            rate = self.processor.feature_extractor.sampling_rate
+            arguments["audio"] = [load_audio(item, rate, self._family.audio_seconds) for item in clips]
+            arguments["audio_kwargs"] = options["audio"] | {"sampling_rate": rate}
+        call = partial(self._family.process, self.processor) if self._family.process else self.processor
         try:
             as_it_is = {"add_special_tokens": False, "sanitize_control_tokens": False}
-            output = self.processor(text=[skeleton], return_tensors="pt", **as_it_is, **arguments)
+            output = call(text=[skeleton], return_tensors="pt", **as_it_is, **arguments)
         except (TypeError, StrictDataclassError) as error:
             if not self._options:
                 raise
             raise StagelmError(f"The model's processor refuses media_options: {printable(str(error), 300)}") from error
         except ValueError as error:  # as for an image that is too thin to cut into patches
-            names = printable(", ".join(item.uri for item in media), 200)
+            names = printable(", ".join(map(str, media)), 200)
             raise BadRowError(f"the model's processor refuses {names}: {printable(str(error), 200)}") from error
         return {name: value for name, value in output.items() if isinstance(value, Tensor) and name != "attention_mask"}
 

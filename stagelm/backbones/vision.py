@@ -1,4 +1,4 @@
-"""The adapter for models that take images or video. The vision tower stays frozen."""
+"""The adapter for models that take images, video or audio. Their towers stay frozen."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -17,12 +17,13 @@ from transformers import AutoProcessor, PreTrainedConfig, PreTrainedModel, Token
 from transformers.utils import cached_file
 
 from stagelm import ranks
+from stagelm.backbones import experts
 from stagelm.backbones.adapter import BackboneAdapter, Capabilities
 from stagelm.backbones.families import FAMILIES, MediaFamily
 from stagelm.backbones.processing import MediaProcessor
 from stagelm.batch import Batch, Example
 from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.media import INSTALL
+from stagelm.media import INSTALL, TYPES
 
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 _KEPT_BYTES = 1 << 30
@@ -35,10 +36,14 @@ class VisionAdapter(BackboneAdapter):
 
     @cached_property
     def _family(self) -> MediaFamily:
-        kind = self.load_config().model_type
+        config = self.load_config()
+        kind = config.model_type
         if kind not in self.families:
             raise StagelmError(f"{self.base} is of the type {kind}, for which {self.HOW_TO_ADD_MEDIA}.")
-        return self.families[kind]
+        family = self.families[kind]
+        if getattr(config, "audio_config", True) is None:  # as in the larger sizes of Gemma 4
+            family = replace(family, placeholders={k: v for k, v in family.placeholders.items() if k != "audio"})
+        return family
 
     @property
     def media_types(self) -> tuple[str, ...]:
@@ -49,13 +54,15 @@ class VisionAdapter(BackboneAdapter):
         try:
             options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code}
             processor = AutoProcessor.from_pretrained(self.base, **options)
+            if not isinstance(getattr(processor, "tokenizer", None), TokenizersBackend | None):  # but mistral-common's
+                processor.tokenizer = super().load_tokenizer()
         except ImportError as error:
             raise StagelmError(INSTALL) from error
         except (OSError, ValueError, TypeError, AttributeError) as error:
             cause = printable(str(error).strip().split("\n")[0], 200)
             raise StagelmError(f"Could not load the processor of {self.base}: {cause}. {INSTALL}") from error
-        if not hasattr(processor, "image_processor"):
-            raise StagelmError(f"{self.base} has no image processor, so it can take no media.")
+        if not hasattr(processor, "image_processor") and not hasattr(processor, "feature_extractor"):
+            raise StagelmError(f"{self.base} has no processor for images or audio, so it can take no media.")
         for name, value in self._family.image_settings.items():
             setattr(processor.image_processor, name, value)
         return MediaProcessor(processor, self._family, self.media_options)
@@ -67,7 +74,7 @@ class VisionAdapter(BackboneAdapter):
             processor = self.media_processor.processor
             markers = processor.tokenizer.convert_ids_to_tokens(sorted(self.media_processor.marker_ids))
             tokenizer.add_tokens(markers, special_tokens=True)
-            tokenizer.chat_template = processor.chat_template or tokenizer.chat_template
+            tokenizer.chat_template = processor.chat_template or tokenizer.chat_template or self._family.chat_template
         return tokenizer
 
     def is_text_only(self, config: PreTrainedConfig) -> bool:
@@ -112,9 +119,11 @@ class VisionAdapter(BackboneAdapter):
         for part in model.base_model.children():
             if part is not self.decoder(model):
                 part.eval()
-        with self._features.keeping(model.base_model, tuple(item.stamp() for item in example.media)):
+        stamps = tuple(item.stamp() for item in example.media)
+        routing = experts.following_row(self.decoder(model), example, inputs.places, len(inputs))
+        with self._features.keeping(model.base_model, stamps), routing:
             states = model.base_model(**inputs.on(model), use_cache=False).last_hidden_state
-        return states[0].index_select(0, inputs.places.to(states.device))
+        return states[0].to(model.device).index_select(0, inputs.places.to(model.device))
 
     @cached_property
     def _features(self) -> "_Features":
@@ -129,7 +138,7 @@ class _Features:
 
     @contextmanager
     def keeping(self, model: nn.Module, key: Any) -> Iterator[None]:
-        names = [name for name in ("get_image_features", "get_video_features") if hasattr(model, name)]
+        names = [name for name in (f"get_{kind}_features" for kind in TYPES) if hasattr(model, name)]
         self._is_computing = False
         for name in names:
             setattr(model, name, partial(self._get, (name, key), getattr(model, name)))
@@ -140,14 +149,14 @@ class _Features:
                 delattr(model, name)
 
     def _get(self, key: Any, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        device = (args[0] if args else kwargs["pixel_values"]).device
+        device = next(own for own in (*args, *kwargs.values()) if isinstance(own, Tensor)).device
         if self._is_computing:  # some models get a video's features by way of those of images
             return compute(*args, **kwargs)
         if key not in self._kept:
             self._is_computing = True
             output = compute(*args, **kwargs)
             self._is_computing = False
-            unused = ("last_hidden_state", "hidden_states", "attentions")
+            unused = output.keys() & {"last_hidden_state", "hidden_states", "attentions"}
             self._kept[key] = tree_map_only(Tensor, Tensor.cpu, type(output)(**dict(output) | dict.fromkeys(unused)))
         return tree_map_only(Tensor, lambda tensor: tensor.to(device), self._kept[key])
 

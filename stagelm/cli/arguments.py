@@ -1,9 +1,11 @@
 """The flags of the commands that need no Trainer. This imports nothing heavy, so help is instant."""
 
 import re
-from argparse import ArgumentParser, BooleanOptionalAction
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from functools import partial
 from typing import Any, NoReturn
+
+import yaml
 
 from stagelm import __version__
 from stagelm.errors import did_you_mean
@@ -139,6 +141,7 @@ def _tokenizer(parser: ArgumentParser) -> None:
     flag("--max_token_length", int, 100, "bpe: the longest token, in bytes")
     flag("--normalization", str, None, "bpe: the Unicode form (default: nfkc)", choices=["nfkc", "nfc", "none"])
     parser.add_argument("--whitespace_only", action="store_true", help="bpe: split on whitespace alone")
+    parser.add_argument("--add_prefix_space", action="store_true", help="bpe: put a space before each text")
     flag("--max_lines", int, 5_000_000, "stop once this many lines are used")
     flag("--max_chars", int, 800, "use this many characters of a line; in a row of data, of each text")
     flag("--stride", int, 1, "use every n-th line")
@@ -153,6 +156,24 @@ def _model(parser: ArgumentParser, name: str = "run", text: str = "a run folder,
 
 def _trust(parser: ArgumentParser) -> None:
     parser.add_argument(TRUST, action="store_true", help="run the code that comes with the model or the run")
+
+
+def _devices(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    flag("--device", str, None, "such as cpu or cuda:1, or auto to spread the model (default: CUDA if there is one)")
+    flag("--device_map", _yaml, None, "auto, balanced, balanced_low_0, sequential, or as in '{model: 0, lm_head: 1}'")
+    flag("--max_memory", _yaml, None, "of the weights on each device, as in '{0: 20GiB, cpu: 60GiB}'")
+
+
+def _yaml(text: str) -> Any:
+    try:
+        return yaml.safe_load(text)
+    except yaml.YAMLError as error:
+        raise ArgumentTypeError("it should be as in '{name: value}'") from error
+
+
+def placing(arguments: Namespace) -> dict[str, Any]:
+    return {"device_map": arguments.device_map, "max_memory": arguments.max_memory}
 
 
 def _dtype(parser: ArgumentParser) -> None:
@@ -172,7 +193,7 @@ def _decoding(parser: ArgumentParser) -> None:
     flag("--top_k", int, None, "sample among this many of the likeliest tokens")
     flag("--top_p", float, None, "sample among the likeliest tokens that together have this probability")
     flag("--seed", int, None, "makes sampling repeatable")
-    flag("--device", str, None, "such as cpu or cuda:1, or auto to spread the model (default: CUDA if there is one)")
+    _devices(parser)
     _dtype(parser)
     flag("--threads", int, None, "CPU threads")
     parser.add_argument(
@@ -219,7 +240,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     flag("--max_length", int, 4096, "for the loss: the most tokens in an example, if the model takes that many")
     flag("--batch_size", int, None, "rows answered together (default: as in generate and decide)")
     flag("--label_key", str, None, "for a decision model: a table's key or column of the label")
-    flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    _devices(parser)
     _dtype(parser)
     flag("--threads", int, None, "CPU threads")
     _preferences(parser)
@@ -238,7 +259,7 @@ def _decide(parser: ArgumentParser) -> None:
     flag("--batch_size", int, 32, "records answered together")
     flag("--text_key", str, None, "a table's key or column of the text, if it differs from that in training")
     flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
-    flag("--device", str, None, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    _devices(parser)
     flag("--threads", int, None, "CPU threads")
     keeping = "keep the keys and values of a state or question that recurs"
     parser.add_argument("--prefix_cache", action=BooleanOptionalAction, default=True, help=keeping)

@@ -10,6 +10,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from stagelm import progress
+from stagelm.cli.arguments import placing
 from stagelm.cli.generate import with_added
 from stagelm.datamodules.tokens.decision_files import fields_of
 from stagelm.decisions.inference import LoadedDecider
@@ -32,7 +33,12 @@ def run(arguments: Namespace) -> None:
     if arguments.threads:
         torch.set_num_threads(arguments.threads)
     decider = LoadedDecider(
-        arguments.run, arguments.device, arguments.prefix_cache, arguments.trust_remote_code, arguments.base
+        arguments.run,
+        arguments.device,
+        arguments.prefix_cache,
+        arguments.trust_remote_code,
+        arguments.base,
+        **placing(arguments),
     )
     if arguments.text is not None:
         [answers] = decider.answer([decider.encode(arguments.text, Path())], 1, arguments.min_confidence)

@@ -14,6 +14,7 @@ import torch
 from transformers.utils.logging import disable_progress_bar
 
 from stagelm import progress
+from stagelm.cli.arguments import placing
 from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
@@ -55,6 +56,7 @@ def load(arguments: Namespace) -> tuple[Generator, Sampling]:
         arguments.base,
         schema,
         arguments.dtype,
+        **placing(arguments),
     )
     if generator.raw and arguments.system:
         raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")

@@ -20,7 +20,8 @@ _NOT_SHAPING: tuple[str, ...] = ("activation_checkpointing", "compile", "dtype",
 _NOT_SHAPING += ("server_url", "server_concurrency", "server_timeout", "server_retries", "feature_cache_gb")
 _NOT_SHAPING += ("normalize_answers",)  # a run that is resumed has its tokenizer
 _NOT_SHAPING += ("tokens_per_pass", "sampler_dtype")
-_OFF_IF_ABSENT = ("use_rslora", "use_dora", "zero_init")  # the first release's runs name none of them
+_OFF_IF_ABSENT: tuple[str, ...] = ("use_rslora", "use_dora", "zero_init")  # the first release's runs name none of them
+_OFF_IF_ABSENT += ("add_prefix_space", "router_loss_weight", "replay_routing", "slime_args")
 _FOLDERS = {"tokenizer": "tokenizer.json", "base": "*.safetensors", "teacher": "*.safetensors"}
 _FILES = ("draft_template", "draft_config")
 

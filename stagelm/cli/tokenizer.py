@@ -61,6 +61,7 @@ def run(arguments: Namespace) -> None:
     training.refuse_bpe_options(
         arguments.kind,
         whitespace_only=arguments.whitespace_only,
+        add_prefix_space=arguments.add_prefix_space,
         normalization=arguments.normalization not in (None, "nfc"),
         max_token_length=arguments.max_token_length != 100,
     )
@@ -81,6 +82,7 @@ def run(arguments: Namespace) -> None:
             min_frequency=arguments.min_frequency,
             max_token_length=arguments.max_token_length,
             show_progress=sys.stderr.isatty() and sys.stdout.isatty(),
+            add_prefix_space=arguments.add_prefix_space,
         )
     if not scan.used:
         raise StagelmError(f"--input {' '.join(arguments.input)} has no usable line.")

@@ -70,7 +70,7 @@ class DecisionBackbone(Pretrained):
         if isinstance(self.adapter, EncoderAdapter):
             layout = EncoderLayout(self.tokenizer, self.adapter, self._pooling(self.adapter))
         else:
-            layout = Layout(self.tokenizer, self.adapter.placeholder, self.readout)
+            layout = Layout(self.tokenizer, self.adapter, self.readout)
         if self.earlier:
             layout.inherit(self.earlier)
         if self.order != "auto":

@@ -25,6 +25,7 @@ from stagelm.errors import BadRowError, StagelmError, at_least, printable
 from stagelm.generation.answers import Answer
 from stagelm.hardware import fast_paths_are_on
 from stagelm.load_errors import explained
+from stagelm.models.placement import DeviceMap, MaxMemory, Spread
 from stagelm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
@@ -72,6 +73,8 @@ class LoadedDecider:
         trust_remote_code: bool,
         base: str | Path | None,
         dtype: str = "auto",
+        device_map: DeviceMap = None,
+        max_memory: MaxMemory = None,
     ) -> None:
         source = ModelSource(Path(run), trust_remote_code=trust_remote_code, base=base)
         settings = source.record.get("decider")
@@ -82,9 +85,9 @@ class LoadedDecider:
             if isinstance(self._adapter, EncoderAdapter):
                 self.layout = EncoderLayout(source.tokenizer, self._adapter, Pooling(**settings["pooling"]))
             else:
-                self.layout = Layout(source.tokenizer, self._adapter.placeholder, settings["readout"])
+                self.layout = Layout(source.tokenizer, self._adapter, settings["readout"])
             self.layout.inherit(settings)
-        self._model = source.load_for_inference(device, dtype)
+        self._model = source.load_for_inference(device, dtype, Spread.of(device, device_map, max_memory))
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}

@@ -7,7 +7,7 @@ What comes first is shared in the prefix tree, and no question can see another.
 """
 
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise, product
@@ -20,6 +20,7 @@ from torch import Tensor
 from transformers import TokenizersBackend
 
 from stagelm import files
+from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Batch, Example, Ids, padded_inputs
 from stagelm.decisions import delimiters
 from stagelm.decisions.records import Asked, Columns, Question, Record
@@ -159,10 +160,10 @@ class BaseLayout:
 class Layout(BaseLayout):
     """For a decoder."""
 
-    def __init__(self, tokenizer: TokenizersBackend, placeholder: Callable[[str], str], readout: ReadoutKind) -> None:
+    def __init__(self, tokenizer: TokenizersBackend, adapter: BackboneAdapter, readout: ReadoutKind) -> None:
         super().__init__()
         self.readout, self.marks = readout, delimiters.read(tokenizer)
-        self._placeholder = placeholder
+        self._adapter = adapter
         added = tokenizer.added_tokens_decoder.items()
         self._reserved = {i: token.content for i, token in added if token.special or i in self.marks}
         self._segmenter = Segmenter(tokenizer, set(self._reserved.values()))
@@ -200,7 +201,12 @@ class Layout(BaseLayout):
 
     def encode(self, record: Record, file: str = "", line: int = 0, max_length: int = sys.maxsize) -> EncodedRecord:
         self._segmenter.refuse_if_longer(record.state, max_length)
-        placeholders = "".join(self._placeholder(item.type) for item in record.media)
+        placeholders = "".join(self._adapter.placeholder(item.type) for item in record.media)
+        most = self._adapter.max_media_questions
+        if record.media and most and len(record.asked) > most:
+            raise BadRowError(
+                f"it asks {len(record.asked):,} questions about media, but the model takes {most}; split it"
+            )
         media = self._segmenter.encode([(placeholders, Place.AFTER_MARKER)])[0] if placeholders else []
         state = np.array([self.marks.state, *media, *self._text(record.state)], np.int64)
         return EncodedRecord(state, record.media, [(a, self._question(a.question)) for a in record.asked], file, line)

@@ -6,6 +6,7 @@ from typing import Any
 
 from stagelm.decisions.inference import Answers, LoadedDecider
 from stagelm.errors import BadRowError, StagelmError
+from stagelm.models.placement import DeviceMap, MaxMemory
 
 
 class Predictor:
@@ -17,6 +18,8 @@ class Predictor:
         prefix_cache: Keep the keys and values of a state or question that recurs, if the backbone allows it.
         trust_remote_code: Run the Python code that comes with the base.
         base: Where the base is now, if it has been moved apart from the run.
+        device_map: Spreads the model: auto, balanced, balanced_low_0, sequential, or a device for each module.
+        max_memory: What each device may hold of the weights, as in {0: "20GiB", "cpu": "60GiB"}. The rest is on disk.
     """
 
     def __init__(
@@ -26,8 +29,12 @@ class Predictor:
         prefix_cache: bool = True,
         trust_remote_code: bool = False,
         base: str | Path | None = None,
+        device_map: DeviceMap = None,
+        max_memory: MaxMemory = None,
     ) -> None:
-        self._decider = LoadedDecider(run, device, prefix_cache, trust_remote_code, base)
+        self._decider = LoadedDecider(
+            run, device, prefix_cache, trust_remote_code, base, "auto", device_map, max_memory
+        )
 
     def decide(
         self, records: Sequence[str | Mapping[str, Any]], batch_size: int = 32, min_confidence: float | None = None

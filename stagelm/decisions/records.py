@@ -213,7 +213,7 @@ def state_of(fields: dict[str, Any], columns: Columns) -> str:
     """A row's text, with the names of its media."""
     text = columns.take(dict(fields), labelled=False)[0] if is_table_row(fields) else _shown(fields.get("state"))
     media = _parse_media(fields["media"]) if isinstance(fields.get("media"), list) else ()
-    return " ".join([text, *(f"[{item.uri[-200:]}]" for item in media)])
+    return " ".join([text, *(f"[{str(item)[-200:]}]" for item in media)])
 
 
 def _shown(value: Any) -> str:

@@ -90,4 +90,4 @@ def p_value(metric: Metric, first: Sequence[Counts], second: Sequence[Counts]) -
         return both._of_rows(b) - both._of_rows(a)
 
     options = {"permutation_type": "samples", "n_resamples": _RESAMPLES, "batch": _AT_ONCE, "rng": 0}
-    return float(stats.permutation_test(np.arange(2 * size).reshape(2, size), difference, **options).pvalue)
+    return float(stats.permutation_test(np.split(np.arange(2 * size), 2), difference, **options).pvalue)

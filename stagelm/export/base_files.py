@@ -78,7 +78,9 @@ class BaseFiles:
             self._write_config(folder / "config.json")
             self._copy(folder, [name for name in _OTHERS if not (folder / name).exists()])
         tokenizer, settings = self._source.tokenizer, folder / "tokenizer_config.json"
-        if self._tokenizer is None or _pipeline(tokenizer) != _pipeline(self._tokenizer):
+        if self._tokenizer is None or storage.is_mended(self._tokenizer):
+            return
+        if _pipeline(tokenizer) != _pipeline(self._tokenizer):
             return
         self._copy(folder, _VOCABULARY)
         if _additions(tokenizer) == _additions(self._tokenizer):

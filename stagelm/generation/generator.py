@@ -20,6 +20,7 @@ from stagelm.generation.json_schema import Guide, vocabulary_of
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
 from stagelm.models.dtypes import FrozenType
+from stagelm.models.placement import DeviceMap, MaxMemory, Spread
 from stagelm.models.source import ModelSource
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.reading.conversation import Conversation, Message
@@ -54,6 +55,8 @@ class Generator:
         json_schema: Each answer that comes to its end is then JSON that this schema allows.
         dtype: Of the weights, once an adapter is merged into them: float32, bfloat16, float16, int8 or nf4. auto is
             float32 on a CPU, and else as they are stored.
+        device_map: Spreads the model: auto, balanced, balanced_low_0, sequential, or a device for each module.
+        max_memory: What each device may hold of the weights, as in {0: "20GiB", "cpu": "60GiB"}. The rest is on disk.
     """
 
     def __init__(
@@ -67,10 +70,15 @@ class Generator:
         base: str | Path | None = None,
         json_schema: Mapping[str, Any] | None = None,
         dtype: FrozenType = "auto",
+        device_map: DeviceMap = None,
+        max_memory: MaxMemory = None,
     ) -> None:
         at_least(1, draft_steps=draft_steps)
         if draft_steps and draft is None:
             raise StagelmError("draft_steps needs a draft.")
+        spread = Spread.of(device, device_map, max_memory)
+        if draft is not None and (device_map or max_memory):
+            raise StagelmError("A draft needs its model on one device. Leave device_map and max_memory out.")
         stored = None if draft is None else StoredDraft(Path(draft))
         source = source_of(run, stored, trust_remote_code, base)
         if "decider" in source.record:
@@ -80,7 +88,7 @@ class Generator:
         ):  # a draft names its target's adapter
             self.adapter, self._tokenizer = source.adapter, source.tokenizer
         self.chat = ChatFormat(self._tokenizer, self.adapter.placeholder)
-        self.model = source.load_for_inference(device, dtype)
+        self.model = source.load_for_inference(device, dtype, spread)
         self._speculator = None
         if stored:
             if stored.target_fingerprint != source.fingerprint():

@@ -1,14 +1,16 @@
 """The decoding loop: a KV cache, left padding, no work for rows that have finished, and none twice for equal rows."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stagelm import hardware, progress
+from stagelm.backbones.experts import Routing
 from stagelm.backbones.processing import MediaInputs
 from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, masked
@@ -31,6 +33,10 @@ class Request:
     is_done: Callable[[Sequence[int]], bool] | None = None  # given the new tokens, besides the stop tokens
     guide: Guide | None = None  # at the start of a schema; all requests of a batch have one, or none has
 
+    def of_prompt(self, values: Tensor) -> Tensor:
+        """From those of its first pass, which has padding or expanded media."""
+        return values[self.media.places] if self.media else values[-len(self.prompt) :]
+
     def ends_with(self, tokens: Sequence[int], stop_ids: Collection[int]) -> bool:
         return (
             tokens[-1] in stop_ids or len(tokens) >= self.max_new_tokens or bool(self.is_done and self.is_done(tokens))
@@ -42,6 +48,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # if they were asked for
     spec_info: SpecInfo | None = None  # if a draft was used
+    experts: list[Tensor] = field(default_factory=list)  # of each pass, if asked for: [tokens, layers, experts a token]
 
 
 def decoding_precision(device: torch.device, fast_dtype: torch.dtype | None) -> torch.autocast:
@@ -60,17 +67,24 @@ def stream(
     stop_ids: Collection[int],
     sampling: Sampling = GREEDY,
     log_probs: bool = False,
+    routed: nn.Module | None = None,
 ) -> Iterator[list[Completion]]:
     """Decode one batch. After each step it yields the completions so far, which go on growing.
 
-    Rows that are equal so far, as the samples of one prompt are at first, share a slot of the cache.
+    Rows that are equal so far, as the samples of one prompt are at first, share a slot of the cache. `routed` is the
+    model's decoder, if the experts that it chooses are to be noted.
     """
     completions = [Completion() for _ in requests]
     decoder = _WithMedia(model, *requests) if requests[0].media else _Padded(model, requests)
     rows, slots = list(range(len(requests))), decoder.first_slots
     guides = [request.guide.anew() for request in requests if request.guide]
     for step in range(max(request.max_new_tokens for request in requests)):
-        logits = decoder.logits()
+        with Routing.of(routed) if routed else nullcontext() as routing:
+            logits = decoder.logits()
+        if routing:
+            by_slot = routing.choices().to("cpu", torch.int16).unflatten(0, (len(logits), -1))
+            for row, slot in zip(rows, slots, strict=True):
+                completions[row].experts.append(by_slot[slot] if step else requests[row].of_prompt(by_slot[slot]))
         logits = logits if slots == list(range(len(logits))) else logits[slots]
         logits = masked(logits, [guides[row] for row in rows]) if guides else logits
         chosen = sampling.choose(logits, [requests[row].index for row in rows], step)
@@ -156,6 +170,7 @@ def complete(
     sampling: Sampling = GREEDY,
     batch_size: int | None = None,
     log_probs: bool = False,
+    routed: nn.Module | None = None,
 ) -> list[Completion]:
     """For each request, in order. Prompts of like length are batched together."""
     batch_size = batch_size or _batch_size(model, requests)
@@ -163,7 +178,9 @@ def complete(
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
     completions: dict[int, Completion] = {}
     batches += [[i] for i, request in enumerate(requests) if request.media]
-    passes = ((own, stream(model, [requests[i] for i in own], stop_ids, sampling, log_probs)) for own in batches)
+    passes = (
+        (own, stream(model, [requests[i] for i in own], stop_ids, sampling, log_probs, routed)) for own in batches
+    )
     states = ((members, so_far) for members, own in passes for so_far in own)
     for members, so_far in progress.shown(states, "Generating", "steps") if len(requests) > 1 else states:
         completions.update(zip(members, so_far, strict=True))

@@ -33,7 +33,7 @@ class Stepper:
         """A hook is somebody's wish to see each pass."""
         if not fast_paths_are_on() or model.training or any(_has_hooks(part) for part in model.modules()):
             return False
-        if not decoding.fits(model):
+        if probes.is_spread(model) or not decoding.fits(model):
             return False
         if model not in _agrees:
             _agrees[model] = _gives_the_same_logits(model)

@@ -34,6 +34,7 @@ class Backbone:
         self.is_outdated = False  # a checkpoint has shown that the network must be built anew
         self.device = torch.device("cpu")  # where the network will be trained
         self.in_float16 = False  # how it will compute there
+        self.router_loss = 0.0  # the weight of the balancing loss of a mixture of experts
         self._result: ModelSource | None = None
 
     @property
@@ -85,6 +86,16 @@ class Backbone:
         stored = storage.from_texts(texts) if texts else None
         if self.tokenizer and stored and self.tokenizer.get_vocab() != stored.get_vocab():
             raise StagelmError("The checkpoint has another tokenizer than these settings and this data give.")
+        if (
+            self.tokenizer
+            and stored
+            and storage.is_mended(self.tokenizer)
+            and _splits(self.tokenizer) != _splits(stored)
+        ):
+            raise StagelmError(
+                "The checkpoint was trained without fix_mistral_regex. To keep its token ids, call "
+                "module.restore(torch.load(CHECKPOINT)) before the module is used. `stagelm fit` does so by itself."
+            )
         self.tokenizer = self.tokenizer or stored
 
     def read_result(self, folder: Path) -> None:
@@ -115,3 +126,7 @@ class Backbone:
     def save(self, folder: Path, network: nn.Module, weights: dict[str, Tensor], extras: dict[str, Tensor]) -> None:
         """Fill the result's folder. It takes out of `extras` those that it stores itself."""
         folders.save_pretrained(folder, network, self.tokenizer, state_dict=weights)
+
+
+def _splits(tokenizer: TokenizersBackend) -> bytes:
+    return tokenizer.backend_tokenizer.pre_tokenizer.__getstate__()

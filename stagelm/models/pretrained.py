@@ -6,7 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -16,10 +16,11 @@ from transformers import PreTrainedModel, TokenizersBackend
 from transformers.pytorch_utils import Conv1D
 
 from stagelm import ranks
-from stagelm.backbones import BackboneAdapter, choosing, loading, vocabulary
+from stagelm.backbones import BackboneAdapter, choosing, loading, probes, vocabulary
 from stagelm.backbones.encoder import is_encoder
 from stagelm.errors import StagelmError, at_least
 from stagelm.kernels.packed import import_bitsandbytes
+from stagelm.media import TYPES
 from stagelm.models import dtypes, folders, stopping
 from stagelm.models.backbone import Backbone
 from stagelm.models.bases import OtherBaseError
@@ -31,6 +32,7 @@ from stagelm.tokenization.training import Corpus
 log = logging.getLogger(__name__)
 
 MediaOptions = dict[str, dict[str, Any]] | None
+RouterLossWeight = float | Literal["auto"] | None
 
 
 @dataclass(eq=False)
@@ -54,6 +56,7 @@ class Pretrained(Backbone):
     use_rslora: bool = False
     use_dora: bool = False
     lora_plus_ratio: float | None = None
+    router_loss_weight: RouterLossWeight = None
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -69,11 +72,13 @@ class Pretrained(Backbone):
         for name in ("use_rslora", "use_dora", "lora_plus_ratio"):
             if self.lora_rank == 0 and getattr(self, name):
                 raise StagelmError(f"With lora_rank 0 there is no adapter, so {name} cannot be set.")
+        if self.router_loss_weight != "auto":
+            at_least(0, router_loss_weight=self.router_loss_weight)
         if self.backbone_adapter != "auto":
             choosing.adapter_class(self.backbone_adapter)
-        unknown = sorted((self.media_options or {}).keys() - {"image", "video"})
+        unknown = sorted((self.media_options or {}).keys() - set(TYPES))
         if unknown:
-            raise StagelmError(f"media_options has the key {unknown[0]}; its keys are image and video.")
+            raise StagelmError(f"media_options has the key {unknown[0]}; its keys are image, video and audio.")
         self.base = absolute_name(self.base, self.revision)
         self._new_ids: list[int] = []
         self._marker_ids: list[int] | None = None  # those of the chat template that the base never learned
@@ -81,6 +86,8 @@ class Pretrained(Backbone):
         self._moved_base: str | None = None  # of a result that is read
         self._fingerprint: str | None = None  # of the base that the LoRA weights belong to
         self.writes_text = self.trains_markers = True
+        self.replays_routing = False
+        self.routing_shape: tuple[int, int, int] | None = None  # layers, experts a token, and experts
 
     def open_base(self) -> ModelSource:
         """Anew, and so with a tokenizer and an adapter of its own. All ranks call this together."""
@@ -140,6 +147,7 @@ class Pretrained(Backbone):
         model: Any = ranks.first_then_rest(lambda: source.load_model(attention=attention))
         self._expect(ranks.on_first(source.base_fingerprint))
         self.capabilities = adapter.probe(model, try_trees=self.attention is None)
+        self._probe_routers(model)
         self._is_built, self.is_outdated = True, False
         self._of_base = (
             stopping.as_ids(model.generation_config.eos_token_id if model.can_generate() else None),
@@ -161,6 +169,21 @@ class Pretrained(Backbone):
         for part in filter(None, (adapter.decoder(model), model.get_output_embeddings())):
             part.requires_grad_(True)
         return model
+
+    def _probe_routers(self, model: PreTrainedModel) -> None:
+        wanted, decoder = self.router_loss_weight, self.adapter.decoder(model)
+        own = probes.balancing_weight(model, decoder) if self.writes_text else None
+        if wanted is None and own and not self._is_result:
+            log.info(f"The base has a balancing loss for its routers, of weight {own}. router_loss_weight auto adds it")
+        if wanted and own is None:
+            lacking = f"{self.base} has no balancing loss for routers, or none of Switch Transformer's kind"
+            if wanted != "auto":
+                raise StagelmError(f"{lacking}. Leave router_loss_weight out.")
+            log.info(lacking)
+        self.router_loss = (own if wanted == "auto" else wanted) or 0.0
+        self.routing_shape = probes.routing_shape(model, decoder) if self.replays_routing else None
+        if self.replays_routing and not self.routing_shape:
+            raise StagelmError(f"{self.base} has no routers whose choice can be replayed. Leave replay_routing out.")
 
     def _expect(self, fingerprint: str | None) -> None:
         """A checkpoint and the base may come in either order."""

@@ -22,6 +22,7 @@ from stagelm.load_errors import explained
 from stagelm.models import bases, checksums, dtypes, folders
 from stagelm.models.bases import Base
 from stagelm.models.folders import LORA_BASE, LORA_CONFIG, LORA_WEIGHTS
+from stagelm.models.placement import Spread
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.tokenization import storage
 
@@ -166,18 +167,20 @@ class ModelSource:
         with self._guarded():
             return adapter.load_model(dtype, **options)
 
-    def load_for_inference(self, device: str | None, dtype: str = "auto") -> PreTrainedModel:
-        """The dtype auto is fp32 on a CPU, and else as stored. The device auto spreads the model over all there are."""
-        device = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    def load_for_inference(
+        self, device: str | None, dtype: str = "auto", spread: Spread | None = None
+    ) -> PreTrainedModel:
+        """The dtype auto is fp32 on a CPU, and else as stored."""
+        device = "cpu" if spread else device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:
-            place = torch.empty(0, device="cpu" if device == "auto" else device).device
+            place = torch.empty(0, device=device).device
         except (RuntimeError, AssertionError) as error:
             raise StagelmError(f"The device {device} cannot be used: {printable(str(error), 100)}") from error
         dtypes.check(dtype)
-        frozen = dtypes.Frozen.for_decoding(dtype, place)
-        if frozen.is_packed and device == "auto":
+        frozen, on_cpu = dtypes.Frozen.for_decoding(dtype, place), device == "cpu" and not spread
+        if frozen.is_packed and spread:
             raise StagelmError(f"The dtype {dtype} needs one device, such as cpu or cuda:0, and not auto.")
-        is_wide = device == "cpu" if dtype == "auto" else dtype == "float32"
+        is_wide = on_cpu if dtype == "auto" else dtype == "float32"
         model: Any = self.load_model(
             torch.float32 if is_wide else None, device_map="cpu" if frozen.is_packed else device
         )
@@ -191,7 +194,9 @@ class ModelSource:
                 model = lora.merge_and_unload() if is_merged else lora.get_base_model()
         if dtype != "auto":
             frozen.convert(model.requires_grad_(False), self.adapter.blocks(model))
-        if device == "cpu":
+        if spread:
+            return spread.place(model.eval())
+        if on_cpu:
             kernels.speed_up_linear_layers(model)
         return (model.to(place) if frozen.is_packed else model).eval()
 

@@ -28,11 +28,7 @@ def by_example(log_probs: Tensor, batch: Batch) -> Tensor:
 
 
 def _key(example: Example) -> int:
-    content = (
-        example.tokens.tobytes()
-        + example.loss_mask.tobytes()
-        + repr([Path(m.uri).name for m in example.media]).encode()
-    )
+    content = example.tokens.tobytes() + example.loss_mask.tobytes() + repr([m.name for m in example.media]).encode()
     return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest(), signed=True)
 
 

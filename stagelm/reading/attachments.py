@@ -1,4 +1,4 @@
-"""Put the files that a row lists, under `images` or `videos`, where its messages have a placeholder for them."""
+"""Put the files that a row lists, under `images`, `videos` or `audios`, where its messages have placeholders."""
 
 import re
 from typing import Any

@@ -1,6 +1,7 @@
-"""The ways in which a row names an image or a video."""
+"""The ways in which a row names an image, a video or audio."""
 
 import re
+from base64 import b64encode
 from pathlib import Path
 from typing import Any
 
@@ -10,16 +11,22 @@ from stagelm.reading.json_values import as_text, describe, lowered
 
 
 def parse_media(kind: str, place: Any) -> Media:
-    """`place` is a path, or an object that holds one in any of the usual ways."""
+    """`place` is a path or a data URL, or an object that holds one in any of the usual ways."""
     while isinstance(place, dict):
         fields = lowered(place, f"its {kind}")
-        place = next((fields[k] for k in ("uri", "path", "url", kind, f"{kind}_url") if fields.get(k)), None)
+        keys = ("bytes", "uri", "path", "url", kind, f"{kind}_url", f"input_{kind}", "source", "data")
+        key = next((key for key in keys if fields.get(key)), "")
+        place = fields.get(key)
+        if key == "data" and isinstance(place, str) and not Media(kind, place).is_inline:  # as OpenAI and Anthropic
+            place = f"data:;base64,{place}"
     if not place:
         raise BadRowError(f"its {kind} names no file; save it to one, and give the path")
+    if isinstance(place, bytes):  # as in the Parquet files of Hugging Face's datasets
+        place = f"data:;base64,{b64encode(place).decode()}"
     if not isinstance(place, str | Path):
         raise BadRowError(f"its {kind} is {describe(place)}, not the path of a file")
     uri = str(place).removeprefix("file://")
-    if re.match(r"data:|\w\w+://", uri) or "\0" in uri:
+    if re.match(r"\w\w+://", uri) or "\0" in uri:
         raise BadRowError(f"its {kind} {printable(uri, 60)} is no local file; save it to one")
     return Media(kind, uri)
 

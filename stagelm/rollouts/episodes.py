@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from stagelm.errors import BadRowError, at_least
+from stagelm.generation.sampling import Sampling
 from stagelm.media import Media
 from stagelm.rollouts.rewards import explained
 from stagelm.rollouts.sample import Sample, Status
@@ -47,12 +48,13 @@ class Episode:
     media: tuple[Media, ...] = ()
     # The present request to the engine:
     stop: tuple[str, ...] = ()
+    stop_ids: tuple[int, ...] = ()  # besides the model's own
     max_new_tokens: int = 0
     steps: Any = None  # the generate function, under way
 
 
 class Engine(Protocol):
-    def extend(self, episodes: Sequence[Episode], temperature: float) -> None:
+    def extend(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
         """Add the model's next turn to each sample, with its log-probs, counters and status."""
 
 
@@ -65,7 +67,7 @@ def play(
         episodes = [episode for episode in episodes if _advance(episode, chat)]
         if not episodes:
             return
-        engine.extend(episodes, temperature)
+        engine.extend(episodes, Sampling(temperature))
         for episode in episodes:
             _write_response(episode.sample, chat)
 

@@ -32,7 +32,7 @@ class Tokens:
 
     weights: Tensor
     advantages: Tensor  # of the token's sample
-    rollout: Tensor  # log-probs, as the engine gave them
+    rollout: Tensor  # log-probs, as the engine gave them; NaN where a generate function kept none
     scores: dict[str, Tensor]  # log-probs, by the name of the model that gave them
 
     def at(self, labels: Tensor) -> "Tokens":
@@ -53,12 +53,13 @@ class Objective:
     def __call__(self, log_probs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
         """The weighted sum of the tokens' losses, and plain sums of what is logged beside it."""
         old, reference = tokens.old(log_probs), tokens.scores.get("reference")
-        advantage, sums = tokens.advantages, {"rollout_gap": (old - tokens.rollout).abs().sum()}
+        rollout = torch.where(tokens.rollout.isnan(), old, tokens.rollout)
+        advantage, sums = tokens.advantages, {"rollout_gap": (old - rollout).abs().sum()}
         ratio = _ratio(log_probs, old)
         plain, clipped = ratio * advantage, ratio.clamp(1 - _CLIP_LOW, 1 + self.clip_high) * advantage
         losses, sums["clip_share"] = -torch.where(clipped < plain, clipped, plain), (clipped < plain).sum()
         if self.importance_cap is not None:
-            losses = losses * _ratio(old, tokens.rollout).clamp(max=self.importance_cap)
+            losses = losses * _ratio(old, rollout).clamp(max=self.importance_cap)
         if reference is not None:
             divergence = _ratio(reference, log_probs) - (reference - log_probs) - 1
             losses, sums["kl"] = losses + self.kl_weight * divergence, divergence.sum()

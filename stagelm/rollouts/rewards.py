@@ -1,16 +1,21 @@
 """Rewards: the built-in ones, the user's, and their weighted sum."""
 
+import inspect
 import json
 import math
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.reading.json_values import as_text
 from stagelm.rollouts import numbers
 from stagelm.rollouts.sample import Sample, Status, as_reward
+from stagelm.rollouts.slime import modules as slime_modules
+from stagelm.rollouts.slime.args import Args
+from stagelm.rollouts.slime.rewarding import awaited
 from stagelm.tokenization.decoding import is_same_text
 from stagelm.user_code import import_object
 
@@ -49,6 +54,7 @@ class Rewards:
             raise StagelmError(f"The weights of rewards must be finite, but are {self._weights}.")
         self._key = key
         self._functions = {name: self._function(name) for name in self._weights}
+        self._awaited: dict[str, dict[int, Any]] = {}
         self.needs_labels = any(name in _NEED_LABELS for name in self._weights)
 
     def __bool__(self) -> bool:
@@ -64,7 +70,23 @@ class Rewards:
             except re.error as error:
                 raise StagelmError(f"rewards: {name} is no regular expression: {error}.") from error
             return lambda sample: bool(pattern.search(sample.response))
+        slime_modules.install()
         return import_object(name, "rewards", f"{', '.join(built_in)}, regex:PATTERN, or your own as module:function")
+
+    @contextmanager
+    def awaiting(self, groups: Iterable[Sequence[Sample]], args: Args) -> Iterator[None]:
+        """Run the functions that are async for all samples together, so that `give` finds their results."""
+        due = [[sample for sample in group if sample.is_usable and sample.reward is None] for group in groups]
+        named = self._functions.items()
+        self._awaited = {name: awaited(own, args, due) for name, own in named if inspect.iscoroutinefunction(own)}
+        yield
+        self._awaited = {}
+
+    def _part(self, name: str, sample: Sample) -> float:
+        value = self._awaited[name][id(sample)] if name in self._awaited else self._functions[name](sample)
+        if isinstance(value, BaseException):
+            raise BadRowError(explained(value))
+        return as_reward(value, self._key)
 
     def give(self, sample: Sample) -> None:
         """Unless a generate function has given a reward already. Whatever goes wrong fails this sample alone."""
@@ -72,8 +94,8 @@ class Rewards:
         try:
             if sample.is_usable and sample.reward is None and self:
                 parts = {}
-                for name, function in self._functions.items():
-                    parts[name] = as_reward(function(sample), self._key)
+                for name in self._functions:
+                    parts[name] = self._part(name, sample)
                 sample.reward = sum(self._weights[name] * part for name, part in parts.items())
                 sample.train_metadata = (sample.train_metadata or {}) | {"rewards": parts}
             elif sample.is_usable and sample.reward is not None:
@@ -83,5 +105,5 @@ class Rewards:
         sample.non_generation_time += time.perf_counter() - began
 
 
-def explained(error: Exception) -> str:
+def explained(error: BaseException) -> str:
     return printable(str(error) if isinstance(error, StagelmError) else f"{type(error).__name__}: {error}", 300)

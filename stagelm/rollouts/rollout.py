@@ -47,9 +47,13 @@ def is_trained(sample: Sample) -> bool:
     return "advantage" in (sample.train_metadata or ())
 
 
-def tree_of(groups: Iterable[tuple[Prompt, Sequence[Sample]]], step_labels: int = 0) -> tuple[list[Sample], Batch]:
+def tree_of(
+    groups: Iterable[tuple[Prompt, Sequence[Sample]]], replays: bool, step_labels: int = 0
+) -> tuple[list[Sample], Batch]:
     pairs = [(sample, prompt) for prompt, group in groups for sample in group if is_trained(sample)]
-    return [sample for sample, _ in pairs], Batch.from_examples([example_of(*pair) for pair in pairs], step_labels)
+    return [sample for sample, _ in pairs], Batch.from_examples(
+        [example_of(*pair, replays) for pair in pairs], step_labels
+    )
 
 
 @dataclass(eq=False)
@@ -83,7 +87,7 @@ class Rollout:
         return Tokens(
             weights=column(lambda sample: mean_length / sample.effective_response_length if by_sample else 1),
             advantages=column(lambda sample: notes(sample)["advantage"]),
-            rollout=column(lambda sample: sample.rollout_log_probs),
+            rollout=column(lambda sample: sample.rollout_log_probs or np.nan),
             scores={scorer: column(partial(_scores, scorer)) for scorer in scorers},
         )
 

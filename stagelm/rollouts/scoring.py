@@ -17,10 +17,13 @@ def response_mask(sample: Sample) -> np.ndarray:
     return np.array([1] * sample.response_length if sample.loss_mask is None else sample.loss_mask, bool)
 
 
-def example_of(sample: Sample, prompt: Prompt) -> Example:
+def example_of(sample: Sample, prompt: Prompt, replays: bool = False) -> Example:
     start = len(sample.tokens) - sample.response_length
     mask = np.concatenate([np.zeros(start, bool), response_mask(sample)])
-    return Example(np.array(sample.tokens, np.int64), mask, start, prompt.file, prompt.line, prompt.media)
+    experts = np.asarray(sample.rollout_routed_experts, np.int16) if replays else None
+    return Example(
+        np.array(sample.tokens, np.int64), mask, start, prompt.file, prompt.line, prompt.media, None, experts
+    )
 
 
 def by_response(values: Tensor, samples: Sequence[Sample]) -> list[list[float]]:

@@ -12,9 +12,10 @@ from urllib3.exceptions import HTTPError
 
 from stagelm import files, ranks
 from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.rollouts import weights
+from stagelm.generation.sampling import Sampling
+from stagelm.rollouts import routing, weights
 from stagelm.rollouts.episodes import Episode
-from stagelm.rollouts.sample import Status
+from stagelm.rollouts.sample import Sample, Status
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.25, 10.0
 _LOADING_SECONDS = 1800
@@ -22,7 +23,16 @@ _BUSY = {408, 429, *range(500, 600)}
 
 
 class SGLangEngine:
-    def __init__(self, url: str, concurrency: int, timeout: float, retries: int, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        url: str,
+        concurrency: int,
+        timeout: float,
+        retries: int,
+        stop_ids: Collection[int],
+        routing_shape: routing.Shape | None = None,
+    ) -> None:
+        self._routing_shape = routing_shape
         self._url, self._concurrency, self._timeout, self._retries = url.rstrip("/"), concurrency, timeout, retries
         self._stop_ids = sorted(stop_ids)
         waits: dict[str, Any] = {"backoff_factor": _FIRST_WAIT, "backoff_max": _LONGEST_WAIT}
@@ -55,14 +65,14 @@ class SGLangEngine:
                 "architecture, and see that folder under the same path."
             ) from error
 
-    def extend(self, episodes: Sequence[Episode], temperature: float) -> None:
+    def extend(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
         answered, failures = threading.Event(), list[str]()
 
         def work(episode: Episode) -> None:
             try:
                 if len(failures) >= self._concurrency and not answered.is_set():  # the server is evidently gone
                     raise BadRowError(failures[0])
-                self._generate(episode, temperature)
+                self._generate(episode, sampling)
                 answered.set()
             except BadRowError as error:
                 failures.append(str(error))
@@ -76,15 +86,17 @@ class SGLangEngine:
         if len(failures) > 1 and not answered.is_set():
             raise StagelmError(f"The SGLang server at {self._url} answered no request: {failures[0]}.")
 
-    def _generate(self, episode: Episode, temperature: float) -> None:
+    def _generate(self, episode: Episode, sampling: Sampling) -> None:
         """A sample that the server aborts goes on from where it stands."""
         sample = episode.sample
         end, headers = sample.response_length + episode.max_new_tokens, {"X-SMG-Routing-Key": sample.session_id or ""}
-        sampling = {"temperature": temperature, "top_p": 1.0, "top_k": -1, "stop_token_ids": self._stop_ids}
-        sampling |= {"stop": list(episode.stop) or None, "no_stop_trim": True, "skip_special_tokens": False}
+        options = {"temperature": sampling.temperature, "top_p": sampling.top_p or 1.0, "top_k": sampling.top_k or -1}
+        stops = {"stop": list(episode.stop) or None, "stop_token_ids": [*self._stop_ids, *episode.stop_ids]}
+        as_it_is = {"no_stop_trim": True, "skip_special_tokens": False}
+        wanted = {"return_logprob": True} | ({"return_routed_experts": True} if self._routing_shape else {})
         for attempt in range(self._retries + 1):
             limit = {"max_new_tokens": end - sample.response_length}
-            body = {"input_ids": sample.tokens, "sampling_params": sampling | limit, "return_logprob": True}
+            body = {"input_ids": sample.tokens, "sampling_params": options | stops | as_it_is | limit, **wanted}
             reply = self._post("/generate", body, self._timeout, headers)
             try:
                 meta_info = reply["meta_info"]
@@ -104,11 +116,21 @@ class SGLangEngine:
                 )
             sample.append(tokens, log_probs)
             sample.update_from_meta_info(meta_info)
+            if self._routing_shape and sample.status != Status.ABORTED:
+                self._take_experts(sample, meta_info.get("routed_experts"), self._routing_shape)
             if sample.status == Status.ABORTED and sample.response_length >= end:
                 sample.status = Status.TRUNCATED
             if sample.status != Status.ABORTED or attempt == self._retries:
                 return
             time.sleep(min(_FIRST_WAIT * 2**attempt, _LONGEST_WAIT))
+
+    def _take_experts(self, sample: Sample, text: Any, shape: routing.Shape) -> None:
+        if not isinstance(text, str):
+            raise StagelmError(
+                f"The SGLang server at {self._url} gave no routed experts, which replay_routing needs. Start it with "
+                "--enable-return-routed-experts."
+            )
+        routing.extend(sample, routing.decoded(text, len(sample.tokens), *shape[:2]))
 
     def _post(self, path: str, body: Any, timeout: float, headers: dict[str, str] | None = None) -> dict[str, Any]:
         """Tried again after a timeout, a broken connection or a busy server, but not after a refusal."""

@@ -6,11 +6,11 @@ import unicodedata
 from collections.abc import Collection, Sequence
 from itertools import groupby
 
-from tokenizers import decoders
 from transformers import TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_LETTER_OF_BYTE = bytes_to_unicode()
+_BYTE_OF_LETTER = {letter: byte for byte, letter in _LETTER_OF_BYTE.items()}
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
@@ -21,8 +21,9 @@ def decode(tokenizer: TokenizersBackend, ids: Sequence[int]) -> str:
     if "\ufffd" not in text or backend.decoder is None:
         return text
     tokens = [token for token in map(backend.id_to_token, ids) if token is not None]
-    if isinstance(backend.decoder, decoders.ByteLevel):
-        return b"".join(map(bytes_of, tokens)).decode(errors="ignore")
+    if "ByteLevel" in repr(backend.decoder):  # perhaps as one of several steps
+        valid = b"".join(map(bytes_of, tokens)).decode(errors="ignore").encode()
+        return backend.decoder.decode(["".join(map(_LETTER_OF_BYTE.__getitem__, valid))])
     whole: list[str] = []
     for are_bytes, run in groupby(tokens, key=lambda token: bool(BYTE_TOKEN.fullmatch(token))):
         if are_bytes:

@@ -106,7 +106,7 @@ class Renderer:
         if self._placeholder is None:
             raise BadRowError(f"it has {kinds[0]}, but the model takes text alone")
         for kind in set(kinds) - self._shown_media.keys():
-            content = [{"type": kind}, {"type": "text", "text": QUESTION}]
+            content = typed_parts([Media(kind, ""), QUESTION])
             self._shown_media[kind] = self._placeholder(kind) in self.attempt({"role": "user", "content": content})
         if all(self._shown_media[kind] for kind in kinds):
             return typed_parts(parts)
@@ -115,7 +115,8 @@ class Renderer:
 
 def typed_parts(parts: list[str | Media], with_files: bool = False) -> list[dict[str, str]]:
     def typed(part: Media) -> dict[str, str]:
-        return {"type": part.type} | ({"path": part.uri} if with_files else {})
+        known_by_key = {"audio": ""} if part.type == "audio" else {}  # to Qwen2-Audio's template
+        return {"type": part.type} | ({"path": part.uri} if with_files else known_by_key)
 
     return [{"type": "text", "text": part} if isinstance(part, str) else typed(part) for part in parts]
 

@@ -30,10 +30,20 @@ def open_tokenizer(name: str | Path, revision: str | None, trust_remote_code: bo
     elif path.is_file() or (path.is_dir() and not any(path.iterdir())) or (path.is_absolute() and not path.exists()):
         raise StagelmError(f"{name} is not a folder that holds a tokenizer.")
     with explained("tokenizer", name):
-        tokenizer = AutoTokenizer.from_pretrained(str(name), revision=revision, trust_remote_code=trust_remote_code)
+        # Transformers mends only those of Mistral's tokenizers that need it. A result keeps the ids it was trained on.
+        options = {"fix_mistral_regex": not Path(name, "stagelm.json").is_file(), "mistral_format": False}
+        tokenizer = AutoTokenizer.from_pretrained(
+            str(name), revision=revision, trust_remote_code=trust_remote_code, **options
+        )
     if not isinstance(tokenizer, TokenizersBackend):
         raise StagelmError(f"{name} has no fast tokenizer (tokenizer.json), which stagelm needs.")
+    tokenizer.init_kwargs.pop("fix_mistral_regex", None)
     return tokenizer
+
+
+def is_mended(tokenizer: TokenizersBackend) -> bool:
+    """Whether it splits text otherwise than its files say."""
+    return getattr(tokenizer.backend_tokenizer, "fix_mistral_regex", False)
 
 
 def set_template(tokenizer: TokenizersBackend, template: str | None, kwargs: Mapping[str, Any] | None = None) -> None:

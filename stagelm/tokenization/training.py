@@ -58,6 +58,7 @@ def train_bpe(
     min_frequency: int = 2,
     max_token_length: int = 100,
     show_progress: bool = False,
+    add_prefix_space: bool = False,
 ) -> TokenizersBackend:
     """Byte-level BPE over the full byte alphabet. `max_token_length` is in bytes."""
     at_least(SMALLEST_VOCABULARY, vocab_size=vocab_size)
@@ -68,6 +69,9 @@ def train_bpe(
     on_whitespace = pre_tokenizers.Split(Regex(WHITESPACE_ONLY), "isolated")
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([on_whitespace, to_bytes]) if whitespace_only else to_bytes
     tokenizer.decoder = decoders.ByteLevel()
+    if add_prefix_space:  # ByteLevel's own option skips a text that begins with a space, so decoding could not undo it
+        tokenizer.normalizer = normalizers.Sequence([*filter(None, [tokenizer.normalizer]), normalizers.Prepend(" ")])
+        tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1, 0)])
     trainer = trainers.BpeTrainer(
         vocab_size=vocab_size,
         min_frequency=min_frequency,

@@ -4,13 +4,15 @@ import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from peft import PeftModel
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from stagelm import files, ranks
@@ -100,6 +102,12 @@ def read(path: Path, verify: bool = False) -> dict[str, Any]:
     if STATE in checkpoint:
         check_format(checkpoint[STATE]["format"], FORMAT, path)
     return checkpoint
+
+
+def shard(module: nn.Module, mesh: DeviceMesh) -> None:
+    """PyTorch 2.11 first makes each shard a parameter that wants a gradient, which one of integers cannot be."""
+    with patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
+        fully_shard(module, mesh=mesh)
 
 
 def reshard(module: nn.Module) -> None:

@@ -1,5 +1,6 @@
 """A loopback server that speaks SGLang's protocol, with a real model behind it and faults on request."""
 
+import base64
 import json
 import threading
 import time
@@ -23,6 +24,7 @@ _SAMPLING = {
 
 class Server(ThreadingHTTPServer):
     request_queue_size = 64
+    returns_experts = True
 
     def __init__(self, faults):
         """`faults` befall the first requests to generate: busy, refuse, slow, abort or stale."""
@@ -63,6 +65,11 @@ class Server(ThreadingHTTPServer):
         }
         meta_info |= {"prompt_tokens": len(body["input_ids"]), "completion_tokens": len(entries), "cached_tokens": 1}
         meta_info |= {"output_token_logprobs": entries} if body.get("return_logprob") else {}
+        if body.get("return_routed_experts") and self.returns_experts:
+            with self.lock:
+                logits = self.model(torch.tensor([ids[:-1]]), output_router_logits=True).router_logits
+            chosen = torch.stack(logits, 1).topk(self.model.config.num_experts_per_tok).indices
+            meta_info["routed_experts"] = base64.b64encode(chosen.int().numpy().tobytes()).decode()
         return 200, {"text": "", "output_ids": [entry[1] for entry in entries], "meta_info": meta_info}
 
 

@@ -120,7 +120,7 @@ VISION_FAMILIES = {
 }
 
 
-def save_vision_family(folder, family):
+def save_vision_family(folder, family, **more):
     text, others, named, make_processor = VISION_FAMILIES[family]
     tokenizer = train_bpe([], 265)
     tokenizer.add_tokens([*named.values(), *_OTHER_MARKERS], special_tokens=True)
@@ -133,7 +133,7 @@ def save_vision_family(folder, family):
     text = text | {"vocab_size": 300, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
     torch.manual_seed(0)
     model = hf.AutoModelForImageTextToText.from_config(
-        hf.AutoConfig.for_model(family, text_config=text, **others, **ids)
+        hf.AutoConfig.for_model(family, text_config=text, **others, **ids, **more)
     )
     for weight in model.parameters():  # so that no gate is shut, and no projection 0
         weight.data += 0.15 * torch.randn_like(weight)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from stagelm import progress
+from stagelm.cli.arguments import placing
 from stagelm.cli.evaluate.reading import Input
 from stagelm.datamodules.tokens.decision_files import fields_of, read_rows
 from stagelm.decisions.inference import LoadedDecider, as_answers
@@ -22,7 +23,9 @@ _BATCH_SIZE = 32
 
 
 def answer(name: str, base: str | None, inputs: Sequence[Input], arguments: Namespace) -> list[Entry]:
-    decider = LoadedDecider(name, arguments.device, True, arguments.trust_remote_code, base, arguments.dtype)
+    decider = LoadedDecider(
+        name, arguments.device, True, arguments.trust_remote_code, base, arguments.dtype, **placing(arguments)
+    )
     trained = decider.layout.columns
     text, label = arguments.text_key or arguments.prompt_key, arguments.label_key or arguments.answer_key
     columns = replace(trained, text=text or trained.text, label=label or trained.label)

@@ -10,6 +10,7 @@ import torch
 
 from stagelm import progress
 from stagelm.batch import Batch, Example
+from stagelm.cli.arguments import placing
 from stagelm.cli.evaluate import preferences
 from stagelm.cli.evaluate.reading import Input, TestRow, shown
 from stagelm.cli.generate import with_system
@@ -41,7 +42,14 @@ def answer(
     arguments: Namespace,
 ) -> list[Entry]:
     generator = Generator(
-        name, arguments.device, False, arguments.trust_remote_code, base=base, json_schema=schema, dtype=arguments.dtype
+        name,
+        arguments.device,
+        False,
+        arguments.trust_remote_code,
+        base=base,
+        json_schema=schema,
+        dtype=arguments.dtype,
+        **placing(arguments),
     )
     entries: list[Entry] = []
     for own, wanted in zip(inputs, metrics, strict=True):

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from stagelm import progress
@@ -79,7 +78,7 @@ def _prompt_of(parsed: Parsed) -> str:
     """With the media, since many rows may ask the same of different images."""
     if isinstance(parsed.content, Passage):
         return "" if parsed.content.spans_lines else parsed.content.text
-    return shown(parsed.content) + "".join(Path(item.uri).name for item in parsed.content.media)
+    return shown(parsed.content) + "".join(item.name for item in parsed.content.media)
 
 
 def _prompts(source: Source) -> Iterator[str]:

@@ -9,6 +9,7 @@ import torch
 
 from stagelm import progress
 from stagelm.batch import Batch, Example
+from stagelm.cli.arguments import placing
 from stagelm.cli.evaluate.reading import Input, TestRow, shown
 from stagelm.datamodules.tokens.encoding import Encoder
 from stagelm.datamodules.tokens.masking import Masking
@@ -99,7 +100,9 @@ def _load_reference(source: ModelSource, arguments: Namespace) -> Generator | No
     try:
         if source_of(name, None, arguments.trust_remote_code, None).fingerprint() != record["fingerprint"]:
             raise StagelmError(f"{name} has other weights now.")
-        return Generator(name, arguments.device, False, arguments.trust_remote_code, dtype=arguments.dtype)
+        return Generator(
+            name, arguments.device, False, arguments.trust_remote_code, dtype=arguments.dtype, **placing(arguments)
+        )
     except StagelmError as error:
         log.warning(f"reward_accuracy is left out for {source.folder}, since it needs that run's reference: {error}")
         return None

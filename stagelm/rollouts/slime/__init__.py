@@ -1,0 +1,1 @@
+"""Reward and generate functions that were written for slime, run as they are and without it."""

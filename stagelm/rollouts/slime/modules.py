@@ -1,0 +1,118 @@
+"""Stand-ins for the modules of slime that such functions import. The real ones need SGLang, Ray and a cluster."""
+
+import asyncio
+import sys
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from contextvars import ContextVar
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import module_from_spec
+from threading import Thread
+from types import ModuleType
+from typing import Any
+
+import urllib3
+
+from stagelm.errors import BadRowError, printable
+from stagelm.rollouts.slime.args import IN_THIS_PROCESS, Args
+from stagelm.rollouts.slime.sample import SlimeSample
+
+_REQUESTS_AT_ONCE, _RETRIES, _SECONDS = 64, 6, 600  # to other addresses
+_BUSY = (408, 429, 500, 502, 503, 504)
+
+# For the task of each sample: the URL of `/generate`, and what answers a request to it.
+policy: ContextVar[tuple[str, Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]]] = ContextVar("policy")
+
+
+@cache
+def event_loop() -> asyncio.AbstractEventLoop:
+    """One for the life of the process, as in slime, since a function's sessions and semaphores belong to one."""
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_REQUESTS_AT_ONCE))
+    Thread(target=loop.run_forever, daemon=True).start()
+    return loop
+
+
+def get_model_url(args: Args, model_name: str = "", endpoint: str = "/generate") -> str:
+    return f"http://{args.sglang_router_ip}:{args.sglang_router_port}{endpoint}"
+
+
+async def post(url: str, payload: Any, max_retries: int = _RETRIES, headers: dict[str, str] | None = None) -> Any:
+    own_url, ask = policy.get(("", None))
+    if ask and url == own_url:
+        return await ask(payload)
+    if urllib3.util.parse_url(url).host == IN_THIS_PROCESS:
+        raise BadRowError("the model can be asked only by a generate function, and at /generate")
+    retries = urllib3.Retry(max(max_retries - 1, 0), allowed_methods=None, status_forcelist=_BUSY, backoff_factor=0.25)
+    options: dict[str, Any] = {"json": payload or {}, "headers": headers, "retries": retries, "timeout": _SECONDS}
+    response = await asyncio.to_thread(urllib3.request, "POST", url, **options)
+    if response.status >= 400:
+        raise BadRowError(f"{printable(url, 100)} answered with HTTP {response.status}")
+    with suppress(ValueError):
+        return response.json()
+    return response.data.decode(errors="replace")
+
+
+class GenerateState:
+    def __init__(self, args: Args) -> None:
+        self.args, self.tokenizer, self.processor, self.aborted = args, args.tokenizer, None, False
+        self.sampling_params = sampling_params(args)
+
+
+def sampling_params(args: Args) -> dict[str, Any]:
+    same = ("temperature", "top_p", "top_k", "stop", "stop_token_ids", "skip_special_tokens")
+    own = {
+        "max_new_tokens": args.rollout_max_response_len,
+        "no_stop_trim": True,
+        "spaces_between_special_tokens": False,
+    }
+    return {name: getattr(args, f"rollout_{name}") for name in same} | own
+
+
+async def generate(args: Args, sample: SlimeSample, sampling_params: dict[str, Any]) -> SlimeSample:
+    """One turn, after whatever tokens the sample has."""
+    sample.tokens = sample.tokens or args.tokenizer.encode(sample.prompt, add_special_tokens=False)
+    limit = {"max_new_tokens": sampling_params["max_new_tokens"] - sample.response_length}
+    wanted = {"return_logprob": True, "return_routed_experts": args.use_rollout_routing_replay}
+    request = {"input_ids": sample.tokens, "sampling_params": sampling_params | limit} | wanted
+    reply = await post(get_model_url(args), request)
+    entries = reply["meta_info"]["output_token_logprobs"]
+    tokens, log_probs = [entry[1] for entry in entries], [entry[0] for entry in entries]
+    sample.append_response_tokens(
+        args, tokens=tokens, log_probs=log_probs, meta_info=reply["meta_info"], text=reply["text"]
+    )
+    return sample
+
+
+_MODULES: dict[str, dict[str, Any]] = {
+    "slime.utils.types": {"Sample": SlimeSample},
+    "slime.utils.http_utils": {"post": post},
+    "slime.rollout.sglang_rollout": {own.__name__: own for own in (GenerateState, generate, get_model_url)},
+}
+
+
+def install() -> None:
+    """If slime is installed too, its other modules, such as its graders, are still found."""
+    own = PathFinder.find_spec("slime")
+    if own and own.submodule_search_locations is None:  # a user's file of that name
+        return
+    for name, members in _MODULES.items():
+        if name not in sys.modules:
+            vars(_module(name)).update(members)
+
+
+def _module(name: str) -> ModuleType:
+    if name not in sys.modules:
+        above, _, last = name.rpartition(".")
+        parent = _module(above) if above else None
+        real, spec = (
+            PathFinder.find_spec(name, parent.__path__ if parent else None),
+            ModuleSpec(name, None, is_package=True),
+        )
+        spec.submodule_search_locations = list((real and real.submodule_search_locations) or ())
+        sys.modules[name] = module_from_spec(spec)
+        if parent:
+            setattr(parent, last, sys.modules[name])
+    return sys.modules[name]
