@@ -34,7 +34,7 @@ from stagelm.rollouts.sample import Sample, Status
 from stagelm.rollouts.sampler import Sampler, load_generate_function
 from stagelm.rollouts.scoring import by_response, evaluating, without_lora
 from stagelm.rollouts.sglang import SGLangEngine
-from stagelm.rollouts.slime.args import make_args
+from stagelm.rollouts.slime.args import check_args, make_args
 from stagelm.tokenization.decoding import decode
 from stagelm.training import checkpoints, trainers
 
@@ -146,6 +146,7 @@ class GRPO(BaseModule):
             raise StagelmError(f"server_url is {server_url}, but must begin with http:// or https://.")
         if self.needs_rewards and not rewards and not generate_function:
             raise StagelmError("GRPO needs rewards, or a generate_function that gives them.")
+        check_args(slime_args)
         if sampler_dtype is not None:
             dtypes.check(sampler_dtype, "sampler_dtype")
         if sampler_dtype and server_url:
@@ -242,7 +243,8 @@ class GRPO(BaseModule):
     def sample_groups(
         self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int
     ) -> dict[int, list[Sample]]:
-        slime_args = make_args(self.hparams, self.chat, self.causal_lm, self.backbone.routing_shape)
+        settings = dict(self.hparams) | {"group_size": size, "temperature": temperature}
+        slime_args = make_args(settings, self.chat, self.causal_lm, self.backbone.routing_shape)
         sampler = Sampler(
             model=self._copy or self.causal_lm,
             adapter=self.adapter,
@@ -387,7 +389,9 @@ class GRPO(BaseModule):
         return list(map(self._as_answer, examples, self._greedy(examples)))
 
     def _greedy(self, prompts: Sequence[Prompt]) -> list[Sample]:
-        return [sample for [sample] in self.sample_groups(dict(enumerate(prompts)), 1, 0.0, 0).values()]
+        samples = [sample for [sample] in self.sample_groups(dict(enumerate(prompts)), 1, 0.0, 0).values()]
+        self._health.name_failures(zip(prompts, samples, strict=True))
+        return samples
 
     def _as_answer(self, prompt: Prompt, sample: Sample) -> Answer:
         label = sample.label if isinstance(sample.label, str | None) else as_written(sample.label)

@@ -14,6 +14,8 @@ from platformdirs import user_cache_dir
 
 from stagelm.errors import StagelmError
 
+RECORD = "stagelm.json"  # in a model's folder, says how it was trained
+
 
 def remove(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():

@@ -5,6 +5,7 @@ import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, dropwhile
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ class Media:
     def is_inline(self) -> bool:
         return self.uri[:5].lower() == "data:"
 
-    @property
+    @cached_property
     def name(self) -> str:
         """Short, and the same wherever the data lies."""
         return (

@@ -133,6 +133,18 @@ def test_a_chat_has_the_loss_and_the_answer_of_plain_transformers(family, tmp_pa
     assert response == generator._response(Completion(written.tolist()), False)
 
 
+def test_audio_that_is_first_decoded_within_a_mixed_pass_gives_the_same_features(tmp_path):
+    base, media = save_audio_family(tmp_path, "qwen2_audio"), [Media("audio", write_tone(tmp_path / "a.wav", 440))]
+
+    def features(is_mixed):
+        adapter = VisionAdapter(base)
+        tokens = np.array(adapter.load_tokenizer().encode(adapter.placeholder("audio")))
+        with torch.autocast("cpu", enabled=is_mixed):
+            return adapter.media_inputs(tokens, media).tensors["input_features"]
+
+    assert torch.equal(features(True), features(False))
+
+
 def test_a_gemma_without_an_audio_tower_says_so(tmp_path):
     with pytest.raises(BadRowError, match="takes no audio, only image and video"):
         VisionAdapter(save_vision_family(tmp_path, "gemma4")).placeholder("audio")

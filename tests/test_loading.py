@@ -25,11 +25,14 @@ from stagelm.tokenization.training import train_bpe
 CAMEL = "helloWorld"  # one piece by the faulty regex, and two by the mended one
 
 
-def save_early_mistral(folder):
+def save_early_mistral(folder, markers=("[INST]",)):
     """Transformers goes by the model's type, the version that saved it, and the size of its vocabulary."""
     save_family(folder, "mistral", vocab_size=100_400, hidden_size=8, tie_word_embeddings=True)
-    train_bpe([CAMEL] * 2, 300).save_pretrained(folder)
+    tokenizer = train_bpe([CAMEL] * 2, 300)
+    tokenizer.add_tokens(list(markers), special_tokens=True)
+    tokenizer.save_pretrained(folder)
     spec, config = (json.loads((folder / f"{name}.json").read_text()) for name in ("tokenizer", "config"))
+    spec["model"]["vocab"] |= {token["content"]: token["id"] for token in spec["added_tokens"]}
     spec["model"]["vocab"] |= {f"filler{i}": i for i in range(len(spec["model"]["vocab"]), 100_400)}
     (folder / "tokenizer.json").write_text(json.dumps(spec))
     (folder / "config.json").write_text(json.dumps(config | {"transformers_version": "4.50.0"}))
@@ -65,6 +68,10 @@ def test_mistrals_regex_is_mended_but_for_runs_that_were_trained_without(tmp_pat
             assert AutoTokenizer.from_pretrained(folder).encode(CAMEL) == expected
     old, unbroken = (torch.load(tmp_path / run / "checkpoints/last.ckpt")["state_dict"] for run in ("old", "unbroken"))
     assert faulty != mended and largest_difference(old, unbroken) == 0
+
+
+def test_another_tokenizer_on_a_mistral_is_left_as_it_is(tmp_path):
+    assert ModelSource(save_early_mistral(tmp_path, markers=())).tokenizer.tokenize(CAMEL) == [CAMEL]
 
 
 @pytest.fixture(scope="module", params=[False, True])
@@ -125,6 +132,8 @@ def test_a_model_that_is_partly_on_disk_answers_as_a_whole_one(spread, tmp_path)
         (["--device_map={lm_head: cpu}"], "does not give any device"),
         (["--max_memory={cpu: 1KB}"], "must be on a device that computes"),
         (["--max_memory={cpu: lots}"], "cannot be placed"),
+        (["--max_memory={cpu: }"], "cannot be placed"),
+        (["--device_map={0: cpu}"], "cannot be placed"),
         (["--max_memory=9GB"], "max_memory is as in"),
         (["--max_memory={cpu: 1GB}", "--device=cpu"], "Leave device out"),
         (["--device_map=auto", "--dtype=int8"], "needs one device"),

@@ -35,7 +35,10 @@ def trained(base, tmp_path):
     "options", [{"rewards": "reward"}, {"rewards": "rewards"}, {"generate_function": "as_usual", "rewards": "reward"}]
 )
 def test_they_train_the_same_model_as_our_own_forms(options, trained):
-    (samples, recorder, _), (expected, ours, _) = (trained(replay_routing=True, **own) for own in (options, {}))
+    (samples, recorder, metrics), (expected, ours, our_metrics) = (
+        trained(replay_routing=True, **own) for own in (options, {})
+    )
+    assert metrics["valid/reward"] == our_metrics["valid/reward"] > 0
     for name in ("prompt", "tokens", "response", "reward", "status", "label", "weight_versions"):
         assert [getattr(own, name) for own in samples] == [getattr(own, name) for own in expected]
     assert largest_difference(recorder.ends[0], ours.ends[0]) == 0 < largest_difference(ours.starts[0], ours.ends[0])
@@ -71,5 +74,9 @@ def test_mistakes_are_named(trained):
     for sample, cause in zip(samples, ("has min_p", "not the model's", "a list, and not one sample"), strict=False):
         assert cause in sample.metadata["error"]
     assert all(own.is_usable for own in samples[3:])
+    samples, _, _ = trained(rewards="exiting")
+    assert "CancelledError" in samples[0].metadata["error"] and "SystemExit" in samples[1].metadata["error"]
+    with pytest.raises(StagelmError, match="Set temperature"):
+        trained(slime_args={"rollout_temperature": 0.3})
     with pytest.raises(StagelmError, match="it gave 1 rewards for 4 samples"):
         trained(rewards="too_few")

@@ -76,6 +76,7 @@ class MediaProcessor:
         tensors = {name: value[:, sources] if name in _BY_TOKEN else value for name, value in output.items()}
         return MediaInputs(tensors | {"input_ids": torch.tensor([ids])}, torch.tensor(places))
 
+    @torch.autocast("cpu", enabled=False)  # it may be called within a forward pass
     def _process(self, skeleton: str, media: Sequence[Media]) -> dict[str, Tensor]:
         images = [load_image(item) for item in media if item.type == "image"]
         videos = [load_video(item, self._pick_frames) for item in media if item.type == "video"]

@@ -14,7 +14,6 @@ from stagelm.errors import StagelmError, check_format, printable
 FORMAT = 1
 LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LORA_BASE = "base_model_name_or_path"  # a key of that config
-_RECORD = "stagelm.json"
 
 Record = dict[str, Any]
 
@@ -52,15 +51,15 @@ def has_lora(folder: Path) -> bool:
 
 def read_record(folder: Path) -> Record:
     """Empty for a model that was not trained here."""
-    if not (folder / _RECORD).exists():
+    if not (folder / files.RECORD).exists():
         return {}
-    record = files.read_object(folder / _RECORD, {"format": int})
-    check_format(record["format"], FORMAT, folder / _RECORD)
+    record = files.read_object(folder / files.RECORD, {"format": int})
+    check_format(record["format"], FORMAT, folder / files.RECORD)
     for part, needed in _PARTS.items():
         if record.get(part):
-            files.checked(record[part], needed, None, folder / _RECORD)
+            files.checked(record[part], needed, None, folder / files.RECORD)
     needed = _NEEDED | ({"base": str, "revision": str | None} if "draft" in record else {})
-    return files.checked(record, needed, _OPTIONAL, folder / _RECORD)
+    return files.checked(record, needed, _OPTIONAL, folder / files.RECORD)
 
 
 @contextmanager
@@ -81,7 +80,7 @@ def writing(folder: Path, record: Record) -> Iterator[Path]:
 
 
 def write_record(folder: Path, record: Record) -> None:
-    files.write_json(folder / _RECORD, record)
+    files.write_json(folder / files.RECORD, record)
 
 
 def _needed_files(folder: Path) -> Iterator[str]:

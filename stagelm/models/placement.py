@@ -47,14 +47,11 @@ class Spread:
         """The model is on the CPU, with any adapter. What goes to the disk lies in a folder that goes with it."""
         try:
             places = dict(self.device_map) if isinstance(self.device_map, Mapping) else self._plan(model)
-            embedding = next(name for name, own in model.named_modules() if own is model.get_input_embeddings())
-            first = next((own for name, own in places.items() if f"{embedding}.".startswith(name and f"{name}.")), None)
-            if first == "disk" or (first == "cpu" and set(places.values()) - {"cpu", "disk"}):
-                raise ValueError(f"{embedding} must be on a device that computes, but would be on {first}")
+            _check_embedding(model, places)
             folder = tempfile.mkdtemp()
             weakref.finalize(model, files.remove, Path(folder))
             return dispatch_model(model, places, offload_dir=folder, skip_keys=model._skip_keys_device_placement)
-        except (ValueError, RuntimeError, AssertionError) as error:
+        except (ValueError, TypeError, RuntimeError, AssertionError) as error:
             cause = printable(str(error), 300)
             raise StagelmError(f"The model cannot be placed by this device_map and max_memory: {cause}") from error
 
@@ -64,3 +61,12 @@ class Spread:
         if self.device_map != "sequential":
             memory = get_balanced_memory(model, memory, low_zero=self.device_map == "balanced_low_0", **whole)
         return infer_auto_device_map(model, memory, **whole)
+
+
+def _check_embedding(model: Any, places: dict[str, Any]) -> None:
+    """Inputs go to the model's first weight, which therefore cannot be one that is only fetched when it is needed."""
+    name = next(name for name, own in model.named_modules() if own is model.get_input_embeddings())
+    device = next((own for part, own in places.items() if not part or f"{name}.".startswith(f"{part}.")), None)
+    has_gpus = bool(set(places.values()) - {"cpu", "disk"})
+    if device == "disk" or (device == "cpu" and has_gpus):
+        raise ValueError(f"{name} must be on a device that computes, but would be on {device}")

@@ -172,9 +172,12 @@ class Pretrained(Backbone):
 
     def _probe_routers(self, model: PreTrainedModel) -> None:
         wanted, decoder = self.router_loss_weight, self.adapter.decoder(model)
-        own = probes.balancing_weight(model, decoder) if self.writes_text else None
-        if wanted is None and own and not self._is_result:
-            log.info(f"The base has a balancing loss for its routers, of weight {own}. router_loss_weight auto adds it")
+        declared = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+        if wanted is None and declared and self.writes_text and not self._is_result:
+            log.info(
+                f"The base has a balancing loss for its routers, of weight {declared}. router_loss_weight auto adds it"
+            )
+        own = probes.balancing_weight(model, decoder) if wanted else None
         if wanted and own is None:
             lacking = f"{self.base} has no balancing loss for routers, or none of Switch Transformer's kind"
             if wanted != "auto":

@@ -179,7 +179,7 @@ class ModelSource:
         dtypes.check(dtype)
         frozen, on_cpu = dtypes.Frozen.for_decoding(dtype, place), device == "cpu" and not spread
         if frozen.is_packed and spread:
-            raise StagelmError(f"The dtype {dtype} needs one device, such as cpu or cuda:0, and not auto.")
+            raise StagelmError(f"The dtype {dtype} needs one device, such as cpu or cuda:0. It cannot be spread.")
         is_wide = on_cpu if dtype == "auto" else dtype == "float32"
         model: Any = self.load_model(
             torch.float32 if is_wide else None, device_map="cpu" if frozen.is_packed else device

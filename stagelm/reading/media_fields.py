@@ -14,15 +14,15 @@ def parse_media(kind: str, place: Any) -> Media:
     """`place` is a path or a data URL, or an object that holds one in any of the usual ways."""
     while isinstance(place, dict):
         fields = lowered(place, f"its {kind}")
-        keys = ("bytes", "uri", "path", "url", kind, f"{kind}_url", f"input_{kind}", "source", "data")
+        if isinstance(fields.get("bytes"), bytes) and not Path(str(fields.get("path"))).is_file():  # as in Parquet
+            return Media(kind, f"data:;base64,{b64encode(fields['bytes']).decode()}")
+        keys = ("uri", "path", "url", kind, f"{kind}_url", f"input_{kind}", "source", "data")
         key = next((key for key in keys if fields.get(key)), "")
         place = fields.get(key)
         if key == "data" and isinstance(place, str) and not Media(kind, place).is_inline:  # as OpenAI and Anthropic
             place = f"data:;base64,{place}"
     if not place:
         raise BadRowError(f"its {kind} names no file; save it to one, and give the path")
-    if isinstance(place, bytes):  # as in the Parquet files of Hugging Face's datasets
-        place = f"data:;base64,{b64encode(place).decode()}"
     if not isinstance(place, str | Path):
         raise BadRowError(f"its {kind} is {describe(place)}, not the path of a file")
     uri = str(place).removeprefix("file://")

@@ -1,13 +1,13 @@
 """Speak up if rollouts teach nothing."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from stagelm import ranks
 from stagelm.errors import StagelmError, printable
 from stagelm.rollouts.prompts import Prompt
 from stagelm.rollouts.rollout import Rollout, notes
-from stagelm.rollouts.sample import Status
+from stagelm.rollouts.sample import Sample, Status
 
 log = logging.getLogger(__name__)
 
@@ -19,13 +19,18 @@ class Health:
         self._causes: set[str] = set()
         self._failed_rollouts = self._flat_rollouts = 0
 
-    def check_failures(self, prompts: Sequence[Prompt], rollout: Rollout, steps_done: int) -> None:
+    def name_failures(self, samples: Iterable[tuple[Prompt, Sample]]) -> None:
         """The first few causes are named; the rest show in the curve of statuses."""
-        for prompt, group in zip(prompts, rollout.groups, strict=True):
-            for cause in {str(sample.metadata.get("error")) for sample in group if sample.status == Status.FAILED}:
-                if cause not in self._causes and len(self._causes) < _NAMED_CAUSES and ranks.is_first():
-                    self._causes.add(cause)
-                    log.warning(printable(f"{prompt.file}:{prompt.line}: a sample failed and is left out: {cause}"))
+        for prompt, sample in samples:
+            cause = str(sample.metadata.get("error"))
+            is_new = sample.status == Status.FAILED and cause not in self._causes
+            if is_new and len(self._causes) < _NAMED_CAUSES and ranks.is_first():
+                self._causes.add(cause)
+                log.warning(printable(f"{prompt.file}:{prompt.line}: a sample failed and is left out: {cause}"))
+
+    def check_failures(self, prompts: Sequence[Prompt], rollout: Rollout, steps_done: int) -> None:
+        groups = zip(prompts, rollout.groups, strict=True)
+        self.name_failures((prompt, sample) for prompt, group in groups for sample in group)
         has_failed = all(sample.status == Status.FAILED for sample in rollout.samples)
         self._failed_rollouts = self._failed_rollouts + 1 if has_failed else 0
         if self._failed_rollouts >= (_PATIENCE if steps_done else 1):

@@ -79,8 +79,10 @@ class Rewards:
         due = [[sample for sample in group if sample.is_usable and sample.reward is None] for group in groups]
         named = self._functions.items()
         self._awaited = {name: awaited(own, args, due) for name, own in named if inspect.iscoroutinefunction(own)}
-        yield
-        self._awaited = {}
+        try:
+            yield
+        finally:
+            self._awaited = {}
 
     def _part(self, name: str, sample: Sample) -> float:
         value = self._awaited[name][id(sample)] if name in self._awaited else self._functions[name](sample)

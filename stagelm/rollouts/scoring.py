@@ -21,9 +21,8 @@ def example_of(sample: Sample, prompt: Prompt, replays: bool = False) -> Example
     start = len(sample.tokens) - sample.response_length
     mask = np.concatenate([np.zeros(start, bool), response_mask(sample)])
     experts = np.asarray(sample.rollout_routed_experts, np.int16) if replays else None
-    return Example(
-        np.array(sample.tokens, np.int64), mask, start, prompt.file, prompt.line, prompt.media, None, experts
-    )
+    tokens = np.array(sample.tokens, np.int64)
+    return Example(tokens, mask, start, prompt.file, prompt.line, prompt.media, routed_experts=experts)
 
 
 def by_response(values: Tensor, samples: Sequence[Sample]) -> list[list[float]]:

@@ -29,16 +29,20 @@ def open_tokenizer(name: str | Path, revision: str | None, trust_remote_code: bo
         name = path / "model"
     elif path.is_file() or (path.is_dir() and not any(path.iterdir())) or (path.is_absolute() and not path.exists()):
         raise StagelmError(f"{name} is not a folder that holds a tokenizer.")
+    options = {"revision": revision, "trust_remote_code": trust_remote_code, "mistral_format": False}
+    is_a_result = Path(name, files.RECORD).is_file()  # which keeps the ids that it was trained on
     with explained("tokenizer", name):
-        # Transformers mends only those of Mistral's tokenizers that need it. A result keeps the ids it was trained on.
-        options = {"fix_mistral_regex": not Path(name, "stagelm.json").is_file(), "mistral_format": False}
-        tokenizer = AutoTokenizer.from_pretrained(
-            str(name), revision=revision, trust_remote_code=trust_remote_code, **options
-        )
-    if not isinstance(tokenizer, TokenizersBackend):
-        raise StagelmError(f"{name} has no fast tokenizer (tokenizer.json), which stagelm needs.")
+        tokenizer: Any = AutoTokenizer.from_pretrained(str(name), fix_mistral_regex=not is_a_result, **options)
+        if not isinstance(tokenizer, TokenizersBackend):
+            raise StagelmError(f"{name} has no fast tokenizer (tokenizer.json), which stagelm needs.")
+        if is_mended(tokenizer) and not _is_mistrals(tokenizer):  # Transformers goes by the type of the model alone
+            tokenizer = AutoTokenizer.from_pretrained(str(name), fix_mistral_regex=False, **options)
     tokenizer.init_kwargs.pop("fix_mistral_regex", None)
     return tokenizer
+
+
+def _is_mistrals(tokenizer: TokenizersBackend) -> bool:
+    return "ByteLevel" in repr(tokenizer.backend_tokenizer.decoder) and "[INST]" in tokenizer.get_added_vocab()
 
 
 def is_mended(tokenizer: TokenizersBackend) -> bool:

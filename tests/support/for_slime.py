@@ -26,6 +26,13 @@ async def judged(args, sample):
     return await post(args.rm_url, {"response": sample.response})
 
 
+async def exiting(args, sample):
+    async def check():
+        raise SystemExit if sample.index else asyncio.CancelledError
+
+    return await asyncio.create_task(check()) if sample.index < 2 else 1
+
+
 async def too_few(args, samples):
     return [1]
 
@@ -40,8 +47,10 @@ async def with_a_tool(args, sample, sampling_params):
     tokenizer = GenerateState(args).tokenizer
     url = f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate"
     sample.tokens = tokenizer(sample.prompt, add_special_tokens=False)["input_ids"]
+    mask = sample.loss_mask = []
     for turn in range(2):
-        payload = {"input_ids": sample.tokens, "sampling_params": sampling_params | {"max_new_tokens": 2}}
+        given = {"input_ids": sample.tokens} if turn else {"text": sample.prompt}
+        payload = given | {"sampling_params": sampling_params | {"max_new_tokens": 2}}
         output = await post(url, payload | {"return_logprob": True})
         log_probs, tokens, _ = zip(*output["meta_info"]["output_token_logprobs"], strict=True)
         sample.append_response_tokens(
@@ -49,7 +58,7 @@ async def with_a_tool(args, sample, sampling_params):
         )
         if not turn:
             sample.append_response_tokens(args, tokens=tokenizer.encode("[ok]")[1:], trainable=False, text="[ok]")
-    sample.tool_calls = 1
+    sample.tool_calls, sample.loss_mask = 1, mask
     return sample
 
 
@@ -59,7 +68,9 @@ async def by_text(args, sample, sampling_params):
     async with ONE_AT_A_TIME:
         payload = {"text": sample.prompt, "sampling_params": {"max_new_tokens": 40, "top_k": 99, "stop": list("abcde")}}
         output = await post(f"http://{args.sglang_router_ip}:{args.sglang_router_port}/generate", payload)
-    prompt, response = (tokenizer.encode(text)[1:] for text in (sample.prompt, output["text"] + "."))
+    prompt, response = (
+        tokenizer.encode(text, add_special_tokens=False) for text in (sample.prompt, output["text"] + ".")
+    )
     return Sample(tokens=prompt + response, response=output["text"], response_length=len(response), reward=sample.index)
 
 

@@ -7,15 +7,28 @@ from typing import Any
 import urllib3
 
 from stagelm.backbones.adapter import context_window
+from stagelm.errors import StagelmError
 from stagelm.rollouts import routing
 from stagelm.tokenization.chat import ChatFormat
 
 IN_THIS_PROCESS = "policy.invalid"  # stands for the engine's host, if there is no server
 
+_AS_SETTINGS = {
+    "reward_key": "reward_key",
+    "n_samples_per_prompt": "group_size",
+    "rollout_temperature": "temperature",
+    "rollout_max_response_len": "max_new_tokens",
+}
+
 
 class Args(Namespace):
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"args has no {name}; give it one with slime_args")
+
+
+def check_args(slime_args: Mapping[str, Any] | None) -> None:
+    for name in _AS_SETTINGS.keys() & (slime_args or {}):
+        raise StagelmError(f"slime_args cannot have {name}, since training must know it too. Set {_AS_SETTINGS[name]}.")
 
 
 def make_args(settings: Mapping[str, Any], chat: ChatFormat, model: Any, routing_shape: routing.Shape | None) -> Args:
@@ -32,12 +45,9 @@ def make_args(settings: Mapping[str, Any], chat: ChatFormat, model: Any, routing
         "moe_router_topk": routing_shape and routing_shape[1],
         "use_rollout_routing_replay": bool(routing_shape),
         "apply_chat_template": True,
-        "reward_key": settings["reward_key"],
-        "n_samples_per_prompt": settings["group_size"],
-        "rollout_temperature": settings["temperature"],
         "rollout_top_p": 1.0,
         "rollout_top_k": -1,
-        "rollout_max_response_len": settings["max_new_tokens"],
         "rollout_max_context_len": context_window(config),
     }
+    values |= {name: settings[setting] for name, setting in _AS_SETTINGS.items()}
     return Args(**dict.fromkeys(off, False) | dict.fromkeys(unset) | address | values | (settings["slime_args"] or {}))

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
@@ -22,8 +23,18 @@ from stagelm.rollouts.slime.sample import SlimeSample
 _REQUESTS_AT_ONCE, _RETRIES, _SECONDS = 64, 6, 600  # to other addresses
 _BUSY = (408, 429, 500, 502, 503, 504)
 
-# For the task of each sample: the URL of `/generate`, and what answers a request to it.
-policy: ContextVar[tuple[str, Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]]] = ContextVar("policy")
+
+@dataclass(frozen=True)
+class Task:
+    """What belongs to the generate function of one sample."""
+
+    url: str
+    ask: Callable[[dict[str, Any]], Awaitable[dict[str, Any]]]  # answers a request to that
+    prompt: Any
+    prompt_ids: list[int]
+
+
+task = ContextVar[Task | None]("task", default=None)
 
 
 @cache
@@ -31,7 +42,13 @@ def event_loop() -> asyncio.AbstractEventLoop:
     """One for the life of the process, as in slime, since a function's sessions and semaphores belong to one."""
     loop = asyncio.new_event_loop()
     loop.set_default_executor(ThreadPoolExecutor(_REQUESTS_AT_ONCE))
-    Thread(target=loop.run_forever, daemon=True).start()
+
+    def run() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # of code that a function runs; whoever awaits it gets them
+                loop.run_forever()
+
+    Thread(target=run, daemon=True).start()
     return loop
 
 
@@ -40,9 +57,9 @@ def get_model_url(args: Args, model_name: str = "", endpoint: str = "/generate")
 
 
 async def post(url: str, payload: Any, max_retries: int = _RETRIES, headers: dict[str, str] | None = None) -> Any:
-    own_url, ask = policy.get(("", None))
-    if ask and url == own_url:
-        return await ask(payload)
+    own = task.get()
+    if own and url == own.url:
+        return await own.ask(payload)
     if urllib3.util.parse_url(url).host == IN_THIS_PROCESS:
         raise BadRowError("the model can be asked only by a generate function, and at /generate")
     retries = urllib3.Retry(max(max_retries - 1, 0), allowed_methods=None, status_forcelist=_BUSY, backoff_factor=0.25)
@@ -73,6 +90,9 @@ def sampling_params(args: Args) -> dict[str, Any]:
 
 async def generate(args: Args, sample: SlimeSample, sampling_params: dict[str, Any]) -> SlimeSample:
     """One turn, after whatever tokens the sample has."""
+    own = task.get()
+    if own and sample.prompt == own.prompt:
+        sample.tokens = sample.tokens or list(own.prompt_ids)
     sample.tokens = sample.tokens or args.tokenizer.encode(sample.prompt, add_special_tokens=False)
     limit = {"max_new_tokens": sampling_params["max_new_tokens"] - sample.response_length}
     wanted = {"return_logprob": True, "return_routed_experts": args.use_rollout_routing_replay}
@@ -90,13 +110,14 @@ _MODULES: dict[str, dict[str, Any]] = {
     "slime.utils.types": {"Sample": SlimeSample},
     "slime.utils.http_utils": {"post": post},
     "slime.rollout.sglang_rollout": {own.__name__: own for own in (GenerateState, generate, get_model_url)},
+    "slime.rollout.rm_hub": {},  # so that the graders within it can be imported alone
 }
 
 
 def install() -> None:
     """If slime is installed too, its other modules, such as its graders, are still found."""
     own = PathFinder.find_spec("slime")
-    if own and own.submodule_search_locations is None:  # a user's file of that name
+    if own and not PathFinder.find_spec("slime.rollout", own.submodule_search_locations or []):  # a namesake
         return
     for name, members in _MODULES.items():
         if name not in sys.modules:

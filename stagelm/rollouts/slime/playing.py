@@ -5,10 +5,13 @@ The functions run in a thread of their own. Their requests are collected in this
 
 import asyncio
 import inspect
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import chain, count
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -25,6 +28,8 @@ from stagelm.rollouts.slime.args import Args
 from stagelm.rollouts.slime.sample import SlimeSample
 from stagelm.tokenization.chat import ChatFormat
 from stagelm.tokenization.decoding import decode
+
+log = logging.getLogger(__name__)
 
 _PATIENCE = 1.0  # seconds to wait for one more request; a function may be waiting for another, as at a semaphore
 _OF_A_REQUEST = {"input_ids", "text", "sampling_params", "return_logprob", "return_routed_experts", "rid"}
@@ -44,9 +49,9 @@ class Player:
     def __init__(
         self, function: Callable[..., Any], args: Args, chat: ChatFormat, context: int, is_greedy: bool
     ) -> None:
-        args = Args(**vars(args) | {"rollout_temperature": 0.0}) if is_greedy else args
         self._function, self._args, self._chat, self._context = function, args, chat, context
         self._more = {"evaluation": is_greedy} if "evaluation" in inspect.signature(function).parameters else {}
+        self._is_training = not is_greedy
         self._news = SimpleQueue[_Turn | None]()  # None: a function has returned
 
     def play(self, episodes: Sequence[Episode], engine: Engine) -> None:
@@ -79,12 +84,13 @@ class Player:
             return self._reply(request, turn.episode)
 
         try:
-            modules.policy.set((modules.get_model_url(self._args), ask))
-            prompt = decode(self._chat.tokenizer, sample.tokens) if self._args.apply_chat_template else None
-            given, params = SlimeSample.of(sample, prompt), modules.sampling_params(self._args)
+            given, params = SlimeSample.of(sample, self._args), modules.sampling_params(self._args)
+            modules.task.set(
+                modules.Task(modules.get_model_url(self._args), ask, deepcopy(given.prompt), sample.tokens)
+            )
             given.tokens, params["max_new_tokens"] = [], min(params["max_new_tokens"], episode.limit)
             self._take(await self._function(self._args, given, params, **self._more), sample)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:  # an exit or a cancellation too, which would go unseen in this thread
             sample.fail(f"the generate function: {explained(error)}")
         finally:
             self._news.put(None)
@@ -94,7 +100,9 @@ class Player:
         others = [name for name in request.keys() - _OF_A_REQUEST if request[name]] + [*params.keys() - _OF_SAMPLING]
         if others:
             raise BadRowError(f"its request has {printable(min(others), 40)}, which is not supported")
-        ids = request.get("input_ids") or self._chat.tokenizer.encode(request.get("text") or "")
+        ids = request.get("input_ids") or self._chat.tokenizer.encode(
+            request.get("text") or "", add_special_tokens=False
+        )
         self._check_ids(ids, "its request")
         stop, top_k, top_p = params.get("stop", ()), params.get("top_k", -1), params.get("top_p", 1)
         episode = Episode(
@@ -106,6 +114,8 @@ class Player:
             max_new_tokens=min(int(params.get("max_new_tokens", 128)), self._context - len(ids)),
         )
         sampling = Sampling(params.get("temperature", 1.0), top_k if top_k > 0 else None, top_p if top_p < 1 else None)
+        if self._is_training and sampling.temperature != self._args.rollout_temperature:
+            _warn_of(sampling.temperature, self._args.rollout_temperature)
         return _Turn(order, episode, sampling)
 
     def _check_ids(self, ids: Any, owner: str) -> None:
@@ -150,18 +160,17 @@ class Player:
             if not result.response_length < len(result.tokens) <= self._context:
                 raise BadRowError("its tokens must hold the prompt and then the response, within the model's context")
             result.response = result.response.removesuffix(self._end_of(result.tokens))
-        kept = (
-            "group_index",
-            "index",
-            "prompt",
-            "session_id",
-            "generate_function_path",
-            *["label"] * (not result.label),
-        )
+        result.label = sample.label if result.label is None else result.label
+        kept = ("group_index", "index", "prompt", "session_id", "generate_function_path")
         vars(sample).update({name: value for name, value in vars(result).items() if name not in kept})
 
     def _end_of(self, tokens: list[int]) -> str:
         return decode(self._chat.tokenizer, tokens[-1:]) if tokens[-1] in self._chat.stop_ids else ""
+
+
+@cache
+def _warn_of(sampled: float, trained: float) -> None:
+    log.warning(f"The generate function samples at temperature {sampled}, but is trained at {trained}. Set temperature")
 
 
 def _decode(turns: list[_Turn], engine: Engine) -> None:

@@ -11,7 +11,6 @@ from stagelm.rollouts.sample import Sample
 from stagelm.rollouts.slime.args import Args
 from stagelm.rollouts.slime.modules import event_loop
 from stagelm.rollouts.slime.sample import SlimeSample
-from stagelm.tokenization.decoding import decode
 
 
 def awaited(function: Callable[..., Any], args: Args, groups: Sequence[Sequence[Sample]]) -> dict[int, Any]:
@@ -20,12 +19,13 @@ def awaited(function: Callable[..., Any], args: Args, groups: Sequence[Sequence[
     calls = [group for group in groups if group] if is_batched else [[sample] for group in groups for sample in group]
 
     async def call(samples: Sequence[Sample]) -> list[Any]:
-        given = [SlimeSample.of(sample, _rendered(sample, args)) for sample in samples]
+        given = [SlimeSample.of(sample, args) for sample in samples]
         try:
             rewards = list(await function(args, given)) if is_batched else [await function(args, *given)]
             if len(rewards) != len(samples):
                 raise BadRowError(f"it gave {len(rewards)} rewards for {len(samples)} samples")
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            # an exit or a cancellation is the function's own, since this is not the main thread
             return [error] * len(samples)
         for sample, own in zip(samples, given, strict=True):
             sample.metadata, sample.remove_sample = own.metadata, own.remove_sample
@@ -44,8 +44,3 @@ def _takes_a_list(function: Callable[..., Any]) -> bool:
         own.name in ("samples", "group") or str(own.annotation).lower().removeprefix("typing.").startswith("list[")
         for own in list(inspect.signature(function).parameters.values())[1:2]
     )
-
-
-def _rendered(sample: Sample, args: Args) -> str | None:
-    prompt = sample.tokens[: len(sample.tokens) - sample.response_length]
-    return decode(args.tokenizer, prompt) if args.apply_chat_template else None

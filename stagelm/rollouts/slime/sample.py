@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
+from itertools import groupby
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ from stagelm.errors import BadRowError
 from stagelm.rollouts import routing
 from stagelm.rollouts.sample import Sample
 from stagelm.rollouts.slime.args import Args
+from stagelm.tokenization.decoding import decode
 
 _UNUSED = ("rollout_id", "custom_rm_path", "rollout_top_p_token_ids", "rollout_top_p_token_offsets")
 
@@ -27,18 +29,21 @@ class SlimeSample(Sample):
         return self.extra.get(name, defaults[name]) if name in defaults else super().__getattr__(name)
 
     @classmethod
-    def of(cls, sample: Sample, prompt: str | None) -> Self:
-        """It shares the sample's lists and dicts. `prompt` is the text that the chat template made."""
-        return cls(**vars(sample) | {"prompt": prompt or sample.prompt})
+    def of(cls, sample: Sample, args: Args) -> Self:
+        """It shares the sample's lists and dicts."""
+        ids = sample.tokens[: len(sample.tokens) - sample.response_length]
+        return cls(
+            **vars(sample) | {"prompt": _as_text(ids, args.tokenizer) if args.apply_chat_template else sample.prompt}
+        )
 
     def get_reward_value(self, args: Args) -> float:
         return self.reward_value(args.reward_key)
 
     def update_from_meta_info(self, *arguments: Any) -> None:
         """slime's takes `args` first."""
-        *args, meta_info = arguments
+        args, meta_info = arguments[0] if len(arguments) == 2 else None, arguments[-1]
         if args and meta_info.get("routed_experts") is not None:
-            shape = len(self.tokens), args[0].num_layers, args[0].moe_router_topk
+            shape = len(self.tokens), args.num_layers, args.moe_router_topk
             routing.extend(self, routing.decoded(meta_info["routed_experts"], *shape))
         super().update_from_meta_info(meta_info)
 
@@ -56,10 +61,24 @@ class SlimeSample(Sample):
         tokens, log_probs = (np.ravel([] if own is None else own).tolist() for own in (tokens, log_probs))
         if trainable and len(log_probs) != len(tokens):
             raise BadRowError(f"{len(tokens)} trainable tokens came with {len(log_probs)} log-probs")
+        held = {name: getattr(self, name) for name in ("tokens", "loss_mask", "rollout_log_probs")}
         self.append(tokens, log_probs if trainable else None)
+        for name, own in held.items():  # slime extends these in place, and functions rely on it
+            if own is not None:
+                own[:] = getattr(self, name)
+                setattr(self, name, own)
         self.response += text or ""
         status = self.status
         if meta_info:
-            self.update_from_meta_info(*[args] * bool(args), meta_info)
+            self.update_from_meta_info(args, meta_info)
         if not update_terminal_info:
             self.status = status
+
+
+def _as_text(ids: list[int], tokenizer: Any) -> str:
+    """A tokenizer that puts a space after each marker would put a second one there."""
+    text = decode(tokenizer, ids)
+    if tokenizer.encode(text, add_special_tokens=False) == ids:
+        return text
+    markers = tokenizer.added_tokens_decoder
+    return "".join(decode(tokenizer, list(run)) for _, run in groupby(ids, markers.__contains__))
