@@ -13,7 +13,7 @@ from stagelm.generation import Generator
 sys.path.append(str(ROOT / "tests"))
 from support.servers import Ollama, serving
 
-_PROMPTS, _NEW_TOKENS = 50, 100
+_PROMPTS, _NEW_TOKENS = 50, 160
 
 
 def _rows(path: Path, count: int) -> list[dict[str, Any]]:
@@ -60,7 +60,7 @@ def run(setup: Setup) -> str:
     with chdir(ROOT):
         write_data()
     fit(setup, "demo", run_dir=demo)
-    train = _written(setup.scratch / "snips.jsonl", _rows(setup.data / "snips/train.jsonl", 400))
+    train = _written(setup.scratch / "snips.jsonl", _rows(setup.data / "snips/train.jsonl", 1200))
     fit(
         setup,
         "lora",
