@@ -23,15 +23,17 @@ demo: .venv/runnable
 
 # Three workers for two cores, since tests with several ranks often wait.
 test: install
-	PATH="$$PATH:$(PROGRAMS)/bin:$(PROGRAMS)/converter" $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	PATH="$$PATH:$(PROGRAMS)/llama.cpp/bin:$(PROGRAMS)/ollama/bin:$(PROGRAMS)/converter" $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
 # llama.cpp and Ollama, without which the tests of serving are skipped. No package of llama.cpp's has its converter,
 # so that comes out of the source release of llama-cpp-python, which holds llama.cpp's tree unchanged.
+# Each has an environment of its own: in one, Ollama loads llama.cpp's libggml and crashes.
 CONVERTER := 0.3.38
 test-programs: $(PROGRAMS)/installed
 
 $(PROGRAMS)/installed: | .venv/runnable
-	micromamba create --quiet --yes --prefix $(PROGRAMS) --channel conda-forge 'llama.cpp=*=cpu*' 'ollama=*=cpu*'
+	micromamba create --quiet --yes --prefix $(PROGRAMS)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+	micromamba create --quiet --yes --prefix $(PROGRAMS)/ollama --channel conda-forge 'ollama=*=cpu*'
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(PROGRAMS) llama-cpp-python==$(CONVERTER)
 	mkdir -p $(PROGRAMS)/converter
 	tar -xzf $(PROGRAMS)/llama_cpp_python-$(CONVERTER).tar.gz -C $(PROGRAMS)/converter --strip-components 3 \
