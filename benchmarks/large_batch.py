@@ -14,7 +14,7 @@ def save_llama(folder: str) -> None:
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    from stagelm.tokenization.training import train_bpe
+    from stagelm.encoding.training import train_bpe
 
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 20, "vocab_size": 128_256}
     config = LlamaConfig(**sizes, num_attention_heads=32, num_key_value_heads=8, tie_word_embeddings=True)

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.harness import Setup, table
 from stagelm.datamodules import PromptData
+from stagelm.encoding.training import train_hybrid
 from stagelm.lightning_modules import GRPO
-from stagelm.tokenization.training import train_hybrid
 
 _SHAPE = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2}
 _EXPERTS = {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 32, "norm_topk_prob": True}

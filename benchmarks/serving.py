@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.harness import ROOT, SMOL, Setup, fit, measure, table
-from stagelm.cli.demo import write_data
 from stagelm.generation import Generator
+from stagelm.jobs.demo import write_data
 
 sys.path.append(str(ROOT / "tests"))
 from support.servers import Ollama, serving

@@ -18,7 +18,7 @@ KILLS = 200
 _PATIENCE = 8  # seconds
 _STRATEGIES = {"one process": [], "ddp": ["--trainer.strategy=ddp"], "fsdp": ["--trainer.strategy=fsdp"]}
 _CONTEXT = multiprocessing.get_context("forkserver")  # so that a kill falls in the run, and not in its imports
-_CONTEXT.set_forkserver_preload(["stagelm.cli.trainer", "torch.utils.tensorboard", "torch._dynamo"])
+_CONTEXT.set_forkserver_preload(["stagelm.cli.training", "torch.utils.tensorboard", "torch._dynamo"])
 
 
 def _write_project(folder: Path) -> None:

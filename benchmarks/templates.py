@@ -11,13 +11,13 @@ from typing import Any
 
 from benchmarks.harness import Setup, table
 from stagelm import StagelmError
-from stagelm.datamodules.tokens.encoding import Encoder
-from stagelm.datamodules.tokens.masking import Masking
+from stagelm.datamodules.tokens.encoder import Encoder
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.masking import Masking
+from stagelm.encoding.training import train_hybrid
 from stagelm.reading import shapes
 from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Row
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.training import train_hybrid
 
 _MARKER = re.compile(
     r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|<seed:[be]os>|<(?:start|end)_of_turn>|<sep>|<end_of_utterance>"
@@ -71,7 +71,7 @@ def turns(chat: ChatFormat) -> Iterator[tuple[dict[str, Any], str, str, str]]:
         for message, (tokens, start, end) in zip(answers, spans, strict=bool(spans)):
             prompt, learned = (chat.tokenizer.decode(ids) for ids in (tokens[:start], tokens[start:end]))
             opening = re.split(f"{re.escape(_ASK['content'])}|{_RESULT}", prompt)[-1]
-            yield message, opening, learned, " ".join(remark.cause for remark in encoded.remarks)
+            yield message, opening, learned, " ".join(notice.cause for notice in encoded.notices)
 
 
 def _fault(chat: ChatFormat, message: dict[str, Any], opening: str, learned: str, report: str) -> str | None:

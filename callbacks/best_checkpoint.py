@@ -10,6 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 
 from stagelm import files, ranks
 from stagelm.errors import StagelmError, counted, did_you_mean
+from stagelm.runs.run import Run
 from stagelm.training import checkpoints
 from stagelm.training.interfaces import VALID_LOSS
 from stagelm.training.trainers import is_dry_run, is_fitting, plan_of, stage_number
@@ -39,7 +40,7 @@ class BestCheckpoint(Checkpoint):
             raise StagelmError(f"BestCheckpoint's mode is {mode}; it can be min or max.")
         self.monitor, self.mode = monitor, mode
         self._sign = 1 if mode == "min" else -1
-        self._folder = Path()
+        self._run = Run(Path(), must_exist=False)
         self._scores: dict[int, tuple[int, float]] = {}  # by stage: the step, and the metric times the sign
 
     @classmethod
@@ -58,11 +59,11 @@ class BestCheckpoint(Checkpoint):
         return str(self._path(max(self._scores))) if self._scores else ""
 
     def _path(self, stage: int) -> Path:
-        return self._folder / f"stage{stage}-best.ckpt"
+        return self._run.checkpoint(f"stage{stage}-best")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         checkpoints.use_atomic_writes(trainer)
-        self._folder = checkpoints.folder_of(trainer)
+        self._run = Run.of(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drop_missing(trainer)
@@ -81,7 +82,7 @@ class BestCheckpoint(Checkpoint):
 
     def _drop_missing(self, trainer: Trainer) -> None:
         """After a resume, keep the scores whose weights can still be had."""
-        origin = Path(trainer.ckpt_path).parent if trainer.ckpt_path else self._folder
+        origin = Path(trainer.ckpt_path).parent if trainer.ckpt_path else self._run.checkpoints
         self._scores = ranks.on_first(lambda: {n: s for n, s in self._scores.items() if self._fetch(n, origin)})
 
     def _fetch(self, stage: int, origin: Path) -> bool:
@@ -118,9 +119,7 @@ class BestCheckpoint(Checkpoint):
         return {"scores": dict(self._scores), "monitor": [self.monitor, self.mode]}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        # Without a monitor, the scores are of a loss, which for a policy was minus its reward.
-        is_loss = self.mode == "min" or self.monitor == "valid/reward"
-        stored = state_dict.get("monitor", [self.monitor, self.mode] if is_loss else [VALID_LOSS, "min"])
+        stored = state_dict["monitor"]
         self._scores = dict(state_dict["scores"]) if stored == [self.monitor, self.mode] else {}
         if state_dict["scores"] and not self._scores and ranks.is_first():
             log.warning(f"The best checkpoints so far went by {stored[0]}; from here on they go by {self.monitor}")

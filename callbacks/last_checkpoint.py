@@ -8,8 +8,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
-from stagelm import files, ranks
+from stagelm import ranks
 from stagelm.errors import at_least
+from stagelm.runs.run import Run
 from stagelm.training import checkpoints
 from stagelm.training.trainers import is_dry_run, stop_broadcasting_sigterm
 
@@ -40,22 +41,7 @@ class LastCheckpoint(Checkpoint):
     @staticmethod
     def find(run_dir: str | Path) -> Path | None:
         """The newest whole checkpoint of a run, to pass as `ckpt_path`. A damaged one is named and set aside."""
-
-        def step_of(path: Path, verify: bool) -> int | None:
-            try:
-                return checkpoints.read(path, verify)["global_step"]
-            except checkpoints.DamagedCheckpointError as error:
-                log.warning(f"{error} It is set aside as {path.name}.damaged")
-                if ranks.is_first():
-                    files.publish(path, path.with_name(f"{path.name}.damaged"))
-                return None
-
-        folder = Path(run_dir) / "checkpoints"
-        present = [path for name in ("last", "previous", "stage*-best") for path in sorted(folder.glob(f"{name}.ckpt"))]
-        found = {path: step_of(path, verify=False) for path in present}
-        steps = {path: step for path, step in found.items() if step is not None}
-        newest_first = sorted(steps, key=lambda path: -steps[path])
-        return next((path for path in newest_first if step_of(path, verify=True) is not None), None)
+        return Run(run_dir, must_exist=False).newest_checkpoint()
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         checkpoints.use_atomic_writes(trainer)
@@ -91,9 +77,9 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: Trainer, position: tuple[int, int]) -> None:
         if is_dry_run(trainer):
             return
-        last = checkpoints.folder_of(trainer) / "last.ckpt"
+        last = Run.of(trainer).checkpoint("last")
         self._position = position
-        checkpoints.save(trainer, last, keep_as=last.with_name("previous.ckpt"))
+        checkpoints.save(trainer, last, keep_as=Run.of(trainer).checkpoint("previous"))
         self._position, self._saved_step, self._saved_at = None, trainer.global_step, time.monotonic()
         number = ranks.largest(self._signal)
         if number:

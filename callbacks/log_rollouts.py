@@ -1,5 +1,4 @@
 import logging
-from pathlib import Path
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -8,6 +7,7 @@ from stagelm import ranks
 from stagelm.errors import at_least, printable
 from stagelm.rollouts import Sample, write_samples
 from stagelm.rollouts.prompts import PromptBatch
+from stagelm.runs.run import Run
 from stagelm.training.interfaces import RolloutModule
 from stagelm.training.trainers import is_dry_run, is_logged, tensorboards_of
 
@@ -40,7 +40,7 @@ class LogRollouts(Callback):
         if rollout is None:
             return
         if self.save_every and batch.update == 0 and (step - 1) // batch.updates % self.save_every == 0:
-            path = Path(trainer.default_root_dir, "rollouts", f"step-{step:06}.jsonl")
+            path = Run.of(trainer).rollouts / f"step-{step:06}.jsonl"
             ranks.on_first(lambda: write_samples(path, rollout.samples))
         if trainer.is_global_zero and is_logged(trainer, step):
             for logger in tensorboards_of(trainer):

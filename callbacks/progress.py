@@ -81,7 +81,7 @@ class Progress(ProgressBar):
             return
         loss = trainer.callback_metrics.get("train/loss", outputs.get("loss") if isinstance(outputs, dict) else None)
         losses = [] if loss is None else [f"loss {float(loss):.4f}"]
-        shown = ", ".join([*losses, *_own_metrics(trainer), self._time_left(trainer)])
+        shown = ", ".join([*losses, *_bar_metrics(trainer), self._time_left(trainer)])
         if self._bar is not None:
             self._bar.set_description_str(_place(trainer), refresh=False)
             self._bar.set_postfix_str(shown, refresh=False)
@@ -105,15 +105,15 @@ class Progress(ProgressBar):
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         loss = trainer.callback_metrics.get(VALID_LOSS)
-        shown = [*([] if loss is None else [f"validation loss {float(loss):.4f}"]), *_own_metrics(trainer)]
+        shown = [*([] if loss is None else [f"validation loss {float(loss):.4f}"]), *_bar_metrics(trainer)]
         if is_fitting(trainer) and shown:
             self.print(f"{_place(trainer)}: {', '.join(shown)}")
             self._shown_step = trainer.global_step
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
-        if _own_metrics(trainer) and self._shown_step != trainer.global_step:
-            self.print(f"Step {trainer.global_step}: {', '.join(_own_metrics(trainer))}")
+        if _bar_metrics(trainer) and self._shown_step != trainer.global_step:
+            self.print(f"Step {trainer.global_step}: {', '.join(_bar_metrics(trainer))}")
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._close()
@@ -128,14 +128,14 @@ def _last_step(trainer: Trainer, batches_done: int) -> int:
     """`batches_done` are those of the epoch under way."""
     plan = plan_of(trainer)
     if plan and trainer.max_epochs != -1:
-        ahead = sum(plan.stage_at(own).steps_per_epoch for own in range(trainer.current_epoch, trainer.max_epochs or 0))
+        ahead = sum(plan.stage_at(i).steps_per_epoch for i in range(trainer.current_epoch, trainer.max_epochs or 0))
         steps: float = trainer.global_step + ahead - math.ceil(batches_done / trainer.accumulate_grad_batches)
     else:
         steps = trainer.estimated_stepping_batches
     return int(min(steps, trainer.max_steps if trainer.max_steps >= 0 else sys.maxsize))
 
 
-def _own_metrics(trainer: Trainer) -> list[str]:
+def _bar_metrics(trainer: Trainer) -> list[str]:
     """Those that were logged with `prog_bar=True`, but for the two losses."""
     metrics = trainer.progress_bar_metrics
     return [f"{name} {value:.4g}" for name, value in metrics.items() if name not in ("train/loss", VALID_LOSS)]

@@ -1,11 +1,15 @@
 import logging
-from pathlib import Path
+from dataclasses import asdict
+from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import files, ranks
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
+from stagelm.callbacks.trainer_config import config_of
 from stagelm.errors import StagelmError
+from stagelm.runs.run import Run
+from stagelm.runs.settings import IN_CHECKPOINT, Settings, settings_of
 from stagelm.training import checkpoints
 from stagelm.training.history import History
 from stagelm.training.interfaces import Module
@@ -15,19 +19,27 @@ log = logging.getLogger(__name__)
 
 
 class SaveResult(Callback):
-    """Write `history.json` and `skipped.jsonl` as the run goes, and `model/` at its end.
+    """Make the trainer's `default_root_dir` a run: its settings at the start, its history as it goes, and `model/`.
 
     The model, in the folder and in memory, gets the last stage's best weights. If there are none, or if the run was
     stopped early on weights that were never validated, it keeps the latest.
     """
 
-    keeps_earlier = False  # a run that is stopped early leaves a result that is there as it is
+    settings: Settings | None = None  # `stagelm.fit` has recorded these; otherwise they are read off the trainer
+    _recorded: Settings | None = None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _module(trainer)
-        data = data_of(trainer)
-        if data and not is_dry_run(trainer):
-            ranks.on_first(lambda: data.write_skipped(Path(trainer.default_root_dir) / "skipped.jsonl"))
+        data, run = data_of(trainer), Run.of(trainer)
+        if is_dry_run(trainer):
+            return
+        self._recorded = self.settings or ranks.on_first(lambda: _record(trainer, run))
+        if data:
+            ranks.on_first(lambda: data.write_skipped(run.skipped_file))
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._recorded:
+            checkpoint[IN_CHECKPOINT] = asdict(self._recorded)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _write_history(trainer)
@@ -41,7 +53,9 @@ class SaveResult(Callback):
         _write_history(trainer)
         stage, keeper = history.totals[-1].stage, BestCheckpoint.of(trainer)
         has_finished = history.epoch >= plan.epochs if plan else history.epoch == trainer.max_epochs
-        if self.keeps_earlier and not has_finished:
+        run = Run.of(trainer)
+        has_added_stages = self.settings and ranks.on_first(lambda: run.model.exists() and run.finished_stages)
+        if has_added_stages and not has_finished:
             if trainer.is_global_zero:
                 log.info("The earlier result stays until the added stages have finished")
             return
@@ -51,10 +65,13 @@ class SaveResult(Callback):
         step = best.step if best else trainer.global_step
         if best and step != trainer.global_step:
             history = History.from_dict(checkpoints.load_weights(trainer, best.path)[checkpoints.STATE]["ledger"])
-        folder = Path(trainer.default_root_dir) / "model"
-        module.save_model(folder, step, history.valid_loss_at(step))
+        module.save_model(run.model, step, history.valid_loss_at(step))
+        if has_finished and self._recorded:
+            ranks.on_first(run.finish)
         if trainer.is_global_zero:
-            log.info(f"Saved the {'best' if best else 'latest'} weights of stage {stage} (step {step:,}) in {folder}")
+            log.info(
+                f"Saved the {'best' if best else 'latest'} weights of stage {stage} (step {step:,}) in {run.model}"
+            )
 
 
 def _module(trainer: Trainer) -> Module:
@@ -67,7 +84,23 @@ def _module(trainer: Trainer) -> Module:
     return module
 
 
+def _record(trainer: Trainer, run: Run) -> Settings | None:
+    """In a Trainer of the user's, whose folder may hold files of those names for another purpose."""
+    try:
+        if run.config_file.exists() and not run.record():
+            raise StagelmError(f"It has a {run.config_file.name} of its own.")
+        config = config_of(trainer, run)
+        settings = settings_of(config, data_of(trainer), list(config), [])
+        if "optimizer" not in config:  # no command can make it again, and so none may resume the run
+            settings.checksums["optimizer"] = "a function"
+        run.begin(settings, config)
+    except StagelmError as error:
+        log.warning(f"The settings are not recorded in {run}, so `stagelm test` will not take it. {error}")
+        return None
+    return settings
+
+
 def _write_history(trainer: Trainer) -> None:
     if not is_dry_run(trainer):
         records = [totals.record() for totals in _module(trainer).history.totals]
-        ranks.on_first(lambda: files.write_json(Path(trainer.default_root_dir) / "history.json", records))
+        ranks.on_first(lambda: files.write_json(Run.of(trainer).history_file, records))

@@ -35,12 +35,13 @@ class ScoreAnswers(Callback):
         is_ours = monitored not in _LOGGED_ANYWAY and (
             monitored in (*metrics.BUILT_IN, ANSWER_ACCURACY) or ":" in monitored
         )
-        for name in self._asked + [monitored] * (":" in monitored):
+        asked = [*self._asked, monitored] if is_ours else self._asked
+        for name in asked:
             metrics.named("accuracy" if name == ANSWER_ACCURACY else name)
         if self._asked and not (module and (module.writes_text or module.answer_metrics)):
             raise StagelmError("ScoreAnswers needs a stagelm module that writes text, or a Decider.")
         by_token = {"accuracy": ANSWER_ACCURACY} if module and module.writes_text else {}
-        names = [by_token.get(name, name) for name in self._asked if name != "loss"] + [monitored] * is_ours
+        names = [by_token.get(name, name) for name in asked if name != "loss"]
         self.names = list(dict.fromkeys(names)) if module else []
 
     def on_validation_batch_end(
@@ -53,7 +54,7 @@ class ScoreAnswers(Callback):
         dataloader_idx: int = 0,
     ) -> None:
         module = module_of(trainer)
-        if self.names and module and module.writes_text and not module.answers.by_tag:  # or it has answered already
+        if self.names and module and module.writes_text and not module.collected.answers:  # or it has answered already
             waiting = self._waiting.setdefault(tuple(validation_tags(trainer, dataloader_idx)), [])
             waiting += module.as_batch(batch).to_answer()
 
@@ -61,18 +62,17 @@ class ScoreAnswers(Callback):
         module = module_of(trainer)
         if self.names and module:
             self._answer(module)
-            module.answers.names = [*module.answer_metrics, *self.names]
+            module.collected.names = [*module.answer_metrics, *self.names]
 
     def _answer(self, module: Module) -> None:
         waiting, self._waiting = self._waiting, {}
         for tags, examples in waiting.items():
             examples.sort(key=lambda example: len(example.tokens))
-            for start in range(
-                0, ranks.largest(len(examples)), self.ROWS_AT_ONCE
-            ):  # FSDP needs every rank for each call
-                module.answers.add(tags, module.answer(examples[start : start + self.ROWS_AT_ONCE]))
+            most = ranks.largest(len(examples))  # FSDP needs every rank for each call
+            for start in range(0, most, self.ROWS_AT_ONCE):
+                module.collected.add_answers(tags, module.answer(examples[start : start + self.ROWS_AT_ONCE]))
 
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = module_of(trainer)
         if self.names and module:
-            module.answers.names = [*(module.answer_metrics or ["exact_match"]), *self.names]
+            module.collected.names = [*(module.answer_metrics or ["exact_match"]), *self.names]

@@ -46,8 +46,7 @@ class StageSwitch(Callback):
             raise StagelmError("StageSwitch needs a datamodule with stages, such as SupervisedData.")
         if any(stage.start_from_best for stage in plan.stages) and not BestCheckpoint.of(trainer):
             raise StagelmError("A stage is to start from the best weights, which needs the callback BestCheckpoint.")
-        stops_early = any(isinstance(callback, EarlyStopping) for callback in trainers.callbacks_of(trainer))
-        if stops_early and len(plan.stages) > 1 and trainer.is_global_zero:
+        if trainers.callbacks_of(trainer, EarlyStopping) and len(plan.stages) > 1 and trainer.is_global_zero:
             log.warning("EarlyStopping abandons all later stages. To go on with the next, give a stage a patience")
         self._waiting = None
         limit = trainer.max_epochs

@@ -1,30 +1,30 @@
 """What every datamodule shares: stages, held-out rows, the plan, and loaders that can resume."""
 
+import inspect
 import logging
-import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
-import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.utilities.parsing import collect_init_args
 from transformers import TokenizersBackend
 
 from stagelm import files, ranks
-from stagelm.backbones.adapter import BackboneAdapter, TextOnlyAdapter
 from stagelm.batch import Ids
+from stagelm.datamodules.holdout import StageSplits, hold_out
 from stagelm.datamodules.sampler import Batches, Split
 from stagelm.datamodules.stages import DataSetting, Stage, StageFiles, given, resolve_stages
 from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
-from stagelm.errors import StagelmError, at_least, counted
+from stagelm.encoding.storage import pad_id
+from stagelm.encoding.training import Corpus
+from stagelm.errors import StagelmError, at_least
+from stagelm.models.adapters.base import BackboneAdapter, TextOnlyAdapter
 from stagelm.plan import LrSource, Plan, PlannedStage, derive_seed, global_seed
-from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source, as_entries
 from stagelm.reading.tables import ColumnNames
-from stagelm.tokenization.storage import pad_id
-from stagelm.tokenization.training import Corpus
 from stagelm.training import trainers
 from stagelm.training.interfaces import BatchType, HasTokenizer, PreparesTokenizer
 
@@ -35,57 +35,79 @@ Use = Literal["train", "test", "predict"]
 _EXAMPLES_AT_ONCE = 1024
 
 
-@dataclass
-class _StageSplits:
-    train: Split
-    valid: list[Split]
-
-
 class StagedDataModule(LightningDataModule):
-    """A subclass makes examples of a file in `open`, and a batch of examples in `collate`."""
+    """The settings that every datamodule takes. Where it takes files, it also takes rows in memory.
+
+    A subclass makes examples of a file in `open`, and a batch of examples in `collate`.
+
+    Args:
+        train: Files, globs or folders to train on, for every stage that names none.
+        valid: The same to validate on, with a curve for each file. Left out, a seeded slice is held out of training.
+        test: The same to test on, and to predict.
+        stages: The stages, in order. Left out, there is one.
+        epochs: For every stage that sets none. Left out: the datamodule's default, as for the next three.
+        lr: The peak learning rate, for every stage that sets none.
+        batch_size: Rows in a batch, over all devices.
+        max_length: Tokens in an example.
+        weights: For each entry of `train`, its share of the examples. Left out, each row is seen once an epoch.
+        patience: For every stage that sets none: end it after this many validations in a row without improvement.
+        encoding: For files that are not UTF-8 and have no byte-order mark.
+        holdout: The share of rows to hold out where there is no `valid`; at most 1,000 rows. 0 for no validation.
+        max_bad_share: The run stops if a larger share of any file's rows cannot be used.
+        cache_dir: For tokens and all else that is worked out once. Left out: $STAGELM_CACHE, or the user's cache.
+
+    Attributes:
+        batch_type: The class of its batches.
+        defaults: The epochs, learning rate, batch size and length that hold where none is given.
+    """
 
     batch_type: ClassVar[type[BatchType]]
+    defaults: ClassVar[Stage]
 
     def __init__(
         self,
-        stages: list[Stage] | None,
-        shared: Stage,
-        defaults: Stage,
-        test: DataSetting,
-        encoding: str | None,
-        holdout: float,
-        max_bad_share: float,
-        cache_dir: str | None,
-        keys: ColumnNames | None = None,
+        train: DataSetting,
+        keys: ColumnNames,
+        *,
+        valid: DataSetting = None,
+        test: DataSetting = None,
+        stages: list[Stage] | None = None,
+        epochs: int | None = None,
+        lr: float | None = None,
+        batch_size: int | None = None,
+        max_length: int | None = None,
+        weights: list[float] | None = None,
+        patience: int | None = None,
+        encoding: str | None = None,
+        holdout: float = 0.05,
+        max_bad_share: float = 0.1,
+        cache_dir: str | None = None,
     ) -> None:
         super().__init__()
+        frames = collect_init_args(inspect.currentframe(), [], (StagedDataModule,))  # type: ignore[arg-type]
+        self.arguments = {name: value for frame in frames for name, value in frame.items()}  # a subclass's too
         for name, share in (("holdout", holdout), ("max_bad_share", max_bad_share)):
             if not 0 <= share <= 1:
                 raise StagelmError(f"{name} is a share from 0 to 1, but is {share}.")
-        self._valid, self._test = as_entries(shared.valid, "valid"), as_entries(test, "test")
-        shared = replace(shared, train=as_entries(shared.train, "train") or None, valid=self._valid or None)
+        self._valid, self._test = as_entries(valid, "valid"), as_entries(test, "test")
+        sizes: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "max_length": max_length}
+        train, valid = as_entries(train, "train") or None, self._valid or None
+        shared = Stage(train, valid=valid, weights=weights, patience=patience, **sizes)
         self._given = set(given(shared))
-        changed = {name for name, value in given(shared).items() if value != getattr(defaults, name)}
-        self._stages = resolve_stages(stages, shared, defaults, encoding, self._test, keys)
-        self._idle = changed.intersection(*(stage.own for stage in self._stages))  # every stage overrides these
-        self._encoding = encoding
+        self.stage_files = resolve_stages(stages, shared, self.defaults, encoding, self._test, keys)
+        changed = {name for name, value in given(shared).items() if value != getattr(self.defaults, name)}
+        self._idle = changed.intersection(*(stage.given for stage in self.stage_files))  # every stage overrides these
         self._holdout, self._max_bad_share = holdout, max_bad_share
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else files.default_cache_dir()
         self._opened: dict[tuple[Source, int, Use], ExampleFile] = {}
-        self._splits: list[_StageSplits] = []
+        self._splits: list[StageSplits] = []
         self._test_split: Split | None = None
         self._adapter: BackboneAdapter = TextOnlyAdapter()
         self._pad_id = 0
         self.plan: Plan | None = None
         self.finished_stages = 0  # of a run to which the others were added afterwards
         self.tests_after_fit = False  # if not, the test rows of a fit may be meant for `predict`, and lack answers
-        self.context_length = max(stage.max_length for stage in self._stages)
-
-    def resume_legacy_run(self) -> None:
-        """Keep to the files that the first release began a run on, and let nothing stop it that did not then."""
-        self._max_bad_share = 1.0
-        for stage in self._stages:
-            stage.legacy = True
+        self.context_length = max(stage.max_length for stage in self.stage_files)
 
     def corpus(self) -> Corpus | None:
         """The text on which a module may train its tokenizer."""
@@ -120,18 +142,20 @@ class StagedDataModule(LightningDataModule):
         ranks.first_then_rest(lambda: self._load(stage))
         if stage != "fit":
             return
-        self.plan, settings = self._make_plan(), self.settings()
+        self.plan, settings = self._make_plan(), [stage.settings() for stage in self.stage_files]
         self._limit_epochs(self.plan)
         if ranks.is_first():
             self._report_idle_settings()
-            shown = self.shown(next(self.training_examples()))
-            if shown:
-                log.info(shown)
-        if len({files.digest(own) for own in ranks.gather(settings)}) > 1:
+            example = self.shown(next(self.training_examples()))
+            if example:
+                log.info(example)
+        if len(set(ranks.gather(files.digest([settings, self.checksums(), self._holdout])))) > 1:
             raise StagelmError("The nodes do not all see the same data. Compare their files and settings.")
         # With a prefix, since Lightning refuses a name that the module logs too, such as lr.
-        names = (re.sub(r"\W+", "_", name.removeprefix("data.")).strip("_") for name in settings)
-        self.save_hyperparameters({f"data.{name}": value for name, value in zip(names, settings.values(), strict=True)})
+        shown = {name: value for name, value in self.arguments.items() if isinstance(value, str | int | float)}
+        for number, stage_settings in enumerate(settings, 1):
+            shown |= {f"stage_{number}_{name}": value for name, value in stage_settings.items()}
+        self.save_hyperparameters({f"data.{name}": value for name, value in shown.items()})
 
     def _meet_module(self, purpose: str) -> None:
         module, ours = self._trainer.lightning_module, trainers.module_of(self._trainer)
@@ -139,8 +163,9 @@ class StagedDataModule(LightningDataModule):
         if ours and ours.batch_type is not self.batch_type:
             raise StagelmError(f"{type(module).__name__} is trained on {ours.batch_type.made_by}, not on {name}.")
         tokenizer: object = None
-        if isinstance(module, PreparesTokenizer):
-            tokenizer = module.prepare_tokenizer(self.corpus())
+        preparer = ours.backbone if ours else module
+        if isinstance(preparer, PreparesTokenizer):
+            tokenizer = preparer.prepare_tokenizer(self.corpus())
         elif isinstance(module, HasTokenizer):
             tokenizer = module.tokenizer
         if not isinstance(tokenizer, TokenizersBackend) or tokenizer.eos_token is None:
@@ -151,9 +176,9 @@ class StagedDataModule(LightningDataModule):
         self.prepare(tokenizer, purpose)
 
     def _limit_epochs(self, plan: Plan) -> None:
-        """A `max_epochs` of the trainer's own stands. So does its want of one, unless the data was given epochs."""
+        """A trainer's `max_epochs` stands. So does its want of one, unless the data was given epochs."""
         limit = self._trainer.max_epochs
-        is_given = "epochs" in self._given or any("epochs" in stage.own for stage in self._stages)
+        is_given = "epochs" in self._given or any("epochs" in stage.given for stage in self.stage_files)
         if limit == trainers.LIGHTNINGS_MAX_EPOCHS or (limit == -1 and is_given):
             trainers.limit_epochs(self._trainer, plan.epochs)
 
@@ -163,20 +188,22 @@ class StagedDataModule(LightningDataModule):
         module = trainers.module_of(self._trainer)
         if module is None or module.lr is None:
             return
-        if all("lr" in stage.own for stage in self._stages):
+        if all("lr" in stage.given for stage in self.stage_files):
             log.warning("model.lr has no effect on training, since every stage sets its own")
         elif "lr" in self._given:
             log.info(f"model.lr, {module.lr:g}, takes the place of data.lr")
 
     def train_dataloader(self) -> Batches:
         assert self.plan
-        if (len(self.plan.stages) > 1 or self._stages[0].patience) and not trainers.reloads_each_epoch(self._trainer):
+        if (len(self.plan.stages) > 1 or self.stage_files[0].patience) and not trainers.reloads_each_epoch(
+            self._trainer
+        ):
             raise StagelmError(
                 "The data has several stages, or a patience, so the Trainer needs the callback StageSwitch(). "
                 "With LightningCLI: --trainer.callbacks+=stagelm.callbacks.StageSwitch"
             )
         planned = self.plan.stage_at(trainers.epochs_done(self._trainer))
-        stage, split = self._stages[planned.number - 1], self._splits[planned.number - 1].train
+        stage, split = self.stage_files[planned.number - 1], self._splits[planned.number - 1].train
         seed = stage.shuffle_seed
 
         def resume() -> tuple[Ids, int, int]:
@@ -189,7 +216,7 @@ class StagedDataModule(LightningDataModule):
         )
 
     def val_dataloader(self) -> list[Batches]:
-        return self.loaders_of(self._stages[self._stage_index()].number)[1]
+        return self.loaders_of(self.stage_files[self._stage_index()].number)[1]
 
     @property
     def has_test(self) -> bool:
@@ -198,14 +225,14 @@ class StagedDataModule(LightningDataModule):
     def test_dataloader(self) -> Batches:
         if self._test_split is None:
             raise StagelmError("There is nothing to test on, or to predict. Set data.test, as in --data.test FILE.")
-        return self.batches(self._test_split, self._stages[-1], False)
+        return self.batches(self._test_split, self.stage_files[-1], False)
 
     def predict_dataloader(self) -> Batches:
         return replace(self.test_dataloader(), fills_shares=False)
 
     def loaders_of(self, number: int) -> tuple[Batches, list[Batches], int]:
         """A stage's loaders for training and validation, in the order of their files; and its seed for shuffling."""
-        stage, splits = self._stages[number - 1], self._splits[number - 1]
+        stage, splits = self.stage_files[number - 1], self._splits[number - 1]
         valid = [self.batches(split, stage, False) for split in splits.valid]
         return self.batches(splits.train, stage, True), valid, stage.shuffle_seed
 
@@ -233,37 +260,26 @@ class StagedDataModule(LightningDataModule):
         picked = [split.pool.examples(split.order(global_seed(), 0)[:count]) for split in splits]
         return [examples[i] for i in range(count) for examples in picked if i < len(examples)][:count]
 
-    def settings(self) -> dict[str, Any]:
-        """All that shapes training, by the name that a user would look for."""
-        settings: dict[str, Any] = {"data.encoding": self._encoding, "data.holdout": self._holdout}
-        for stage in self._stages:
-            settings |= {f"stage {stage.number} {name}": value for name, value in stage.settings().items()}
-        return settings
+    def checksums(self) -> dict[str, str | None]:
+        """For the settings that count by their content, other than the stages' files."""
+        return {}
 
     def describe(self) -> dict[str, Any]:
         """For the model's record."""
         used = [
             {"stage": stage.number, "use": use, "name": source.path.name, "sha256": stage.content_hash(source)}
-            for stage in self._stages
+            for stage in self.stage_files
             for use, source in stage.uses()
         ]
         return {"data": used}
 
-    def describe_prompts(self) -> dict[str, Any]:
-        """How the model expects to be prompted."""
-        keys = self._stages[self._stage_index()].keys
-        return {
-            "prompt_template": keys.prompt_template if isinstance(keys, Keys) else None,
-            "multi_turn": any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files),
-        }
-
     def write_skipped(self, path: Path) -> None:
-        report.write_remarks(path, self._opened.values())
+        report.write_notices(path, self._opened.values())
 
     def _load(self, purpose: str) -> None:
         if purpose in ("fit", "validate"):
-            self._splits = [self._load_stage(stage, purpose) for stage in self._stages]
-            self._hold_out()
+            self._splits = [self._load_stage(stage, purpose) for stage in self.stage_files]
+            hold_out(self._splits, self._holdout, self._classes, self.finished_stages)
         if not self._test or purpose == "validate":
             return
         try:  # in a fit too: a bad test file should not surface at the very end
@@ -274,10 +290,10 @@ class StagedDataModule(LightningDataModule):
             self._load_test("predict")
 
     def _load_test(self, use: Use) -> None:
-        last = self._stages[-1]
+        last = self.stage_files[-1]
         self._test_split = Split.of([self._open_all(last, last.sources(self._test, "data.test"), "Test", use)])
 
-    def _load_stage(self, stage: StageFiles, purpose: str) -> _StageSplits:
+    def _load_stage(self, stage: StageFiles, purpose: str) -> StageSplits:
         title = f"Stage {stage.number}"
         train = Split.of([self._open_all(stage, entry, title, "train") for entry in stage.train], stage.weights)
         is_asked_for = purpose == "validate" and "valid" in self._idle
@@ -285,7 +301,7 @@ class StagedDataModule(LightningDataModule):
         valid = self._open_all(stage, sources, f"{title}, validation", "train")
         names = [file.path.name for file in valid]
         names = [name if names.count(name) == 1 else f"{i}-{name}" for i, name in enumerate(names, 1)]
-        return _StageSplits(train, [Split.of([[file]], name=name) for file, name in zip(valid, names, strict=True)])
+        return StageSplits(train, [Split.of([[file]], name=name) for file, name in zip(valid, names, strict=True)])
 
     def _open_all(self, stage: StageFiles, sources: list[Source], title: str, use: Use) -> list[ExampleFile]:
         length = stage.max_length if use == "train" else self.context_length
@@ -299,50 +315,16 @@ class StagedDataModule(LightningDataModule):
         self._opened |= entries
         return opened
 
-    def _hold_out(self) -> None:
-        """What one stage holds out, no stage trains on."""
-        lacking = [splits for splits in self._splits if not splits.valid]
-        slices = [
-            splits.train.slice_to_hold_out(self._holdout, global_seed(), self._classes(splits.train))
-            for splits in lacking
-        ]
-        held_out = np.concatenate([np.zeros(0, np.uint64), *slices])
-        self._warn_of_late_holding_out(slices)
-        for number, splits in enumerate(self._splits, 1):
-            held = replace(splits.train, weights=None).select(held_out)
-            splits.train = splits.train.select(held_out, invert=True)
-            if not len(splits.train):
-                raise StagelmError(f"Stage {number} has no row left once rows are held out. Set valid, or holdout: 0.")
-            if len(held) and not splits.valid:
-                splits.valid = [held]
-            if ranks.is_first() and len(held):
-                log.info(f"Stage {number}: {counted(len(held), 'example')} held out for validation")
-            if ranks.is_first() and splits.train.weights:
-                sizes = zip(splits.train.quotas(), map(len, splits.train.groups), strict=True)
-                passes = ", ".join(f"{quota / max(size, 1):.3g}" for quota, size in sizes)
-                log.info(f"Stage {number}: by the weights, an epoch makes {passes} passes over the entries of train")
-
     def _classes(self, split: Split) -> Ids | None:
         """That of each example of its pool, if rows are to be held out by class."""
         return None
-
-    def _warn_of_late_holding_out(self, slices: list[Any]) -> None:
-        done, nothing = self._splits[: self.finished_stages], np.zeros(0, np.uint64)
-        count = sum(not splits.valid for splits in done)
-        late = np.setdiff1d(np.concatenate([nothing, *slices[count:]]), np.concatenate([nothing, *slices[:count]]))
-        seen = np.intersect1d(late, np.concatenate([nothing, *(splits.train.pool.column("digest") for splits in done)]))
-        if len(seen) and ranks.is_first():
-            log.warning(
-                f"The finished stages trained on {counted(len(seen), 'row')} that the added ones hold out, and would "
-                "not have with those there from the start. For a fair validation, give the added stages a valid file"
-            )
 
     def _make_plan(self) -> Plan:
         limit, accumulation = self._trainer.limit_train_batches, self._trainer.accumulate_grad_batches
         at_least(1, accumulate_grad_batches=accumulation)
         interval = self._trainer.val_check_interval if self._trainer.check_val_every_n_epoch else None
         planned: list[PlannedStage] = []
-        for stage, splits in zip(self._stages, self._splits, strict=True):
+        for stage, splits in zip(self.stage_files, self._splits, strict=True):
             batches = len(self.batches(splits.train, stage, True))
             batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
             if not batches:
@@ -353,7 +335,7 @@ class StagedDataModule(LightningDataModule):
                     "an epoch. Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
                 )
             first_epoch, from_best = sum(earlier.epochs for earlier in planned), stage.start_from == "best"
-            lr_from: LrSource = "stage" if "lr" in stage.own else "data" if "lr" in self._given else "default"
+            lr_from: LrSource = "stage" if "lr" in stage.given else "data" if "lr" in self._given else "default"
             valid = sum(map(len, splits.valid))
             if stage.patience and not valid:
                 raise StagelmError(f"Stage {stage.number} has a patience, but nothing to validate on. Set valid.")

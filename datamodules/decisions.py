@@ -16,7 +16,6 @@ from stagelm.datamodules.stages import DataSetting, Stage
 from stagelm.datamodules.tokens.decision_files import DecisionFile
 from stagelm.datamodules.tokens.decision_tables import TableRows, check_classes, describe_labels, with_inherited
 from stagelm.decisions import delimiters
-from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import DecisionBatch, EncodedRecord, Layout, cheaper_order
 from stagelm.decisions.records import Columns, Question
 from stagelm.errors import StagelmError, printable
@@ -27,76 +26,53 @@ from stagelm.training.interfaces import DecisionModule
 
 log = logging.getLogger(__name__)
 
-_DEFAULTS = Stage(epochs=3, lr=8e-4, batch_size=32, max_length=2048)
 _SAMPLED_BATCHES = 20
 
 
 class DecisionData(StagedDataModule):
     """Records of a state and typed questions about it, or a table of texts and labels, for a `Decider`.
 
+    A record whose state, media and one question exceed `max_length` is skipped, not cut. The validation rows also
+    fit the temperature. Beside these settings it takes those of `StagedDataModule`.
+
     Args:
-        train: Files, globs or folders to train on, for every stage that names none. In Python, also a list of dicts or
-            a datasets.Dataset.
-        valid: The same to validate on, and to fit the temperature. Left out, a seeded slice is held out of training.
-        test: The same to test on, and to predict.
-        stages: The stages, in order. Left out, there is one.
-        epochs: For every stage that sets none. Left out: 3.
-        lr: The peak learning rate, for every stage that sets none. Left out: 8e-4.
-        batch_size: Records in a batch, over all devices.
-        max_length: Tokens of a state, its media and one question together. A longer record is skipped, not cut.
-        weights: For each entry of `train`, its share of the records. Left out, each is seen once an epoch.
+        train: Files, globs or folders to train on, for every stage that names none.
         text_key: For a table: the key or column of the text, if it is not a usual one.
         label_key: For a table: the key or column of the label, if it is not a usual one.
         instructions: For a table: the question that each text is asked.
         options: For a table: its labels, as a list or each with a description. Left out: those in the training files.
-        encoding: For files that are not UTF-8 and have no byte-order mark.
-        holdout: The share of records to hold out where there is no `valid`; at most 1,000. 0 for no validation.
-        max_bad_share: The run stops if a larger share of any file's rows cannot be used.
-        cache_dir: For what was learned about media files. Left out: $STAGELM_CACHE, or the user's cache folder.
         multi_label: For a table: a row has any number of labels, in a list or separated by commas, semicolons or bars.
-        patience: For every stage that sets none: end it after this many validations in a row without improvement.
         label_columns: For a table with a column of flags or weights for each label: those columns. Left out: detected.
-        holdout_by_class: Each class gives its share of the held-out rows, and keeps one. Left out: for an encoder.
+        holdout_by_class: Each class gives its share of the held-out rows, and keeps at least one.
     """
 
     batch_type = DecisionBatch
+    defaults = Stage(epochs=3, lr=8e-4, batch_size=32, max_length=2048)
 
     def __init__(
         self,
         train: DataSetting = None,
-        valid: DataSetting = None,
-        test: DataSetting = None,
-        stages: list[Stage] | None = None,
-        epochs: int | None = None,
-        lr: float | None = None,
-        batch_size: int = 32,
-        max_length: int = 2048,
-        weights: list[float] | None = None,
+        *,
         text_key: str | None = None,
         label_key: str | None = None,
         instructions: str = "Which of these fits the text?",
         options: list[str] | dict[str, str | None] | None = None,
-        encoding: str | None = None,
-        holdout: float = 0.05,
-        max_bad_share: float = 0.1,
-        cache_dir: str | None = None,
         multi_label: bool = False,
-        patience: int | None = None,
         label_columns: list[str] | None = None,
-        holdout_by_class: bool | None = None,
+        holdout_by_class: bool = True,
+        **kwargs: Any,
     ) -> None:
-        shared = Stage(train, epochs, lr, valid, weights, batch_size, max_length, patience=patience)
         if label_key and label_columns:
             raise StagelmError("data.label_key and data.label_columns both say where the labels are. Set only one.")
         self._columns = Columns(text_key, label_key, multi_label=multi_label, label_columns=tuple(label_columns or ()))
         self._instructions, self._holdout_by_class = instructions, holdout_by_class
-        super().__init__(stages, shared, _DEFAULTS, test, encoding, holdout, max_bad_share, cache_dir, self._columns)
+        super().__init__(train, self._columns, **kwargs)
         self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
         self._options = {as_text(label, "options"): text for label, text in described.items()}
         self._files: dict[tuple[Source, str, int, bool], DecisionFile] = {}
-        for stage in self._stages:
-            keys = sorted(name for name in stage.own if name.endswith(("_key", "_template")))
+        for stage in self.stage_files:
+            keys = sorted(name for name in stage.given if name.endswith(("_key", "_template")))
             if keys:
                 raise StagelmError(
                     f"Stage {stage.number} sets {keys[0]}. Set data.text_key and data.label_key instead."
@@ -119,23 +95,22 @@ class DecisionData(StagedDataModule):
 
     def _find_table(self) -> None:
         """If the training files have rows of a text and a label, those make the layout's table."""
-        layout, is_legacy = self._layout, self._stages[0].legacy
-        sources = dict.fromkeys(source for stage in self._stages for entry in stage.train for source in entry)
+        layout = self._layout
+        sources = dict.fromkeys(source for stage in self.stage_files for entry in stage.train for source in entry)
         rows = TableRows(list(sources))
-        columns = self._columns if is_legacy else rows.columns(self._columns)
-        columns, counts = rows.count(columns, self._options, is_legacy)
+        columns, counts = rows.count(rows.columns(self._columns), self._options)
         if not counts:
             return
-        if not (self._options or is_legacy or columns.label_columns):
+        if not (self._options or columns.label_columns):
             check_classes(counts)
         table = Question.of_table(self._instructions, self._options or dict.fromkeys(sorted(counts)))
-        if layout.inherited and not (self._options or is_legacy):
+        if layout.inherited and not self._options:
             table = with_inherited(layout.inherited, table)
         if len(table.keys) < 2 and not columns.multi_label:
             raise StagelmError(
                 f"The table has only the label {printable(table.keys[0], 60)}. A choice needs two or more."
             )
-        if any(stage.weights for stage in self._stages):  # which then say how common the earlier labels are to be
+        if any(stage.weights for stage in self.stage_files):  # which then say how common the earlier labels are to be
             layout.inherited_rows = {}
         layout.use_table(table, columns, {label: counts.get(label, 0) for label in table.keys})
         if ranks.is_first():
@@ -143,12 +118,11 @@ class DecisionData(StagedDataModule):
 
     def _classes(self, split: Split) -> Ids | None:
         """A record with several questions or labels goes by the rarest of its answers."""
-        is_usual = isinstance(self._layout, EncoderLayout)
-        if not (is_usual if self._holdout_by_class is None else self._holdout_by_class):
+        if not self._holdout_by_class:
             return None
         records = split.pool.examples(np.arange(len(split.pool)))
         counts = Counter((asked.id, asked.label) for record in records for asked, _ in record.asked)
-        rarity = {answer: place for place, answer in enumerate(sorted(counts, key=lambda own: (counts[own], own)))}
+        rarity = {answer: place for place, answer in enumerate(sorted(counts, key=lambda key: (counts[key], key)))}
         return np.array([min(rarity[asked.id, asked.label] for asked, _ in record.asked) for record in records])
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> DecisionFile:
@@ -162,7 +136,7 @@ class DecisionData(StagedDataModule):
         super().setup(stage)
         if self._layout.order is None:
             batches = []
-            for settings, splits in zip(self._stages, self._splits, strict=False):
+            for settings, splits in zip(self.stage_files, self._splits, strict=False):
                 size, order = settings.batch_size, splits.train.order(0, 0)
                 starts = range(0, min(len(order), size * _SAMPLED_BATCHES), size)
                 batches += [splits.train.pool.examples(order[start : start + size]) for start in starts]
@@ -176,7 +150,5 @@ class DecisionData(StagedDataModule):
         questions = [question for record in examples for question in self._layout.examples(record, seed)]
         return replace(DecisionBatch.from_examples(questions, step_labels, self._pad_id), records=tuple(examples))
 
-    def settings(self) -> dict[str, Any]:
-        options = files.digest(list(self._options.items()))[:12] if self._options else None
-        own = {"data.instructions": self._instructions, "data.options": options}
-        return own | {"data.holdout_by_class": self._holdout_by_class} | super().settings()
+    def checksums(self) -> dict[str, str | None]:
+        return {"options": files.digest(list(self._options.items()))[:12] if self._options else None}

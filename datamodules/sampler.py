@@ -12,8 +12,6 @@ from stagelm.batch import Ids
 from stagelm.datamodules.tokens.example_files import ExampleFile
 from stagelm.plan import derive_seed
 
-_MOST_HELD_OUT = 1000
-
 
 class Pool:
     """The examples of several files, numbered through."""
@@ -63,28 +61,11 @@ class Split:
         return [size and max(round(share * sum(sizes)), 1) for share, size in zip(shares, sizes, strict=True)]
 
     def select(self, digests: NDArray[np.uint64], invert: bool = False) -> "Split":
-        own, wanted = self.pool.column("digest"), np.sort(digests)
-        chosen = (np.searchsorted(wanted, own, "right") > np.searchsorted(wanted, own)) != invert  # a faster isin
+        present, wanted = self.pool.column("digest"), np.sort(digests)
+        chosen = (
+            np.searchsorted(wanted, present, "right") > np.searchsorted(wanted, present)
+        ) != invert  # a faster isin
         return replace(self, groups=[group[chosen[group]] for group in self.groups])
-
-    def slice_to_hold_out(self, share: float, seed: int, classes: Ids | None = None) -> NDArray[np.uint64]:
-        """Rows are chosen by content, so that no copy of one, in any stage, need stay in training.
-
-        Of `classes`, each gives its share, and keeps at least one row.
-        """
-        digests = np.sort(self.pool.column("digest"))
-        digests = digests[np.append(True, digests[1:] != digests[:-1])]  # a faster unique
-        count = min(math.ceil(share * len(digests)), _MOST_HELD_OUT, len(digests) - 1)
-        # An odd multiplier permutes the digests, so stages that share rows tend to hold out the same ones.
-        ranks = digests * np.uint64(derive_seed(seed, "holdout") | 1)
-        if classes is None:
-            return digests[np.argpartition(ranks, count)[:count]]
-        _, firsts = np.unique(self.pool.column("digest"), return_index=True)
-        order = np.lexsort((ranks, classes[firsts]))
-        _, starts, sizes = np.unique(classes[firsts][order], return_index=True, return_counts=True)
-        places, totals = np.arange(len(order)) - np.repeat(starts, sizes), np.repeat(sizes, sizes)
-        turns = np.lexsort((ranks[order], (places + 0.5) / totals))
-        return digests[order][turns[(places < totals - 1)[turns]][:count]]
 
     def order(self, seed: int, epoch: int) -> Ids:
         """One epoch. A group is drawn in whole shuffled passes, so none of its rows repeats before all were seen."""
@@ -142,7 +123,7 @@ class Batches:
         """`step` has the examples of the whole optimizer step, for a loss that needs more of them than their labels."""
         return self.collate(self.split.pool.examples(share), step_labels, seed)
 
-    # These tell Lightning that the loader can resume. Its position is the trainer's own, so it stores nothing.
+    # These tell Lightning that the loader can resume. Its position is the trainer's, so it stores nothing.
     def state_dict(self) -> dict[str, Any]:
         return {}
 

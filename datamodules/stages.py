@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -17,7 +17,7 @@ from stagelm.reading.tables import ColumnNames
 log = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
-    DataSetting = Any  # in Python also a list of dicts or a datasets.Dataset, alone or among the paths
+    DataSetting = Any  # in Python also rows in memory, alone or among the paths
 else:
     DataSetting = str | list[str] | None  # what a config can hold
 
@@ -27,7 +27,7 @@ class Stage:
     """One stage of training. What it leaves out comes from the datamodule's setting of the same name.
 
     Args:
-        train: Files, globs or folders to train on; in Python also a list of dicts, or a datasets.Dataset.
+        train: Files, globs or folders to train on; in Python also rows in memory.
         epochs: Passes over them.
         lr: The peak learning rate.
         valid: The same to validate on.
@@ -45,6 +45,7 @@ class Stage:
     """
 
     train: DataSetting = None
+    _: KW_ONLY
     epochs: int | None = None
     lr: float | None = None
     valid: DataSetting = None
@@ -71,18 +72,18 @@ class StageFiles:
         shared: Stage,
         encoding: str | None,
         test: Sequence[Entry],
-        keys: ColumnNames | None,
+        keys: ColumnNames,
     ) -> None:
-        self.own = set(given(stage))
-        self.keys = keys or Keys.of(shared if Keys.of(stage) == Keys() else stage)
-        self.legacy = False
-        self.weights = stage.weights or (None if "train" in self.own else shared.weights)
+        self.given = set(given(stage))
+        named = Keys.named(**{name: getattr(stage, name) for name in Keys().settings()})
+        self.keys = keys if named == Keys() else named
+        self.weights = stage.weights or (None if "train" in self.given else shared.weights)
         stage = replace(shared, **given(stage))
         self.number, self.encoding, self.seed, self.start_from = number, encoding, stage.seed, stage.start_from
         self.epochs, self.lr = stage.epochs or 0, stage.lr or 0.0
         self.batch_size, self.max_length = stage.batch_size or 0, stage.max_length or 0
         self.patience = stage.patience
-        self._train = as_entries(stage.train, f"stage {number} train")
+        self.entries = as_entries(stage.train, f"stage {number} train")
         self._valid, self._test = as_entries(stage.valid, f"stage {number} valid"), test
         self._hashes: dict[Source, str] = {}
         try:
@@ -96,8 +97,10 @@ class StageFiles:
         at_least(0, lr=self.lr)
         if self.start_from not in (("last", "best") if self.number > 1 else ("last",)):
             raise StagelmError(f"start_from is {self.start_from}; it can be last or, after the first stage, best.")
-        if self.weights and (len(self.weights) != len(self._train) or not all(0 < w < 1e300 for w in self.weights)):
-            raise StagelmError(f"weights needs one number above 0 for each of the {len(self._train)} entries of train.")
+        if self.weights and (len(self.weights) != len(self.entries) or not all(0 < w < 1e300 for w in self.weights)):
+            raise StagelmError(
+                f"weights needs one number above 0 for each of the {len(self.entries)} entries of train."
+            )
 
     @property
     def shuffle_seed(self) -> int:
@@ -106,9 +109,9 @@ class StageFiles:
     @cached_property
     def train(self) -> list[list[Source]]:
         """The files of each entry, since weights go by entry."""
-        if not self._train:
+        if not self.entries:
             raise StagelmError(f"Stage {self.number} has no training data. Set data.train, as in --data.train FILE.")
-        return [self._training_files(entry) for entry in self._train]
+        return [self._training_files(entry) for entry in self.entries]
 
     def _training_files(self, entry: Entry) -> list[Source]:
         """A folder or glob often takes in the validation and test files too. One that is named outright is meant."""
@@ -127,7 +130,7 @@ class StageFiles:
         return self.sources(self._valid, f"Stage {self.number}, valid")
 
     def sources(self, entries: list[Entry], setting: str) -> list[Source]:
-        found = (find_sources(entry, setting, self.keys, self.encoding, self.legacy) for entry in entries)
+        found = (find_sources(entry, setting, self.keys, self.encoding) for entry in entries)
         return [source for sources in found for source in sources]
 
     def uses(self) -> list[tuple[str, Source]]:
@@ -143,9 +146,8 @@ class StageFiles:
         plain = ("epochs", "lr", "weights", "batch_size", "max_length", "seed", "start_from", "patience")
         train = [self.content_hash(source)[:12] for entry in self.train for source in entry]
         valid = [self.content_hash(source)[:12] for source in self.valid]
-        whole_names = ("_template", "_label", "_columns")
-        keys = {n if n.endswith(whole_names) else f"{n}_key": v or None for n, v in vars(self.keys).items()}
-        return {"train (SHA-256)": train, "valid (SHA-256)": valid} | {n: getattr(self, n) for n in plain} | keys
+        keys = self.keys.settings() if isinstance(self.keys, Keys) else {"text_key": vars(self.keys)["text"]}
+        return {"train": train, "valid": valid} | {name: getattr(self, name) for name in plain} | keys
 
 
 def given(stage: Stage) -> dict[str, Any]:
@@ -158,10 +160,10 @@ def resolve_stages(
     shared: Stage,
     defaults: Stage,
     encoding: str | None,
-    test: Sequence[Entry] = (),
-    keys: ColumnNames | None = None,
+    test: Sequence[Entry],
+    keys: ColumnNames,
 ) -> list[StageFiles]:
-    """`keys` are for data that has other columns than a stage can name."""
+    """`keys` are for every stage that names none."""
     stages = [_as_stage(number, stage) for number, stage in enumerate(stages or [Stage()], 1)]
     for name in ("train", "epochs", "lr"):
         if name in given(shared) and all(name in given(stage) for stage in stages):

@@ -1,14 +1,13 @@
 """A pretrained decoder or encoder that chooses among options, with calibrated probabilities."""
 
 import logging
-from collections import defaultdict
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from stagelm import progress, ranks
-from stagelm.backbones.encoder import EncoderAdapter, in_passes
-from stagelm.backbones.pooling import PoolingMode
 from stagelm.batch import Ids
 from stagelm.decisions.backbone import DecisionBackbone, OrderSetting
 from stagelm.decisions.calibration import Scored
@@ -18,47 +17,28 @@ from stagelm.decisions.layout import BaseLayout, DecisionBatch, DecisionExample,
 from stagelm.decisions.linear_head import LinearHead, readout_for
 from stagelm.decisions.readout import cross_entropy
 from stagelm.errors import StagelmError, counted
+from stagelm.evaluation.collected import over_ranks
 from stagelm.hardware import placed
-from stagelm.lightning_modules.base import BaseModule
-from stagelm.lightning_modules.metrics import Outcome
-from stagelm.lightning_modules.optimizers import OptimizerFactory
-from stagelm.models.dtypes import FrozenType
-from stagelm.models.pretrained import MediaOptions
-from stagelm.rollouts.scoring import evaluating
+from stagelm.lightning_modules.lora import LoraLM
+from stagelm.models.adapters.encoder import EncoderAdapter, micro_batches
+from stagelm.models.adapters.pooling import PoolingMode
+from stagelm.models.scoring import evaluating
 from stagelm.training import checkpoints, trainers
+from stagelm.training.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
 
-class Decider(BaseModule):
+class Decider(LoraLM):
     """A readout on a Hugging Face model, to answer the questions of `DecisionData` in one forward pass.
 
     A decoder reads any question and its options. An encoder is far faster, and knows the labels of one table.
+    Beside these settings it takes those of `LoraLM`. With `lora_rank` 0, an encoder is trained in full.
 
     Args:
         base: A hub name, a model folder or a run folder. A finished Decider is trained further.
-        revision: A branch, tag or commit on the hub. The run records the commit, and resumes from it.
         readout: For a decoder: pointer compares the decide position with each option; token scores a letter for each.
         order: For a decoder: whether the state or the question comes first. auto takes the cheaper one on the data.
-        lora_rank: The adapter's rank. With 0, an encoder is trained in full.
-        lora_alpha: The adapter's output is scaled by this over the rank.
-        lora_dropout: On the adapter's input.
-        lora_targets: all, dense, attn or qv; or a list of layer names.
-        backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
-        media_options: Arguments for the processors of image, video and audio, as in {video: {num_frames: 16}}.
-        dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
-        attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
-        trust_remote_code: Run the Python code that comes with the base.
-        weight_decay: AdamW's, on matrices only.
-        betas: AdamW's.
-        activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
-        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
-        lr: The peak learning rate, for every stage that sets none. Left out: the data's.
-        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
-        use_rslora: Scale the adapter's output by lora_alpha over the root of the rank.
-        use_dora: Learn the length of each row of a weight apart from its direction.
-        lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
         pooling: For an encoder: how the states of a text's tokens become one. Left out: as the base declares, or mean.
         prefix: For an encoder: what stands before each text. Left out: as the base declares.
     """
@@ -74,57 +54,17 @@ class Decider(BaseModule):
     def __init__(
         self,
         base: str,
-        revision: str | None = None,
+        *,
         readout: ReadoutKind = "pointer",
         order: OrderSetting = "auto",
-        lora_rank: int = 16,
-        lora_alpha: float = 32,
-        lora_dropout: float = 0.05,
-        lora_targets: str | list[str] = "all",
-        backbone_adapter: str = "auto",
-        media_options: MediaOptions = None,
-        dtype: FrozenType = "auto",
-        attention: str | None = None,
-        trust_remote_code: bool = False,
-        weight_decay: float = 0.0,
-        betas: tuple[float, float] = (0.9, 0.95),
-        activation_checkpointing: bool = False,
-        compile: bool = False,
-        optimizer: OptimizerFactory | None = None,
-        lr: float | None = None,
-        tokens_per_pass: int | None = None,
-        use_rslora: bool = False,
-        use_dora: bool = False,
-        lora_plus_ratio: float | None = None,
         pooling: PoolingMode | None = None,
         prefix: str | None = None,
+        **kwargs: Any,
     ) -> None:
-        backbone = DecisionBackbone(
-            base,
-            revision=revision,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            lora_dropout=lora_dropout,
-            lora_targets=lora_targets,
-            backbone_adapter=backbone_adapter,
-            media_options=media_options,
-            dtype=dtype,
-            attention=attention,
-            trust_remote_code=trust_remote_code,
-            activation_checkpointing=activation_checkpointing,
-            use_rslora=use_rslora,
-            use_dora=use_dora,
-            lora_plus_ratio=lora_plus_ratio,
-            readout=readout,
-            order=order,
-            pooling=pooling,
-            prefix=prefix,
-        )
-        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer, tokens_per_pass)
-        self.save_hyperparameters(ignore="optimizer")
-        self.hparams["base"] = backbone.base
-        self._scored: dict[str, list[Scored]] = defaultdict(list)
-        self._validated_rows, self._has_said_why = 0, False
+        super().__init__(base, **kwargs)
+        settings = self.backbone.settings()
+        self.backbone = DecisionBackbone(**settings, readout=readout, order=order, pooling=pooling, prefix=prefix)
+        self._has_said_why = False
 
     @property
     def layout(self) -> BaseLayout:
@@ -151,11 +91,11 @@ class Decider(BaseModule):
 
     def _fit_head(self, head: LinearHead, examples: list[DecisionExample]) -> None:
         """On the base as it is, so that training begins with a good classifier, whose gradients harm no feature."""
-        passes = in_passes([example.tokens for example in examples])
-        passes += [[]] * (-len(passes) % ranks.count())
-        own = progress.shown(passes[ranks.own() :: ranks.count()], "Fitting the head", "batches")
+        batches = micro_batches([example.tokens for example in examples])
+        batches += [[]] * (-len(batches) % ranks.count())
+        share = progress.shown(batches[ranks.rank() :: ranks.count()], "Fitting the head", "batches")
         with evaluating(self), self.trainer.precision_plugin.forward_context():
-            shares = ranks.gather([self._pooled(texts).cpu() for texts in own])
+            shares = ranks.gather([self._pooled(texts).cpu() for texts in share])
         hidden = torch.cat([part for turn in zip(*shares, strict=True) for part in turn])
         checkpoints.reshard(self)
         weights = [head.weight.detach(), head.bias.detach()]
@@ -186,23 +126,22 @@ class Decider(BaseModule):
 
     def update_metrics(self, batch: DecisionBatch, tags: list[str]) -> None:
         scored = self(batch).details
-        self._validated_rows += len(batch.records)
-        for tag in tags:
-            self._scored[tag].append(Scored(scored.scores.cpu(), scored.targets, scored.labels))
-        self.answers.add(tags, as_answers(batch.records, self.readout.probabilities(scored.scores, batch.examples)))
+        answers = as_answers(batch.records, self.readout.probabilities(scored.scores, batch.examples))
+        self.collected.add_answers(tags, answers, (replace(scored, scores=scored.scores.cpu()), len(batch.records)))
 
-    def compute_metrics(self) -> dict[str, float]:
+    def on_validation_epoch_end(self) -> None:
         """A fit sets the temperature anew at each validation, so the best checkpoint is the best once calibrated."""
-        shares, self._scored = ranks.gather(dict(self._scored)), defaultdict(list)
-        scored = {tag: Scored.joined([part for share in shares for part in share[tag]]) for tag in shares[0]}
-        rows, self._validated_rows = sum(ranks.gather(self._validated_rows)), 0
         metrics = {}
-        if trainers.is_fitting(self.trainer):
-            metrics["valid/temperature"] = self._calibrate(scored["valid/{}"], rows)
-        temperature = float(self.readout.temperature)
-        for tag, part in scored.items():
-            metrics |= {tag.replace("{}", name, 1): value for name, value in part.metrics(temperature).items()}
-        return metrics
+        for tag, details in over_ranks(self.collected.details).items():  # all files together come first
+            parts, rows = zip(*details, strict=True)
+            scored = Scored.joined(parts)
+            if tag == "valid/{}" and trainers.is_fitting(self.trainer):
+                metrics["valid/temperature"] = self._calibrate(scored, sum(rows))
+            found = scored.metrics(float(self.readout.temperature))
+            metrics |= {tag.replace("{}", name, 1): value for name, value in found.items()}
+        self.step_runner.log_evaluation(metrics | self.collected.compute(self.derive_metrics) | metrics)
+
+    on_test_epoch_end = on_validation_epoch_end
 
     def _calibrate(self, scored: Scored, rows: int) -> float:
         earlier = float(self.readout.temperature)

@@ -26,6 +26,8 @@ from stagelm.training.interfaces import VALID_LOSS
 class Distiller(GRPO):
     """The student samples, and each token's advantage is the teacher's log-prob minus the student's.
 
+    Beside these settings it takes those of `GRPO`.
+
     Args:
         base: The student: a hub name, a model folder or a run folder.
         teacher: The same for the teacher. It must have the student's vocabulary.
@@ -43,6 +45,7 @@ class Distiller(GRPO):
         self,
         base: str,
         teacher: str,
+        *,
         teacher_revision: str | None = None,
         teacher_weight: float = 1.0,
         rewards: RewardSetting = None,
@@ -57,7 +60,7 @@ class Distiller(GRPO):
         if not rewards:
             self.monitor = VALID_LOSS, "min"
         self._teacher_commit, self._teacher_weight = teacher_revision, teacher_weight
-        self._teacher_context = self._teacher_vocab_size = sys.maxsize
+        self._teacher_vocab_size = sys.maxsize
         self._teacher_fingerprint: str | None = None
 
     def setup(self, stage: str) -> None:
@@ -78,7 +81,7 @@ class Distiller(GRPO):
         super().setup(stage)
         self.scorers["teacher"] = self.load_scorer(teacher)
         self._expect_teacher(ranks.on_first(teacher.fingerprint))
-        self._teacher_context = teacher.context or sys.maxsize
+        self.backbone.context_limit = teacher.context or sys.maxsize
         self._teacher_vocab_size = teacher.config().get_text_config().vocab_size
 
     def _expect_teacher(self, fingerprint: str | None) -> None:
@@ -88,10 +91,6 @@ class Distiller(GRPO):
                 "still have the earlier teacher, point at it with --model.teacher PATH. If not, begin a new run."
             )
         self._teacher_fingerprint = fingerprint or self._teacher_fingerprint
-
-    @property
-    def context(self) -> int:
-        return min(super().context, self._teacher_context)
 
     def reward(self, sample: Sample) -> None:
         """Two models with one tokenizer may pad their tables to different sizes."""
@@ -132,9 +131,9 @@ class Distiller(GRPO):
         if "teacher" in self.scorers and commit != self._teacher_commit:
             raise StagelmError(f"The checkpoint's teacher is of revision {commit}. Set teacher_revision to that.")
         self._teacher_commit = commit
-        self._expect_teacher(checkpoint[checkpoints.STATE].get("teacher_fingerprint"))
+        self._expect_teacher(checkpoint[checkpoints.STATE]["teacher_fingerprint"])
 
-    def describe(self, step: int, valid_loss: float | None) -> folders.Record:
+    def describe(self) -> folders.Record:
         teacher = {"name": self.hparams["teacher"], "revision": self._teacher_commit}
         known = {"teacher": teacher | {"fingerprint": self._teacher_fingerprint}} if self._teacher_fingerprint else {}
-        return super().describe(step, valid_loss) | known
+        return super().describe() | known

@@ -7,32 +7,29 @@ of the target's features is scaled to a usual size of 1, a factor that is folded
 import logging
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
-from transformers import TokenizersBackend
+from torch import Tensor
 
-from stagelm import files, ranks
+from stagelm import ranks
 from stagelm.batch import Batch, Example
 from stagelm.drafts.backbone import DraftBackbone
+from stagelm.drafts.loss import draft_loss, shares
 from stagelm.drafts.network import Draft
 from stagelm.drafts.target import Target
 from stagelm.drafts.unrolling import Rows, unroll
+from stagelm.encoding.chat import ChatFormat
 from stagelm.errors import StagelmError, at_least
 from stagelm.generation.answers import Answerer
-from stagelm.lightning_modules import passes
 from stagelm.lightning_modules.base import BaseModule
-from stagelm.lightning_modules.draft_loss import draft_loss, shares
-from stagelm.lightning_modules.metrics import Outcome
-from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.models import dtypes
 from stagelm.models.dtypes import FrozenType
 from stagelm.models.stopping import declared_stop_ids
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.training import Corpus
 from stagelm.training import checkpoints, trainers
+from stagelm.training.outcome import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +42,8 @@ _LEAST_COVERED = 0.5
 class Eagle3Draft(BaseModule):
     """One decoder layer that guesses a frozen model's next tokens from its hidden states.
 
+    Beside these settings it takes those of `BaseModule`, such as `lr`; but it is never compiled.
+
     Args:
         base: The target: a hub name, a model folder or a run folder.
         revision: A branch, tag or commit on the hub. The run records the commit, and resumes from it.
@@ -55,14 +54,9 @@ class Eagle3Draft(BaseModule):
         draft_template: A JSON file whose keys add to the config that is derived from the target.
         draft_config: A JSON file to use in place of the derived config.
         feature_cache_gb: Keep the target's states on disk between epochs and runs, if they take no more than this.
-        backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
+        backbone_adapter: auto, text, vision, or your subclass of BackboneAdapter as module:Class.
         dtype: Of the target. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
         trust_remote_code: Run the Python code that comes with the target.
-        weight_decay: AdamW's, on matrices only.
-        betas: AdamW's.
-        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
-        lr: The peak learning rate, for every stage that sets none. Left out: the data's.
-        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
     """
 
     kind = "Eagle3Draft"
@@ -75,6 +69,7 @@ class Eagle3Draft(BaseModule):
     def __init__(
         self,
         base: str,
+        *,
         revision: str | None = None,
         steps: int = _MOST_STEPS,
         own_answers: bool = False,
@@ -86,11 +81,7 @@ class Eagle3Draft(BaseModule):
         backbone_adapter: str = "auto",
         dtype: FrozenType = "auto",
         trust_remote_code: bool = False,
-        weight_decay: float = 0.0,
-        betas: tuple[float, float] = (0.9, 0.95),
-        optimizer: OptimizerFactory | None = None,
-        lr: float | None = None,
-        tokens_per_pass: int | None = None,
+        **kwargs: Any,
     ) -> None:
         if not 1 <= steps <= _MOST_STEPS:
             raise StagelmError(f"steps must be from 1 to {_MOST_STEPS}, but is {steps}.")
@@ -99,6 +90,7 @@ class Eagle3Draft(BaseModule):
         draft_template, draft_config = (path and str(path) for path in (draft_template, draft_config))
         backbone = DraftBackbone(
             base=base,
+            steps=steps,
             revision=revision,
             draft_vocab_size=draft_vocab_size,
             target_layers=target_layers,
@@ -107,10 +99,9 @@ class Eagle3Draft(BaseModule):
             backbone_adapter=backbone_adapter,
             trust_remote_code=trust_remote_code,
         )
-        super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer, tokens_per_pass=tokens_per_pass)
+        super().__init__(backbone, **kwargs)
         self.save_hyperparameters(ignore="optimizer")
-        self.hparams["base"] = backbone.base
-        self._cache_dir = files.default_cache_dir()
+        self.save_hyperparameters(self._settings | {"base": backbone.base})
         self._token_count, self._has_warned = 0, False
 
     # The target
@@ -125,10 +116,6 @@ class Eagle3Draft(BaseModule):
             frozen = trainers.frozen(self.trainer, self.hparams["dtype"])
             return self.backbone.load_target(self.trainer.strategy.root_device, frozen)
         return self.backbone.target
-
-    def prepare_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
-        self._cache_dir = corpus.cache_dir if corpus else self._cache_dir
-        return super().prepare_tokenizer(corpus)
 
     @property
     def answerer(self) -> Answerer | None:
@@ -148,10 +135,10 @@ class Eagle3Draft(BaseModule):
         if self.trainer.is_global_zero and self.tokenizer.chat_template != self.backbone.targets_template:
             log.warning("data.chat_template is not saved with a draft: generate and chat will use the target's own")
         if data and self.hparams["feature_cache_gb"]:
-            self._cache_states(data.token_count() * target.bytes_a_token / 1e9)
+            self._cache_states(data.cache_dir, data.token_count() * target.bytes_per_token / 1e9)
 
-    def _cache_states(self, gigabytes: float) -> None:
-        place = self.target.cache_states(self._cache_dir) if gigabytes <= self.hparams["feature_cache_gb"] else None
+    def _cache_states(self, folder: Path, gigabytes: float) -> None:
+        place = self.target.cache_states(folder) if gigabytes <= self.hparams["feature_cache_gb"] else None
         fate = f"are kept in {place}" if place else "exceed feature_cache_gb, so each epoch computes them anew"
         if self.trainer.is_global_zero:
             log.info(f"The target's states, {gigabytes:.2g} GB, {fate}")
@@ -160,7 +147,7 @@ class Eagle3Draft(BaseModule):
         """A resumed run knows the data's files by their hashes, but the target's answers live only in the cache."""
         super().on_train_start()
         if self.hparams["own_answers"] and self.trainer.is_global_zero:
-            before, self._token_count = self._token_count, sum(len(own.tokens) for own in self._training_examples())
+            before, self._token_count = self._token_count, sum(len(e.tokens) for e in self._training_examples())
             if before not in (0, self._token_count):
                 log.warning("The target's answers were written anew, and differ from those of the run so far")
 
@@ -176,7 +163,7 @@ class Eagle3Draft(BaseModule):
         data = trainers.data_of(self.trainer)
         if data:
             return data.training_examples()
-        batches = islice(trainers.own_train_loader(self.trainer), _COUNTED_BATCHES)
+        batches = islice(trainers.train_loader(self.trainer), _COUNTED_BATCHES)
         return (example for rows in batches for example in self.as_batch(rows).examples)
 
     def _survey(self, examples: Iterable[Example]) -> tuple[np.ndarray, list[Example]]:
@@ -199,12 +186,6 @@ class Eagle3Draft(BaseModule):
         # A few tokens have states that are thousands of times larger, so the mean would be theirs.
         usual = torch.from_numpy(np.quantile(sizes, 0.68, axis=0))
         self.feature_scale.copy_(1 / usual.clamp(min=max(float(usual.median()) / 10, 1e-6)))
-
-    def hidden_weights(self) -> list[nn.Parameter]:
-        return [*self.network.fc.parameters(), *self.network.midlayer.parameters()]
-
-    def values_a_token(self) -> float:
-        return passes.values_a_token([self.network.midlayer], on_cpu=False) * self.hparams["steps"]
 
     def forward(self, batch: Batch) -> Outcome:
         draft, target, rows = self.network, self.target, Rows(batch, self.hparams["steps"])

@@ -1,11 +1,9 @@
 """Learn from rewards on the model's own responses."""
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
-from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 import torch
@@ -13,15 +11,14 @@ from torch import Tensor
 
 from stagelm import ranks
 from stagelm.batch import Batch
+from stagelm.encoding.decoding import decode
 from stagelm.errors import StagelmError, at_least
 from stagelm.generation.answers import Answer
-from stagelm.lightning_modules.base import BaseModule
-from stagelm.lightning_modules.metrics import Outcome
-from stagelm.lightning_modules.optimizers import OptimizerFactory
+from stagelm.lightning_modules.lora import LoraLM
 from stagelm.models import dtypes
 from stagelm.models.dtypes import FrozenType
-from stagelm.models.log_probs import log_probs, log_probs_and_entropy
-from stagelm.models.pretrained import MediaOptions, Pretrained, RouterLossWeight
+from stagelm.models.log_probs import log_probs_and_entropy
+from stagelm.models.scoring import Scorer, evaluating, load_scorer, without_lora
 from stagelm.models.source import ModelSource
 from stagelm.reading.json_values import as_written
 from stagelm.rollouts.health import Health
@@ -32,21 +29,21 @@ from stagelm.rollouts.rewards import Rewards, RewardSetting
 from stagelm.rollouts.rollout import Rollout, keep_scores, mark_for_training, tree_of
 from stagelm.rollouts.sample import Sample, Status
 from stagelm.rollouts.sampler import Sampler, load_generate_function
-from stagelm.rollouts.scoring import by_response, evaluating, without_lora
+from stagelm.rollouts.scoring import by_response
 from stagelm.rollouts.sglang import SGLangEngine
 from stagelm.rollouts.slime.args import check_args, make_args
-from stagelm.tokenization.decoding import decode
+from stagelm.runs.run import Run
 from stagelm.training import checkpoints, trainers
+from stagelm.training.outcome import Outcome
 
-Scorer = Callable[[Batch], Tensor]  # gives the log-probs of a batch's labels
 
-
-class GRPO(BaseModule):
+class GRPO(LoraLM):
     """Group relative policy optimisation on `PromptData`, with LoRA or in full.
+
+    Beside these settings it takes those of `LoraLM`.
 
     Args:
         base: A hub name, a model folder or a run folder. If it holds an adapter, that is trained further.
-        revision: A branch, tag or commit on the hub. The run records the commit, and resumes from it.
         rewards: exact_match, final_number, json, regex:PATTERN or module:function; a list; or each with its weight.
         reward_key: Picks the number out of a reward that is a dict.
         group_size: Responses to each prompt.
@@ -58,46 +55,31 @@ class GRPO(BaseModule):
         kl_weight: Of the KL term to the starting model. With 0, that model is not run.
         importance_cap: Weigh each token by the trainer's probability over the engine's, up to this. Left out:
             2 with a sampler_dtype or with the dtype int8, and else no such weight.
-        generate_function: Your own generator, or one of slime's, as module:function, to let the model use tools.
+        generate_function: Your generator, or one of slime's, as module:function, to let the model use tools.
         server_url: An SGLang server to generate with. Left out, the training process does it.
         server_concurrency: Requests under way at once, over all ranks.
         server_timeout: Seconds to wait for one response.
         server_retries: How often a request is repeated, or an aborted sample continued.
-        lora_rank: 0 trains all weights, with no adapter.
-        lora_alpha: The adapter's output is scaled by this over the rank.
         lora_dropout: On the adapter's input, in the training pass alone.
-        lora_targets: all, dense, attn or qv; or a list of layer names.
-        backbone_adapter: auto, text, vision, or your own subclass of BackboneAdapter as module:Class.
-        media_options: Arguments for the processors of image, video and audio, as in {video: {num_frames: 16}}.
-        dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
-        attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
-        trust_remote_code: Run the Python code that comes with the base.
-        weight_decay: AdamW's, on matrices only.
-        betas: AdamW's.
-        activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
-        lr: The peak learning rate, for every stage that sets none. Left out: the data's.
-        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
-        use_rslora: Scale the adapter's output by lora_alpha over the root of the rank.
-        use_dora: Learn the length of each row of a weight apart from its direction.
-        lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
         sampler_dtype: Sample with a merged copy of the model in this type, such as int8. Left out: with the model.
-        router_loss_weight: Of the balancing loss of a mixture of experts. auto is the model's own. Left out: none.
         replay_routing: In a mixture of experts, train each token on the experts that it was sampled with.
         slime_args: Attributes of the `args` that a function written for slime is given.
+
+    Attributes:
+        needs_rewards: Whether it has nothing else to learn from, so that a sample without a reward has failed.
     """
 
     kind = "GRPO"
     is_additive = True
     batch_type = PromptBatch
     root_methods = ("answer", "sample_share", "update_metrics")
-    needs_rewards: ClassVar[bool] = True  # it has nothing else to learn from
-    backbone: Pretrained
+    monitor: tuple[str, Literal["min", "max"]] = "valid/reward", "max"
+    needs_rewards: ClassVar[bool] = True
 
     def __init__(
         self,
         base: str,
-        revision: str | None = None,
+        *,
         rewards: RewardSetting = "exact_match",
         reward_key: str | None = None,
         group_size: int = 8,
@@ -113,28 +95,11 @@ class GRPO(BaseModule):
         server_concurrency: int = 64,
         server_timeout: float = 600,
         server_retries: int = 5,
-        lora_rank: int = 16,
-        lora_alpha: float = 32,
         lora_dropout: float = 0.0,
-        lora_targets: str | list[str] = "all",
-        backbone_adapter: str = "auto",
-        media_options: MediaOptions = None,
-        dtype: FrozenType = "auto",
-        attention: str | None = None,
-        trust_remote_code: bool = False,
-        weight_decay: float = 0.0,
-        betas: tuple[float, float] = (0.9, 0.95),
-        activation_checkpointing: bool = False,
-        optimizer: OptimizerFactory | None = None,
-        lr: float | None = None,
-        tokens_per_pass: int | None = None,
-        use_rslora: bool = False,
-        use_dora: bool = False,
-        lora_plus_ratio: float | None = None,
         sampler_dtype: FrozenType | None = None,
-        router_loss_weight: RouterLossWeight = None,
         replay_routing: bool = False,
         slime_args: dict[str, Any] | None = None,
+        **kwargs: Any,
     ) -> None:
         at_least(2 if rewards else 1, group_size=group_size)
         at_least(1, max_new_tokens=max_new_tokens, server_concurrency=server_concurrency, importance_cap=importance_cap)
@@ -150,32 +115,14 @@ class GRPO(BaseModule):
         if sampler_dtype is not None:
             dtypes.check(sampler_dtype, "sampler_dtype")
         if sampler_dtype and server_url:
-            raise StagelmError("With a server_url the server samples, in its own dtype. Leave sampler_dtype out.")
-        backbone = Pretrained(
-            base,
-            revision=revision,
-            lora_rank=lora_rank,
-            lora_alpha=lora_alpha,
-            lora_dropout=lora_dropout,
-            lora_targets=lora_targets,
-            backbone_adapter=backbone_adapter,
-            media_options=media_options,
-            dtype=dtype,
-            attention=attention,
-            trust_remote_code=trust_remote_code,
-            activation_checkpointing=activation_checkpointing,
-            use_rslora=use_rslora,
-            use_dora=use_dora,
-            lora_plus_ratio=lora_plus_ratio,
-            router_loss_weight=router_loss_weight,
-        )
-        backbone.replays_routing = replay_routing
-        backbone.trains_markers = False  # the reference is the base as it is, and a rollout ends on any stop id
-        super().__init__(backbone, lr, weight_decay, betas, optimizer=optimizer, tokens_per_pass=tokens_per_pass)
-        self.save_hyperparameters(ignore="optimizer")
-        self.hparams["base"] = backbone.base
-        self.monitor = "valid/reward", "max"
-        is_rounded_otherwise = sampler_dtype or dtype == "int8"
+            raise StagelmError(
+                "With a server_url the server samples, in the dtype that it was started with. Leave sampler_dtype out."
+            )
+        super().__init__(base, lora_dropout=lora_dropout, **kwargs)
+        self.backbone.replays_routing = replay_routing
+        self.backbone.trains_markers = False  # the reference is the base as it is, and a rollout ends on any stop id
+        self.backbone.reserved_tokens = 1  # a response needs room
+        is_rounded_otherwise = sampler_dtype or self.backbone.dtype == "int8"
         self.objective = Objective(clip_high, kl_weight, importance_cap or (2.0 if is_rounded_otherwise else None))
         self.rollout: Rollout | None = None
         self.scorers: dict[str, Scorer] = {}  # whose log-probs the loss needs, beside those of the weights as they are
@@ -190,13 +137,6 @@ class GRPO(BaseModule):
             is_new_lora = self.backbone.lora_rank and not self.backbone.source.lora_folder
             self.scorers["reference"] = self._score_base if is_new_lora else self.load_scorer(self.backbone.open_base())
 
-    @property
-    def context(self) -> int:
-        return self.capabilities.context_window or sys.maxsize
-
-    def check_length(self, longest: int, context: int | None = None) -> None:
-        super().check_length(longest, self.context - 1)  # a response needs room
-
     # Rollouts
 
     @cached_property
@@ -210,7 +150,8 @@ class GRPO(BaseModule):
     def _engine(self) -> SGLangEngine:
         url, timeout, retries = (self.hparams[f"server_{name}"] for name in ("url", "timeout", "retries"))
         concurrency = max(self.hparams["server_concurrency"] // ranks.count(), 1)
-        return SGLangEngine(url, concurrency, timeout, retries, self.chat.stop_ids, self.backbone.routing_shape)
+        stop_ids = self.backbone.chat(self.network).stop_ids
+        return SGLangEngine(url, concurrency, timeout, retries, stop_ids, self.backbone.routing_shape)
 
     @property
     def _server(self) -> SGLangEngine | None:
@@ -226,8 +167,7 @@ class GRPO(BaseModule):
         """On all ranks, outside any forward pass."""
         if self._server and self._server.version != self._weight_version:
             checkpoints.reshard(self)
-            folder = Path(self.trainer.default_root_dir, "server-weights")
-            self._server.update(self.causal_lm, folder, self._weight_version)
+            self._server.update(self.causal_lm, Run.of(self.trainer).server_weights, self._weight_version)
 
     @contextmanager
     def _sampling_with_a_copy(self) -> Iterator[None]:
@@ -244,12 +184,13 @@ class GRPO(BaseModule):
         self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int
     ) -> dict[int, list[Sample]]:
         settings = dict(self.hparams) | {"group_size": size, "temperature": temperature}
-        slime_args = make_args(settings, self.chat, self.causal_lm, self.backbone.routing_shape)
+        chat = self.backbone.chat(self.network)
+        slime_args = make_args(settings, chat, self.causal_lm, self.backbone.routing_shape)
         sampler = Sampler(
             model=self._copy or self.causal_lm,
             adapter=self.adapter,
-            chat=self.chat,
-            context=self.context,
+            chat=chat,
+            context=self.backbone.usable_context,
             max_new_tokens=self.hparams["max_new_tokens"],
             function_path=self.hparams["generate_function"],
             weight_version=self._weight_version,
@@ -289,7 +230,7 @@ class GRPO(BaseModule):
         with torch.no_grad(), self._sampling_with_a_copy():
             groups = {i: group for share in ranks.gather(self.sample_share(batch)) for i, group in share.items()}
         self.rollout = Rollout(batch.seed, [groups[i] for i in range(len(batch.prompts))])
-        self.step_metrics = self.rollout.metrics(self.hparams["reward_key"])
+        self.step_runner.metrics = self.rollout.metrics(self.hparams["reward_key"])
         self._health.check_failures(batch.prompts, self.rollout, self.global_step)
         if self.needs_rewards:
             self._health.check_rewards(self.rollout)
@@ -312,19 +253,12 @@ class GRPO(BaseModule):
 
     def score(self, name: str, tree: Batch) -> Tensor:
         with evaluating(self.causal_lm), self.trainer.precision_plugin.forward_context():
-            groups = self.passes.split(tree)
-            if len(groups) == 1:
-                return self.scorers[name](tree.to(self.device))
-            values = torch.cat([self.scorers[name](tree.select(group).to(self.device)) for group in groups])
-            return values[tree.labels_of([i for group in groups for i in group]).argsort()]
+            return self.step_runner.micro_batches.score(self.scorers[name], tree, self.device)
 
     def load_scorer(self, source: ModelSource) -> Scorer:
-        """A frozen model, whole on each rank."""
-        device = self.trainer.strategy.root_device
-        frozen = trainers.frozen(self.trainer, self.backbone.dtype)
         source.adapter.media_options = self.adapter.media_options
-        model = ranks.first_then_rest(lambda: source.load_frozen(device, frozen))
-        return partial(log_probs, source.adapter, model, temperature=self.hparams["temperature"])
+        device, frozen = self.trainer.strategy.root_device, trainers.frozen(self.trainer, self.backbone.dtype)
+        return load_scorer(source, device, frozen, self.hparams["temperature"])
 
     def _score_policy(self, tree: Batch) -> Tensor:
         return self.log_probs(tree, self.hparams["temperature"])
@@ -340,10 +274,7 @@ class GRPO(BaseModule):
         groups = ((batch.prompts[i], self.rollout.groups[i]) for i in batch.shares[batch.part])
         samples, tree = tree_of(groups, self.backbone.replays_routing, self.rollout.labels)
         tokens = self.rollout.tokens(samples, self.hparams["average"] == "sample", self.scorers, self.device)
-        return self.training_loss(tree.to(self.device), batch_idx, tokens)
-
-    def pass_arguments(self, batch: Batch, groups: list[list[int]], *more: Tokens) -> Iterator[tuple[Any, ...]]:
-        return ((batch.select(group), *(own.at(batch.labels_of(group)) for own in more)) for group in groups)
+        return self.step_runner.loss(tree.to(self.device), batch_idx, tokens)
 
     def forward(self, batch: Batch, tokens: Tokens) -> Outcome:  # type: ignore[override]
         chosen, entropy = log_probs_and_entropy(self.adapter, self.causal_lm, batch, self.hparams["temperature"])
@@ -359,12 +290,6 @@ class GRPO(BaseModule):
     def on_validation_start(self) -> None:
         self._update_server()
 
-    def evaluate_batch(self, batch: PromptBatch, tags: list[str]) -> None:  # type: ignore[override]
-        self.update_metrics(batch, tags)
-
-    def test_step(self, batch: PromptBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.update_metrics(self.as_batch(batch), ["test/{}"])
-
     def predict_step(self, batch: PromptBatch, batch_idx: int, dataloader_idx: int = 0) -> list[str]:
         return [answer.generated for answer in self.answer(self.as_batch(batch).examples)]
 
@@ -375,8 +300,8 @@ class GRPO(BaseModule):
         metrics = self.sample_metrics(prompts, samples)
         metrics["exact_match"] = [a.exact for a, p in zip(answers, prompts, strict=True) if p.label is not None]
         for name, values in metrics.items():
-            self.evaluation.add_values(tags, name, values, self.device)
-        self.answers.add(tags, answers)
+            self.collected.add_sums(tags, {name: sum(values)}, len(values))
+        self.collected.add_answers(tags, answers)
 
     def sample_metrics(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:
         """Values to be averaged. A sample without a reward counts as 0, or failing would be a way to look good."""
@@ -412,4 +337,4 @@ class GRPO(BaseModule):
         state = checkpoint[checkpoints.STATE].get("rollout")
         if state:
             self.rollout = Rollout.from_state(state)
-            self.step_metrics = self.rollout.metrics(self.hparams["reward_key"])
+            self.step_runner.metrics = self.rollout.metrics(self.hparams["reward_key"])

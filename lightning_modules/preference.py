@@ -16,13 +16,13 @@ from stagelm.batch import Batch, Example
 from stagelm.errors import StagelmError, at_least
 from stagelm.hardware import placed
 from stagelm.lightning_modules.lora import LoraLM
-from stagelm.lightning_modules.metrics import Outcome
 from stagelm.lightning_modules.reference import Reference
 from stagelm.models import Pretrained, folders
+from stagelm.models.scoring import by_example
 from stagelm.preferences import losses
 from stagelm.preferences.batch import PreferenceBatch, Side
-from stagelm.preferences.reference import ReferenceLogProbs, by_example
 from stagelm.training import checkpoints, trainers
+from stagelm.training.outcome import Outcome
 
 Loss = Literal["dpo", "ipo", "simpo", "orpo", "kto"]
 
@@ -31,6 +31,8 @@ _TINY = 20_000_000  # parameters
 
 class PreferenceLM(LoraLM):
     """A language model, tuned on `PreferenceData`. Its reference is the model that it begins as.
+
+    Beside these settings it takes those of `LoraLM`.
 
     Args:
         base: A hub name, a model folder or a run folder. If it holds an adapter, that is trained further.
@@ -49,11 +51,11 @@ class PreferenceLM(LoraLM):
     is_additive = True
     batch_type = PreferenceBatch
     root_methods = ("answer", "log_probs_of")
-    backbone: Pretrained
 
     def __init__(
         self,
         base: str,
+        *,
         loss: Loss = "dpo",
         beta: float = 0.1,
         label_smoothing: float = 0.0,
@@ -76,7 +78,7 @@ class PreferenceLM(LoraLM):
         at_least(0, desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
         rank = _usual_rank(Path(base)) if lora_rank is None else lora_rank
         super().__init__(base, lora_rank=rank, lora_dropout=lora_dropout, **kwargs)
-        self.hparams["lora_rank"], self.is_unpaired = rank, loss == "kto"
+        self.is_unpaired = loss == "kto"
         self.reference = None
         if loss in ("dpo", "ipo", "kto"):
             self.backbone.trains_markers = False  # the reference is the base as it is
@@ -90,9 +92,12 @@ class PreferenceLM(LoraLM):
 
     def forward(self, batch: PreferenceBatch) -> Outcome:  # type: ignore[override]
         sides, options = batch.examples, self.hparams
-        own, of_prompts = self._answer_log_probs(batch)  # [sides]
-        lengths, signs = batch.label_counts, placed([1.0 if side.is_chosen else -1.0 for side in sides], own.device)
-        gains = own - self.reference_log_probs(sides) if self.reference else own / lengths
+        log_probs, prompt_log_probs = self._answer_log_probs(batch)  # [sides]
+        lengths, signs = (
+            batch.label_counts,
+            placed([1.0 if side.is_chosen else -1.0 for side in sides], log_probs.device),
+        )
+        gains = log_probs - self.reference_log_probs(sides) if self.reference else log_probs / lengths
         rewards = options["beta"] * gains
         if options["loss"] == "kto":
             weights = torch.where(signs > 0, options["desirable_weight"], options["undesirable_weight"])
@@ -100,15 +105,16 @@ class PreferenceLM(LoraLM):
             loss = weights * losses.kto(rewards, signs, options["beta"] * divergence)
         else:
             loss = self.pair_losses(*(gains / lengths if options["loss"] == "ipo" else gains).view(-1, 2).unbind(1))
-        supervised = -(own * (signs > 0)).sum()
+        supervised = -(log_probs * (signs > 0)).sum()
         total = loss.sum() + options["sft_weight"] * supervised * self._token_weight(batch, with_prompts=False)
         if options["loss"] == "orpo":
-            total = total + (supervised - of_prompts) * self._token_weight(batch, with_prompts=True)
-        return Outcome(total, len(loss), _sums(sides, own.detach(), rewards.detach(), signs))
+            total = total + (supervised - prompt_log_probs) * self._token_weight(batch, with_prompts=True)
+        return Outcome(total, len(loss), _sums(sides, log_probs.detach(), rewards.detach(), signs))
 
-    def pass_arguments(self, batch: Any, groups: list[list[int]], *more: Any) -> Iterator[tuple[Any, ...]]:
-        whole = replace(batch, divergence=cache(partial(self._divergence, batch.examples)))
-        return super().pass_arguments(whole, groups, *more)
+    def as_batch(self, batch: Any) -> PreferenceBatch:
+        """Its micro-batches share one estimate of the divergence."""
+        batch = super().as_batch(batch)
+        return replace(batch, divergence=cache(partial(self._divergence, batch.examples)))
 
     def pair_losses(self, chosen: Tensor, rejected: Tensor) -> Tensor:
         """[pairs], from log-probs: less the reference's for dpo and ipo, and for all but dpo a token's mean."""
@@ -141,7 +147,7 @@ class PreferenceLM(LoraLM):
     def _token_weight(self, batch: PreferenceBatch, with_prompts: bool) -> float:
         """It makes a mean over the step's tokens out of one over its pairs, or for KTO its answers."""
         sides = [side for row in batch.step_rows for side in row.sides]
-        tokens = sum(s.loss_mask.sum() + (s.prompt_length - 1) * with_prompts for s in sides if s.is_chosen)
+        tokens = sum(s.loss_mask.sum() + (s.prompt_length - 1 if with_prompts else 0) for s in sides if s.is_chosen)
         return len(sides if self.is_unpaired else batch.step_rows) / max(float(tokens), 1)
 
     @torch.no_grad()
@@ -150,8 +156,8 @@ class PreferenceLM(LoraLM):
         examples = [side.mismatched for side in sides if side.mismatched]
         batch = Batch.from_examples(examples).to(self.device)
         wide = torch.float32 if self.device.type == "mps" else torch.float64
-        own = sum(self.log_probs(batch.select(group)).to(wide).sum() for group in self.passes.split(batch))
-        gain = own - self.reference_log_probs(examples).to(wide).sum()
+        policy = self.step_runner.micro_batches.score(self.log_probs, batch, self.device).to(wide).sum()
+        gain = policy - self.reference_log_probs(examples).to(wide).sum()
         if ranks.is_distributed():
             torch.distributed.all_reduce(gain)  # on the device, which need not be waited for
         return (gain / max(int(ranks.total(torch.tensor(len(examples)))), 1)).clamp(min=0).float()
@@ -164,9 +170,6 @@ class PreferenceLM(LoraLM):
             metrics["reward_margin"] = metrics["reward_chosen"] - metrics["reward_rejected"]
         return metrics
 
-    def test_step(self, batch: PreferenceBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.evaluate_batch(self.as_batch(batch), ["test/{}"])
-
     # The reference
 
     def log_probs_of(self, batch: Batch) -> Tensor:
@@ -177,7 +180,7 @@ class PreferenceLM(LoraLM):
 
         def examples() -> Iterator[Example]:
             rows = (row for row in data.all_examples() if isinstance(row, Side)) if data else ()
-            return (own for row in rows for side in row.sides for own in (side, side.mismatched) if own)
+            return (example for row in rows for side in row.sides for example in (side, side.mismatched) if example)
 
         if self.reference and data:
             self.reference.prepare(self.trainer, examples)
@@ -212,12 +215,10 @@ class PreferenceLM(LoraLM):
         super().restore(checkpoint)
         if self.reference:
             self.reference.is_the_module = False
-            self.reference.log_probs.restore(
-                checkpoint[checkpoints.STATE].get("reference", ReferenceLogProbs().state())
-            )
+            self.reference.log_probs.restore(checkpoint[checkpoints.STATE].get("reference"))
 
-    def describe(self, step: int, valid_loss: float | None) -> folders.Record:
-        return super().describe(step, valid_loss) | ({"reference": self.reference.describe()} if self.reference else {})
+    def describe(self) -> folders.Record:
+        return super().describe() | ({"reference": self.reference.describe()} if self.reference else {})
 
 
 # Each curve, and the count that it is a mean over.
@@ -229,7 +230,7 @@ def _sums(sides: Sequence[Side], log_probs: Tensor, rewards: Tensor, signs: Tens
     """An answer that has no other beside it is ranked right if its reward has the right sign."""
     paired = np.flatnonzero([side.rejected is not None for side in sides])
     places = paired, paired + 1, np.setdiff1d(np.arange(len(sides)), [paired, paired + 1])
-    firsts, seconds, alone = (placed(own, signs.device) for own in places)
+    firsts, seconds, alone = (placed(indices, signs.device) for indices in places)
     sums: dict[str, Any] = {
         "pairs": len(firsts),
         "rows": len(firsts) + len(alone),

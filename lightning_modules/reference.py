@@ -1,35 +1,33 @@
 """The model that a fine-tune began as, without a second copy of its weights wherever that can be avoided."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 from stagelm import ranks
-from stagelm.batch import Batch, Example
+from stagelm.batch import Example
 from stagelm.errors import StagelmError
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.models import Pretrained
 from stagelm.models.dtypes import Frozen
-from stagelm.models.log_probs import log_probs
+from stagelm.models.scoring import Scorer, evaluating, load_scorer, score_examples, without_lora
 from stagelm.models.source import ModelSource
-from stagelm.preferences.reference import ReferenceLogProbs, Scorer
-from stagelm.rollouts.scoring import evaluating, without_lora
+from stagelm.preferences.reference import ReferenceLogProbs
 from stagelm.training import trainers
 
 
 class Reference:
     """Before the first step it is the module itself, and under a new adapter the module without that.
 
-    Only for rows that are new to any other trained run is it loaded beside the module, for that one pass.
+    Only for rows that are new to any other trained run is it loaded beside the module, for as long as they are scored.
     """
 
     def __init__(self, module: BaseModule, backbone: Pretrained, score: Scorer) -> None:
-        """`score` gives the module's own log-probs, and is among its `root_methods`."""
+        """`score` gives the module's log-probs, and is among its `root_methods`."""
         self._module, self._backbone, self._score, self._name = module, backbone, score, backbone.base
         self.log_probs = ReferenceLogProbs()
         self.is_the_module = True  # until that takes a step, or loads weights
@@ -55,19 +53,15 @@ class Reference:
         numbers = [str(trainer.precision), self._frozen(trainer).name, self._backbone.media_options]
         shape = {name: value for name, value in config.items() if not name.startswith("_") and name != "dtype"}
         model = [self.describe()["fingerprint"], repr(sorted(shape.items())), *numbers]
-        self.log_probs.fill(examples, partial(self._scorer, trainer), data.cache_dir, model)
+        self.log_probs.fill(examples, partial(self._score_examples, trainer), data.cache_dir, model)
 
-    def _scorer(self, trainer: Trainer) -> Scorer:
-        is_base, score = self.describe()["is_base"], self._score
-        if not (is_base or (self.is_the_module and not self._backbone.result_record)):
-            score = self._loaded(trainer)
-
-        def scorer(batch: Batch) -> Tensor:
-            lora = without_lora(self._module.causal_lm) if is_base else nullcontext()
-            with evaluating(self._module), lora, trainer.precision_plugin.forward_context():
-                return score(batch.to(self._module.device))
-
-        return scorer
+    def _score_examples(self, trainer: Trainer, examples: Iterator[Example]) -> Iterator[tuple[Example, float]]:
+        module, is_base = self._module, self.describe()["is_base"]
+        is_at_hand = is_base or (self.is_the_module and not self._backbone.result_record)
+        scorer = self._score if is_at_hand else self._loaded(trainer)
+        lora = without_lora(module.causal_lm) if is_base else nullcontext()
+        with evaluating(module), lora, trainer.precision_plugin.forward_context():
+            yield from score_examples(scorer, examples, module.device, "The reference model")
 
     def _loaded(self, trainer: Trainer) -> Scorer:
         backbone, record = self._backbone, self.describe()
@@ -82,7 +76,7 @@ class Reference:
                 "them with --model.base PATH."
             )
         source.adapter.media_options = backbone.adapter.media_options
-        return partial(log_probs, source.adapter, source.load_frozen(self._module.device, self._frozen(trainer)))
+        return load_scorer(source, self._module.device, self._frozen(trainer))
 
     def _frozen(self, trainer: Trainer) -> Frozen:
         frozen = trainers.frozen(trainer, self._backbone.dtype)

@@ -8,18 +8,19 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM, TokenizersBackend
 
 from stagelm import ranks
+from stagelm.encoding import storage, training
+from stagelm.encoding.training import Corpus, Normalization
 from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.base import BaseModule
-from stagelm.lightning_modules.optimizers import OptimizerFactory
 from stagelm.models import Backbone, folders
-from stagelm.tokenization import storage, training
-from stagelm.tokenization.training import Corpus, Normalization
 
 _CONTEXT_ON_A_LOADER = 2048
 
 
 class TinyLM(BaseModule):
     """A `LlamaForCausalLM` with tied embeddings, trained from scratch.
+
+    Beside these settings it takes those of `BaseModule`, such as `lr` and `optimizer`.
 
     Args:
         tokenizer: bpe or hybrid, to train one on the stages' data; or a folder or hub name.
@@ -30,17 +31,11 @@ class TinyLM(BaseModule):
         num_heads: Attention heads. Each gets an equal, even share of the width.
         intermediate_size: The width of the feed-forward layers.
         whitespace_only: For bpe: split on whitespace alone, so that a word with punctuation can be one token.
-        normalization: For bpe: the Unicode form that text is put into. If nfkc would change an answer, none is used.
+        normalization: For bpe: the Unicode form that text is put into. nfkc loses the difference between ² and 2.
         dropout: On the attention weights.
         weight_decay: AdamW's, on matrices only.
-        betas: AdamW's.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        compile: Put each block through torch.compile. Meant for GPUs; on a CPU our own kernels are faster.
-        optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
-        lr: The peak learning rate, for every stage that sets none. Left out: the data's.
         context_length: The most tokens in a sequence. Left out: the data's max_length, or 2,048 on a plain loader.
-        normalize_answers: Use nfkc even then. The command sets this if normalization is given.
-        tokens_per_pass: A larger batch is computed in several passes, with the same gradients. Left out: by the model.
         zero_init: Begin with the last matrix of each attention and feed-forward layer at 0.
         embedding_lr_factor: The embedding, which is also the head, learns this many times as fast as the rest.
         add_prefix_space: For bpe: put a space before each text, so that its first word gets the usual tokens.
@@ -51,26 +46,22 @@ class TinyLM(BaseModule):
     def __init__(
         self,
         tokenizer: str = "bpe",
+        *,
         vocab_size: int = 868,
         hidden_size: int = 288,
         num_layers: int = 6,
         num_heads: int = 9,
         intermediate_size: int = 608,
         whitespace_only: bool = False,
-        normalization: Normalization = "nfkc",
+        normalization: Normalization = "none",
         dropout: float = 0.0,
         weight_decay: float = 0.04,
-        betas: tuple[float, float] = (0.9, 0.95),
         activation_checkpointing: bool = False,
-        compile: bool = False,
-        optimizer: OptimizerFactory | None = None,
-        lr: float | None = None,
         context_length: int | None = None,
-        normalize_answers: bool = False,
-        tokens_per_pass: int | None = None,
         zero_init: bool = False,
         embedding_lr_factor: float | None = None,
         add_prefix_space: bool = False,
+        **kwargs: Any,
     ) -> None:
         if not isinstance(tokenizer, str | Path):
             raise StagelmError(
@@ -83,30 +74,22 @@ class TinyLM(BaseModule):
             raise StagelmError(f"hidden_size ({hidden_size}) must be a multiple of twice num_heads ({num_heads}).")
         if not 0 <= dropout < 1:
             raise StagelmError(f"dropout must be from 0 to below 1, but is {dropout}.")
-        tokenizer = str(tokenizer)
         splitting = {"whitespace_only": whitespace_only, "add_prefix_space": add_prefix_space}
-        training.refuse_bpe_options(tokenizer, **splitting, normalization=normalization != "nfkc")
-        shape = {
-            "hidden_size": hidden_size,
-            "num_hidden_layers": num_layers,
-            "num_attention_heads": num_heads,
-            "intermediate_size": intermediate_size,
-            "attention_dropout": dropout,
-        }
-        bpe_options = splitting | {"normalization": normalization, "normalize_answers": normalize_answers}
+        training.refuse_bpe_options(str(tokenizer), **splitting, normalization=normalization != "none")
+        shape = {"hidden_size": hidden_size, "num_hidden_layers": num_layers, "num_attention_heads": num_heads}
         backbone = _Llama(
-            tokenizer,
+            str(tokenizer),
             vocab_size,
-            bpe_options,
-            shape,
+            splitting | {"normalization": normalization},
+            shape | {"intermediate_size": intermediate_size, "attention_dropout": dropout},
             context_length,
             activation_checkpointing,
             zero_init,
             embedding_lr_factor,
         )
-        super().__init__(backbone, lr, weight_decay, betas, compile, optimizer, tokens_per_pass)
+        super().__init__(backbone, weight_decay=weight_decay, **kwargs)
         self.save_hyperparameters(ignore="optimizer")
-        self.hparams["tokenizer"] = tokenizer
+        self.save_hyperparameters(self._settings | {"tokenizer": str(tokenizer)})
 
 
 @dataclass(eq=False)

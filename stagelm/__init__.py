@@ -1,10 +1,47 @@
 """Train small language models on your own data.
 
-The parts are in `stagelm.lightning_modules`, `stagelm.datamodules` and `stagelm.callbacks`. They are not imported
-here, so that the command line starts without loading PyTorch.
+Each job is a function here. It is loaded on first use, so that importing this package does not import PyTorch. The
+parts are in `stagelm.lightning_modules`, `stagelm.datamodules` and `stagelm.callbacks`.
 """
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from stagelm.errors import StagelmError
 
-__all__ = ["StagelmError"]
-__version__ = "0.1.0"
+if TYPE_CHECKING:
+    from stagelm.jobs.draft_config import draft_config
+    from stagelm.jobs.estimate import estimate
+    from stagelm.jobs.evaluate import evaluate
+    from stagelm.jobs.export import export
+    from stagelm.jobs.fit import fit
+    from stagelm.jobs.inspect import inspect
+    from stagelm.jobs.measure import test, validate
+    from stagelm.jobs.tokenizer import tokenizer
+    from stagelm.runs.run import Run
+
+__all__ = [
+    "Run",
+    "StagelmError",
+    "draft_config",
+    "estimate",
+    "evaluate",
+    "export",
+    "fit",
+    "inspect",
+    "test",
+    "tokenizer",
+    "validate",
+]
+__version__ = "0.2.0"
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'stagelm' has no attribute {name!r}")
+    module = {"Run": "runs.run", "test": "jobs.measure", "validate": "jobs.measure"}.get(name, f"jobs.{name}")
+    return getattr(import_module(f"stagelm.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -7,9 +7,9 @@ Equal placeholders can stand for different media, so an example with media stays
 numbered on from the tree's last node.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from stagelm.media import Media
 __all__ = ["Batch", "Example"]
 
 Ids = NDArray[np.int64]
+T = TypeVar("T")
 
 NO_LABEL = -100  # as Transformers has it
 
@@ -127,7 +128,7 @@ class Batch:
         return {name: hardware.placed(tensor, self.tokens.device) for name, tensor in rows.items()}
 
     def units(self) -> list[list[int]]:
-        """The examples that must be in one pass together."""
+        """The examples that must be in one micro-batch together."""
         return [[i] for i in range(len(self.examples))]
 
     def select(self, examples: Sequence[int]) -> Self:
@@ -220,6 +221,20 @@ def labels_in_a_chunk(vocab_size: int, device: torch.device) -> int:
     if hardware.is_gpu(device):
         return max(1 << (_CHUNK_LOGITS_ON_A_GPU // vocab_size).bit_length() - 1, _FEWEST_LABELS)
     return max(_CHUNK_LOGITS // vocab_size, _FEWEST_LABELS)
+
+
+def up_to_tokens(items: Iterable[T], limit: float, added: Callable[[list[T], T], int]) -> Iterator[list[T]]:
+    """Split items, in order, into groups of at most `limit` tokens. `added` counts what an item adds to a group."""
+    group: list[T] = []
+    tokens = 0
+    for item in items:
+        if group and tokens + added(group, item) > limit:
+            yield group
+            group, tokens = [], 0
+        tokens += added(group, item)
+        group.append(item)
+    if group:
+        yield group
 
 
 def common_prefix(a: Ids, b: Ids) -> int:

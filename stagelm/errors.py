@@ -1,5 +1,6 @@
-"""Mistakes that a user can mend, and how to word them."""
+"""Mistakes that a user can fix, and how to word them."""
 
+import errno
 import re
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -32,6 +33,22 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(is_told)
 
 
+def as_mistake(error: BaseException) -> StagelmError | None:
+    """The error with its remedy, if it is one that a user can fix. Anything else is a fault of stagelm's."""
+    if isinstance(error, StagelmError):
+        return error
+    if is_out_of_memory(error):
+        return StagelmError("Out of memory. Lower --batch_size or --max_new_tokens, or use a smaller model.")
+    if not isinstance(error, OSError) or isinstance(error, BrokenPipeError):
+        return None
+    if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        return StagelmError(
+            f"Could not write {error.filename or 'to the disk'}: {error.strerror}. Make room, and run the same "
+            "command again; a run resumes from its last checkpoint, which is whole."
+        )
+    return StagelmError(f"{error.filename}: {error.strerror}" if error.filename else str(error))
+
+
 def printable(text: str, limit: int | None = None) -> str:
     """Escape control characters, so that data cannot drive the terminal, and shorten the text to `limit`."""
     if limit is not None and len(text) > limit:
@@ -45,7 +62,7 @@ def counted(number: int, noun: str) -> str:
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     """A sentence, with the space before it, on the known name that is nearest. Empty if none is near."""
-    spellings = {own.lower(): own for own in known}
+    spellings = {spelling.lower(): spelling for spelling in known}
     nearest = get_close_matches(name.lower(), spellings, n=1)
     return f" Did you mean {spellings[nearest[0]]}?" if nearest else ""
 

@@ -4,15 +4,18 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock
+from jsonschema import Draft202012Validator
 from platformdirs import user_cache_dir
 
-from stagelm.errors import StagelmError
+from stagelm.errors import StagelmError, printable
 
 RECORD = "stagelm.json"  # in a model's folder, says how it was trained
 
@@ -77,25 +80,30 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2) + "\n")
 
 
-def read_json(path: Path) -> Any:
+def read_json(path: Path, schema: str | None = None) -> Any:
+    """`schema` is a name in `schemas.yaml`."""
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
+        value = json.loads(path.read_text(encoding="utf-8"))
     except (ValueError, RecursionError) as error:
         raise StagelmError(f"{path} is damaged: {error}.") from error
+    return checked(value, schema, path) if schema else value
 
 
-def read_object(path: Path, needed: Mapping[str, Any], optional: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """A JSON object whose keys have these types."""
-    return checked(read_json(path), needed, optional, path)
-
-
-def checked(value: Any, needed: Mapping[str, Any], optional: Mapping[str, Any] | None, source: Path) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise StagelmError(f"{source} is damaged: an object was expected.")
-    for key, kind in {**(optional or {}), **needed}.items():
-        if not (isinstance(value[key], kind) if key in value else key not in needed):
-            raise StagelmError(f'{source} is damaged: its "{key}" is missing, or of the wrong type.')
+def checked(value: Any, schema: str, source: Path) -> Any:
+    for error in Draft202012Validator(_schemas()[schema]).iter_errors(value):
+        place = "".join(f'"{key}": ' for key in error.absolute_path)
+        raise StagelmError(printable(f"{source} is damaged: {place}{printable(error.message, 200)}."))
     return value
+
+
+@cache
+def _schemas() -> dict[str, Any]:
+    return yaml.safe_load(Path(__file__).with_name("schemas.yaml").read_bytes())
+
+
+def refuse_existing(output: Path, may_be_an_empty_folder: bool = False) -> None:
+    if output.exists() and not (may_be_an_empty_folder and output.is_dir() and not any(output.iterdir())):
+        raise StagelmError(f"--output {output} exists already. Choose a new path, or remove it.")
 
 
 def places_near(path: Path, near: Path) -> Iterator[Path]:

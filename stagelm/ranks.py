@@ -21,12 +21,12 @@ def count() -> int:
     return dist.get_world_size() if is_distributed() else 1
 
 
-def own() -> int:
+def rank() -> int:
     return dist.get_rank() if is_distributed() else 0
 
 
 def is_first() -> bool:
-    return own() == 0
+    return rank() == 0
 
 
 @lru_cache(maxsize=1)

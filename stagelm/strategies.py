@@ -48,9 +48,8 @@ class FSDP2Strategy(ModelParallelStrategy):
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
         trainer = self._module.trainer
-        attached = trainers.callbacks_of(trainer)
-        if not any(isinstance(callback, FullOptimizerState) for callback in attached):
-            attached.insert(0, FullOptimizerState())
+        if not trainers.callbacks_of(trainer, FullOptimizerState):
+            trainers.all_callbacks(trainer).insert(0, FullOptimizerState())
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             loop.inference_mode = False  # FSDP writes into its buffers
         checkpoints.use_atomic_writes(trainer)

@@ -48,7 +48,7 @@ def _no_leftover_seed(monkeypatch):
 @pytest.fixture(scope="session")
 def tokenizer():
     """One token a byte, so that a test can count tokens by eye."""
-    from stagelm.tokenization.training import train_hybrid
+    from stagelm.encoding.training import train_hybrid
 
     return train_hybrid(["日本語"], 300)
 

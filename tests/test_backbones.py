@@ -14,14 +14,15 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from stagelm import StagelmError
 from stagelm.backbones import BackboneAdapter, Capabilities
-from stagelm.backbones.choosing import adapter_class
 from stagelm.callbacks import SaveResult, ScoreAnswers
 from stagelm.datamodules import SupervisedData
-from stagelm.export import folders
+from stagelm.exporting import folders
 from stagelm.generation import Generator
 from stagelm.generation.loop import Request, complete
 from stagelm.lightning_modules import LoraLM
+from stagelm.models.adapters.choosing import adapter_class
 from stagelm.models.source import ModelSource
+from stagelm.models.weights import for_inference
 
 TOKENS = torch.tensor([[0, 6, 80, 90, 100, 7, 110, 120, 130, 140, 150, 160]])
 
@@ -58,7 +59,7 @@ def test_a_family_trains_validates_answers_and_exports(family, base, tmp_path, c
             ["q" * model.tokenizer.decode(example.tokens).count("q")], max_new_tokens=12
         )
         assert own.text == answer.generated
-    assert model.capabilities.tree_batches == FAMILIES[family][1] == ("plain padded rows" not in caplog.text)
+    assert model.backbone.capabilities.tree_batches == FAMILIES[family][1] == ("plain padded rows" not in caplog.text)
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
     reloaded = PeftModel.from_pretrained(plain(family, folder), tmp_path / "model")
@@ -70,7 +71,7 @@ def test_a_family_trains_validates_answers_and_exports(family, base, tmp_path, c
     folders.merge(ModelSource(tmp_path / "model"), tmp_path / "merged", torch.float32)
     torch.testing.assert_close(logits(plain(family, tmp_path / "merged")), logits(reloaded), atol=1e-4, rtol=1e-4)
 
-    merged = ModelSource(tmp_path / "merged").load_for_inference("cpu")
+    merged = for_inference(ModelSource(tmp_path / "merged"), "cpu")
     requests = [Request(TOKENS[0, :length].tolist(), new) for length, new in ((9, 2), (3, 7), (6, 5))]
     for request, output in zip(requests, [own.tokens for own in complete(merged, requests, ())], strict=True):
         sequence = torch.tensor([[*request.prompt, *output]])
@@ -198,7 +199,7 @@ def test_capabilities_are_probed_and_validated(base, caplog):
 
     assert probe("llama") == Capabilities(256, True, True) and probe("mistral") == Capabilities(256, True, False)
     assert probe("bloom") == Capabilities(None, False, True)
-    from stagelm.backbones.probes import _report_once
+    from stagelm.models.adapters.probes import _report_once
 
     _report_once.cache_clear()
     with caplog.at_level(logging.INFO, "stagelm"):

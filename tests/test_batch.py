@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from stagelm.attention import TREE_ATTENTION, TreeMask, attend, hidden_states
 from stagelm.batch import Batch, block_width
-from stagelm.lightning_modules.loss import next_token_outcome
+from stagelm.models.next_token import next_token_loss
 
 
 @pytest.fixture(scope="module")
@@ -34,9 +34,7 @@ def padded_loss(model, examples):
 
 def tree_loss(model, examples):
     batch = Batch.from_examples(examples)
-    return next_token_outcome(
-        hidden_states(model.model, batch), model.lm_head, model.lm_head.parameters(), 7, batch
-    ).loss
+    return next_token_loss(hidden_states(model.model, batch), model.lm_head, model.lm_head.parameters(), 7, batch)[0]
 
 
 def gradient(model, loss):

@@ -5,10 +5,10 @@ from support.data import pairs, write_jsonl
 
 from stagelm import files
 from stagelm.datamodules.tokens.cache import TokenCache
-from stagelm.datamodules.tokens.masking import Masking
+from stagelm.encoding.masking import Masking
+from stagelm.encoding.storage import set_template
 from stagelm.reading.keys import Keys
 from stagelm.reading.sources import Source
-from stagelm.tokenization.storage import set_template
 
 
 @pytest.fixture

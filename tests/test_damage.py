@@ -14,7 +14,7 @@ from support.projects import FIT, lora_project
 
 from stagelm import StagelmError
 from stagelm.reading.keys import Keys
-from stagelm.reading.rows import Remark
+from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Source
 from stagelm.rollouts import numbers, read_samples
 
@@ -123,7 +123,7 @@ def test_damage_to_data_costs_only_the_rows_that_it_touches_or_is_named(tmp_path
     before = [entry.content for entry in read(path)]
     path.write_bytes(edited(FILES[name].encode(), edits))
     after = read(path)
-    if after is not None and not any(isinstance(entry, Remark) for entry in after):
+    if after is not None and not any(isinstance(entry, Notice) for entry in after):
         assert sum(content not in [entry.content for entry in after] for content in before) <= 2 * len(edits)
 
 

@@ -13,16 +13,16 @@ from support.training import fit
 from transformers import AutoTokenizer
 
 from stagelm import StagelmError
-from stagelm.backbones.adapter import TextOnlyAdapter
 from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData
 from stagelm.decisions import Predictor, delimiters
 from stagelm.decisions.layout import Layout, cheaper_order
 from stagelm.decisions.records import Columns, parse_record
+from stagelm.encoding.training import train_bpe
 from stagelm.errors import BadRowError
 from stagelm.lightning_modules import Decider
-from stagelm.tokenization.training import train_bpe
+from stagelm.models.adapters.base import TextOnlyAdapter
 
 QUESTIONS = {
     "team": {
@@ -183,7 +183,7 @@ def test_training_and_use_give_the_scores_of_each_question_alone(family, readout
             assert answers["team"]["confidence"] == pytest.approx(max(team), abs=1e-4)
             assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(urgent[1], abs=1e-4)}
             assert answers["mood"]["score"] == pytest.approx(np.dot(mood, range(4)), abs=1e-3)
-    assert bool(predictor._decider._prefixes and predictor._decider._prefixes._kept) == (family != "mistral")
+    assert bool(predictor.decider._prefixes and predictor.decider._prefixes._kept) == (family != "mistral")
 
 
 def test_the_pointer_takes_thousands_of_new_options_and_letters_run_out(tmp_path):

@@ -111,7 +111,7 @@ def base(tmp_path_factory):
 
 
 def test_loss_accuracy_and_gradients_equal_those_of_plain_drafting(base, tmp_path, monkeypatch):
-    monkeypatch.setattr("stagelm.lightning_modules.draft_loss.labels_in_a_chunk", lambda *_: 7)
+    monkeypatch.setattr("stagelm.drafts.loss.labels_in_a_chunk", lambda *_: 7)
     model, recorder, _ = trained_draft(tmp_path, base, draft_vocab_size=150)
     examples = [*recorder.steps[0][2], recorder.steps[0][2][0], example([5, 6, 7, 8])]
     model.zero_grad()

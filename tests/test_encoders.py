@@ -17,11 +17,11 @@ from support.training import fit
 from transformers import AutoModel, AutoTokenizer
 
 from stagelm import StagelmError
-from stagelm.backbones.encoder import _Rows
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData
 from stagelm.decisions import Predictor
 from stagelm.lightning_modules import Decider
+from stagelm.models.adapters.encoder import _Rows
 
 LETTERS = {"1": "abc", "2": "klm", "3": "xyz", "4": "pqr"}
 

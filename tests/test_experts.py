@@ -16,10 +16,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.routing import gaps
 from stagelm import StagelmError
-from stagelm.backbones import BackboneAdapter, experts, probes
+from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Batch
 from stagelm.datamodules import PreferenceData, PromptData, SupervisedData
 from stagelm.lightning_modules import GRPO, Distiller, LoraLM, PreferenceLM
+from stagelm.models.adapters import experts, probes
 from stagelm.rollouts import read_samples, write_samples
 
 _SHAPE = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 3, "vocab_size": 64, "pad_token_id": 1}

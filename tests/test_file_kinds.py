@@ -25,7 +25,7 @@ from xopen import xopen
 from stagelm import StagelmError
 from stagelm.reading.finding import find_files
 from stagelm.reading.keys import Keys
-from stagelm.reading.rows import Remark
+from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Source, as_entries, find_sources
 
 CASES = Path(__file__).parent / "cases"
@@ -35,7 +35,7 @@ PAIR = '{"prompt": "q", "answer": "a"}\n'
 def read(source, **options):
     entries = (source if isinstance(source, Source) else Source(source, **options)).samples()
     return [
-        f"{e.line}: {e.cause}" if isinstance(e, Remark) else [m["content"] for m in e.content.messages] for e in entries
+        f"{e.line}: {e.cause}" if isinstance(e, Notice) else [m["content"] for m in e.content.messages] for e in entries
     ]
 
 

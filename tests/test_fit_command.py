@@ -25,7 +25,7 @@ from support.data import (
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stagelm.cli.config_files import recipes
+from stagelm.runs.config import recipes
 
 SMALL = [f"--model.{name}={value}" for name, value in TINY.items() if name != "tokenizer"]
 

@@ -16,10 +16,10 @@ from tokenizers import AddedToken, Regex, normalizers, pre_tokenizers
 from transformers import AutoModelForCausalLM
 
 from stagelm import StagelmError
-from stagelm.export.gguf_model import GgufModel
-from stagelm.export.gguf_tokenizer import _SPLITTERS
+from stagelm.encoding.training import train_bpe, train_hybrid
+from stagelm.exporting.gguf_model import GgufModel
+from stagelm.exporting.gguf_tokenizer import _SPLITTERS
 from stagelm.models.source import ModelSource
-from stagelm.tokenization.training import train_bpe, train_hybrid
 
 TEXTS = [
     "Hello,  it's 2024!\n\n\tI_TURN_LEFT I_TURN_LEFT",

@@ -21,10 +21,10 @@ from benchmarks.device import stand_in
 from stagelm import StagelmError
 from stagelm.attention import TreeMask, flex, methods
 from stagelm.batch import Batch, Example, bucket
-from stagelm.cli.precision import usual_precision
 from stagelm.datamodules import SupervisedData
 from stagelm.drafts.unrolling import Rows
 from stagelm.generation import loop
+from stagelm.jobs.trainer import usual_precision
 from stagelm.lightning_modules import LoraLM, TinyLM
 from stagelm.media import Media
 

@@ -21,6 +21,7 @@ from stagelm.generation.loop import Request, complete
 from stagelm.generation.sampling import Sampling
 from stagelm.lightning_modules import GRPO, Distiller, LoraLM
 from stagelm.models.source import ModelSource
+from stagelm.models.weights import for_inference
 from stagelm.rollouts import weights
 
 UNEVEN = {"rewards": "support.policies:uneven", "reward_key": "score", "group_size": 4, "max_new_tokens": 5}
@@ -250,7 +251,7 @@ def test_the_weights_for_a_server_are_the_merged_model_in_bounded_buckets(family
     weights.write_weights(module.causal_lm, tmp_path / "weights", 20_000)
     loaded, report = AutoModelForCausalLM.from_pretrained(tmp_path / "weights", output_loading_info=True)
     assert not report["missing_keys"] and not report["unexpected_keys"]
-    assert largest_difference(loaded.state_dict(), ModelSource(tmp_path).load_for_inference("cpu").state_dict()) < 1e-6
+    assert largest_difference(loaded.state_dict(), for_inference(ModelSource(tmp_path), "cpu").state_dict()) < 1e-6
     assert len(AutoTokenizer.from_pretrained(tmp_path / "model")) == loaded.config.vocab_size
 
 

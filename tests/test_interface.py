@@ -9,7 +9,7 @@ import yaml
 from support.command import stagelm
 
 from stagelm.cli.arguments import build_parser
-from stagelm.cli.config_files import recipes
+from stagelm.runs.config import recipes
 
 PACKAGES = ["", ".lightning_modules", ".datamodules", ".callbacks", ".strategies"]
 PACKAGES += [".generation", ".decisions", ".rollouts", ".backbones", ".batch", ".models"]

@@ -19,7 +19,7 @@ from stagelm.batch import Batch, Example
 from stagelm.datamodules import SupervisedData
 from stagelm.kernels import lora, matmul, projections, softmax, timing
 from stagelm.lightning_modules import LoraLM
-from stagelm.lightning_modules.loss import next_token_outcome
+from stagelm.models.next_token import next_token_loss
 
 
 @pytest.mark.parametrize(("autocast", "tolerance"), [(False, 2e-5), (True, 0.05)])
@@ -42,7 +42,7 @@ def test_loss_and_gradients_equal_the_stock_models(family, targets, autocast, to
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         cap = getattr(config, "final_logit_softcapping", None)
         head = (lambda h: torch.tanh(fast.lm_head(h) / cap) * cap) if cap else fast.lm_head
-        actual = next_token_outcome(hidden_states(fast.model, batch), head, fast.lm_head.parameters(), 11, batch).loss
+        actual = next_token_loss(hidden_states(fast.model, batch), head, fast.lm_head.parameters(), 11, batch)[0]
     expected, _ = summed_loss(stock, examples)
     assert actual.item() == pytest.approx(expected.item(), rel=tolerance)
     pairs = ((actual, fast), (expected, stock))
@@ -104,7 +104,7 @@ def test_several_threads_give_the_gradients_of_one():
     try:
         for threads in (1, 3, 3):
             torch.set_num_threads(threads)
-            loss = next_token_outcome(hidden_states(model.model, batch), model.lm_head, [], 11, batch).loss
+            loss = next_token_loss(hidden_states(model.model, batch), model.lm_head, [], 11, batch)[0]
             results.append(
                 torch.cat([own.flatten() for own in torch.autograd.grad(loss, list(model.model.parameters()))])
             )
@@ -168,5 +168,5 @@ def test_one_switch_turns_the_fast_paths_off_and_changes_no_result(tmp_path, mon
     monkeypatch.setenv("STAGELM_FAST_PATHS", "0")
     plain = train()
     assert [any("forward" in vars(part) for part in own.modules()) for own in (fast, plain)] == [True, False]
-    assert [own.capabilities.tree_batches for own in (fast, plain)] == [True, False]
+    assert [own.backbone.capabilities.tree_batches for own in (fast, plain)] == [True, False]
     assert largest_difference(fast.state_dict(), plain.state_dict()) < 1e-6

@@ -12,11 +12,10 @@ from support.command import stagelm
 from support.data import write_jsonl
 from support.examples import inspected, save_tokenizer
 
-from stagelm.datamodules.tokens import masking
+from stagelm.encoding import long_texts, masking, training
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.rendering import Renderer
 from stagelm.reading.conversation import Conversation
-from stagelm.tokenization import long_texts, training
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.rendering import Renderer
 
 TEXT = " ".join(f"word{i * i % 97}" + "\n" * (i % 11 == 0) for i in range(900))
 

@@ -16,11 +16,11 @@ from stagelm import StagelmError
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData, SupervisedData
 from stagelm.decisions import Predictor
+from stagelm.encoding.decoding import decode
+from stagelm.encoding.training import train_bpe
 from stagelm.generation import Generator
 from stagelm.lightning_modules import Decider, LoraLM, TinyLM
 from stagelm.models.source import ModelSource
-from stagelm.tokenization.decoding import decode
-from stagelm.tokenization.training import train_bpe
 
 CAMEL = "helloWorld"  # one piece by the faulty regex, and two by the mended one
 

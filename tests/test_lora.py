@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from stagelm.batch import Batch
 from stagelm.datamodules import SupervisedData
 from stagelm.lightning_modules import LoraLM
-from stagelm.lightning_modules.loss import next_token_outcome
+from stagelm.models.next_token import next_token_loss
 
 
 @pytest.fixture(scope="module")
@@ -134,13 +134,13 @@ def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
     batch = Batch.from_examples([example([1, 2, 3, 4, 5, 6, 0, 1]), example([1, 2, 3, 0, 0])])
     hidden, head, sizes = torch.randn(32, 5, requires_grad=True), torch.nn.Linear(5, 7), []
     head.register_forward_hook(lambda _, __, logits: sizes.append(len(logits)))
-    outcome = next_token_outcome(hidden, head, head.parameters(), 7, batch)
+    summed, correct = next_token_loss(hidden, head, head.parameters(), 7, batch)
     assert sizes == [3] * 10 + [2]
     logits = head(hidden[batch.label_nodes])
     expected = (torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none") * batch.weights).sum()
-    assert outcome.sums["accuracy"] == batch.weights[logits.argmax(-1) == batch.targets].sum()
+    assert correct == batch.weights[logits.argmax(-1) == batch.targets].sum()
     inputs = [hidden, *head.parameters()]
-    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss / 3, inputs)] for loss in (outcome.loss, expected)))
+    torch.testing.assert_close(*([loss, *torch.autograd.grad(loss / 3, inputs)] for loss in (summed, expected)))
 
 
 @pytest.mark.parametrize("name", [hub.SMOL, hub.GPT2])
@@ -153,7 +153,7 @@ def test_a_real_model_has_transformers_loss_and_learns(name, tmp_path):
     with model.network.disable_adapter():
         assert model.eval()(Batch.from_examples(examples)).loss.item() == pytest.approx(before.item(), rel=1e-4)
     assert model(Batch.from_examples(examples)).loss < 0.9 * before
-    assert model.capabilities.tree_batches and len(model.network.peft_config["default"].revision) == 40
+    assert model.backbone.capabilities.tree_batches and len(model.network.peft_config["default"].revision) == 40
 
 
 def test_in_mixed_precision_the_base_is_bf16_and_the_adapter_fp32(project, tmp_path):

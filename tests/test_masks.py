@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 from support import hub, templates
 
 from stagelm import StagelmError
-from stagelm.datamodules.tokens.encoding import Encoder
-from stagelm.datamodules.tokens.masking import Masking
+from stagelm.datamodules.tokens.encoder import Encoder
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.masking import Masking
+from stagelm.encoding.storage import load_tokenizer, set_template
+from stagelm.encoding.training import train_bpe, train_hybrid
 from stagelm.reading import shapes
 from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Row
 from stagelm.reading.sources import Source
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.storage import load_tokenizer, set_template
-from stagelm.tokenization.training import train_bpe, train_hybrid
 
 # How each family writes an answer, up to and with its end token.
 ANSWERS = {
@@ -90,7 +90,7 @@ def test_each_answer_is_learned_after_the_prompt_that_inference_gives(family, te
     places = [i for i, message in enumerate(row["messages"]) if message["role"] == "assistant"]
     contexts = [s.tokens[:start] for s in encoded.sequences for start, _ in s.spans]
     assert contexts == [at_inference(chat, row["messages"][:i]) for i in places]
-    assert not encoded.remarks
+    assert not encoded.notices
 
 
 @every_family
@@ -147,7 +147,7 @@ def test_reasoning_is_learned_in_its_turn_and_gone_from_later_prompts():
     encoded = encode(chat, row)
     assert learned(chat, encoded) == [f"<think>\nr{i}\n</think>\n\na{i}<|im_end|>" for i in (1, 2)]
     assert "r1" not in text(chat, encoded.sequences[1].tokens)
-    assert "does not show an answer's reasoning" in encode(chat_of("smol"), row).remarks[0].cause
+    assert "does not show an answer's reasoning" in encode(chat_of("smol"), row).notices[0].cause
 
 
 def test_loss_on_and_weight_choose_the_turns():
@@ -192,8 +192,8 @@ def test_a_tool_call_is_learned_and_encoded_once(content, arguments):
 )
 def test_what_cannot_be_learned_is_named(family, row, cause):
     encoded = encode(chat_of(family), row)
-    assert not encoded.sequences and [remark.action for remark in encoded.remarks] == ["skipped"]
-    assert cause in encoded.remarks[0].cause
+    assert not encoded.sequences and [notice.action for notice in encoded.notices] == ["skipped"]
+    assert cause in encoded.notices[0].cause
 
 
 @pytest.mark.parametrize("template", ["{% if %}", "{{ 'no content' }}"])
@@ -216,7 +216,7 @@ def test_the_prompt_is_cut_from_its_left_and_then_the_answer(max_length, kept, a
     chat = chat_of("ours")
     encoded = encode(chat, turns("12345", "abcde"), max_length)
     assert [text(chat, s.tokens) for s in encoded.sequences] == [kept] * (kept is not None)
-    assert [remark.action for remark in encoded.remarks] == actions
+    assert [notice.action for notice in encoded.notices] == actions
 
 
 @pytest.mark.parametrize("exchanges", [4, 500])
@@ -226,15 +226,15 @@ def test_whole_turns_go_before_any_text_and_the_system_prompt_stays(exchanges):
     encoded = encode(chat, row, 25)
     kept = "<s><|system|>sys<|user|>q1<|assistant|>a1</s><|user|>q2<|assistant|>a2</s>"
     assert [text(chat, s.tokens) for s in encoded.sequences] == [kept]
-    assert [remark.action for remark in encoded.remarks] == ["turns dropped"]
+    assert [notice.action for notice in encoded.notices] == ["turns dropped"]
 
 
 @every_family
 @given(texts=st.lists(contents, min_size=2, max_size=7), max_length=st.integers(2, 90))
-def test_at_any_length_there_are_labels_or_a_remark(family, texts, max_length):
+def test_at_any_length_there_are_labels_or_a_notice(family, texts, max_length):
     chat = chat_of(family)
     whole, cut = (encode(chat, turns(*texts), length) for length in (4096, max_length))
-    actions = {remark.action for remark in cut.remarks}
+    actions = {notice.action for notice in cut.notices}
     assert bool(cut.sequences) != ("skipped" in actions)
     assert all(0 < start < end <= len(s.tokens) <= max_length for s in cut.sequences for start, end in s.spans)
     assert (cut.sequences == whole.sequences) == (actions <= {"part left out"})

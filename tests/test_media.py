@@ -19,7 +19,6 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from stagelm import StagelmError, media
 from stagelm.backbones import MediaFamily, VisionAdapter
-from stagelm.backbones.families import FAMILIES
 from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData, PromptData, SupervisedData
@@ -30,6 +29,7 @@ from stagelm.generation import Generator
 from stagelm.generation.loop import Completion
 from stagelm.lightning_modules import GRPO, Decider, LoraLM, TinyLM
 from stagelm.media import Media, load_image, load_video
+from stagelm.models.adapters.families import FAMILIES
 from stagelm.rollouts import write_samples
 
 
@@ -263,7 +263,9 @@ def test_a_clip_that_was_cut_out_at_a_key_frame_is_read_to_its_end(tmp_path):
 
 def test_a_file_is_decoded_once_for_its_check_and_all_epochs(base, folder, tmp_path, monkeypatch):
     opened = []
-    monkeypatch.setattr("stagelm.backbones.processing.load_image", lambda own: opened.append(own) or load_image(own))
+    monkeypatch.setattr(
+        "stagelm.models.adapters.processing.load_image", lambda own: opened.append(own) or load_image(own)
+    )
     rows = [record(write_image(tmp_path / f"{i}.png", i)) for i in range(3)]
     fit(tmp_path, DecisionData(rows, rows, epochs=2), model=Decider(base("idefics3")))
     assert len(opened) == 3

@@ -4,8 +4,8 @@ import pytest
 import yaml
 from support.command import stagelm
 
-from stagelm.cli.results import print_results
 from stagelm.evaluation.collected import Collected
+from stagelm.evaluation.results import Scores
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,9 @@ def test_the_help_for_evaluating_fits_a_screen(tmp_path, command):
 
 
 def test_a_metric_with_an_unusual_name_is_explained(capsys):
-    print_results([{"test/accuracy": 0.5, "test/perplexity": 2, "test/coverage_at_1": 0.25, "plain": 3}], Collected())
+    print(
+        Scores.of([{"test/accuracy": 0.5, "test/perplexity": 2, "test/coverage_at_1": 0.25, "plain": 3}], Collected())
+    )
     assert capsys.readouterr().out.splitlines() == [
         "test/accuracy: 50.00%",
         "  the share of tokens that are predicted right, each given the true tokens before it",

@@ -8,6 +8,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from lightning.pytorch import Trainer
 from support.command import stagelm
 from support.data import TINY, history, largest_difference, pairs, result_weights, write_jsonl
 from support.families import save_family
@@ -18,8 +19,9 @@ from stagelm.attention import attend
 from stagelm.batch import Batch, Example
 from stagelm.callbacks import WarmupCosine
 from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
-from stagelm.lightning_modules import GRPO, Decider, Eagle3Draft, LoraLM, Outcome, PreferenceLM, TinyLM, passes
-from stagelm.lightning_modules.muon import MuonBesideAdamW
+from stagelm.lightning_modules import GRPO, Decider, Eagle3Draft, LoraLM, Outcome, PreferenceLM, TinyLM
+from stagelm.training import micro_batches
+from stagelm.training.muon import MuonBesideAdamW
 
 SGD = {"optimizer": torch.optim.SGD}
 SMALL = {"epochs": 1, "lr": 0.5, "batch_size": 6, "holdout": 0}
@@ -53,7 +55,7 @@ def batch_of(rows):
 @given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=30), max_size=20), st.integers(1, 100), st.booleans())
 def test_each_example_is_in_one_pass_and_a_pass_keeps_to_its_limit(rows, limit, on_trees):
     batch = batch_of(rows)
-    groups = passes.Passes(limit, 1, 1, on_trees).split(batch)
+    groups = micro_batches.MicroBatches(Trainer(barebones=True), 1, limit, on_trees).split(batch)
     assert sorted(i for group in groups for i in group) == list(range(len(rows)))
     for group in groups:
         width = max((len(rows[i]) for i in group), default=0)
@@ -62,7 +64,7 @@ def test_each_example_is_in_one_pass_and_a_pass_keeps_to_its_limit(rows, limit, 
 
 def test_a_long_prefix_is_not_computed_for_each_example():
     batch = batch_of([[9] * 500 + [i] * 20 for i in range(10, 60)])
-    assert sum(batch.select(group).size for group in passes.split_tree(batch, 100)) < 1.5 * batch.size
+    assert sum(batch.select(group).size for group in micro_batches.split_tree(batch, 100)) < 1.5 * batch.size
 
 
 @pytest.mark.parametrize(("case", "accumulation"), [*((case, 1) for case in CASES), ("tiny", 2), ("grpo", 2)])
@@ -113,8 +115,8 @@ class Declared(HardestHalf):
 
 @pytest.mark.parametrize(("kind", "is_split"), [(LoraLM, True), (HardestHalf, False), (Declared, True)])
 def test_a_loss_of_ones_own_gets_whole_batches_unless_it_says_otherwise(base, tmp_path, monkeypatch, kind, is_split):
-    monkeypatch.setattr(passes, "_CPU_VALUES", 1)
-    monkeypatch.setattr(passes, "_FEWEST_TOKENS", 12)
+    monkeypatch.setattr(micro_batches, "_CPU_ACTIVATIONS", 1)
+    monkeypatch.setattr(micro_batches, "_FEWEST_TOKENS", 12)
     module, calls = kind(base), mock.Mock(return_value=None)
     module.register_forward_hook(calls)
     fit(tmp_path, SupervisedData(ROWS, **SMALL), model=module)

@@ -10,12 +10,12 @@ from support.command import stagelm
 from support.data import read_jsonl, write_jsonl
 from support.examples import inspected, save_tokenizer
 
-from stagelm.datamodules.tokens.encoding import Encoder
-from stagelm.datamodules.tokens.masking import Masking
+from stagelm.datamodules.tokens.encoder import Encoder
 from stagelm.datamodules.tokens.sides import encode_sides
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.masking import Masking
 from stagelm.reading import preferences
 from stagelm.reading.rows import Row
-from stagelm.tokenization.chat import ChatFormat
 
 
 def turns(*texts):
@@ -162,7 +162,7 @@ def test_however_they_are_cut_the_sides_share_their_prompt_and_differ(tokenizer,
     sides = preferences.parse(Row(1, row), preferences.PreferenceKeys())
     [encoded] = encode_sides(Encoder(ChatFormat(tokenizer), Masking(max_length, keep_prompts=True)), [sides])
     if encoded.sample is None:
-        assert encoded.remarks
+        assert encoded.notices
         return
     first, second = encoded.sequences
     assert (

@@ -16,12 +16,11 @@ from torch.nn.functional import logsigmoid
 from transformers import AutoModelForCausalLM
 
 from stagelm import StagelmError
-from stagelm.backbones.adapter import TextOnlyAdapter
 from stagelm.batch import Batch, Example
 from stagelm.datamodules import PreferenceData
-from stagelm.lightning_modules import PreferenceLM
+from stagelm.lightning_modules import PreferenceLM, reference
+from stagelm.models.adapters.base import TextOnlyAdapter
 from stagelm.models.log_probs import log_probs as models_log_probs
-from stagelm.preferences import reference
 
 ROWS = [
     {"prompt": row["prompt"], "chosen": row["answer"][:6], "rejected": "x" * (1 + i % 4)}
@@ -164,9 +163,9 @@ def test_two_ranks_train_as_one_process(project, strategy, loss):
 
 def test_the_reference_is_the_run_that_was_tuned_before_and_is_computed_once(project, monkeypatch):
     stagelm("fit", "--config=lora.yaml", cwd=project).ok()
-    passes, computed = [], reference._computed
-    monkeypatch.setattr(reference, "_computed", lambda *arguments: passes.append(1) or computed(*arguments))
-    monkeypatch.setattr("stagelm.models.source.ModelSource.load_frozen", None)
+    passes, computed = [], reference.score_examples
+    monkeypatch.setattr(reference, "score_examples", lambda *arguments: passes.append(1) or computed(*arguments))
+    monkeypatch.setattr("stagelm.models.weights.for_scoring", None)
     for run in ("first", "second"):
         stagelm(*FIT, "--model.base=runs/lora", f"--run_dir={run}", "--data.cache_dir=own", cwd=project).ok()
         assert curves(project / run)["train/reward_chosen"][0] == (1, pytest.approx(0, abs=1e-6))

@@ -14,7 +14,7 @@ from pyarrow import parquet
 from stagelm import StagelmError
 from stagelm.reading.finding import find_files
 from stagelm.reading.keys import Keys
-from stagelm.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Passage, Remark
+from stagelm.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Notice, Passage
 from stagelm.reading.sources import Source
 
 GOOD = '{"prompt": "q", "answer": "a"}'
@@ -26,7 +26,7 @@ def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reading")
 
     def read(content, name="data.jsonl", encoding=None, **keys):
-        """Each row as its (role, content) pairs or its text, and each remark as "line: cause"."""
+        """Each row as its (role, content) pairs or its text, and each notice as "line: cause"."""
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         read.samples = list(Source(folder / name, Keys(**keys), encoding).samples())
         return [shown(entry) for entry in read.samples]
@@ -35,7 +35,7 @@ def read(tmp_path_factory):
 
 
 def shown(entry):
-    if isinstance(entry, Remark):
+    if isinstance(entry, Notice):
         return f"{entry.line}: {entry.cause}"
     if isinstance(entry.content, Passage):
         return ("text", entry.content.text)
@@ -180,8 +180,8 @@ BAD_ROWS = [
 def test_a_bad_row_is_named_and_the_rest_are_read(read, bad, cause):
     rows = [GOOD.encode(), bad, GOOD.encode()]
     for content, place in ((b"\n".join(rows), "2: "), (b"[\n" + b",\n".join(rows) + b"\n]", "3: item 2: ")):
-        first, remark, last = read(content)
-        assert first == last == Q_A and remark.startswith(place) and cause in remark
+        first, notice, last = read(content)
+        assert first == last == Q_A and notice.startswith(place) and cause in notice
 
 
 @pytest.mark.parametrize("first", ['{"prompt": "cut off', "[1, 2]", "[cut off", "a title"])
@@ -193,14 +193,14 @@ def test_a_bad_first_line_does_not_change_how_the_file_is_read(read, first):
 def test_an_enormous_row_is_refused(read, layout):
     rows = [{"prompt": "q", "answer": answer} for answer in ("a", "x" * (MAX_ROW_CHARACTERS + 9), "a")]
     content, ending = saved(rows, layout)
-    first, remark, last = read(content, f"big.{ending}")
-    assert first == last == Q_A and "larger than the limit" in remark
+    first, notice, last = read(content, f"big.{ending}")
+    assert first == last == Q_A and "larger than the limit" in notice
 
 
 def test_a_table_may_have_a_title_and_empty_rows(read):
     content = "sep=;\nMy prompts, 2024;;\n;;\n Prompt ;Answer;\nq;a;\n;;\n\nq;a\nq;a;too many\n"
-    *titles, first, second, remark = read(content, "d.csv")
-    assert first == second == Q_A and remark.startswith("9: it has 3 cells under 2 columns")
+    *titles, first, second, notice = read(content, "d.csv")
+    assert first == second == Q_A and notice.startswith("9: it has 3 cells under 2 columns")
     assert [sample.action for sample in read.samples[: len(titles)]] == ["ignored"] * 2
 
 

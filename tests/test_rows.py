@@ -11,14 +11,14 @@ from support.data import TINY, read_jsonl, write_config, write_jsonl
 from support.examples import inspected, save_tokenizer
 
 from stagelm import StagelmError
-from stagelm.backbones.adapter import TextOnlyAdapter
 from stagelm.datamodules.tokens.prompt_files import PromptFile
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.storage import load_tokenizer
+from stagelm.models.adapters.base import TextOnlyAdapter
 from stagelm.reading import shapes
 from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Row
 from stagelm.reading.sources import Source
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.storage import load_tokenizer
 
 CASES = Path(__file__).parent / "cases"
 GOOD = {"prompt": "q", "answer": "a"}

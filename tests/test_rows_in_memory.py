@@ -13,7 +13,7 @@ from support.training import fit
 from stagelm import StagelmError
 from stagelm.datamodules import Stage, SupervisedData
 from stagelm.reading.keys import Keys
-from stagelm.reading.rows import Remark
+from stagelm.reading.rows import Notice
 from stagelm.reading.sources import as_entries, find_sources
 
 VALUES = st.one_of(st.none(), st.text(max_size=5), st.integers(), st.booleans(), st.lists(st.text(max_size=2)))
@@ -23,7 +23,7 @@ ROWS = st.lists(st.dictionaries(st.sampled_from(["prompt", "answer", "text", "id
 def read(setting):
     [source] = find_sources(*as_entries(setting, "train"), "data.train", Keys(), None)
     return [
-        (row.line, row.cause) if isinstance(row, Remark) else (row.row.line, row.shape, row.content)
+        (row.line, row.cause) if isinstance(row, Notice) else (row.row.line, row.shape, row.content)
         for row in source.samples()
     ]
 

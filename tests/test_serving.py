@@ -11,10 +11,10 @@ from support.families import save_family
 from support.servers import Ollama, needs_llama_cpp, needs_ollama, serving
 from transformers import AutoTokenizer
 
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.templates import TEMPLATES
+from stagelm.encoding.training import train_bpe
 from stagelm.generation import Generator
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.templates import TEMPLATES
-from stagelm.tokenization.training import train_bpe
 
 
 @pytest.fixture(scope="module")

@@ -12,9 +12,9 @@ from support.examples import inspected, save_tokenizer
 from transformers import AutoTokenizer
 
 from stagelm import StagelmError
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.storage import load_tokenizer, set_template
 from stagelm.reading.conversation import Conversation
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.storage import load_tokenizer, set_template
 
 CASES = Path(__file__).parent / "cases/templates"
 ASK = {"role": "user", "content": "Which city?"}

@@ -9,9 +9,9 @@ from support.data import write_jsonl
 from transformers import AutoTokenizer
 
 from stagelm import StagelmError
-from stagelm.tokenization.decoding import decode
-from stagelm.tokenization.storage import fingerprint, from_texts, to_texts
-from stagelm.tokenization.training import SMALLEST_VOCABULARY, train_bpe, train_hybrid
+from stagelm.encoding.decoding import decode
+from stagelm.encoding.storage import fingerprint, from_texts, to_texts
+from stagelm.encoding.training import SMALLEST_VOCABULARY, train_bpe, train_hybrid
 
 CORPUS = ["I_TURN_LEFT I_TURN_LEFT jump twice", "日本語の文章です。日本", "  indented café 🙂"] * 3
 

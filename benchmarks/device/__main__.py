@@ -13,7 +13,7 @@ import transformers
 
 from benchmarks.device import checks, fits, memory, speed, stand_in
 from benchmarks.harness import Setup, table
-from stagelm.cli.precision import usual_precision
+from stagelm.jobs.trainer import usual_precision
 
 # A loss scaler waits once in each step, to learn whether a gradient has overflowed.
 _ALLOWED_WAITS = {"16-mixed": 1}

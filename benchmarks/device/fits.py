@@ -13,9 +13,9 @@ from torch.amp import GradScaler
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
 from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
+from stagelm.encoding.training import train_hybrid
 from stagelm.lightning_modules import GRPO, Decider, Distiller, Eagle3Draft, LoraLM, PreferenceLM, TinyLM
 from stagelm.rollouts import Sample
-from stagelm.tokenization.training import train_hybrid
 
 BATCH_SIZE = 8
 

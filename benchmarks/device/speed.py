@@ -18,9 +18,9 @@ from benchmarks.device.fits import fit
 from benchmarks.harness import Setup, call, report, table
 from stagelm import hardware
 from stagelm.datamodules import SupervisedData
+from stagelm.encoding.training import train_hybrid
 from stagelm.kernels.matmul import matmul
 from stagelm.lightning_modules import LoraLM, TinyLM
-from stagelm.tokenization.training import train_hybrid
 
 _FIRST_LETTER = 0x20000  # a range of ideographs, each of which becomes one token
 

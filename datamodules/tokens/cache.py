@@ -3,7 +3,7 @@
 tokens.bin     uint32 token ids, one example after another; the top bit marks a token that bears loss
 index.bin      one INDEX record for each example
 media.jsonl    for each example with media: its number, its shape, and the files as the row names them
-remarks.jsonl  each row that was left out or cut
+notices.jsonl  each row that was left out or cut
 summary.json   a Summary
 """
 
@@ -22,23 +22,22 @@ from numpy.typing import NDArray
 from transformers import TokenizersBackend
 
 from stagelm import __version__, files, progress
-from stagelm.backbones import BackboneAdapter
-from stagelm.backbones.adapter import TextOnlyAdapter
 from stagelm.batch import Example
-from stagelm.datamodules.tokens.encoding import Encoded, Encoder
+from stagelm.datamodules.tokens.encoder import Encoded, Encoder
 from stagelm.datamodules.tokens.example_files import INDEX, ExampleFile, Summary, length_fault
-from stagelm.datamodules.tokens.masking import Masked, Masking
 from stagelm.datamodules.tokens.media_check import expanded_lengths
 from stagelm.datamodules.tokens.own_answers import with_own_answers
 from stagelm.datamodules.tokens.sides import encode_sides
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.masking import Masked, Masking
+from stagelm.encoding.storage import fingerprint
 from stagelm.errors import StagelmError
 from stagelm.generation.answers import Answerer
 from stagelm.media import Media
+from stagelm.models.adapters.base import BackboneAdapter, TextOnlyAdapter
 from stagelm.reading.preferences import PreferenceKeys
-from stagelm.reading.rows import Passage, Remark
+from stagelm.reading.rows import Notice, Passage
 from stagelm.reading.sources import Source
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.storage import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class TokenizedFile(ExampleFile):
         self.summary = Summary(**{k: Counter(v) if isinstance(v, dict) else v for k, v in stored.items()})  # type: ignore[arg-type]
         self.longest = int(self.index["length"].max(initial=0))
         self._media: dict[int, tuple[Media, ...]] = {}  # by the example's start
-        self._media_remarks: list[Remark] = []
+        self._media_notices: list[Notice] = []
         self._marker_ids: list[int] = []
 
     def __getitem__(self, i: int) -> Example:
@@ -67,10 +66,10 @@ class TokenizedFile(ExampleFile):
         loss_mask = (packed >= _LOSS_BIT) & ~np.isin(tokens, self._marker_ids) if media else packed >= _LOSS_BIT
         return Example(tokens, loss_mask, prompt_length, str(self.path), line, media)
 
-    def remarks(self) -> Iterator[Remark]:
-        with (self._folder / "remarks.jsonl").open(encoding="utf-8") as lines:
-            yield from (Remark(**json.loads(line)) for line in lines)
-        yield from self._media_remarks
+    def notices(self) -> Iterator[Notice]:
+        with (self._folder / "notices.jsonl").open(encoding="utf-8") as lines:
+            yield from (Notice(**json.loads(line)) for line in lines)
+        yield from self._media_notices
 
     def add_media(self, adapter: BackboneAdapter, cache_dir: Path, max_length: int) -> None:
         """Media files can change while the data file does not, so their rows are judged apart from the cache."""
@@ -89,11 +88,11 @@ class TokenizedFile(ExampleFile):
             fault = length_fault(length, max_length, self.summary)
             if fault:
                 first = number - self.index["part"][number]  # a row's examples stay or go together
-                faults[first] = shape, Remark(example.line, "skipped", fault)
+                faults[first] = shape, Notice(example.line, "skipped", fault)
             else:
                 self.longest = max(self.longest, int(length))
         is_kept = ~np.isin(np.arange(len(self)) - self.index["part"], list(faults))
-        self.index, self._media_remarks = self.index[is_kept], [remark for _, remark in faults.values()]
+        self.index, self._media_notices = self.index[is_kept], [notice for _, notice in faults.values()]
         self.summary.shapes -= Counter(shape for shape, _ in faults.values())
         self.summary.actions += Counter(skipped=len(faults))
 
@@ -146,12 +145,12 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
     with (
         (folder / "tokens.bin").open("wb") as tokens,
         (folder / "index.bin").open("wb") as index,
-        (folder / "remarks.jsonl").open("w", encoding="utf-8") as remarks,
+        (folder / "notices.jsonl").open("w", encoding="utf-8") as notices,
         (folder / "media.jsonl").open("w", encoding="utf-8") as media,
     ):
         for row in progress.shown(rows, f"Tokenising {name}"):
             _count(summary, row)
-            remarks.writelines(json.dumps(asdict(remark)) + "\n" for remark in row.remarks)
+            notices.writelines(json.dumps(asdict(notice)) + "\n" for notice in row.notices)
             for sequence in row.sequences:
                 if sequence.media and row.sample:
                     media.write(json.dumps([examples, row.sample.shape, list(map(astuple, sequence.media))]) + "\n")
@@ -166,8 +165,8 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
 
 
 def _count(summary: Summary, row: Encoded) -> None:
-    for remark in row.remarks:
-        summary.actions[remark.action] += 1
+    for notice in row.notices:
+        summary.actions[notice.action] += 1
     summary.needed = max(summary.needed, row.needed)
     if row.rendered:
         summary.needed = max(summary.needed, row.rendered.needed)

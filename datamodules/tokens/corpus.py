@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stagelm import files
 from stagelm.datamodules.stages import StageFiles
-from stagelm.reading.rows import Remark
+from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Source
 from stagelm.reading.text_files import checked_lines, open_text
 
@@ -32,20 +32,14 @@ class StageCorpus:
     def texts(self) -> Iterator[str]:
         for source in self._sources().values():
             for sample in source.samples():
-                if not isinstance(sample, Remark):
+                if not isinstance(sample, Notice):
                     yield from sample.texts()
 
-    def answers(self) -> Iterator[str]:
-        for source in self._sources().values():
-            for sample in source.samples():
-                if not isinstance(sample, Remark):
-                    yield from sample.texts("assistant")
 
-
-def read_lines(source: Source) -> Iterator[list[str] | Remark]:
+def read_lines(source: Source) -> Iterator[list[str] | Notice]:
     """The texts on each line: a text file's line, or all that a row holds."""
     if source.kind not in ("text", None):
-        yield from (sample if isinstance(sample, Remark) else sample.texts() for sample in source.samples(False))
+        yield from (sample if isinstance(sample, Notice) else sample.texts() for sample in source.samples(False))
         return
     with open_text(source.path, source.encoding) as file:
-        yield from (line if isinstance(line, Remark) else [line[1].removesuffix("\n")] for line in checked_lines(file))
+        yield from (line if isinstance(line, Notice) else [line[1].removesuffix("\n")] for line in checked_lines(file))

@@ -5,20 +5,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stagelm.backbones import BackboneAdapter
 from stagelm.datamodules.tokens.example_files import HeldFile
 from stagelm.datamodules.tokens.media_check import expanded_lengths
 from stagelm.decisions.layout import BaseLayout, EncodedRecord
 from stagelm.decisions.records import Columns, is_table_row, parse_record
 from stagelm.errors import BadRowError, StagelmError
+from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.plan import derive_seed
 from stagelm.reading.json_values import lowered
 from stagelm.reading.messages import decoded
-from stagelm.reading.rows import Remark, Row
+from stagelm.reading.rows import Notice, Row
 from stagelm.reading.sources import Source
 
 
-def read_rows(source: Source) -> Iterator[Row | Remark]:
+def read_rows(source: Source) -> Iterator[Row | Notice]:
     if source.kind == "text":
         raise StagelmError(f"{source.path} is plain text, which has no labels. Use JSONL or CSV.")
     yield from source.rows_or_lines("text")
@@ -61,8 +61,8 @@ class DecisionFile(HeldFile):
         label_columns = () if source.keys.label else source.keys.label_columns or layout.columns.label_columns
         columns = replace(source.keys, label_columns=label_columns)
         for row in read_rows(source) if labelled else source.rows_or_lines(source.keys.text or "text"):
-            if isinstance(row, Remark):
-                self._remarks.append(row)
+            if isinstance(row, Notice):
+                self._notices.append(row)
                 continue
             try:
                 fields = fields_of(row, source)
@@ -70,7 +70,7 @@ class DecisionFile(HeldFile):
                 placed = replace(record, media=tuple(item.under(self.path.parent) for item in record.media))
                 encoded = layout.encode(placed, str(self.path), row.line, self._max_length)
             except BadRowError as error:
-                self._remarks.append(row.remark("skipped", str(error)))
+                self._notices.append(row.notice("skipped", str(error)))
                 continue
             self.summary.note_unused(record.unused_keys)
             # Without the labels, so that a record and its relabelled copy are held out together.

@@ -77,14 +77,14 @@ class TableRows:
             return True
         return any(is_probability(own) and read_weight(own, "") % 1 for parts in several for own in parts.values())
 
-    def count(self, columns: Columns, options: Collection[str], is_legacy: bool) -> tuple[Columns, dict[str, float]]:
+    def count(self, columns: Columns, options: Collection[str]) -> tuple[Columns, dict[str, float]]:
         """The columns with the text's usual key; and the rows of each label, a soft one counting by its share."""
         counts, text_keys = dict.fromkeys(map(str.strip, columns.label_columns), 0.0), Counter[str]()
         has_weights = self._has_weights_as_text(columns)
 
         def is_label(text: str) -> bool:
             is_weighted = _A_WEIGHT.search(text) and (has_weights or text.startswith("{"))
-            return is_legacy or text in options or not is_weighted
+            return text in options or not is_weighted
 
         for fields in self._rows:
             with suppress(BadRowError):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from stagelm.errors import StagelmError
 from stagelm.reading import unused_keys
-from stagelm.reading.rows import Remark, Row
+from stagelm.reading.rows import Notice, Row
 from stagelm.reading.shapes import Parsed
 
 _ROWS_LOOKED_INTO = 1000
@@ -34,7 +34,7 @@ INDEX = np.dtype(
 @dataclass
 class Summary:
     shapes: Counter[str] = field(default_factory=Counter)  # usable rows, by shape
-    actions: Counter[str] = field(default_factory=Counter)  # remarks, by action
+    actions: Counter[str] = field(default_factory=Counter)  # notices, by action
     ignored_keys: Counter[str] = field(default_factory=Counter)
     multi_turn: int = 0  # rows with more than one user turn
     lines: int = 0  # of plain text, where a line is what can be bad
@@ -70,7 +70,7 @@ class ExampleFile:
     def __getitem__(self, i: int) -> Any:
         raise NotImplementedError
 
-    def remarks(self) -> Iterator[Remark]:
+    def notices(self) -> Iterator[Notice]:
         raise NotImplementedError
 
     def check(self, max_bad_share: float) -> None:
@@ -81,11 +81,11 @@ class ExampleFile:
             return
         if not bad:
             raise StagelmError(f"{self.path} has no rows.")
-        skipped = (remark for remark in self.remarks() if remark.action == "skipped")
+        skipped = (notice for notice in self.notices() if notice.action == "skipped")
         named, before = "", None
-        for remark in islice(skipped, 5):
-            named += f"\n  {self.path}:{remark.line}: {'the same' if remark.cause == before else remark.cause}"
-            before = remark.cause
+        for notice in islice(skipped, 5):
+            named += f"\n  {self.path}:{notice.line}: {'the same' if notice.cause == before else notice.cause}"
+            before = notice.cause
         if "max_length" in named:
             named += f"\nThe longest row needs max_length {self.summary.needed}."
         if not len(self):
@@ -101,7 +101,7 @@ def check_all(files: Sequence[ExampleFile], max_bad_share: float) -> None:
     for file in files:
         file.check(max_bad_share)
     if files and not any(map(len, files)):
-        first = next(remark for remark in files[0].remarks() if remark.action == "filtered")
+        first = next(notice for notice in files[0].notices() if notice.action == "filtered")
         rows = "row" if "bad example" in first.cause or "sides" in first.cause else "rollout"
         raise StagelmError(f"Every {rows} is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
 
@@ -111,14 +111,14 @@ class HeldFile(ExampleFile):
 
     def __init__(self, path: Path) -> None:
         self.path, self.summary, self.longest = path, Summary(), 0
-        self._remarks: list[Remark] = []
+        self._notices: list[Notice] = []
         self._examples: list[Any] = []
         self._index: list[tuple[int, ...]] = []
 
     def admits(self, row: Row, length: int | str, max_length: int) -> bool:
         fault = length_fault(length, max_length, self.summary)
         if fault:
-            self._remarks.append(row.remark("skipped", fault))
+            self._notices.append(row.notice("skipped", fault))
         else:
             self.longest = max(self.longest, int(length))
         return not fault
@@ -130,14 +130,14 @@ class HeldFile(ExampleFile):
 
     def close(self) -> None:
         self.index, self._index = np.array(self._index, INDEX), []
-        self._remarks.sort(key=lambda remark: remark.line)
-        self.summary.actions.update(remark.action for remark in self._remarks)
+        self._notices.sort(key=lambda notice: notice.line)
+        self.summary.actions.update(notice.action for notice in self._notices)
 
     def __getitem__(self, i: int) -> Any:
         return self._examples[i]
 
-    def remarks(self) -> Iterator[Remark]:
-        return iter(self._remarks)
+    def notices(self) -> Iterator[Notice]:
+        return iter(self._notices)
 
 
 def length_fault(length: int | str, max_length: int, summary: Summary) -> str | None:

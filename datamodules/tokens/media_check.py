@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagelm import __version__, files, progress
-from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Ids
 from stagelm.errors import BadRowError
 from stagelm.media import Media
+from stagelm.models.adapters.base import BackboneAdapter
 
 
 def expanded_lengths(

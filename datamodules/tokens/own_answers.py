@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from stagelm.datamodules.tokens.encoding import Encoded
-from stagelm.datamodules.tokens.masking import Masked
+from stagelm.datamodules.tokens.encoder import Encoded
+from stagelm.encoding.masking import Masked
 from stagelm.generation.answers import Answerer
 from stagelm.reading.rows import batched
 
@@ -41,7 +41,7 @@ def with_own_answers(rows: Iterator[Encoded], answerer: Answerer, max_length: in
         _answer_all([rewrite for own in rewrites for rewrite in own], answerer, max_length)
         for row, own in zip(chunk, rewrites, strict=True):
             if own:
-                _remark(row, any(rewrite.is_cut for rewrite in own), max_length)
+                _notice(row, any(rewrite.is_cut for rewrite in own), max_length)
         yield from chunk
 
 
@@ -54,11 +54,11 @@ def _answer_all(rewrites: list[_Rewrite], answerer: Answerer, max_length: int) -
             rewrite.add(*answer)
 
 
-def _remark(row: Encoded, is_cut: bool, max_length: int) -> None:
+def _notice(row: Encoded, is_cut: bool, max_length: int) -> None:
     """What was said of the length of the data's answers no longer holds."""
     assert row.sample
-    row.remarks = [remark for remark in row.remarks if remark.action != "answer cut"]
+    row.notices = [notice for notice in row.notices if notice.action != "answer cut"]
     if is_cut:
-        row.remarks.append(row.sample.row.remark("answer cut", f"the model's answers go past max_length {max_length}"))
+        row.notices.append(row.sample.row.notice("answer cut", f"the model's answers go past max_length {max_length}"))
         if row.rendered:
             row.rendered.needed = max_length + 1

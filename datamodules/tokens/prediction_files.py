@@ -4,16 +4,16 @@ from pathlib import Path
 
 import numpy as np
 
-from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Example
 from stagelm.datamodules.tokens.example_files import HeldFile
 from stagelm.datamodules.tokens.media_check import expanded_lengths
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.prompts import fitted_ids
 from stagelm.errors import BadRowError
-from stagelm.reading.rows import Remark
+from stagelm.models.adapters.base import BackboneAdapter
+from stagelm.reading.rows import Notice
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.sources import Source
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.prompts import fitted_ids
 
 _MOST_MEASURED = 1 << 20  # tokens of a prompt that is cut
 
@@ -25,13 +25,13 @@ class PredictionFile(HeldFile):
         super().__init__(source.path)
         read = []
         for entry in source.prompts():
-            if isinstance(entry, Remark):
-                self._remarks.append(entry)
+            if isinstance(entry, Notice):
+                self._notices.append(entry)
                 continue
             try:
                 read.append((entry, self._example(entry, chat, max_length)))
             except BadRowError as error:
-                self._remarks.append(entry.row.remark("skipped", str(error)))
+                self._notices.append(entry.row.notice("skipped", str(error)))
         with_media = [(example.tokens, example.media) for _, example in read if example.media]
         measured = iter(expanded_lengths(adapter, with_media, cache, self.path.name))
         for entry, example in read:
@@ -48,7 +48,7 @@ class PredictionFile(HeldFile):
             whole, _ = fitted_ids(chat, prompt, _MOST_MEASURED, new_tokens=1)
             self.summary.needed = max(self.summary.needed, len(whole) + 1)
             ids, _ = fitted_ids(chat, prompt, max_length, new_tokens=max_length)
-            self._remarks.append(entry.row.remark("prompt cut", f"to fit max_length {max_length}"))
+            self._notices.append(entry.row.notice("prompt cut", f"to fit max_length {max_length}"))
         media = () if isinstance(prompt, str) else prompt.media
         return Example(
             np.array(ids, np.int64), np.zeros(len(ids), bool), len(ids), str(self.path), entry.row.line, media

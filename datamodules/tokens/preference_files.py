@@ -10,7 +10,7 @@ from stagelm.datamodules.tokens.cache import TokenizedFile
 from stagelm.datamodules.tokens.example_files import ExampleFile
 from stagelm.errors import StagelmError
 from stagelm.preferences.batch import Side
-from stagelm.reading.rows import Remark
+from stagelm.reading.rows import Notice
 
 
 class PreferenceFile(ExampleFile):
@@ -50,5 +50,5 @@ class PreferenceFile(ExampleFile):
         loss_mask = np.concatenate([own.loss_mask[:start], other.loss_mask[other.prompt_length :]])
         return replace(own, tokens=tokens[: self._max_length], loss_mask=loss_mask[: self._max_length])
 
-    def remarks(self) -> Iterator[Remark]:
-        return self._sides.remarks()
+    def notices(self) -> Iterator[Notice]:
+        return self._sides.notices()

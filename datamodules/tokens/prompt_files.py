@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from stagelm.backbones import BackboneAdapter
 from stagelm.datamodules.tokens.example_files import HeldFile
 from stagelm.datamodules.tokens.media_check import expanded_lengths
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.rendering import typed_parts
 from stagelm.errors import BadRowError
 from stagelm.media import TYPES
+from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.plan import derive_seed
 from stagelm.reading import shapes
 from stagelm.reading.conversation import Conversation, Message
@@ -20,11 +22,9 @@ from stagelm.reading.json_values import as_written, lowered
 from stagelm.reading.keys import RARER_ANSWER_KEYS, RARER_PROMPT_KEYS, Keys
 from stagelm.reading.messages import parse_messages
 from stagelm.reading.pairs import BESIDE_A_PROMPT
-from stagelm.reading.rows import Passage, Remark, Row
+from stagelm.reading.rows import Notice, Passage, Row
 from stagelm.reading.sources import Source
 from stagelm.rollouts.prompts import Prompt
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.rendering import typed_parts
 
 _PLACEHOLDER = re.compile(f"<({'|'.join(TYPES)})>")
 # A reward function may well need these, even where they have gone into the prompt or the label.
@@ -57,13 +57,13 @@ class PromptFile(HeldFile):
 
     def _read(self, source: Source) -> Iterator[tuple[Row, str, Prompt]]:
         for row in source.rows_or_lines("prompt"):
-            if isinstance(row, Remark):
-                self._remarks.append(row)
+            if isinstance(row, Notice):
+                self._notices.append(row)
                 continue
             try:
                 yield replace(row, value=None), *self._parse(row)
             except BadRowError as error:
-                self._remarks.append(row.remark("skipped", str(error)))
+                self._notices.append(row.notice("skipped", str(error)))
 
     def _parse(self, row: Row) -> tuple[str, Prompt]:
         """The label is what `answer_key` or "label" names, whatever its type; or else the row's answer."""

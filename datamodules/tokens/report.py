@@ -35,9 +35,9 @@ def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
     for action, count in actions.most_common():
         yield f"{action}: {counted(count, 'row')}"
         affected = (file for file in tokenized if file.summary.actions[action])
-        remarks = ((file, remark) for file in affected for remark in file.remarks() if remark.action == action)
-        for file, remark in islice(remarks, shown):
-            yield printable(f"  {file.path}:{remark.line}: {remark.cause}")
+        notices = ((file, notice) for file in affected for notice in file.notices() if notice.action == action)
+        for file, notice in islice(notices, shown):
+            yield printable(f"  {file.path}:{notice.line}: {notice.cause}")
     lost = sum(file.summary.lost_prompts for file in tokenized)
     if lost:
         yield f"WARNING: {counted(lost, 'row')} lost ALL of the prompt, and would teach an answer to nothing"
@@ -76,9 +76,9 @@ def shortened(text: str, most: int) -> str:
     return printable(text)
 
 
-def write_remarks(path: Path, tokenized: Iterable[ExampleFile]) -> None:
+def write_notices(path: Path, tokenized: Iterable[ExampleFile]) -> None:
     with files.atomic(path) as partial, partial.open("w", encoding="utf-8") as lines:
         for file in tokenized:
-            for remark in file.remarks():
-                entry = {"file": str(file.path), "line": remark.line, "action": remark.action, "cause": remark.cause}
+            for notice in file.notices():
+                entry = {"file": str(file.path), "line": notice.line, "action": notice.action, "cause": notice.cause}
                 lines.write(json.dumps(entry) + "\n")

@@ -2,14 +2,14 @@
 
 from itertools import groupby
 
-from stagelm.datamodules.tokens.masking import Masked, Masking
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.decoding import decode
+from stagelm.encoding.masking import Masked, Masking
+from stagelm.encoding.segments import Place
 from stagelm.errors import BadRowError
 from stagelm.reading.conversation import Conversation
 from stagelm.rollouts.sample import Sample, Status
 from stagelm.rollouts.scoring import response_mask
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.decoding import decode
-from stagelm.tokenization.segments import Place
 
 
 def why_left_out(sample: Sample, masking: Masking) -> str | None:

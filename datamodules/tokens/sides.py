@@ -4,26 +4,26 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-from stagelm.datamodules.tokens.encoding import Encoded, Encoder, digest_of
-from stagelm.datamodules.tokens.masking import Masked
+from stagelm.datamodules.tokens.encoder import Encoded, Encoder, digest_of
+from stagelm.encoding.masking import Masked
 from stagelm.reading.conversation import Conversation
-from stagelm.reading.rows import Remark
+from stagelm.reading.rows import Notice
 from stagelm.reading.shapes import Parsed
 
 
-def encode_sides(encoder: Encoder, rows: Iterable[list[Parsed] | Remark]) -> Iterator[Encoded]:
+def encode_sides(encoder: Encoder, rows: Iterable[list[Parsed] | Notice]) -> Iterator[Encoded]:
     """One for each row."""
-    waiting: deque[list[Parsed] | Remark] = deque()
+    waiting: deque[list[Parsed] | Notice] = deque()
 
-    def one_by_one() -> Iterator[Parsed | Remark]:
+    def one_by_one() -> Iterator[Parsed | Notice]:
         for row in rows:
             waiting.append(row)
-            yield from [row] if isinstance(row, Remark) else row
+            yield from [row] if isinstance(row, Notice) else row
 
     encoded = encoder.encode(one_by_one())
     for first in encoded:
         row = waiting.popleft()
-        yield first if isinstance(row, Remark) else _joined(row, [first, *(next(encoded) for _ in row[1:])])
+        yield first if isinstance(row, Notice) else _joined(row, [first, *(next(encoded) for _ in row[1:])])
 
 
 def _joined(parsed: list[Parsed], sides: list[Encoded]) -> Encoded:
@@ -33,21 +33,21 @@ def _joined(parsed: list[Parsed], sides: list[Encoded]) -> Encoded:
             return side
         if len(side.sequences) > 1:
             return Encoded(
-                None, [row.remark("skipped", "the chat template cannot show an answer's turns in one sequence")]
+                None, [row.notice("skipped", "the chat template cannot show an answer's turns in one sequence")]
             )
     prompt = min((side.sequences[0].tokens[: side.sequences[0].spans[0][0]] for side in sides), key=len)
     sequences = [_after(prompt, side.sequences[0]) for side in sides]
-    remarks = list({remark.action: remark for side in sides for remark in side.remarks}.values())
+    notices = list({notice.action: notice for side in sides for notice in side.notices}.values())
     needed = max(side.rendered.needed if side.rendered else side.needed for side in sides)
     if len(sides) == 2 and sequences[0].tokens == sequences[1].tokens:
-        is_cut = any(remark.action == "answer cut" for remark in remarks)
+        is_cut = any(notice.action == "answer cut" for notice in notices)
         cause = f"once they are cut to max_length; they need {needed:,}" if is_cut else "as tokens"
-        return Encoded(None, [row.remark("filtered", f"its two sides are equal {cause}")], needed=needed)
+        return Encoded(None, [row.notice("filtered", f"its two sides are equal {cause}")], needed=needed)
     assert isinstance(whole, Conversation)
     digest = digest_of([message for message in whole.messages if not message["weight"]])  # a prompt is held out as one
     for part, (sequence, own) in enumerate(zip(sequences, parsed, strict=True)):
         sequence.part, sequence.digest, sequence.is_rejected = part, digest, own.is_rejected
-    return Encoded(parsed[0], remarks, sequences, sides[0].rendered, needed)
+    return Encoded(parsed[0], notices, sequences, sides[0].rendered, needed)
 
 
 def _after(prompt: list[int], sequence: Masked) -> Masked:

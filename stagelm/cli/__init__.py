@@ -1,37 +1,40 @@
-"""The `stagelm` command. A command's module, and PyTorch with it, is imported only once the command is known."""
+"""The `stagelm` command: flags in, text out. PyTorch is imported only once the command is known."""
 
 import gc
 import os
 import sys
-from importlib import import_module
+import time
 
 from stagelm.cli.arguments import TRAINER_COMMANDS, build_parser, evaluation_help
 from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging
-from stagelm.errors import StagelmError, is_out_of_memory
+from stagelm.errors import as_mistake
 
 
 def main(argv: list[str] | None = None) -> None:
-    argv = sys.argv[1:] if argv is None else argv
+    argv, began = sys.argv[1:] if argv is None else argv, time.monotonic()
     if argv[:1] in (["test"], ["validate"]) and {"-h", "--help"} & set(argv):
         print(evaluation_help(argv[0]), end="")
         return
-    arguments = None if argv and argv[0] in TRAINER_COMMANDS else build_parser().parse_args(argv or ["--help"])
+    arguments = {} if argv and argv[0] in TRAINER_COMMANDS else vars(build_parser().parse_args(argv or ["--help"]))
     try:
         set_up_logging()
         gc.disable()  # each full collection would walk through all of PyTorch's and Transformers' objects
-        command = import_module(f"stagelm.cli.{arguments.command.replace('-', '_') if arguments else 'trainer'}")
-        user_code = import_module("stagelm.user_code")
+        from stagelm.cli import commands
+
+        command = commands.load(argv[0])
         gc.freeze()
         gc.enable()
-        sys.path.append(os.curdir)  # last, so that a setting can name the user's own classes but shadow nothing
-        with user_code.guarded():
-            command.run(arguments or argv)
+        sys.path.append(os.curdir)  # last, so that a setting can name the user's classes but shadow nothing
+        if arguments.pop("command", None):
+            command(**arguments)
+        else:
+            command(argv[0], argv[1:], time.monotonic() - began)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Exception as error:
-        if not (isinstance(error, StagelmError | OSError) or is_out_of_memory(error)):
+        if not as_mistake(error):
             raise
         if is_local_rank_zero():
             print(explain(error), file=sys.stderr)

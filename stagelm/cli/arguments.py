@@ -1,7 +1,10 @@
-"""The flags of the commands that need no Trainer. This imports nothing heavy, so help is instant."""
+"""The flags of the commands that need no Trainer. This imports nothing heavy, so help is instant.
+
+A flag has the name of its function's argument. One that is left out is not passed on, so that its default holds.
+"""
 
 import re
-from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from functools import partial
 from typing import Any, NoReturn
 
@@ -9,7 +12,7 @@ import yaml
 
 from stagelm import __version__
 from stagelm.errors import did_you_mean
-from stagelm.export import gguf_types
+from stagelm.exporting import gguf_types
 
 TRAINER_COMMANDS = {
     "fit": "train a model, or resume its run",
@@ -27,7 +30,7 @@ class _Parser(ArgumentParser):
         unknown = re.search(r"unrecognized arguments: (--[\w-]+)|invalid choice: '([^']*)'", message)
         name, known = unknown and (unknown[1] or unknown[2]), _names(self)
         hint = "" if not name else " That is a flag of another command." if name in known else did_you_mean(name, known)
-        self.exit(2, f"Error: {message}{'.' * bool(hint)}{hint}\nSee: {self.prog} --help\n")
+        self.exit(2, f"Error: {message}{hint and f'.{hint}'}\nSee: {self.prog} --help\n")
 
 
 def _names(parser: ArgumentParser) -> list[str]:
@@ -41,7 +44,7 @@ def _names(parser: ArgumentParser) -> list[str]:
 
 
 def evaluation_help(command: str) -> str:
-    """The flags that matter once a run is trained. LightningCLI's own help has all those of `fit`."""
+    """The flags that matter once a run is trained. The help of `fit` has all the others."""
     job, data = TRAINER_COMMANDS[command], "--data.test" if command == "test" else "--data.valid"
     parser = _Parser(
         prog=f"stagelm {command}",
@@ -86,71 +89,73 @@ def build_parser() -> ArgumentParser:
         ("export", "write a model for use elsewhere", _export),
         ("draft-config", "derive the config of an EAGLE-3 draft from its target", _draft_config),
     ):
-        add_flags(commands.add_parser(name, help=job, description=f"{job[0].upper()}{job[1:]}.", allow_abbrev=False))
+        text = f"{job[0].upper()}{job[1:]}."
+        add_flags(commands.add_parser(name, help=job, description=text, allow_abbrev=False, argument_default=SUPPRESS))
     return parser
 
 
-def _flag(parser: Any, name: str, kind: Any, default: Any, text: str, **options: Any) -> None:
-    shown = "" if default is None else f" (default: {default:,})" if kind is int else f" (default: {default})"
-    parser.add_argument(name, type=kind, default=default, help=text + shown, **options)
+def _flag(parser: Any, name: str, kind: Any, text: str, **options: Any) -> None:
+    parser.add_argument(name, type=kind, help=text, **options)
 
 
 def _reading(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser.add_argument_group("reading"))
-    flag("--prompt_key", str, None, "the key or column of the prompt, if it is not a usual one")
-    flag("--answer_key", str, None, "the same for the answer")
-    flag("--text_key", str, None, "the same for plain text")
-    flag("--prompt_template", str, None, r"builds the prompt from any columns, as in '{context}\n\n{question}'")
-    flag("--answer_template", str, None, "the same for the answer. A field may be {a.b[0]}, {a:json} or {a:options}")
-    flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
+    flag("--prompt_key", str, "the key or column of the prompt, if it is not a usual one")
+    flag("--answer_key", str, "the same for the answer")
+    flag("--text_key", str, "the same for plain text")
+    flag("--prompt_template", str, r"builds the prompt from any columns, as in '{context}\n\n{question}'")
+    flag("--answer_template", str, "the same for the answer. A field may be {a.b[0]}, {a:json} or {a:options}")
+    flag("--encoding", str, "for a file that is not UTF-8 and has no byte-order mark")
 
 
 def _preferences(parser: ArgumentParser) -> None:
     text = "read the rows as the recipe dpo does (default: if they have a rejected answer)"
     parser.add_argument("--preferences", action=BooleanOptionalAction, help=text)
     for side in ("chosen", "rejected"):
-        _flag(parser, f"--{side}_key", str, None, f"the key or column of the {side} answer, if it is not a usual one")
+        _flag(parser, f"--{side}_key", str, f"the key or column of the {side} answer, if it is not a usual one")
 
 
 def _inspect(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
     parser.add_argument("file", nargs="+", metavar="FILE", help="files, globs or folders")
-    flag("--tokenizer", str, None, "a folder, run or hub name; or bpe or hybrid, to train one on FILE", required=True)
-    flag("--max_length", int, 131_072, "tokens in an example; give the value that you train with")
-    flag("--valid", str, None, "a validation file, to check for overlap with FILE")
-    flag("--examples", int, 3, "how many examples to show")
-    flag("--batch_size", int, 64, "for the estimate of what common prefixes save")
-    flag("--loss_on", str, "assistant", "which tokens bear loss", choices=["assistant", "last", "all"])
-    flag("--min_reward", float, None, "of saved rollouts, only those with at least this reward")
-    flag("--reward_key", str, None, "picks the number out of a reward that is a dict")
-    flag("--chat_template", str, None, "a Jinja file, or plain or chatml, in place of the tokenizer's own")
-    flag("--chat_template_kwargs", str, None, "arguments of the template, as in '{enable_thinking: false}'")
+    flag("--tokenizer", str, "a folder, run or hub name; or bpe or hybrid, to train one on FILE", required=True)
+    flag("--max_length", int, "tokens in an example; give the value that you train with (default: 131,072)")
+    flag("--valid", str, "a validation file, to check for overlap with FILE")
+    flag("--examples", int, "how many examples to show (default: 3)")
+    flag("--batch_size", int, "for the estimate of what common prefixes save (default: 64)")
+    flag("--loss_on", str, "which tokens bear loss (default: assistant)", choices=["assistant", "last", "all"])
+    flag("--min_reward", float, "of saved rollouts, only those with at least this reward")
+    flag("--reward_key", str, "picks the number out of a reward that is a dict")
+    flag("--chat_template", str, "a Jinja file, or plain or chatml, in place of the tokenizer's")
+    flag("--chat_template_kwargs", _mapping, "arguments of the template, as in '{enable_thinking: false}'")
     _preferences(parser)
-    parser.add_argument("--json", action="store_true", help="print every example as JSON, and the report to stderr")
+    parser.add_argument(
+        "--json", dest="as_json", action="store_true", help="print every example as JSON, and the report to stderr"
+    )
     _trust(parser)
     _reading(parser)
 
 
 def _tokenizer(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
-    flag("--input", str, None, "text or data files, globs, or folders of *.txt", required=True, nargs="+")
-    flag("--output", str, None, "a new folder", required=True)
-    flag("--kind", str, "bpe", "byte-level BPE, or bytes and frequent characters", choices=["bpe", "hybrid"])
-    flag("--vocab_size", int, 50_000, "the most tokens, special ones included")
-    flag("--min_frequency", int, 2, "how often a pair or character must occur to get a token")
-    flag("--max_token_length", int, 100, "bpe: the longest token, in bytes")
-    flag("--normalization", str, None, "bpe: the Unicode form (default: nfkc)", choices=["nfkc", "nfc", "none"])
+    flag("--input", str, "text or data files, globs, or folders of *.txt", required=True, nargs="+")
+    flag("--output", str, "a new folder", required=True)
+    flag("--kind", str, "byte-level BPE, or bytes and frequent characters (default: bpe)", choices=["bpe", "hybrid"])
+    flag("--vocab_size", int, "the most tokens, special ones included (default: 50,000)")
+    flag("--min_frequency", int, "how often a pair or character must occur to get a token (default: 2)")
+    flag("--max_token_length", int, "bpe: the longest token, in bytes (default: 100)")
+    flag("--normalization", str, "bpe: the Unicode form (default: none)", choices=["nfkc", "nfc", "none"])
     parser.add_argument("--whitespace_only", action="store_true", help="bpe: split on whitespace alone")
     parser.add_argument("--add_prefix_space", action="store_true", help="bpe: put a space before each text")
-    flag("--max_lines", int, 5_000_000, "stop once this many lines are used")
-    flag("--max_chars", int, 800, "use this many characters of a line; in a row of data, of each text")
-    flag("--stride", int, 1, "use every n-th line")
+    flag("--max_lines", int, "stop once this many lines are used (default: 5,000,000)")
+    flag("--max_chars", int, "use this many characters of a line; in a row of data, of each text (default: 800)")
+    flag("--stride", int, "use every n-th line (default: 1)")
     _reading(parser)
 
 
 def _model(parser: ArgumentParser, name: str = "run", text: str = "a run folder, or a model folder") -> None:
     parser.add_argument(name, metavar=name.upper(), help=text)
-    _flag(parser, "--base", str, None, "for an adapter: where its base is now, if the two have been moved apart")
+    _flag(parser, "--base", str, "for an adapter: where its base is now, if the two have been moved apart")
     _trust(parser)
 
 
@@ -160,9 +165,9 @@ def _trust(parser: ArgumentParser) -> None:
 
 def _devices(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
-    flag("--device", str, None, "such as cpu or cuda:1, or auto to spread the model (default: CUDA if there is one)")
-    flag("--device_map", _yaml, None, "auto, balanced, balanced_low_0, sequential, or as in '{model: 0, lm_head: 1}'")
-    flag("--max_memory", _yaml, None, "of the weights on each device, as in '{0: 20GiB, cpu: 60GiB}'")
+    flag("--device", str, "such as cpu or cuda:1, or auto to spread the model (default: CUDA if there is one)")
+    flag("--device_map", _yaml, "auto, balanced, balanced_low_0, sequential, or as in '{model: 0, lm_head: 1}'")
+    flag("--max_memory", _yaml, "of the weights on each device, as in '{0: 20GiB, cpu: 60GiB}'")
 
 
 def _yaml(text: str) -> Any:
@@ -172,30 +177,38 @@ def _yaml(text: str) -> Any:
         raise ArgumentTypeError("it should be as in '{name: value}'") from error
 
 
-def placing(arguments: Namespace) -> dict[str, Any]:
-    return {"device_map": arguments.device_map, "max_memory": arguments.max_memory}
+def _mapping(text: str) -> Any:
+    if not isinstance(value := _yaml(text), dict | None):
+        raise ArgumentTypeError("it should be as in '{name: value}'")
+    return value
 
 
 def _dtype(parser: ArgumentParser) -> None:
     text = "of the weights; int8 is the fastest on a CPU. auto is float32 there, and elsewhere as they are stored"
-    _flag(parser, "--dtype", str, "auto", text, choices=["auto", "float32", "bfloat16", "float16", "int8", "nf4"])
+    _flag(
+        parser,
+        "--dtype",
+        str,
+        f"{text} (default: auto)",
+        choices=["auto", "float32", "bfloat16", "float16", "int8", "nf4"],
+    )
 
 
 def _decoding(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
     _model(parser, "run", _ANY_MODEL)
-    flag("--draft", str, None, "the run of an EAGLE-3 draft for this model: the same answers, sooner")
-    flag("--draft_steps", int, None, "tokens that the draft guesses at a time (default: 2 on a CPU, else 3)")
-    flag("--json_schema", str, None, _SCHEMA, metavar="FILE")
-    flag("--system", str, None, "a system prompt, for prompts that have none")
-    flag("--max_new_tokens", int, None, "the longest answer (default: 1,024, or what the context leaves)")
-    flag("--temperature", float, None, "0 is greedy (default: 0, or 1 with --top_k or --top_p)")
-    flag("--top_k", int, None, "sample among this many of the likeliest tokens")
-    flag("--top_p", float, None, "sample among the likeliest tokens that together have this probability")
-    flag("--seed", int, None, "makes sampling repeatable")
+    flag("--draft", str, "the run of an EAGLE-3 draft for this model: the same answers, sooner")
+    flag("--draft_steps", int, "tokens that the draft guesses at a time (default: 2 on a CPU, else 3)")
+    flag("--json_schema", str, _SCHEMA, metavar="FILE")
+    flag("--system", str, "a system prompt, for prompts that have none")
+    flag("--max_new_tokens", int, "the longest answer (default: 1,024, or what the context leaves)")
+    flag("--temperature", float, "0 is greedy (default: 0, or 1 with --top_k or --top_p)")
+    flag("--top_k", int, "sample among this many of the likeliest tokens")
+    flag("--top_p", float, "sample among the likeliest tokens that together have this probability")
+    flag("--seed", int, "makes sampling repeatable")
     _devices(parser)
     _dtype(parser)
-    flag("--threads", int, None, "CPU threads")
+    flag("--threads", int, "CPU threads")
     parser.add_argument(
         "--raw",
         action=BooleanOptionalAction,
@@ -207,9 +220,7 @@ def _generate(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="print the answer to this")
     source.add_argument("--input", help="print each row of this file as JSONL, with `response` added")
-    _flag(
-        parser, "--batch_size", int, None, "prompts answered together (default: 64, or up to 1,024 for a small model)"
-    )
+    _flag(parser, "--batch_size", int, "prompts answered together (default: 64, or up to 1,024 for a small model)")
     _decoding(parser)
     _reading(parser)
 
@@ -228,23 +239,25 @@ def _evaluate(parser: ArgumentParser) -> None:
     parser.add_argument(
         "models", nargs="+", metavar="MODEL", help=f"{_ANY_MODEL}; the others are compared with the first"
     )
-    flag("--input", str, None, "files, globs or folders of rows with answers", required=True, nargs="+", metavar="FILE")
+    flag("--input", str, "files, globs or folders of rows with answers", required=True, nargs="+", metavar="FILE")
     metrics = "loss, exact_match, chrf, final_number, json, field_f1, accuracy, macro_f1 or module:function"
-    flag("--metrics", str, None, f"{metrics} (default: those that suit the answers)", nargs="+", metavar="METRIC")
-    flag("--output", str, None, "a folder for scores.json, rows.jsonl and report.html", metavar="DIR")
-    flag("--json_schema", str, None, _SCHEMA, metavar="FILE")
-    flag("--system", str, None, "a system prompt, for prompts that have none")
+    flag("--metrics", str, f"{metrics} (default: those that suit the answers)", nargs="+", metavar="METRIC")
+    flag("--output", str, "a folder for scores.json, rows.jsonl and report.html", metavar="DIR")
+    flag("--json_schema", str, _SCHEMA, metavar="FILE")
+    flag("--system", str, "a system prompt, for prompts that have none")
+    flag("--max_new_tokens", int, "the longest answer (default: twice the longest expected one, and at least 256)")
     flag(
-        "--max_new_tokens", int, None, "the longest answer (default: twice the longest expected one, and at least 256)"
+        "--max_length",
+        int,
+        "for the loss: the most tokens in an example, if the model takes that many (default: 4,096)",
     )
-    flag("--max_length", int, 4096, "for the loss: the most tokens in an example, if the model takes that many")
-    flag("--batch_size", int, None, "rows answered together (default: as in generate and decide)")
-    flag("--label_key", str, None, "for a decision model: a table's key or column of the label")
+    flag("--batch_size", int, "rows answered together (default: as in generate and decide)")
+    flag("--label_key", str, "for a decision model: a table's key or column of the label")
     _devices(parser)
     _dtype(parser)
-    flag("--threads", int, None, "CPU threads")
+    flag("--threads", int, "CPU threads")
     _preferences(parser)
-    _flag(parser, "--base", str, None, "for adapters: where their base is now, if it has been moved apart")
+    _flag(parser, "--base", str, "for adapters: where their base is now, if it has been moved apart")
     _trust(parser)
     _reading(parser)
 
@@ -255,14 +268,14 @@ def _decide(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--input", help="print each row of this file as JSONL, with `answers` added")
     source.add_argument("--text", help="the same for this one text, if the model was trained on a table")
-    flag("--min_confidence", float, None, "abstain where the likeliest option has a lower probability than this")
-    flag("--batch_size", int, 32, "records answered together")
-    flag("--text_key", str, None, "a table's key or column of the text, if it differs from that in training")
-    flag("--encoding", str, None, "for a file that is not UTF-8 and has no byte-order mark")
+    flag("--min_confidence", float, "abstain where the likeliest option has a lower probability than this")
+    flag("--batch_size", int, "records answered together (default: 32)")
+    flag("--text_key", str, "a table's key or column of the text, if it differs from that in training")
+    flag("--encoding", str, "for a file that is not UTF-8 and has no byte-order mark")
     _devices(parser)
-    flag("--threads", int, None, "CPU threads")
+    flag("--threads", int, "CPU threads")
     keeping = "keep the keys and values of a state or question that recurs"
-    parser.add_argument("--prefix_cache", action=BooleanOptionalAction, default=True, help=keeping)
+    parser.add_argument("--prefix_cache", action=BooleanOptionalAction, help=keeping)
 
 
 def _export(parser: ArgumentParser) -> None:
@@ -270,19 +283,19 @@ def _export(parser: ArgumentParser) -> None:
     _model(parser)
     formats = "hf: a Transformers or PEFT folder; merged: with the adapter folded in; gguf: a file for llama.cpp"
     formats += "; ollama: a folder with that file and a Modelfile"
-    flag("--format", str, "hf", formats, choices=["hf", "merged", "gguf", "ollama"])
-    flag("--output", str, None, "a new folder, or for gguf a new file", required=True)
-    flag("--ckpt_path", str, None, "a checkpoint to export instead of the result: a path, or a name such as last")
+    flag("--format", str, f"{formats} (default: hf)", choices=["hf", "merged", "gguf", "ollama"])
+    flag("--output", str, "a new folder, or for gguf a new file", required=True)
+    flag("--ckpt_path", str, "a checkpoint to export instead of the result: a path, or a name such as last")
     types = (
         "for merged: float32 (default), bfloat16 or float16. For gguf and ollama: f16 (default), bf16, f32 or q8_0; "
     )
     types += f"and with llama-quantize on the PATH, {', '.join(gguf_types.BY_LLAMA_QUANTIZE)}"
-    flag("--dtype", str.lower, None, types, choices=["float32", "bfloat16", "float16", *gguf_types.ALL], metavar="TYPE")
+    flag("--dtype", str.lower, types, choices=["float32", "bfloat16", "float16", *gguf_types.ALL], metavar="TYPE")
 
 
 def _draft_config(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
     _model(parser, "target", _ANY_MODEL)
-    flag("--revision", str, None, "a branch, tag or commit on the hub")
-    flag("--template", str, None, "a JSON file, whose keys are kept where the target does not decide")
-    flag("--output", str, None, "a new file", required=True)
+    flag("--revision", str, "a branch, tag or commit on the hub")
+    flag("--template", str, "a JSON file, whose keys are kept where the target does not decide")
+    flag("--output", str, "a new file", required=True)

@@ -3,21 +3,25 @@
 import contextlib
 import logging
 import sys
-from argparse import Namespace
 from collections.abc import Iterator
+from typing import Any
 
 from stagelm.cli.draft_report import DraftReport
-from stagelm.cli.generate import CUT_NOTICE, load, with_system
+from stagelm.cli.generate import CUT_NOTICE, Answerer
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError
+from stagelm.generation.generator import with_system
+from stagelm.jobs.boundary import job
 from stagelm.reading.conversation import Conversation, Message
 
 log = logging.getLogger(__name__)
 
 
-def run(arguments: Namespace) -> None:
-    generator, sampling = load(arguments)
-    keeps_history = not generator.raw and (generator.multi_turn if arguments.history is None else arguments.history)
+@job()
+def run(history: bool | None = None, **options: Any) -> None:
+    answerer = Answerer(**options)
+    generator = answerer.generator
+    keeps_history = not generator.raw and (generator.multi_turn if history is None else history)
     memory = "/reset forgets the conversation" if keeps_history else "Each prompt stands alone, as in training"
     log.info(f"Type a prompt. {memory}; Ctrl-D or /exit ends.")
     messages: list[Message] = []
@@ -26,11 +30,11 @@ def run(arguments: Namespace) -> None:
             messages = []
             continue
         asked = [*messages, {"role": "user", "content": line}]
-        prompt = with_system(Conversation(asked) if messages else line, arguments.system)
+        prompt = with_system(Conversation(asked) if messages else line, answerer.system)
         text, cut, report = "", False, DraftReport()
         try:
             with report.timing() as latest:
-                for response in generator.stream(prompt, sampling, arguments.max_new_tokens, index):
+                for response in generator.stream(prompt, answerer.sampling, answerer.max_new_tokens, index):
                     show(response.text[len(text) :], end="")
                     text, cut, latest[:] = response.text, response.prompt_cut, [response]
         except KeyboardInterrupt:  # ends this answer only

@@ -1,58 +1,57 @@
 """`stagelm decide`."""
 
 import logging
-from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-
-import torch
-from transformers.utils.logging import disable_progress_bar
+from typing import Any
 
 from stagelm import progress
-from stagelm.cli.arguments import placing
 from stagelm.cli.generate import with_added
 from stagelm.datamodules.tokens.decision_files import fields_of
+from stagelm.decisions import Predictor
 from stagelm.decisions.inference import LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
 from stagelm.decisions.records import Columns
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
+from stagelm.jobs.boundary import job, use_threads
 from stagelm.reading.finding import find_files
 from stagelm.reading.json_values import as_written
-from stagelm.reading.rows import Remark, Row, batched
+from stagelm.reading.rows import Notice, Row, batched
 from stagelm.reading.sources import Source
 
 log = logging.getLogger(__name__)
 
 
-def run(arguments: Namespace) -> None:
+@job()
+def run(
+    input: str | None = None,
+    text: str | None = None,
+    min_confidence: float | None = None,
+    batch_size: int = 32,
+    text_key: str | None = None,
+    encoding: str | None = None,
+    threads: int | None = None,
+    **options: Any,
+) -> None:
     """One line of output for each row, bad ones too, so that the two files stay side by side."""
-    at_least(1, threads=arguments.threads, batch_size=arguments.batch_size)
-    paths = [] if arguments.input is None else find_files(arguments.input, "--input")
-    disable_progress_bar()
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
-    decider = LoadedDecider(
-        arguments.run,
-        arguments.device,
-        arguments.prefix_cache,
-        arguments.trust_remote_code,
-        arguments.base,
-        **placing(arguments),
-    )
-    if arguments.text is not None:
-        [answers] = decider.answer([decider.encode(arguments.text, Path())], 1, arguments.min_confidence)
-        print(as_written({"text": arguments.text, "answers": answers}))
+    at_least(1, batch_size=batch_size)
+    use_threads(threads)
+    paths = [] if input is None else find_files(input, "--input")
+    decider = Predictor(**options).decider
+    if text is not None:
+        [answers] = decider.answer([decider.encode(text, Path())], 1, min_confidence)
+        print(as_written({"text": text, "answers": answers}))
         return
     columns = decider.layout.columns
-    columns = replace(columns, text=arguments.text_key or columns.text)
-    entries = (entry for path in paths for entry in _read(Source(path, columns, arguments.encoding), columns, decider))
+    columns = replace(columns, text=text_key or columns.text)
+    entries = (entry for path in paths for entry in _read(Source(path, columns, encoding), columns, decider))
     rows = failed = 0
-    for chunk in batched(progress.shown(entries, "Deciding"), arguments.batch_size):
-        usable = [outcome for _, outcome in chunk if not isinstance(outcome, Remark)]
-        found = iter(decider.answer(usable, arguments.batch_size, arguments.min_confidence))
+    for chunk in batched(progress.shown(entries, "Deciding"), batch_size):
+        usable = [outcome for _, outcome in chunk if not isinstance(outcome, Notice)]
+        found = iter(decider.answer(usable, batch_size, min_confidence))
         for value, outcome in chunk:
-            if isinstance(outcome, Remark):
+            if isinstance(outcome, Notice):
                 print(as_written(with_added(value, {"answers": None, "line": outcome.line, "error": outcome.cause})))
             else:
                 print(as_written(with_added(value, {"answers": next(found)})), flush=True)
@@ -63,17 +62,17 @@ def run(arguments: Namespace) -> None:
 
 def _read(
     source: Source, columns: Columns, decider: LoadedDecider
-) -> Iterator[tuple[dict[str, object], EncodedRecord | Remark]]:
+) -> Iterator[tuple[dict[str, object], EncodedRecord | Notice]]:
     for row in source.rows_or_lines(columns.text or columns.usual_text or "text"):
-        outcome: EncodedRecord | Remark
+        outcome: EncodedRecord | Notice
         try:
             outcome = (
-                row if isinstance(row, Remark) else decider.encode(fields_of(row, source), source.path.parent, columns)
+                row if isinstance(row, Notice) else decider.encode(fields_of(row, source), source.path.parent, columns)
             )
         except BadRowError as error:
             assert isinstance(row, Row)
-            outcome = row.remark("skipped", str(error))
-        if isinstance(outcome, Remark):
+            outcome = row.notice("skipped", str(error))
+        if isinstance(outcome, Notice):
             log.warning(printable(f"{source.path}:{outcome.line}: {outcome.cause}"))
-        if not isinstance(outcome, Remark) or outcome.action == "skipped":
+        if not isinstance(outcome, Notice) or outcome.action == "skipped":
             yield row.value if isinstance(row, Row) and isinstance(row.value, dict) else {}, outcome

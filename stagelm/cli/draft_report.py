@@ -23,8 +23,8 @@ class DraftReport:
         responses: list[Response] = []
         yield responses
         self._seconds += time.perf_counter() - began
-        for own in (response.spec_info for response in responses if response.spec_info):
-            self._counts.add(asdict(own) | {"completion_tokens": own.completion_token_num})
+        for counts in (response.spec_info for response in responses if response.spec_info):
+            self._counts.add(asdict(counts) | {"completion_tokens": counts.completion_token_num})
 
     def log(self) -> None:
         counts = self._counts

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -10,26 +9,21 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers.utils.logging import disable_progress_bar
-
 from stagelm import progress
-from stagelm.cli.arguments import placing
 from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.generation import Generator, Response, Sampling
-from stagelm.generation.generator import Prompt
+from stagelm.generation.generator import Prompt, with_system
 from stagelm.generation.json_schema import read_schema
+from stagelm.jobs.boundary import job, use_threads
 from stagelm.media import TYPES
 from stagelm.reading import unused_keys
-from stagelm.reading.conversation import Conversation
-from stagelm.reading.finding import find_files
 from stagelm.reading.json_values import as_written
 from stagelm.reading.keys import Keys
-from stagelm.reading.rows import Remark, batched
+from stagelm.reading.rows import Notice, batched
 from stagelm.reading.shapes import Parsed
-from stagelm.reading.sources import Source
+from stagelm.reading.sources import Source, find_sources
 
 log = logging.getLogger(__name__)
 
@@ -38,51 +32,47 @@ _ROWS_TRIED = 5
 CUT_NOTICE = "the prompt was shortened to fit the model's context"
 
 
-def load(arguments: Namespace) -> tuple[Generator, Sampling]:
-    at_least(1, threads=arguments.threads, max_new_tokens=arguments.max_new_tokens)
-    seed = secrets.randbits(32) if arguments.seed is None else arguments.seed
-    sampling = Sampling(arguments.temperature, arguments.top_k, arguments.top_p, seed)
-    disable_progress_bar()
-    if arguments.threads:
-        torch.set_num_threads(arguments.threads)
-    schema = read_schema(Path(arguments.json_schema)) if arguments.json_schema else None
-    drafting = arguments.draft, arguments.draft_steps
-    generator = Generator(
-        arguments.run,
-        arguments.device,
-        arguments.raw,
-        arguments.trust_remote_code,
-        *drafting,
-        arguments.base,
-        schema,
-        arguments.dtype,
-        **placing(arguments),
-    )
-    if generator.raw and arguments.system:
-        raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")
-    return generator, sampling
+class Answerer:
+    """A generator, with what the flags of `generate` and `chat` say of how it is to answer."""
+
+    def __init__(
+        self,
+        system: str | None = None,
+        max_new_tokens: int | None = None,
+        seed: int | None = None,
+        threads: int | None = None,
+        json_schema: str | None = None,
+        **options: Any,
+    ) -> None:
+        at_least(1, max_new_tokens=max_new_tokens)
+        use_threads(threads)
+        drawing = (options.pop(name, None) for name in ("temperature", "top_k", "top_p"))
+        self.sampling = Sampling(*drawing, seed=secrets.randbits(32) if seed is None else seed)  # type: ignore[misc]
+        self.generator = Generator(json_schema=read_schema(Path(json_schema)) if json_schema else None, **options)
+        self.system, self.max_new_tokens = system, max_new_tokens
+        if self.generator.raw and system:
+            raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")
 
 
-def with_system(prompt: str | Conversation, system: str | None) -> Prompt:
-    if system is None:
-        return prompt
-    if isinstance(prompt, str):
-        prompt = Conversation([{"role": "user", "content": prompt}])
-    if prompt.messages[0]["role"] == "system":
-        return prompt
-    return replace(prompt, messages=[{"role": "system", "content": system}, *prompt.messages])
-
-
-def run(arguments: Namespace) -> None:
-    if arguments.input is not None:
-        _answer_file(arguments)
+@job()
+def run(
+    prompt: str | None = None,
+    input: str | None = None,
+    batch_size: int | None = None,
+    encoding: str | None = None,
+    **options: Any,
+) -> None:
+    at_least(1, batch_size=batch_size)
+    keys = Keys.named(**{name: options.pop(name, None) for name in Keys().settings()})
+    if prompt is None:
+        sources = find_sources(str(input), "--input", keys, encoding)
+        _answer_files(sources, Answerer(**options), batch_size, one_at_a_time="draft" in options)
         return
-    generator, sampling = load(arguments)
+    answerer = Answerer(**options)
+    generator = answerer.generator
     report = DraftReport()
     with report.timing() as made:
-        made += generator.generate(
-            [with_system(arguments.prompt, arguments.system)], sampling, arguments.max_new_tokens
-        )
+        made += generator.generate([with_system(prompt, answerer.system)], answerer.sampling, answerer.max_new_tokens)
     [response] = made
     show(response.text)
     report.log()
@@ -92,23 +82,20 @@ def run(arguments: Namespace) -> None:
         log.warning("Note: the answer was cut off, by --max_new_tokens or by the model's context")
 
 
-def _answer_file(arguments: Namespace) -> None:
+def _answer_files(sources: list[Source], answerer: Answerer, batch_size: int | None, one_at_a_time: bool) -> None:
     """One line of output for each row, bad ones too, so that the two files stay side by side."""
-    at_least(1, batch_size=arguments.batch_size)
-    keys = Keys.of(arguments)
-    sources = [Source(path, keys, arguments.encoding) for path in find_files(arguments.input, "--input")]
-    generator, sampling = load(arguments)
-    entries = ((own, entry) for own in sources for entry in _read(_as_in_training(own, generator.prompt_template)))
+    generator = answerer.generator
+    entries = ((file, entry) for file in sources for entry in _read(_as_in_training(file, generator.prompt_template)))
     rows = failed = answered = 0
-    report, read_ahead = DraftReport(), 1 if arguments.draft else max(arguments.batch_size or 0, _READ_AHEAD)
+    report, read_ahead = DraftReport(), 1 if one_at_a_time else max(batch_size or 0, _READ_AHEAD)
     for chunk in batched(progress.shown(entries, "Answering"), read_ahead):
-        prompts = [_prompt_or_fault(entry, s.path.parent, generator, arguments.system) for s, entry in chunk]
-        usable = [prompt for prompt in prompts if not isinstance(prompt, Remark)]
+        prompts = [_prompt_or_fault(entry, s.path.parent, generator, answerer.system) for s, entry in chunk]
+        usable = [prompt for prompt in prompts if not isinstance(prompt, Notice)]
         with report.timing() as made:
-            made += generator.generate(usable, sampling, arguments.max_new_tokens, arguments.batch_size, answered)
+            made += generator.generate(usable, answerer.sampling, answerer.max_new_tokens, batch_size, answered)
         responses = iter(made)
         for (source, entry), prompt in zip(chunk, prompts, strict=True):
-            outcome = prompt if isinstance(prompt, Remark) else next(responses)
+            outcome = prompt if isinstance(prompt, Notice) else next(responses)
             for warning in _warnings(entry, outcome):
                 log.warning(printable(f"{source.path}:{warning}"))
             print(as_written(_output_row(entry, outcome)), flush=True)
@@ -118,9 +105,9 @@ def _answer_file(arguments: Namespace) -> None:
         raise StagelmError(f"{counted(failed, 'row')} of {rows:,} could not be answered." if rows else "No prompts.")
 
 
-def _warnings(entry: Parsed | Remark, outcome: Response | Remark) -> Iterator[str]:
+def _warnings(entry: Parsed | Notice, outcome: Response | Notice) -> Iterator[str]:
     """Each begins with the row's line."""
-    if isinstance(outcome, Remark):
+    if isinstance(outcome, Notice):
         yield f"{outcome.line}: {outcome.cause}"
     elif isinstance(entry, Parsed):
         for kind in sorted(set(entry.ignored_keys) & set(TYPES)):
@@ -142,7 +129,7 @@ def _as_in_training(source: Source, template: str | None) -> Source:
     return source
 
 
-def _read(source: Source) -> Iterator[Parsed | Remark]:
+def _read(source: Source) -> Iterator[Parsed | Notice]:
     looked_into = set[str]()
     for entry in source.prompts():
         if isinstance(entry, Parsed):
@@ -150,14 +137,14 @@ def _read(source: Source) -> Iterator[Parsed | Remark]:
                 looked_into.add(key)
                 if unused_keys.prose_in(entry, key):
                     log.warning(printable(f'{source.path}: the model does not see "{key}"; set --prompt_template'))
-        if isinstance(entry, Remark) and entry.action != "skipped":
+        if isinstance(entry, Notice) and entry.action != "skipped":
             log.info(printable(f"{source.path}:{entry.line}: {entry.action}: {entry.cause}"))
         else:
             yield entry
 
 
-def _prompt_or_fault(entry: Parsed | Remark, folder: Path, generator: Generator, system: str | None) -> Prompt | Remark:
-    if isinstance(entry, Remark):
+def _prompt_or_fault(entry: Parsed | Notice, folder: Path, generator: Generator, system: str | None) -> Prompt | Notice:
+    if isinstance(entry, Notice):
         return entry
     try:
         prompt = entry.prompt(folder)
@@ -166,15 +153,15 @@ def _prompt_or_fault(entry: Parsed | Remark, folder: Path, generator: Generator,
         complete = with_system(prompt, system)
         generator.check(complete)
     except BadRowError as error:
-        return entry.row.remark("skipped", str(error))
+        return entry.row.notice("skipped", str(error))
     return complete
 
 
-def _output_row(entry: Parsed | Remark, outcome: Response | Remark) -> dict[str, Any]:
-    value = {} if isinstance(entry, Remark) else entry.row.value
+def _output_row(entry: Parsed | Notice, outcome: Response | Notice) -> dict[str, Any]:
+    value = {} if isinstance(entry, Notice) else entry.row.value
     row = value if isinstance(value, dict) else {"messages": value}
     added: dict[str, Any]
-    if isinstance(outcome, Remark):
+    if isinstance(outcome, Notice):
         added = {"response": None, "line": outcome.line, "error": outcome.cause}
     else:
         added = {"response": outcome.text, "finish_reason": outcome.finish_reason}
@@ -182,7 +169,7 @@ def _output_row(entry: Parsed | Remark, outcome: Response | Remark) -> dict[str,
 
 
 def with_added(row: dict[str, Any], added: dict[str, Any]) -> dict[str, Any]:
-    """A key of the row's own is renamed, not overwritten."""
+    """A key that the row has is renamed, not overwritten."""
     row = dict(row)
     for key in added.keys() & row.keys():
         moved = key

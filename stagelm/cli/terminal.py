@@ -1,17 +1,13 @@
 """Results go to stdout and all else to stderr, from one process only."""
 
-import errno
 import logging
 import os
 import sys
 import threading
-import time
 import traceback
 import warnings
 
-from stagelm.errors import StagelmError, is_out_of_memory, printable
-
-_started = time.monotonic()
+from stagelm.errors import as_mistake, printable
 
 
 def local_rank() -> int:
@@ -23,6 +19,13 @@ def is_local_rank_zero() -> bool:
     return local_rank() == 0
 
 
+def is_global_rank_zero() -> bool:
+    """As the Trainer has found it."""
+    from lightning.pytorch.utilities import rank_zero_only
+
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
 class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
@@ -30,13 +33,7 @@ class _AboveTheBar(logging.Handler):
         tqdm.write(record.getMessage(), file=sys.stderr)
 
 
-def seconds_since_start() -> float:
-    return time.monotonic() - _started
-
-
 def set_up_logging() -> None:
-    global _started
-    _started = time.monotonic()
     logger = logging.getLogger("stagelm")
     logger.setLevel(logging.INFO if is_local_rank_zero() else logging.ERROR)
     logger.handlers = [_AboveTheBar()]
@@ -58,18 +55,8 @@ def _unless_raised_again(failure: threading.ExceptHookArgs) -> None:
 
 def explain(error: BaseException) -> str:
     """A user's mistake gets one message. Anything else is our fault, and keeps its traceback."""
-    if isinstance(error, StagelmError):
-        return f"Error: {error}"
-    if is_out_of_memory(error):
-        return "Error: Out of memory. Lower --batch_size or --max_new_tokens, or use a smaller model."
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return (
-            f"Error: Could not write {error.filename or 'to the disk'}: {error.strerror}. Make room, and run the same "
-            "command again; a run resumes from its last checkpoint, which is whole."
-        )
-    if isinstance(error, OSError):
-        return f"Error: {error.filename}: {error.strerror}" if error.filename else f"Error: {error}"
-    return "".join(traceback.format_exception(error)).rstrip()
+    mistake = as_mistake(error)
+    return f"Error: {mistake}" if mistake else "".join(traceback.format_exception(error)).rstrip()
 
 
 def show(text: str, end: str = "\n") -> None:

@@ -9,14 +9,14 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, TokenizersBackend
 
-from stagelm.backbones.encoder import EncoderAdapter, is_encoder
-from stagelm.backbones.pooling import Pooling, PoolingMode
 from stagelm.decisions import delimiters
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import BaseLayout, Layout, ReadoutKind
 from stagelm.decisions.readout import READOUT_FILE
 from stagelm.errors import StagelmError
 from stagelm.models import Pretrained, folders
+from stagelm.models.adapters.encoder import EncoderAdapter, is_encoder
+from stagelm.models.adapters.pooling import Pooling, PoolingMode
 from stagelm.models.source import ModelSource
 
 OrderSetting = Literal["auto", "state_first", "question_first"]
@@ -36,6 +36,8 @@ class DecisionBackbone(Pretrained):
             raise StagelmError(f"order is {self.order}; it can be auto, state_first or question_first.")
         if self.pooling not in (None, *get_args(PoolingMode)):
             raise StagelmError(f"pooling is {self.pooling}; it can be mean, cls or max.")
+        if self.special_tokens:
+            raise StagelmError("A Decider writes no text, so it takes no special_tokens. Leave them out.")
         super().__post_init__()
         self.writes_text = False
 

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from transformers import TokenizersBackend
 
-from stagelm.backbones import vocabulary
 from stagelm.errors import StagelmError
+from stagelm.models.adapters import vocabulary
 
 _SETTING = "decision_delimiters"  # in tokenizer_config.json
 _UNUSED = (

@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 from transformers import TokenizersBackend
 
-from stagelm.backbones.encoder import EncoderAdapter
-from stagelm.backbones.pooling import Pooling
 from stagelm.batch import Ids
 from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedQuestion, EncodedRecord
 from stagelm.decisions.records import Asked, Columns, Question, Record
+from stagelm.encoding import long_texts
+from stagelm.encoding.segments import Place, Segmenter
 from stagelm.errors import BadRowError, StagelmError, printable
-from stagelm.tokenization import long_texts
-from stagelm.tokenization.segments import Place, Segmenter
+from stagelm.models.adapters.encoder import EncoderAdapter
+from stagelm.models.adapters.pooling import Pooling
 
 USE_A_DECODER = "use a decoder as the base, such as HuggingFaceTB/SmolLM2-135M with the recipe decider"
 

@@ -13,8 +13,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagelm.backbones.encoder import EncoderAdapter, in_passes
-from stagelm.backbones.pooling import Pooling
 from stagelm.batch import Batch, Ids
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedRecord, Layout
@@ -25,8 +23,11 @@ from stagelm.errors import BadRowError, StagelmError, at_least, printable
 from stagelm.generation.answers import Answer
 from stagelm.hardware import fast_paths_are_on
 from stagelm.load_errors import explained
-from stagelm.models.placement import DeviceMap, MaxMemory, Spread
+from stagelm.models.adapters.encoder import EncoderAdapter, micro_batches
+from stagelm.models.adapters.pooling import Pooling
+from stagelm.models.placement import Spread
 from stagelm.models.source import ModelSource
+from stagelm.models.weights import for_inference
 
 log = logging.getLogger(__name__)
 
@@ -66,28 +67,19 @@ class LoadedDecider:
     layout: BaseLayout
 
     def __init__(
-        self,
-        run: str | Path,
-        device: str | None,
-        prefix_cache: bool,
-        trust_remote_code: bool,
-        base: str | Path | None,
-        dtype: str = "auto",
-        device_map: DeviceMap = None,
-        max_memory: MaxMemory = None,
+        self, source: ModelSource, device: str | None, spread: Spread | None, dtype: str, prefix_cache: bool = True
     ) -> None:
-        source = ModelSource(Path(run), trust_remote_code=trust_remote_code, base=base)
         settings = source.record.get("decider")
         if not settings or not source.folder:
-            raise StagelmError(f"{run} holds no decision model. For a language model, use stagelm generate.")
-        self._adapter = source.adapter
+            raise StagelmError(f"{source} holds no decision model. For a language model, use stagelm generate.")
+        self.source, self._adapter = source, source.adapter
         with explained("decision model", source.folder):
             if isinstance(self._adapter, EncoderAdapter):
                 self.layout = EncoderLayout(source.tokenizer, self._adapter, Pooling(**settings["pooling"]))
             else:
                 self.layout = Layout(source.tokenizer, self._adapter, settings["readout"])
             self.layout.inherit(settings)
-        self._model = source.load_for_inference(device, dtype, Spread.of(device, device_map, max_memory))
+        self._model = for_inference(source, device, dtype, spread)
         capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
         self._context = capabilities.context_window or sys.maxsize
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
@@ -132,7 +124,7 @@ class LoadedDecider:
     @torch.no_grad()
     def _probabilities(self, examples: list[DecisionExample]) -> list[list[float]]:
         if isinstance(self._adapter, EncoderAdapter):
-            pooled = [self._adapter.pooled(self._model, texts) for texts in in_passes([e.tokens for e in examples])]
+            pooled = [self._adapter.pooled(self._model, texts) for texts in micro_batches([e.tokens for e in examples])]
             return self._readout.probabilities(self._readout(torch.cat(pooled), examples, (), None), examples)
         found: dict[DecisionExample, list[float]] = {}
         groups: dict[bytes, list[DecisionExample]] = defaultdict(list)

@@ -20,16 +20,16 @@ from torch import Tensor
 from transformers import TokenizersBackend
 
 from stagelm import files
-from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Batch, Example, Ids, padded_inputs
 from stagelm.decisions import delimiters
 from stagelm.decisions.records import Asked, Columns, Question, Record
+from stagelm.encoding import long_texts
+from stagelm.encoding.segments import Place, Segmenter
 from stagelm.errors import BadRowError
 from stagelm.hardware import placed
 from stagelm.media import Media
+from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.plan import derive_seed
-from stagelm.tokenization import long_texts
-from stagelm.tokenization.segments import Place, Segmenter
 
 ReadoutKind = Literal["pointer", "token"]
 Order = Literal["state_first", "question_first"]

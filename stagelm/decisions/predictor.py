@@ -6,14 +6,15 @@ from typing import Any
 
 from stagelm.decisions.inference import Answers, LoadedDecider
 from stagelm.errors import BadRowError, StagelmError
-from stagelm.models.placement import DeviceMap, MaxMemory
+from stagelm.models.placement import DeviceMap, MaxMemory, Spread
+from stagelm.models.source import Model, ModelSource
 
 
 class Predictor:
     """A trained `Decider`, ready to answer.
 
     Args:
-        run: A run folder, or its model folder, or an export of it.
+        run: A `Run` or its folder, an export of it, or a `Decider` as it stands now.
         device: Left out: CUDA if there is one, else the CPU.
         prefix_cache: Keep the keys and values of a state or question that recurs, if the backbone allows it.
         trust_remote_code: Run the Python code that comes with the base.
@@ -24,7 +25,7 @@ class Predictor:
 
     def __init__(
         self,
-        run: str | Path,
+        run: Model,
         device: str | None = None,
         prefix_cache: bool = True,
         trust_remote_code: bool = False,
@@ -32,9 +33,8 @@ class Predictor:
         device_map: DeviceMap = None,
         max_memory: MaxMemory = None,
     ) -> None:
-        self._decider = LoadedDecider(
-            run, device, prefix_cache, trust_remote_code, base, "auto", device_map, max_memory
-        )
+        source = ModelSource.named(Path(run) if isinstance(run, str) else run, trust_remote_code, base)
+        self.decider = LoadedDecider(source, device, Spread.of(device, device_map, max_memory), "auto", prefix_cache)
 
     def decide(
         self, records: Sequence[str | Mapping[str, Any]], batch_size: int = 32, min_confidence: float | None = None
@@ -49,7 +49,7 @@ class Predictor:
         encoded = []
         for number, record in enumerate(records):
             try:
-                encoded.append(self._decider.encode(dict(record) if isinstance(record, Mapping) else record, Path()))
+                encoded.append(self.decider.encode(dict(record) if isinstance(record, Mapping) else record, Path()))
             except BadRowError as error:
                 raise StagelmError(f"records[{number}]: {error}") from error
-        return self._decider.answer(encoded, batch_size, min_confidence)
+        return self.decider.answer(encoded, batch_size, min_confidence)

@@ -11,16 +11,17 @@ from torch import Tensor, nn
 from transformers import TokenizersBackend
 
 from stagelm import ranks
-from stagelm.backbones import Capabilities
 from stagelm.drafts import config as configs
 from stagelm.drafts import storage
 from stagelm.drafts.network import Draft
 from stagelm.drafts.target import Target
+from stagelm.encoding.training import Corpus
 from stagelm.errors import StagelmError, at_least
 from stagelm.models import Backbone, folders
+from stagelm.models.adapters.base import Capabilities
+from stagelm.models.backbone import count_activations
 from stagelm.models.dtypes import Frozen
 from stagelm.models.source import ModelSource, absolute_name
-from stagelm.tokenization.training import Corpus
 
 
 @dataclass(eq=False, kw_only=True)
@@ -28,6 +29,7 @@ class DraftBackbone(Backbone):
     """The arguments are those of `Eagle3Draft`. The target is no part of the module: it is not saved or sharded."""
 
     base: str
+    steps: int
     revision: str | None
     draft_vocab_size: int | None
     target_layers: list[int] | None
@@ -91,6 +93,12 @@ class DraftBackbone(Backbone):
     def blocks(self, network: nn.Module) -> Sequence[nn.Module]:
         """None: its one layer runs at every step, so FSDP gathers the draft as a whole."""
         return ()
+
+    def hidden_weights(self, network: Any) -> list[nn.Parameter]:
+        return [*network.fc.parameters(), *network.midlayer.parameters()]
+
+    def activations_per_token(self, network: Any) -> float:
+        return count_activations(network.midlayer, on_cpu=False) * self.steps
 
     # Checkpoints and the result
 

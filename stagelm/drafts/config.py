@@ -10,8 +10,8 @@ from transformers.activations import ACT2FN
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from stagelm import files
-from stagelm.backbones.adapter import context_window
 from stagelm.errors import StagelmError, at_least, printable
+from stagelm.models.adapters.base import context_window
 
 Config = dict[str, Any]
 

@@ -27,7 +27,7 @@ class StoredDraft:
         if "draft" not in record:
             raise StagelmError(f"{run} holds no draft. Train one with: stagelm fit --config eagle3")
         checksums.verify(self.folder, weights=False)
-        self.config: Config = files.read_object(self.folder / "config.json", {})
+        self.config: Config = files.read_json(self.folder / "config.json", "object")
         self.base: str = record["base"]
         self.revision: str | None = record["revision"]
         self.backbone_adapter: str = record.get("backbone_adapter", "auto")

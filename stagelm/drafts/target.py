@@ -16,6 +16,7 @@ from stagelm import files
 from stagelm.attention import TREE_ATTENTION
 from stagelm.batch import Batch, Ids
 from stagelm.errors import StagelmError
+from stagelm.models import weights
 from stagelm.models.dtypes import Frozen
 from stagelm.models.source import ModelSource
 
@@ -40,12 +41,12 @@ def tapped(blocks: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
 
 class Target:
     def __init__(self, source: ModelSource, layers: Sequence[int], device: torch.device, frozen: Frozen) -> None:
-        self.model: Any = source.load_frozen(device, frozen)
+        self.model: Any = weights.for_scoring(source, device, frozen)
         self._frozen = frozen
         self._adapter, self.context, self.fingerprint = source.adapter, source.context, source.fingerprint()
         # With a packed dtype alone, so that a run that resumes in another precision keeps its answers.
         self.key = files.digest(
-            [FORMAT, self.fingerprint, source.config().to_json_string(), *[frozen.setting] * frozen.is_packed]
+            [FORMAT, self.fingerprint, source.config().to_json_string(), frozen.setting if frozen.is_packed else None]
         )
         blocks = self._adapter.blocks(self.model)
         self._layers, self._blocks = list(layers), [blocks[layer] for layer in layers]
@@ -58,7 +59,7 @@ class Target:
         return self.model.get_input_embeddings()(tokens)
 
     @property
-    def bytes_a_token(self) -> int:
+    def bytes_per_token(self) -> int:
         return 4 * self.model.config.get_text_config().hidden_size * self.model.dtype.itemsize
 
     def cache_states(self, cache_dir: Path) -> Path:
@@ -91,12 +92,12 @@ class Target:
         states, computed = batch.tokens.new_zeros(len(batch.tokens), width, dtype=self.model.dtype), None
         for example, nodes in zip(batch.examples, batch.example_nodes, strict=True):
             path = folder / _file_name(example.tokens[: len(nodes)])
-            own = _read(path)
-            if own is None:
+            stored = _read(path)
+            if stored is None:
                 computed = self._compute(batch) if computed is None else computed
-                own = computed[nodes]
-                _write(path, own)
-            states[nodes] = own.to(states.device)
+                stored = computed[nodes]
+                _write(path, stored)
+            states[nodes] = stored.to(states.device)
         return states
 
 

@@ -1,7 +1,11 @@
-"""The answers of one validation or test, from all ranks."""
+"""All that one validation or test gathers, over its batches and ranks, and the metrics that follow from it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import torch
 
 from stagelm import ranks
 from stagelm.evaluation import metrics
@@ -12,28 +16,50 @@ ANSWER_ACCURACY = "answer_accuracy"  # among a language model's curves, `accurac
 
 
 class Collected:
-    """In a tag, {} stands for a metric's name."""
+    """In a tag, such as `valid/{}`, the braces stand for a metric's name."""
 
     def __init__(self, names: Sequence[str] | None = ()) -> None:
-        self.names = names  # of the metrics to compute; None for those that suit the answers
-        self.by_tag: dict[str, list[Answer]] = defaultdict(list)
+        self.names = names  # of the metrics of answers; None for those that suit the answers
+        self.answers: dict[str, list[Answer]] = defaultdict(list)
+        self.details: dict[str, list[Any]] = defaultdict(list)  # for metrics that need all rows at once
         self.counted: dict[str, Counted] = {}  # by each metric's full name, once they are computed
+        self._sums: dict[tuple[str, str], tuple[Any, int]] = {}  # by tag and name; they stay on the device
 
-    def add(self, tags: Sequence[str], answers: Sequence[Answer]) -> None:
+    def add_sums(self, tags: Sequence[str], sums: Mapping[str, Any], count: int) -> None:
+        for tag, (name, value) in product(tags, sums.items()):
+            total, earlier = self._sums.get((tag, name), (0.0, 0))
+            self._sums[tag, name] = total + torch.as_tensor(value).float(), earlier + count
+
+    def add_answers(self, tags: Sequence[str], answers: Sequence[Answer], details: Any = None) -> None:
         for tag in tags:
-            self.by_tag[tag] += answers
+            self.answers[tag] += answers
+            self.details[tag].append(details)
 
-    def compute(self) -> dict[str, float]:
-        """All ranks call this together, and get the same values however the rows were shared among them."""
-        if self.names is not None and not self.names:
-            return {}
-        shares = ranks.gather(dict(self.by_tag))
-        for tag in dict.fromkeys(tag for share in shares for tag in share):
-            answers = [answer for share in shares for answer in share.get(tag, ())]
+    def compute(self, derive_metrics: Callable[[dict[str, float]], dict[str, float]]) -> dict[str, float]:
+        """By their full names. All ranks call this together, and get the same values however they shared the rows."""
+        shares = ranks.gather({key: (float(total), count) for key, (total, count) in self._sums.items()})
+        means: dict[str, dict[str, float]] = defaultdict(dict)
+        for tag, name in dict.fromkeys(key for share in shares for key in share):
+            totals, counts = zip(*(share.get((tag, name), (0.0, 0)) for share in shares), strict=True)
+            if sum(counts):
+                means[tag][name] = sum(totals) / sum(counts)
+        found = {
+            tag.replace("{}", name, 1): value for tag in means for name, value in derive_metrics(means[tag]).items()
+        }
+        return found | self._score_answers() | found
+
+    def _score_answers(self) -> dict[str, float]:
+        for tag, answers in over_ranks(self.answers).items() if self.names is None or self.names else ():
             answers.sort(key=lambda answer: (answer.file, answer.line, answer.question, answer.prompt))
             expected = [answer.expected for answer in answers if answer.expected is not None]
-            for name in self.names or [own for own in metrics.defaults_for(expected) if own != "accuracy"]:
+            for name in self.names or [name for name in metrics.defaults_for(expected) if name != "accuracy"]:
                 counted = Counted.of(metrics.named("accuracy" if name == ANSWER_ACCURACY else name), answers)
                 if counted.rows:
                     self.counted[tag.replace("{}", name, 1)] = counted
         return {tag: counted.value() for tag, counted in self.counted.items()}
+
+
+def over_ranks(by_tag: Mapping[str, list[Any]]) -> dict[str, list[Any]]:
+    shares = ranks.gather(dict(by_tag))
+    tags = dict.fromkeys(tag for share in shares for tag in share)
+    return {tag: [item for share in shares for item in share.get(tag, ())] for tag in tags}

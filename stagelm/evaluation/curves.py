@@ -1,30 +1,24 @@
 """A run's curves, from TensorBoard's files or else from its history."""
 
-from contextlib import suppress
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from stagelm import files
-from stagelm.errors import StagelmError
-
 Points = list[tuple[float, float]]
+Curves = tuple[str, dict[str, Points]]  # what their x counts, and the points by tag
 
 _MOST_POINTS = 400
 _SAID_BY_THE_LOSS = ("valid/perplexity", "valid/nll")
 
 
-def read(run: Path) -> tuple[str, dict[str, Points]]:
-    """What their x counts, and the points by tag."""
-    curves = _from_tensorboard(run / "tensorboard") if (run / "tensorboard").is_dir() else {}
+def read(tensorboard: Path, history: Callable[[], list[dict[str, Any]]]) -> Curves:
+    curves = _from_tensorboard(tensorboard) if tensorboard.is_dir() else {}
     if curves:
         return "step", {tag: _thinned(points) for tag, points in curves.items()}
-    with suppress(StagelmError, OSError, LookupError, TypeError):
-        history = files.read_json(run / "history.json")
-        for use in ("train", "valid"):
-            curves[f"{use}/loss"] = [
-                (own["epoch"], own[f"{use}_loss"]) for own in history if own[f"{use}_loss"] is not None
-            ]
+    for use in ("train", "valid"):
+        curves[f"{use}/loss"] = [(e["epoch"], e[f"{use}_loss"]) for e in history() if e[f"{use}_loss"] is not None]
     return "epoch", {tag: _thinned(points) for tag, points in curves.items() if points}
 
 

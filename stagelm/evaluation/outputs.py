@@ -17,9 +17,9 @@ import numpy as np
 from stagelm import __version__, files
 from stagelm.decisions.calibration import confidence_bins
 from stagelm.errors import printable
-from stagelm.evaluation import curves
 from stagelm.evaluation.comparison import Comparison, Entry, is_right
 from stagelm.evaluation.coverage import at_coverages
+from stagelm.evaluation.curves import Curves
 
 NAMES = ("scores.json", "rows.jsonl", "report.html")
 
@@ -61,25 +61,28 @@ def _aligned(cells: list[list[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def write(folder: Path, comparisons: Sequence[Comparison], runs: Mapping[str, Path]) -> None:
-    """`runs` has the folder of each model that was trained here."""
-    scores = [
+def scores(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
+    return [
         {"model": result.model, "file": comparison.file, "metric": result.metric} | asdict(result.score)
         for comparison in comparisons
         for result in comparison.results
     ]
-    files.write_json(folder / "scores.json", scores)
+
+
+def write(folder: Path, comparisons: Sequence[Comparison], curves: Mapping[str, Curves]) -> None:
+    """`curves` are those of each model that was trained here."""
+    files.write_json(folder / "scores.json", scores(comparisons))
     with files.atomic(folder / "rows.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
         lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for own in comparisons for row in own.rows())
-    files.write_text(folder / "report.html", _report(comparisons, runs))
+    files.write_text(folder / "report.html", _report(comparisons, curves))
 
 
-def _report(comparisons: Sequence[Comparison], runs: Mapping[str, Path]) -> str:
+def _report(comparisons: Sequence[Comparison], curves: Mapping[str, Curves]) -> str:
     """All that comes from users is one JSON value, which the page's script puts into text nodes alone."""
     data = {
         "models": [entry.model for entry in comparisons[0].entries],
         "baseline": comparisons[0].baseline,
-        "curves": {model: curves.read(run) for model, run in runs.items()},
+        "curves": curves,
         "files": list(map(_of_a_file, comparisons)),
     }
     page, style, script = (
@@ -134,7 +137,7 @@ def _classes(entry: Entry) -> dict[str, Any]:
     for (label, choice), count in pairs.items():
         expected[label] += count
         given[choice] += count
-    scores = [
+    table = [
         [
             label,
             count,
@@ -150,7 +153,7 @@ def _classes(entry: Entry) -> dict[str, Any]:
         np.array([own.confidence for own in sure], float), np.array([own.exact for own in sure], bool)
     )
     return {
-        "scores": sorted(scores, key=lambda row: row[-1]),
+        "scores": sorted(table, key=lambda row: row[-1]),
         "confusions": confusions[:_CONFUSIONS],
         "reliability": np.stack(bins, 1).tolist() if sure else None,
         "coverage": [own[:2] for own in at_coverages(entry, range(1, 101))],

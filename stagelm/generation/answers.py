@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from transformers import GenerationConfig, PreTrainedModel
 
-from stagelm.backbones.adapter import BackboneAdapter, context_window
 from stagelm.batch import Example
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.decoding import decode, decode_answer, is_same_text
+from stagelm.encoding.storage import pad_id
 from stagelm.errors import StagelmError
 from stagelm.generation.lockstep import in_step_with_other_ranks
 from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete, decoding_precision
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.decoding import decode, decode_answer, is_same_text
-from stagelm.tokenization.storage import pad_id
+from stagelm.models.adapters.base import BackboneAdapter, context_window
 
 CONTINUED_TOKENS = 64
 

@@ -1,33 +1,38 @@
 """Text in, text out, with a finished run."""
 
-import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from stagelm import user_code
-from stagelm.backbones.adapter import context_window
+from stagelm.batch import Example
 from stagelm.drafts.storage import StoredDraft
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.decoding import decode_answer
+from stagelm.encoding.prompts import fitted_ids
 from stagelm.errors import BadRowError, StagelmError, at_least
 from stagelm.generation import loop
 from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, vocabulary_of
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
+from stagelm.models.adapters.base import context_window
 from stagelm.models.dtypes import FrozenType
+from stagelm.models.log_probs import log_probs
 from stagelm.models.placement import DeviceMap, MaxMemory, Spread
-from stagelm.models.source import ModelSource
+from stagelm.models.scoring import score_examples
+from stagelm.models.source import Model, ModelSource
 from stagelm.models.stopping import declared_stop_ids
+from stagelm.models.weights import for_inference
 from stagelm.reading.conversation import Conversation, Message
 from stagelm.reading.messages import read_parts
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.decoding import decode_answer
-from stagelm.tokenization.prompts import fitted_ids
 
 Prompt = str | list[Message] | Conversation
 
@@ -44,7 +49,7 @@ class Generator:
     """A trained model, ready to answer.
 
     Args:
-        run: A run folder, a Transformers or PEFT folder, or a hub name.
+        run: A `Run` or its folder, a Transformers or PEFT folder, a hub name, or a module as it stands now.
         device: Left out: CUDA if there is one, else the CPU. `auto` spreads a large model over all devices.
         raw: Continue a string as plain text, without the chat template. Left out: only if the model's last stage
             was trained on plain text alone.
@@ -61,11 +66,11 @@ class Generator:
 
     def __init__(
         self,
-        run: str | Path,
+        run: Model | ModelSource,
         device: str | None = None,
         raw: bool | None = None,
         trust_remote_code: bool = False,
-        draft: str | Path | None = None,
+        draft: str | PathLike[str] | None = None,
         draft_steps: int | None = None,
         base: str | Path | None = None,
         json_schema: Mapping[str, Any] | None = None,
@@ -80,21 +85,25 @@ class Generator:
         if draft is not None and (device_map or max_memory):
             raise StagelmError("A draft needs its model on one device. Leave device_map and max_memory out.")
         stored = None if draft is None else StoredDraft(Path(draft))
-        source = source_of(run, stored, trust_remote_code, base)
+        source = (
+            _target_of(stored, run, trust_remote_code, base)
+            if stored
+            else ModelSource.named(run, trust_remote_code, base)
+        )
         if "decider" in source.record:
-            raise StagelmError(f"{run} holds a decision model, which writes no text. Use stagelm decide, or Predictor.")
-        with user_code.opening(
-            stored.folder if stored else None, trust_remote_code
-        ):  # a draft names its target's adapter
+            raise StagelmError(
+                f"{source} holds a decision model, which writes no text. Use stagelm decide, or Predictor."
+            )
+        with user_code.opening(stored.folder if stored else None, trust_remote_code):  # it names its target's adapter
             self.adapter, self._tokenizer = source.adapter, source.tokenizer
-        self.chat = ChatFormat(self._tokenizer, self.adapter.placeholder)
-        self.model = source.load_for_inference(device, dtype, spread)
+        self.source, self.chat = source, ChatFormat(self._tokenizer, self.adapter.placeholder)
+        self.model = for_inference(source, device, dtype, spread)
         self._speculator = None
         if stored:
             if stored.target_fingerprint != source.fingerprint():
                 raise StagelmError(
-                    f"The draft {draft} was made for {stored.base}, and {run} has other weights. Name the model that "
-                    "it was made for, or train a new draft for this one."
+                    f"The draft {draft} was made for {stored.base}, and {source} has other weights. Name the model "
+                    "that it was made for, or train a new draft for this one."
                 )
             self._speculator = Speculator(self.model, self.adapter, stored.load(), draft_steps)
         self.context = context_window(self.model.config) or sys.maxsize
@@ -129,7 +138,7 @@ class Generator:
                 *_, finished = self._alone(request, sampling)
                 responses[i] = self._response(finished, cut)
         outputs = loop.complete(self.model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
-        responses |= {i: self._response(own, cut) for (i, (_, cut)), own in zip(waiting.items(), outputs, strict=True)}
+        responses |= {i: self._response(out, cut) for (i, (_, cut)), out in zip(waiting.items(), outputs, strict=True)}
         return [responses[i] for i in sorted(responses)]
 
     def stream(
@@ -139,6 +148,11 @@ class Generator:
         request, cut = self._request(prompt, max_new_tokens, index)
         for completion in self._alone(request, sampling):
             yield self._response(completion, cut)
+
+    def score(self, examples: Iterator[Example]) -> Iterator[tuple[Example, float]]:
+        """Each example, in another order, with the log-prob of its loss-bearing tokens."""
+        self.adapter.probe(self.model)
+        return score_examples(partial(log_probs, self.adapter, self.model), examples, self.model.device, "Scoring")
 
     def check(self, prompt: Prompt) -> None:
         """Raise a `StagelmError` if this prompt cannot be answered, as when the chat template refuses it."""
@@ -170,15 +184,20 @@ class Generator:
         return Response(text, "stop" if stopped else "length", cut, copy(completion.spec_info))
 
 
-def source_of(
-    run: str | Path, draft: StoredDraft | None, trust_remote_code: bool, base: str | Path | None
-) -> ModelSource:
-    """Only the draft's own target, or `owner/name` where no such owner is a folder here, is looked for on the hub."""
-    adapter = draft.backbone_adapter if draft else "auto"
-    if draft and draft.base == run and not Path(run).exists():
-        return ModelSource(run, draft.revision, adapter, trust_remote_code, base)
-    is_on_hub = isinstance(run, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", run) and not Path(run).parent.exists()
-    return ModelSource(run if is_on_hub else Path(run), None, adapter, trust_remote_code, base)
+def with_system(prompt: str | Conversation, system: str | None) -> Prompt:
+    if system is None:
+        return prompt
+    if isinstance(prompt, str):
+        prompt = Conversation([{"role": "user", "content": prompt}])
+    if prompt.messages[0]["role"] == "system":
+        return prompt
+    return replace(prompt, messages=[{"role": "system", "content": system}, *prompt.messages])
+
+
+def _target_of(draft: StoredDraft, run: Any, trust_remote_code: bool, base: str | Path | None) -> ModelSource:
+    if draft.base == run and not Path(run).exists():  # on the hub, at the commit that the draft was made for
+        return ModelSource(run, draft.revision, draft.backbone_adapter, trust_remote_code, base)
+    return ModelSource.named(run, trust_remote_code, base, draft.backbone_adapter)
 
 
 def _as_conversation(prompt: Prompt) -> Conversation:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stagelm import hardware, progress
-from stagelm.backbones.experts import Routing
-from stagelm.backbones.processing import MediaInputs
 from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, masked
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.stepping import Stepper
+from stagelm.models.adapters.experts import Routing
+from stagelm.models.adapters.processing import MediaInputs
 
 DEFAULT_NEW_TOKENS = 1024
 _CACHE_VALUES = 1 << 27

@@ -12,7 +12,6 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from stagelm import kernels
-from stagelm.backbones import BackboneAdapter, probes
 from stagelm.drafts.config import layers_of
 from stagelm.drafts.network import Draft
 from stagelm.drafts.target import tapped
@@ -23,6 +22,8 @@ from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.loop import Completion, Request
 from stagelm.generation.sampling import Sampling
 from stagelm.generation.stepping import Stepper
+from stagelm.models.adapters import probes
+from stagelm.models.adapters.base import BackboneAdapter
 
 _CAN_FORGET = {"full_attention", "sliding_attention", "chunked_attention"}
 

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from stagelm.backbones import probes
 from stagelm.generation import kv_cache
 from stagelm.hardware import fast_paths_are_on
 from stagelm.kernels import decoding
+from stagelm.models.adapters import probes
 
 log = logging.getLogger(__name__)
 

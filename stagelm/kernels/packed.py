@@ -6,7 +6,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +16,7 @@ from stagelm import simd
 from stagelm.errors import StagelmError
 from stagelm.hardware import compute_dtype
 from stagelm.kernels import int8
+from stagelm.patching import replaced
 from stagelm.simd.vectors import HADAMARD_BLOCK
 
 
@@ -117,7 +117,7 @@ def import_bitsandbytes() -> None:
         return
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     hub_kernels = import_module("kernels") if find_spec("kernels") else SimpleNamespace(get_kernel=None)
-    with patch.object(hub_kernels, "get_kernel", side_effect=ImportError):
+    with replaced(hub_kernels, "get_kernel", None):  # its failure to call that is caught, and leaves it with PyTorch's
         import_module("bitsandbytes")
 
 

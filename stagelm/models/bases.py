@@ -11,11 +11,10 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from stagelm import files
-from stagelm.backbones import loading
+from stagelm import files, migrations
 from stagelm.errors import StagelmError, printable
 from stagelm.load_errors import explained
-from stagelm.models import folders
+from stagelm.models import folders, loading
 
 log = logging.getLogger(__name__)
 
@@ -82,12 +81,9 @@ def find(stored: Base, expected: str | None, result: Path, given: Base | None) -
 
 
 def _is_same(place: Path, expected: str | None, result: Path) -> bool:
-    """The first release stored no fingerprint, but a run's settings have its base by content."""
     if expected:
         return Base(str(place)).fingerprint() == expected
-    with suppress(StagelmError, OSError, LookupError, TypeError):
-        return files.read_json(result.parent / "run.json")["settings"]["model.base"] == by_content(place)
-    return False
+    return migrations.base_checksum(result) == by_content(place)
 
 
 def by_content(folder: Path, pattern: str = "*.safetensors") -> str:

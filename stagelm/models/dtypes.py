@@ -12,10 +12,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stagelm import hardware, ranks
-from stagelm.backbones import loading
 from stagelm.errors import StagelmError, printable
 from stagelm.kernels import int8, projections
 from stagelm.kernels.packed import Float16Linear, Int8Linear, Nf4Linear, PackedLinear, bitsandbytes
+from stagelm.models import loading
 
 log = logging.getLogger(__name__)
 

@@ -17,21 +17,6 @@ LORA_BASE = "base_model_name_or_path"  # a key of that config
 
 Record = dict[str, Any]
 
-# The types of a record's keys.
-_NEEDED: dict[str, Any] = {"origin": str, "weights": dict, "tokenizer": dict | None, "data": list, "seed": int}
-_NEEDED |= dict.fromkeys(("parameters", "trained_parameters", "processed_tokens", "loss_tokens"), int)
-_OPTIONAL: dict[str, Any] = {"module": str, "backbone_adapter": str, "answers": bool, "multi_turn": bool}
-_OPTIONAL |= dict.fromkeys(("base", "base_fingerprint", "revision", "prompt_template"), str | None)
-_OPTIONAL |= dict.fromkeys(("media_options", "decider", "draft", "teacher", "reference", "checksums"), dict)
-_PARTS: dict[str, dict[str, Any]] = {
-    "weights": {"stage": int, "step": int, "valid_loss": float | int | None},
-    "tokenizer": {"source": str, "size": int},
-    "decider": {"readout": str, "order": str | None, "table": dict | None, "columns": dict},
-    "draft": {"target": str},
-    "reference": {"name": str, "revision": str | None, "fingerprint": str, "is_base": bool},
-    "teacher": {"revision": str | None, "fingerprint": str},
-}
-
 
 def model_folder(path: Path) -> Path:
     """The model that `path` stands for: a run's result, or the folder itself."""
@@ -53,13 +38,9 @@ def read_record(folder: Path) -> Record:
     """Empty for a model that was not trained here."""
     if not (folder / files.RECORD).exists():
         return {}
-    record = files.read_object(folder / files.RECORD, {"format": int})
+    record = files.read_json(folder / files.RECORD, "versioned")
     check_format(record["format"], FORMAT, folder / files.RECORD)
-    for part, needed in _PARTS.items():
-        if record.get(part):
-            files.checked(record[part], needed, None, folder / files.RECORD)
-    needed = _NEEDED | ({"base": str, "revision": str | None} if "draft" in record else {})
-    return files.checked(record, needed, _OPTIONAL, folder / files.RECORD)
+    return files.checked(record, "model", folder / files.RECORD)
 
 
 @contextmanager

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from stagelm.backbones import BackboneAdapter
 from stagelm.batch import Batch, labels_in_a_chunk
 from stagelm.kernels import softmax
+from stagelm.models.adapters.base import BackboneAdapter
 
 
 def log_probs(adapter: BackboneAdapter, model: Any, batch: Batch, temperature: float = 1.0) -> Tensor:

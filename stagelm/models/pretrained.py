@@ -2,7 +2,7 @@
 
 import logging
 from contextlib import suppress
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, fields
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -16,28 +16,49 @@ from transformers import PreTrainedModel, TokenizersBackend
 from transformers.pytorch_utils import Conv1D
 
 from stagelm import ranks
-from stagelm.backbones import BackboneAdapter, choosing, loading, probes, vocabulary
-from stagelm.backbones.encoder import is_encoder
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.training import Corpus
 from stagelm.errors import StagelmError, at_least
 from stagelm.kernels.packed import import_bitsandbytes
 from stagelm.media import TYPES
-from stagelm.models import dtypes, folders, stopping
+from stagelm.models import dtypes, folders, loading, stopping
+from stagelm.models.adapters import choosing, probes, vocabulary
+from stagelm.models.adapters.base import BackboneAdapter
+from stagelm.models.adapters.encoder import is_encoder
 from stagelm.models.backbone import Backbone
 from stagelm.models.bases import OtherBaseError
 from stagelm.models.dtypes import Frozen, FrozenType
 from stagelm.models.source import ModelSource, absolute_name
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.training import Corpus
+from stagelm.models.weights import attach_lora, load_base
 
 log = logging.getLogger(__name__)
 
 MediaOptions = dict[str, dict[str, Any]] | None
-RouterLossWeight = float | Literal["auto"] | None
 
 
 @dataclass(eq=False)
 class Pretrained(Backbone):
-    """A model from the hub, a folder or a run. The arguments are those of `LoraLM`."""
+    """A model from the hub, a folder or a run. `LoraLM` and its subclasses take the same settings.
+
+    Args:
+        base: A hub name, a model folder or a run folder. If it holds an adapter, that is trained further.
+        revision: A branch, tag or commit on the hub. The run records the commit, and resumes from it.
+        lora_rank: 0 trains all weights, with no adapter.
+        lora_alpha: The adapter's output is scaled by this over the rank.
+        lora_dropout: On the adapter's input.
+        lora_targets: all, dense, attn or qv; or a list of layer names.
+        use_rslora: Scale the adapter's output by lora_alpha over the root of the rank.
+        use_dora: Learn the length of each row of a weight apart from its direction. A step is several times slower.
+        lora_plus_ratio: The adapter's second matrix learns this many times as fast as its first.
+        special_tokens: Tokens to add, such as a template's markers or <CALL>. Their rows are trained and saved.
+        router_loss_weight: Of the balancing loss of a mixture of experts. auto is the one in the model's config.
+        backbone_adapter: auto, text, vision, or your subclass of BackboneAdapter as module:Class.
+        media_options: Arguments for the processors of image, video and audio, as in {video: {num_frames: 16}}.
+        dtype: Of the frozen weights. auto follows the trainer's precision; int8, nf4 and float16 take less memory.
+        attention: A Transformers attention implementation, used with padded rows. Left out: prefix trees if possible.
+        activation_checkpointing: Recompute each block in the backward pass, to save memory.
+        trust_remote_code: Run the Python code that comes with the base.
+    """
 
     base: str
     _: KW_ONLY
@@ -56,7 +77,7 @@ class Pretrained(Backbone):
     use_rslora: bool = False
     use_dora: bool = False
     lora_plus_ratio: float | None = None
-    router_loss_weight: RouterLossWeight = None
+    router_loss_weight: float | Literal["auto"] = "auto"
 
     def __post_init__(self) -> None:
         super().__init__()
@@ -88,6 +109,9 @@ class Pretrained(Backbone):
         self.writes_text = self.trains_markers = True
         self.replays_routing = False
         self.routing_shape: tuple[int, int, int] | None = None  # layers, experts a token, and experts
+
+    def settings(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def open_base(self) -> ModelSource:
         """Anew, and so with a tokenizer and an adapter of its own. All ranks call this together."""
@@ -144,12 +168,12 @@ class Pretrained(Backbone):
     def _build(self, attention: str | None) -> nn.Module:
         assert self.tokenizer is not None
         source, adapter = self.source, self.adapter
-        model: Any = ranks.first_then_rest(lambda: source.load_model(attention=attention))
+        model: Any = ranks.first_then_rest(lambda: load_base(source, attention=attention))
         self._expect(ranks.on_first(source.base_fingerprint))
         self.capabilities = adapter.probe(model, try_trees=self.attention is None)
         self._probe_routers(model)
         self._is_built, self.is_outdated = True, False
-        self._of_base = (
+        self._as_stored = (
             stopping.as_ids(model.generation_config.eos_token_id if model.can_generate() else None),
             model.get_input_embeddings().weight.shape[0],
         )
@@ -157,10 +181,10 @@ class Pretrained(Backbone):
         if self.activation_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
         if source.lora_folder and self.lora_rank:
-            return self._continued(source.attach_lora(model, known, trainable=True))
+            return self._continued(attach_lora(source, model, known, trainable=True))
         if source.lora_folder:
             loading.cast(model, model.parameters(), torch.float32)
-            model = source.attach_lora(model, known).merge_and_unload()
+            model = attach_lora(source, model, known).merge_and_unload()
         tables = adapter.make_room(model, self._new_ids, known)
         self._prepare_markers(model)
         if self.lora_rank:
@@ -172,18 +196,13 @@ class Pretrained(Backbone):
 
     def _probe_routers(self, model: PreTrainedModel) -> None:
         wanted, decoder = self.router_loss_weight, self.adapter.decoder(model)
-        declared = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
-        if wanted is None and declared and self.writes_text and not self._is_result:
-            log.info(
-                f"The base has a balancing loss for its routers, of weight {declared}. router_loss_weight auto adds it"
+        declared = probes.balancing_weight(model, decoder) if wanted else None
+        if wanted and wanted != "auto" and declared is None:
+            raise StagelmError(
+                f"{self.base} has no balancing loss for routers, or none of Switch Transformer's kind. Leave "
+                "router_loss_weight out."
             )
-        own = probes.balancing_weight(model, decoder) if wanted else None
-        if wanted and own is None:
-            lacking = f"{self.base} has no balancing loss for routers, or none of Switch Transformer's kind"
-            if wanted != "auto":
-                raise StagelmError(f"{lacking}. Leave router_loss_weight out.")
-            log.info(lacking)
-        self.router_loss = (own if wanted == "auto" else wanted) or 0.0
+        self.router_loss = (declared if wanted == "auto" else wanted) or 0.0
         self.routing_shape = probes.routing_shape(model, decoder) if self.replays_routing else None
         if self.replays_routing and not self.routing_shape:
             raise StagelmError(f"{self.base} has no routers whose choice can be replayed. Leave replay_routing out.")
@@ -285,15 +304,14 @@ class Pretrained(Backbone):
         } | ids
 
     def restore(self, state: dict[str, Any]) -> None:
-        is_local = Path(self.base).is_dir() and not folders.has_lora(
-            folders.model_folder(Path(self.base))
-        )  # perhaps a copy of one on the hub
+        base = Path(self.base)
+        is_local = base.is_dir() and not folders.has_lora(folders.model_folder(base))  # perhaps a copy of the hub's
         if self._is_built and state["revision"] != self.adapter.revision and not is_local:
             raise StagelmError(f"The checkpoint is of revision {state['revision']} of the base. Set revision to that.")
-        self._expect(state.get("base_fingerprint"))
+        self._expect(state["base_fingerprint"])
         self.revision, self._new_ids = None if is_local else state["revision"], state["new_ids"]
-        marker_ids = state.get("marker_ids", [])  # the first release trained none
-        self.is_outdated, self._marker_ids = self._is_built and marker_ids != (self._marker_ids or []), marker_ids
+        self.is_outdated = self._is_built and state["marker_ids"] != (self._marker_ids or [])
+        self._marker_ids = state["marker_ids"]
 
     def load(self, folder: Path) -> None:
         is_gone = Path(self.base).is_absolute() and not Path(self.base).exists()
@@ -329,7 +347,7 @@ class Pretrained(Backbone):
         """Transformers takes an adapter's stop ids and vocabulary size from its base, unless that lies beside it."""
         rows = config.trainable_token_indices or []
         tokens = 1 + max(chain(*rows.values()) if isinstance(rows, dict) else rows, default=0)
-        chat, (stop_ids, base_tokens) = self._chat, self._of_base
+        chat, (stop_ids, base_tokens) = self._chat, self._as_stored
         if chat and (tokens > base_tokens or chat.end_id not in stop_ids):
             log.info(
                 "The result gets a copy of the base, since plain Transformers would not know its new tokens or end"

@@ -1,36 +1,35 @@
-"""The one way from a run, a model folder or a hub name to a tokenizer and a loaded model."""
+"""From a run, a folder or a hub name to all of a model but its weights, which `weights` then loads."""
 
+import os
+import re
 import shlex
+import tempfile
+import weakref
 from contextlib import AbstractContextManager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from peft import PeftModel
 from safetensors import SafetensorError, safe_open
-from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel, TokenizersBackend
+from transformers import PreTrainedConfig, TokenizersBackend
 
-from stagelm import files, kernels, ranks, user_code
-from stagelm.backbones import BackboneAdapter, loading
-from stagelm.backbones.adapter import context_window
-from stagelm.backbones.choosing import make_adapter
-from stagelm.backbones.vocabulary import keep_tables_own_forward
+from stagelm import files, ranks, user_code
+from stagelm.encoding import storage
 from stagelm.errors import StagelmError, UntrustedCodeError, printable
-from stagelm.kernels.packed import import_bitsandbytes
-from stagelm.load_errors import explained
-from stagelm.models import bases, checksums, dtypes, folders
+from stagelm.models import bases, checksums, folders, loading
+from stagelm.models.adapters.base import BackboneAdapter, context_window
+from stagelm.models.adapters.choosing import make_adapter
 from stagelm.models.bases import Base
 from stagelm.models.folders import LORA_BASE, LORA_CONFIG, LORA_WEIGHTS
-from stagelm.models.placement import Spread
-from stagelm.models.stopping import declared_stop_ids
-from stagelm.tokenization import storage
+
+Model = str | os.PathLike[str] | torch.nn.Module
 
 
-def absolute_name(name: str | Path, revision: str | None = None) -> str:
+def absolute_name(name: str | os.PathLike[str], revision: str | None = None) -> str:
     """A folder's absolute path, or else the hub name."""
     if not Path(name).is_dir():
-        return str(name)
+        return os.fspath(name)
     if revision:
         raise StagelmError(f"revision applies to a model on the hub, but {name} is a folder.")
     return str(Path(name).resolve())
@@ -65,18 +64,39 @@ class ModelSource:
         )
         if base and not self.lora_folder:
             raise StagelmError(f"{name} holds a whole model, and no adapter, so it takes no base.")
-        with self._guarded() as guard:
+        with self.guarded() as guard:
             if self.folder:
                 guard.watch(Path(name), trust_remote_code)
                 checksums.verify(self.folder, weights=False)
 
-    @property
-    def run(self) -> Path | None:
-        """The run whose result it is."""
-        parent = self.folder.resolve().parent if self.folder and self.folder.resolve().name == "model" else None
-        return parent if parent and self.record and (parent / "history.json").is_file() else None
+    @classmethod
+    def named(cls, model: Any, trust: bool = False, base: str | Path | None = None, adapter: str = "auto") -> Self:
+        """As a user names one: only `owner/name`, where no such owner is a folder here, is looked for on the hub.
 
-    def _guarded(self) -> AbstractContextManager[user_code.Guard]:
+        A module in memory is saved as it stands, to a folder that lasts as long as the source.
+        """
+        if isinstance(model, cls):
+            return model
+        if not isinstance(model, torch.nn.Module):
+            is_a_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model)
+            return cls(
+                model if is_a_name and not Path(model).parent.exists() else Path(model), None, adapter, trust, base
+            )
+        module: Any = model
+        if not hasattr(module, "network"):
+            raise StagelmError(f"The {type(module).__name__} has no weights yet. Fit it, or use load_from_checkpoint.")
+        folder = tempfile.TemporaryDirectory()
+        module.save_model(
+            Path(folder.name, "model"), module.history.step, module.history.valid_loss_at(module.history.step)
+        )
+        source = cls(Path(folder.name), None, adapter, trust or module.hparams.get("trust_remote_code"), base)
+        weakref.finalize(source, folder.cleanup)
+        return source
+
+    def __str__(self) -> str:
+        return self._name
+
+    def guarded(self) -> AbstractContextManager[user_code.Guard]:
         return user_code.opening(self.folder, self._trust)
 
     @cached_property
@@ -84,7 +104,7 @@ class ModelSource:
         """The whole model: this one, or the one that its LoRA weights were trained on."""
         if not self.lora_folder:
             return Base(str(self.folder)) if self.folder else Base(self._name, self._revision)
-        config = files.read_object(self.lora_folder / LORA_CONFIG, {}, {LORA_BASE: str | None, "revision": str | None})
+        config = files.read_json(self.lora_folder / LORA_CONFIG, "adapter_config")
         if not (config.get(LORA_BASE) or self._given_base):
             raise StagelmError(f"{self.lora_folder / LORA_CONFIG} does not name its base model. Give it with --base.")
         stored = Base(config.get(LORA_BASE) or "", config.get("revision"))
@@ -102,15 +122,15 @@ class ModelSource:
         kind = self._adapter_name
         if self.lora_folder and kind == "auto" and not _is_for_a_composite(self.lora_folder):
             kind = "text"
-        with self._guarded():
+        with self.guarded():
             adapter = make_adapter(kind, self.base.name, self.base.revision, self._may_run_code(self.base))
         adapter.media_options = self.record.get("media_options") or {}
         return adapter
 
     def _may_run_code(self, model: Base) -> bool:
-        """Where a run's own settings ask for it, the user must have agreed to that very code before."""
-        classes = loading.own_code(model.name, model.revision) if self._trust else []
-        with self._guarded() as guard:
+        """Where a run's stored settings ask for it, the user must have agreed to that very code before."""
+        classes = loading.remote_code(model.name, model.revision) if self._trust else []
+        with self.guarded() as guard:
             is_granted = guard.is_granted(self._trust)
         if not classes:
             return self._trust and is_granted
@@ -133,7 +153,7 @@ class ModelSource:
 
     @cached_property
     def tokenizer(self) -> TokenizersBackend:
-        """With a chat template. A result has its own as it was trained; a PEFT folder may leave it to its base."""
+        """With a chat template. A result keeps the one it was trained with; a PEFT folder may use its base's."""
         if self.folder and (self.folder / "tokenizer.json").exists() and (self.lora_folder or self.record):
             tokenizer = storage.load_tokenizer(self.folder, None, self._may_run_code(Base(str(self.folder))))
         elif self.record and not self.record.get("tokenizer", True):
@@ -157,81 +177,6 @@ class ModelSource:
             text = config.get_text_config()
             text.vocab_size = max(text.vocab_size, len(self.tokenizer))
         return config
-
-    def load_model(self, dtype: torch.dtype | None = None, **options: Any) -> PreTrainedModel:
-        """Without any LoRA weights."""
-        adapter = self.adapter
-        for folder in filter(None, {self.lora_folder, Path(adapter.base)}):
-            checksums.verify(folder, weights=True)
-        checksums.verify(Path(adapter.base), weights=False)
-        with self._guarded():
-            return adapter.load_model(dtype, **options)
-
-    def load_for_inference(
-        self, device: str | None, dtype: str = "auto", spread: Spread | None = None
-    ) -> PreTrainedModel:
-        """The dtype auto is fp32 on a CPU, and else as stored."""
-        device = "cpu" if spread else device or ("cuda" if torch.cuda.is_available() else "cpu")
-        try:
-            place = torch.empty(0, device=device).device
-        except (RuntimeError, AssertionError) as error:
-            raise StagelmError(f"The device {device} cannot be used: {printable(str(error), 100)}") from error
-        dtypes.check(dtype)
-        frozen, on_cpu = dtypes.Frozen.for_decoding(dtype, place), device == "cpu" and not spread
-        if frozen.is_packed and spread:
-            raise StagelmError(f"The dtype {dtype} needs one device, such as cpu or cuda:0. It cannot be spread.")
-        is_wide = on_cpu if dtype == "auto" else dtype == "float32"
-        model: Any = self.load_model(
-            torch.float32 if is_wide else None, device_map="cpu" if frozen.is_packed else device
-        )
-        if self.lora_folder:
-            lora: Any = self.attach_lora(model, len(self.tokenizer))
-            # In 16 bits, much of a small change would be rounded away as it is added.
-            with explained("adapter", self.lora_folder):
-                for block in self.adapter.blocks(model.requires_grad_(False)) if dtype != "auto" else ():
-                    frozen.merge_and_pack(block)
-                is_merged = model.dtype == torch.float32 or dtype != "auto"
-                model = lora.merge_and_unload() if is_merged else lora.get_base_model()
-        if dtype != "auto":
-            frozen.convert(model.requires_grad_(False), self.adapter.blocks(model))
-        if spread:
-            return spread.place(model.eval())
-        if on_cpu:
-            kernels.speed_up_linear_layers(model)
-        return (model.to(place) if frozen.is_packed else model).eval()
-
-    def load_frozen(self, device: torch.device, frozen: dtypes.Frozen) -> PreTrainedModel:
-        """To run on training batches, as a teacher, a reference or the target of a draft."""
-        model: Any = self.load_model(None if frozen.is_packed else frozen.dtype)
-        if self.lora_folder:
-            model = self.attach_lora(model, len(self.tokenizer)).get_base_model()
-        self.adapter.probe(model.eval().requires_grad_(False))
-        if device.type == "cpu":
-            kernels.speed_up(model)
-        if frozen.is_packed:
-            frozen.convert(model, self.adapter.blocks(model))
-        return model.to(device)
-
-    def attach_lora(self, model: Any, tokens: int, trainable: bool = False) -> PeftModel:
-        """`tokens` is the size of the adapter's tokenizer, which may have outgrown the base."""
-        folder = self.lora_folder
-        if folder is None or not (folder / LORA_WEIGHTS).is_file():
-            raise StagelmError(f"{self.folder} has no {LORA_WEIGHTS}.")
-        if tokens > model.get_input_embeddings().weight.shape[0]:
-            model.resize_token_embeddings(tokens, mean_resizing=False)
-        import_bitsandbytes()
-        with self._guarded(), explained("adapter", folder):
-            try:
-                lora = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
-            except (RuntimeError, ValueError) as error:
-                cause = printable(str(error), 300)
-                raise StagelmError(f"The adapter in {folder} does not fit its base: {cause}") from error
-        keep_tables_own_forward(lora)
-        if (folder / "generation_config.json").is_file():
-            with explained("generation config of", folder):
-                of_base, model.generation_config = declared_stop_ids(model), GenerationConfig.from_pretrained(folder)
-                model.generation_config.eos_token_id = sorted(of_base | declared_stop_ids(model))
-        return lora
 
     def base_fingerprint(self) -> str | None:
         return Base(self.adapter.base, self.adapter.revision).fingerprint()

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from stagelm.backbones.adapter import context_window
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.segments import Place
 from stagelm.errors import StagelmError, printable
+from stagelm.models.adapters.base import context_window
 from stagelm.reading.conversation import Conversation
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.segments import Place
 
 _EXCHANGE = [
     {"role": "user", "content": "What is the capital of France?"},

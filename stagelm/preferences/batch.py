@@ -30,7 +30,7 @@ class PreferenceBatch(Batch):
 
     examples: tuple[Side, ...]
     step_rows: tuple[Side, ...] = ()  # of the whole optimizer step, over all ranks and accumulated batches
-    divergence: Callable[[], Tensor] | None = None  # in a pass: gives what KTO needs of the whole batch
+    divergence: Callable[[], Tensor] | None = None  # gives what KTO needs of the whole batch
 
     def to_answer(self) -> list[Example]:
         return [side for side in self.examples if side.is_chosen]

@@ -9,22 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagelm import files, progress, ranks
-from stagelm.batch import Batch, Example, common_prefix
-from stagelm.reading.rows import batched
+from stagelm import files, ranks
+from stagelm.batch import Example
 
 FORMAT = 1  # part of the cache's key; raise it whenever the same input would give other values
 
-Scorer = Callable[[Batch], Tensor]  # gives the log-probs of a batch's labels
-
-_NODES_AT_ONCE = 1024
-_SORTED_TOGETHER = 4096  # examples
-
-
-def by_example(log_probs: Tensor, batch: Batch) -> Tensor:
-    """[examples]: sums of [labels]. In the same order on any device, as `index_add` would not."""
-    counts = batch.on_host.label_counts.tolist()
-    return torch.stack([part.sum() for part in log_probs.split(counts)]) if counts else log_probs[:0]
+Score = Callable[[Iterator[Example]], Iterator[tuple[Example, float]]]  # gives this rank's share
 
 
 def _key(example: Example) -> int:
@@ -40,10 +30,8 @@ class ReferenceLogProbs:
     def of(self, examples: Sequence[Example]) -> Tensor:
         return torch.tensor([0.0 if self.is_skipped else self._values[_key(example)] for example in examples])
 
-    def fill(
-        self, examples: Callable[[], Iterable[Example]], scorer: Callable[[], Scorer], folder: Path, model: Any
-    ) -> None:
-        """From the cache in `folder`, or else by `scorer()`. `model` is whatever decides the values. On all ranks."""
+    def fill(self, examples: Callable[[], Iterable[Example]], score: Score, folder: Path, model: Any) -> None:
+        """From the cache in `folder`, or else by `score`. `model` is whatever decides the values. On all ranks."""
         missing = dict.fromkeys(
             key for key in map(_key, () if self.is_skipped else examples()) if key not in self._values
         )
@@ -51,7 +39,8 @@ class ReferenceLogProbs:
             return
         place = folder / "reference" / files.digest([FORMAT, model, sorted(missing)])
         if ranks.on_first(lambda: not files.is_cached(place)):
-            found = _computed(_only(examples(), set(missing)), scorer())
+            scored = {_key(example): value for example, value in score(_only(examples(), set(missing)))}
+            found = {key: value for share in ranks.gather(scored) for key, value in share.items()}
             values = np.array([found[key] for key in sorted(missing)], np.float32)
             ranks.on_first(lambda: files.cached(place, lambda folder: np.save(folder / "values.npy", values)))
         self._values |= zip(
@@ -65,8 +54,10 @@ class ReferenceLogProbs:
             "values": torch.tensor(list(self._values.values())),
         }
 
-    def restore(self, state: dict[str, Tensor]) -> None:
-        self._values |= zip(state["keys"].tolist(), state["values"].tolist(), strict=True)
+    def restore(self, state: dict[str, Tensor] | None) -> None:
+        """A checkpoint of a loss without a reference has none."""
+        if state:
+            self._values |= zip(state["keys"].tolist(), state["values"].tolist(), strict=True)
 
 
 def _only(examples: Iterable[Example], keys: set[int]) -> Iterator[Example]:
@@ -75,28 +66,3 @@ def _only(examples: Iterable[Example], keys: set[int]) -> Iterator[Example]:
         if key in keys:
             keys.remove(key)
             yield example
-
-
-def _computed(examples: Iterator[Example], scorer: Scorer) -> dict[int, float]:
-    """The ranks take batches in turns. One that has none left gets an empty one, as FSDP needs."""
-    found: dict[int, float] = {}
-    for turn in progress.shown(batched(in_batches(examples), ranks.count()), "The reference model", "batches"):
-        own = turn[ranks.own()] if ranks.own() < len(turn) else []
-        batch = Batch.from_examples(own)
-        found |= zip(map(_key, own), by_example(scorer(batch), batch).tolist(), strict=True)
-    return {key: value for share in ranks.gather(found) for key, value in share.items()}
-
-
-def in_batches(examples: Iterator[Example]) -> Iterator[list[Example]]:
-    """Sorted, so that those which begin alike share their nodes."""
-    for many in batched(examples, _SORTED_TOGETHER):
-        batch: list[Example] = []
-        nodes = 0
-        for example in sorted(many, key=lambda own: own.tokens.tobytes()):
-            new = len(example.tokens) - (common_prefix(batch[-1].tokens, example.tokens) if batch else 0)
-            if batch and nodes + new > _NODES_AT_ONCE:
-                yield batch
-                batch, nodes, new = [], 0, len(example.tokens)
-            batch.append(example)
-            nodes += new
-        yield batch

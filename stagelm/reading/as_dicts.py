@@ -8,7 +8,7 @@ from typing import Any
 from stagelm.errors import BadRowError
 from stagelm.reading import keys, messages, shapes
 from stagelm.reading.json_values import as_text, lowered
-from stagelm.reading.rows import Passage, Remark, Row
+from stagelm.reading.rows import Notice, Passage, Row
 from stagelm.reading.sources import Source
 
 Fields = dict[str, Any]
@@ -30,12 +30,12 @@ def read_conversations(path: str | Path, *, flatten: bool = False, encoding: str
     source = Source(Path(path), encoding=encoding)
     row_columns, message_columns = _Columns(), _Columns()
     for entry in _read(source) if flatten else ():
-        if not isinstance(entry, Remark):
+        if not isinstance(entry, Notice):
             row_columns.observe(entry[0])
             for message in entry[1]:
                 message_columns.observe(message)
     for entry in _read(source):
-        if isinstance(entry, Remark):
+        if isinstance(entry, Notice):
             warnings.warn(f"{path}:{entry.line}: {entry.action}: {entry.cause}", stacklevel=2)
         elif flatten:
             yield row_columns.conform(entry[0]) | {"messages": [message_columns.conform(m) for m in entry[1]]}
@@ -43,20 +43,20 @@ def read_conversations(path: str | Path, *, flatten: bool = False, encoding: str
             yield entry[0] | {"messages": entry[1]}
 
 
-def _read(source: Source) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
+def _read(source: Source) -> Iterator[tuple[Fields, list[Fields]] | Notice]:
     for row in source.rows():
-        if isinstance(row, Remark):
+        if isinstance(row, Notice):
             yield row
         elif isinstance(row, Passage):
-            yield Remark(row.line, "skipped", "plain text is no conversation")
+            yield Notice(row.line, "skipped", "plain text is no conversation")
         else:
             try:
                 yield from _split(row)
             except BadRowError as error:
-                yield row.remark("skipped", str(error))
+                yield row.notice("skipped", str(error))
 
 
-def _split(row: Row) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
+def _split(row: Row) -> Iterator[tuple[Fields, list[Fields]] | Notice]:
     value = {"messages": row.value} if isinstance(row.value, list) else row.value
     fields = lowered(value, "the row")
     others = {key: item for key, item in value.items() if key.strip().lower() not in keys.CHAT_KEYS}
@@ -78,7 +78,7 @@ def _split(row: Row) -> Iterator[tuple[Fields, list[Fields]] | Remark]:
         try:
             kept.append(_completed(item))
         except BadRowError as error:
-            yield row.remark("part left out", f"message {number}: {error}")
+            yield row.notice("part left out", f"message {number}: {error}")
     yield others, kept
 
 

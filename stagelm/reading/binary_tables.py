@@ -10,10 +10,10 @@ from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from stagelm.errors import StagelmError, printable
 from stagelm.reading import tables
-from stagelm.reading.rows import Remark, Row
+from stagelm.reading.rows import Notice, Row
 
 
-def read_spreadsheet(path: Path, columns: tables.ColumnNames) -> Iterator[Row | Remark]:
+def read_spreadsheet(path: Path, columns: tables.ColumnNames) -> Iterator[Row | Notice]:
     """The first visible sheet that has a header. Others are named, since one may well hold the test rows."""
     try:
         with CalamineWorkbook.from_path(path) as book:
@@ -23,7 +23,7 @@ def read_spreadsheet(path: Path, columns: tables.ColumnNames) -> Iterator[Row | 
         raise StagelmError(f"Could not read {path} as a spreadsheet: {printable(str(error), 200)}") from error
 
 
-def _read_sheets(book: Any, sheets: list[str], path: Path, columns: tables.ColumnNames) -> Iterator[Row | Remark]:
+def _read_sheets(book: Any, sheets: list[str], path: Path, columns: tables.ColumnNames) -> Iterator[Row | Notice]:
     headers: list[tables.Header] = []
     for name in sheets:
         sheet = book.get_sheet_by_name(name)
@@ -33,7 +33,7 @@ def _read_sheets(book: Any, sheets: list[str], path: Path, columns: tables.Colum
         head = list(islice(lines, tables.HEADER_LINES))
         header = tables.find_header(head, columns, [False] * len(head))
         if not header.known or any(earlier.known for earlier in headers):
-            yield Remark(1, "ignored", f'the sheet "{printable(name, 60)}" is not read; to use it, save it as a file')
+            yield Notice(1, "ignored", f'the sheet "{printable(name, 60)}" is not read; to use it, save it as a file')
         else:
             tables.check_header(header, path, columns)
             yield from _read_rows(chain(head, lines), header)
@@ -42,7 +42,7 @@ def _read_sheets(book: Any, sheets: list[str], path: Path, columns: tables.Colum
         tables.check_header(headers[0], path, columns)
 
 
-def _read_rows(lines: Iterator[list[str]], header: tables.Header) -> Iterator[Row | Remark]:
+def _read_rows(lines: Iterator[list[str]], header: tables.Header) -> Iterator[Row | Notice]:
     for at, cells in enumerate(lines):
         if at == header.at or not any(cell.strip() for cell in cells):
             continue

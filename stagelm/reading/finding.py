@@ -21,7 +21,6 @@ _COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
 _NO_DATA = re.compile(
     r"~\$.*|(read_?me|licen[cs]e|copying|changelog|requirements)([._-][a-z]{2})?\.txt|dataset_infos?\.json", re.I
 )
-_IN_FORMAT_1 = re.compile(r".*\.(jsonl?|ndjson|csv|tsv|txt|parquet)(\.gz)?", re.I)
 _SPLIT = re.compile(r"(?<![a-z])(train|test|valid(?:ation)?|dev)(?![a-z])", re.I)
 _ON_THE_HUB = re.compile(rf"{HUB}datasets/([\w.-]+/[\w.-]+)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
 
@@ -35,8 +34,8 @@ def kind_of(path: Path) -> str | None:
     return KINDS.get(ending_of(path))
 
 
-def find_files(entry: str, setting: str, legacy: bool = False) -> list[Path]:
-    """In sorted order. With `legacy`, those that a run of the first release was begun on."""
+def find_files(entry: str, setting: str) -> list[Path]:
+    """In sorted order."""
     path = _download(entry, setting) if entry.startswith(HUB) else Path(entry).expanduser()
     if path.is_file():
         return [path]
@@ -44,10 +43,7 @@ def find_files(entry: str, setting: str, legacy: bool = False) -> list[Path]:
         raise StagelmError(f"{setting}: {path} is not a regular file. Data is read more than once, so save it to one.")
     pattern = f"{glob.escape(str(path))}/**" if path.is_dir() else str(path)
     present = sorted(Path(name) for name in glob.glob(pattern, recursive=True) if Path(name).is_file())  # noqa: PTH207
-    if legacy:
-        found = [file for file in present if _IN_FORMAT_1.fullmatch(file.name) or not path.is_dir()]
-    else:
-        found = [file for file in present if (kind_of(file) or not path.is_dir()) and not _NO_DATA.fullmatch(file.name)]
+    found = [file for file in present if (kind_of(file) or not path.is_dir()) and not _NO_DATA.fullmatch(file.name)]
     if not found and path.is_dir():
         raise StagelmError(f"{setting}: the folder {path} holds no data file that ends in {', '.join(KINDS)}.")
     if not found:

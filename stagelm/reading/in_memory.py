@@ -13,7 +13,8 @@ from uuid import UUID
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.json_files import parse_json
 from stagelm.reading.json_values import NOT_JSON, is_message
-from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
+from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Notice, Row
+from stagelm.reading.shapes import without_arrows_nulls
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,25 +22,29 @@ class RowsInMemory:
     name: str  # stands in messages where a file's name would
     values: Collection[Any]
 
-    @property
-    def is_arrow(self) -> bool:
-        """As a `datasets.Dataset` is."""
-        return hasattr(self.values, "features")
-
-    def rows(self) -> Iterator[Row | Remark]:
+    def rows(self) -> Iterator[Row | Notice]:
         for number, value in enumerate(self.values, 1):
             try:
-                yield Row(number, parse_json(_as_line(value)))
+                yield Row(number, parse_json(self._line(value)))
             except BadRowError as error:
-                yield Remark(number, "skipped", str(error))
+                yield Notice(number, "skipped", str(error))
+
+    def lines(self) -> Iterator[bytes]:
+        """As a JSONL file would have them. A row that cannot be written leaves a bad line in its place."""
+        for value in self.values:
+            try:
+                yield f"{self._line(value)}\n".encode()
+            except BadRowError as error:
+                yield f"{error}\n".encode()
+
+    def _line(self, value: Any) -> str:
+        is_arrow = hasattr(self.values, "features")  # as a `datasets.Dataset` is
+        return _as_line(without_arrows_nulls(Row(0, value)).value if is_arrow else value)
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
-        for value in self.values:
-            try:
-                digest.update(f"{_as_line(value)}\n".encode())
-            except BadRowError as error:
-                digest.update(f"{error}\n".encode())
+        for line in self.lines():
+            digest.update(line)
         return digest.hexdigest()
 
 

@@ -9,7 +9,7 @@ from typing import Any, TextIO
 
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.reading.json_values import WrittenNumber, is_turn
-from stagelm.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
+from stagelm.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, TOO_LARGE, Notice, Row
 from stagelm.reading.text_files import checked_lines, encoding_fault
 
 _TOO_DEEP = f"it is nested deeper than the limit of {MAX_NESTING} levels"
@@ -73,7 +73,7 @@ def _nests(value: Any) -> bool:
     return isinstance(value, dict | list)
 
 
-def read_json(file: TextIO, path: Path) -> Iterator[Row | Remark]:
+def read_json(file: TextIO, path: Path) -> Iterator[Row | Notice]:
     """The content decides the layout, since .json files often hold lines, and .jsonl files sometimes an array."""
     head = file.read(_SNIFFED).lstrip().split("\n", 3)
     file.seek(0)
@@ -89,23 +89,23 @@ def read_json(file: TextIO, path: Path) -> Iterator[Row | Remark]:
     return _joining_messages(rows, path) if is_array else rows
 
 
-def _joining_messages(rows: Iterator[Row | Remark], path: Path) -> Iterator[Row | Remark]:
+def _joining_messages(rows: Iterator[Row | Notice], path: Path) -> Iterator[Row | Notice]:
     """An array of messages, not of rows, is one conversation."""
     for first in rows:
-        if isinstance(first, Remark) or not is_turn(first.value):
+        if isinstance(first, Notice) or not is_turn(first.value):
             yield first
             yield from rows
             return
         items = [first, *islice(rows, _MOST_MESSAGES)]
-        faults = [item for item in items if isinstance(item, Remark)]
+        faults = [item for item in items if isinstance(item, Notice)]
         if len(items) > _MOST_MESSAGES:
             raise StagelmError(f"{path} is one list of more than {_MOST_MESSAGES:,} messages. Give each chat a row.")
         yield faults[0] if faults else Row(first.line, [item.value for item in items if isinstance(item, Row)])
 
 
-def _read_lines(file: TextIO) -> Iterator[Row | Remark]:
+def _read_lines(file: TextIO) -> Iterator[Row | Notice]:
     for entry in checked_lines(file):
-        if isinstance(entry, Remark):
+        if isinstance(entry, Notice):
             yield entry
             continue
         text = entry[1].removeprefix("\ufeff").strip()  # joined files have a mark at each seam
@@ -113,7 +113,7 @@ def _read_lines(file: TextIO) -> Iterator[Row | Remark]:
             try:
                 yield Row(entry[0], parse_json(text.removesuffix(",")))
             except BadRowError as error:
-                yield Remark(entry[0], "skipped", str(error))
+                yield Notice(entry[0], "skipped", str(error))
 
 
 class _ValueStream:
@@ -123,7 +123,7 @@ class _ValueStream:
         self._file, self._path = file, path
         self._buffer, self._at, self._line = "", 0, 1
 
-    def rows(self, in_array: bool) -> Iterator[Row | Remark]:
+    def rows(self, in_array: bool) -> Iterator[Row | Notice]:
         is_open, item = False, 0
         for letter in iter(self._next_letter, ""):
             if in_array and letter == "[]"[is_open]:
@@ -135,7 +135,7 @@ class _ValueStream:
             try:
                 yield Row(place.line, self._value(), item)
             except BadRowError as error:
-                yield place.remark("skipped", str(error))
+                yield place.notice("skipped", str(error))
         if is_open:
             raise StagelmError(f"{self._path}:{self._line}: the file ends before its JSON array does. Is it complete?")
 

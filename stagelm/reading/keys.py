@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
-from stagelm.errors import StagelmError
+from stagelm.errors import StagelmError, did_you_mean
 from stagelm.reading.row_templates import RowTemplate, row_template
 
 CHAT_KEYS = ("messages", "conversations", "conversation")
@@ -47,9 +47,17 @@ class Keys:
                 raise StagelmError(f"Set {side}_key or {side}_template, but not both.")
 
     @classmethod
-    def of(cls, given: Any) -> Self:
-        """From a stage, or from a command's flags."""
-        return cls(given.prompt_key, given.answer_key, given.text_key, given.prompt_template, given.answer_template)
+    def named(cls, **settings: str | None) -> Self:
+        """From `prompt_key`, `answer_key`, `text_key`, `prompt_template` and `answer_template`."""
+        known = cls().settings()
+        for name in settings.keys() - known.keys():
+            raise StagelmError(f"There is no setting {name}.{did_you_mean(name, known)}")
+        return cls(*map(settings.get, known))
+
+    def settings(self) -> dict[str, str | None]:
+        """By the names that a user gives them."""
+        keys = {"prompt_key": self.prompt, "answer_key": self.answer, "text_key": self.text}
+        return keys | {"prompt_template": self.prompt_template, "answer_template": self.answer_template}
 
     @property
     def wants_pair(self) -> bool:

@@ -19,8 +19,8 @@ class Row:
     item: int | None = None  # its place in a JSON array, from 1, since many rows may share a line
     in_cells: bool = False  # all its values are text, so a list can only have been spelled out
 
-    def remark(self, action: "Action", cause: str) -> "Remark":
-        return Remark(self.line, action, cause if self.item is None else f"item {self.item}: {cause}")
+    def notice(self, action: "Action", cause: str) -> "Notice":
+        return Notice(self.line, action, cause if self.item is None else f"item {self.item}: {cause}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ Action = Literal[
 
 
 @dataclass(frozen=True, slots=True)
-class Remark:
+class Notice:
     """Something that will not be learned as it was written. Only "skipped" counts as a bad row."""
 
     line: int

@@ -14,7 +14,7 @@ from stagelm.reading.finding import KINDS, find_files, kind_of
 from stagelm.reading.in_memory import RowsInMemory, is_row
 from stagelm.reading.keys import Keys
 from stagelm.reading.preferences import PreferenceKeys
-from stagelm.reading.rows import Passage, Remark, Row
+from stagelm.reading.rows import Notice, Passage, Row
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.tables import ColumnNames
 from stagelm.reading.text_files import checked_lines, open_text, read_passages
@@ -30,7 +30,6 @@ class Source:
     keys: ColumnNames = Keys()  # noqa: RUF009 - it is frozen
     encoding: str | None = None
     in_memory: RowsInMemory | None = None
-    legacy: bool = False  # a run of the first release was begun on it, so it is not refused for a doubt that is newer
 
     @property
     def kind(self) -> str | None:
@@ -44,17 +43,17 @@ class Source:
 
     def key(self, content_hash: str) -> list[Any]:
         """All that decides what is read, to name a cache entry by."""
-        return [content_hash, self.kind, vars(self.keys), self.encoding, self.legacy]
+        return [content_hash, self.kind, vars(self.keys), self.encoding]
 
-    def rows(self) -> Iterator[Row | Passage | Remark]:
-        is_arrow = self.in_memory.is_arrow if self.in_memory else self.kind == "parquet"
+    def rows(self) -> Iterator[Row | Passage | Notice]:
+        is_arrow = self.kind == "parquet"
         for row in self._stored_rows():
             if isinstance(row, Row) and isinstance(self.keys, Keys) and not row.in_cells:
                 yield from shapes.inner_rows(shapes.without_arrows_nulls(row) if is_arrow else row, self.keys)
             else:
                 yield row
 
-    def _stored_rows(self) -> Iterator[Row | Passage | Remark]:
+    def _stored_rows(self) -> Iterator[Row | Passage | Notice]:
         if self.in_memory:
             return self.in_memory.rows()
         if self.kind == "parquet":
@@ -63,7 +62,7 @@ class Source:
             return binary_tables.read_spreadsheet(self.path, self.keys)
         return self._text_rows()
 
-    def _text_rows(self) -> Iterator[Row | Passage | Remark]:
+    def _text_rows(self) -> Iterator[Row | Passage | Notice]:
         with open_text(self.path, self.encoding) as file:
             if self.kind is None and file.read(1000).lstrip()[:1] not in ("{", "["):
                 raise StagelmError(f"{self.path} is of no known kind. Give it one of the endings {', '.join(KINDS)}.")
@@ -71,27 +70,27 @@ class Source:
             if self.kind == "text":
                 yield from read_passages(file)
             elif self.kind == "csv":
-                yield from tables.read_csv(file, self.path, self.keys, self.legacy)
+                yield from tables.read_csv(file, self.path, self.keys)
             else:
                 yield from json_files.read_json(file, self.path)
 
-    def rows_or_lines(self, key: str) -> Iterator[Row | Remark]:
+    def rows_or_lines(self, key: str) -> Iterator[Row | Notice]:
         """Where rows are prompts, a text file has one on each line."""
         if self.kind != "text":
             yield from (row for row in self.rows() if not isinstance(row, Passage))
             return
         with open_text(self.path, self.encoding) as file:
             for line in checked_lines(file):
-                if isinstance(line, Remark):
+                if isinstance(line, Notice):
                     yield line
                 elif line[1].strip():
                     yield Row(line[0], {key: line[1].removesuffix("\n")})
 
-    def samples(self, answered: bool = True) -> Iterator[Parsed | Remark]:
+    def samples(self, answered: bool = True) -> Iterator[Parsed | Notice]:
         """Each row in its detected shape. Without `answered`, a row may be a prompt alone."""
         assert isinstance(self.keys, Keys)
         for row in self.rows():
-            if isinstance(row, Remark):
+            if isinstance(row, Notice):
                 yield row
             elif isinstance(row, Passage):
                 yield Parsed(Row(row.line, None), "text", row)
@@ -99,27 +98,27 @@ class Source:
                 try:
                     yield shapes.parse(row, self.keys, answered)
                 except BadRowError as error:
-                    yield row.remark(
+                    yield row.notice(
                         "filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error)
                     )
 
-    def preferences(self) -> Iterator[list[Parsed] | Remark]:
+    def preferences(self) -> Iterator[list[Parsed] | Notice]:
         """Each row's chosen and rejected side, or its only one."""
         assert isinstance(self.keys, PreferenceKeys)
         if self.kind == "text":
             raise StagelmError(f"{self.path} is plain text, which has no preferences. Use JSONL or CSV.")
         for row in self.rows_or_lines("text"):
             try:
-                yield row if isinstance(row, Remark) else preferences.parse(row, self.keys)
+                yield row if isinstance(row, Notice) else preferences.parse(row, self.keys)
             except BadRowError as error:
                 assert isinstance(row, Row)
-                yield row.remark("filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error))
+                yield row.notice("filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error))
 
-    def as_preferences(self, flags: Any) -> "Source | None":
-        """If a command's flags ask for that, or leave it open and the rows are pairs."""
-        is_asked = bool(flags.rejected_key) or self._holds_pairs() if flags.preferences is None else flags.preferences
-        keys = PreferenceKeys(**vars(self.keys), chosen=flags.chosen_key, rejected=flags.rejected_key)
-        return replace(self, keys=keys) if is_asked else None
+    def as_preferences(self, wanted: bool | None, chosen_key: str | None, rejected_key: str | None) -> "Source":
+        """If that is wanted, or is left open and the rows are pairs. Otherwise the source stays as it is."""
+        wanted = bool(rejected_key) or self._holds_pairs() if wanted is None else wanted
+        keys = PreferenceKeys(**vars(self.keys), chosen=chosen_key, rejected=rejected_key)
+        return replace(self, keys=keys) if wanted else self
 
     def _holds_pairs(self) -> bool:
         """Whether its first rows have a rejected answer, and the user has named no answer to learn."""
@@ -131,17 +130,17 @@ class Source:
             return any(isinstance(row, Row) and shapes.is_a_preference(row) for row in rows)
         return False
 
-    def prompts(self) -> Iterator[Parsed | Remark]:
+    def prompts(self) -> Iterator[Parsed | Notice]:
         """Rows that need no answer. A text file has one on each line."""
         if self.kind != "text":
             yield from self.samples(answered=False)
             return
         for row in self.rows_or_lines("prompt"):
-            yield row if isinstance(row, Remark) else Parsed(row, "text", Passage(row.line, row.value["prompt"]))
+            yield row if isinstance(row, Notice) else Parsed(row, "text", Passage(row.line, row.value["prompt"]))
 
 
 def as_entries(setting: Any, name: str) -> list[Entry]:
-    """`setting` is a path, a list of dicts or a `datasets.Dataset`; or a list of those."""
+    """`setting` is a path, a list of dicts, a DataFrame or a `datasets.Dataset`; or a list of those."""
     if setting is None:
         return []
     if isinstance(setting, list | tuple) and not any(map(is_row, setting)):
@@ -154,11 +153,13 @@ def _as_entry(value: Any, name: str) -> Entry:
         return str(value)
     if isinstance(value, RowsInMemory):
         return value
-    remedy = "Give a path, a list of dicts or a datasets.Dataset."
+    remedy = "Give a path, a list of dicts, a pandas DataFrame or a datasets.Dataset."
     if isinstance(value, Mapping):
         remedy += ' Of a DatasetDict, pick a split, as in dataset["train"].'
-    elif hasattr(value, "columns"):  # iterating over one gives its columns
-        remedy += ' Of a DataFrame, give frame.to_dict("records").'
+    elif hasattr(value, "iterrows"):  # iterating over a DataFrame itself gives its columns
+        return RowsInMemory(f"<{name} rows>", value.to_dict("records"))
+    elif hasattr(value, "columns"):
+        remedy += " Of another kind of table, give its rows as dicts."
     elif not (hasattr(value, "__len__") and (isinstance(value, Collection) or hasattr(value, "__getitem__"))):
         remedy += " Data is read more than once, so put a stream into a list."
     else:
@@ -166,9 +167,7 @@ def _as_entry(value: Any, name: str) -> Entry:
     raise StagelmError(f"{name} cannot be a {type(value).__name__}. {remedy}")
 
 
-def find_sources(
-    entry: Entry, setting: str, keys: ColumnNames, encoding: str | None, legacy: bool = False
-) -> list[Source]:
+def find_sources(entry: Entry, setting: str, keys: ColumnNames, encoding: str | None) -> list[Source]:
     if isinstance(entry, RowsInMemory):
         return [Source(Path(entry.name), keys, None, entry)]
-    return [Source(path, keys, encoding, legacy=legacy) for path in find_files(entry, setting, legacy)]
+    return [Source(path, keys, encoding) for path in find_files(entry, setting)]

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple, Protocol, TextIO
 
 from stagelm.errors import StagelmError, printable
 from stagelm.reading.finding import ending_of
-from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Remark, Row
+from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Notice, Row
 from stagelm.reading.text_files import bounded_lines, encoding_fault
 
 HEADER_LINES = 50  # the header is looked for among this many
@@ -28,20 +28,24 @@ class ColumnNames(Protocol):
     def knows(self, name: str) -> bool: ...
 
 
+class NoHeaderError(StagelmError):
+    """No line of a table has a known name."""
+
+
 class Header(NamedTuple):
     known: int  # how many of its names mean something
     at: int  # its line, from 0; -1 if the columns have only their numbers
     names: list[str]
 
 
-def read_csv(file: TextIO, path: Path, columns: ColumnNames, legacy: bool) -> Iterator[Row | Remark]:
+def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | Notice]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     lines = bounded_lines(file)
     head = list(islice(lines, HEADER_LINES))
     if not any(text is None or text.strip() for _, text in head):
         return
     texts = [text or "" for _, text in head]
-    headers = {separator: _header_with(separator, texts, columns, legacy) for separator in _SEPARATORS}
+    headers = {separator: _header_with(separator, texts, columns) for separator in _SEPARATORS}
     separator = max(headers, key=lambda own: _rank(headers[own]))
     header = headers[separator]
     fault = None if header.known else encoding_fault(texts[header.at], file)
@@ -57,23 +61,23 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames, legacy: bool) -> It
         header.at >= 0 and separator + " " in texts[header.at] and separator != "\t"
     )  # "a, b": the spaces are layout
     for record in _records(deque(head[header.at + 1 :]), lines, separator, padded):
-        if isinstance(record, Remark):
+        if isinstance(record, Notice):
             yield record
         elif any(cell.strip() for cell in record.value):
             fault = encoding_fault("".join(record.value), file)
-            yield record.remark("skipped", fault) if fault else named(record, header.names)
+            yield record.notice("skipped", fault) if fault else named(record, header.names)
 
 
-def _header_with(separator: str, texts: list[str], columns: ColumnNames, legacy: bool) -> Header:
+def _header_with(separator: str, texts: list[str], columns: ColumnNames) -> Header:
     lines = [next(csv.reader([text], delimiter=separator, skipinitialspace=True), []) for text in texts]
-    return find_header(lines, columns, [f"{separator} " in text for text in texts], legacy)
+    return find_header(lines, columns, [f"{separator} " in text for text in texts])
 
 
 def _rank(header: Header) -> tuple[int, int, int]:
     return header.known, -max(header.at, 0) if header.known else 0, len(header.names)
 
 
-def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool], legacy: bool = False) -> Header:
+def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool]) -> Header:
     """The line with most known names. If none has any, the widest of the first few.
 
     A line under others of its own form is data, whatever words it holds. They may be a title, though: if there is only
@@ -86,7 +90,7 @@ def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool]
         width, known = sum(map(bool, names)), sum(map(columns.knows, names))
         as_wide, alike = sum(own == width for own, _ in forms), forms.count((width, spaced[at]))
         is_under_names = alike and all(map(_NAME.fullmatch, filter(None, headers[at - len(forms)].names)))
-        is_data = as_wide > _MOST_TITLE_LINES or (not legacy and is_under_names and alike > (known > 1))
+        is_data = as_wide > _MOST_TITLE_LINES or (is_under_names and alike > (known > 1))
         headers.append(Header(0 if is_data and width > 1 else known, at, names))
         forms = [*forms, (width, spaced[at])] if width else []
     best, numbers = max(headers, key=_rank), [str(i) for i in range(_usual_width(lines))]
@@ -103,7 +107,7 @@ def _usual_width(lines: list[list[str]]) -> int:
 def check_header(header: Header, path: Path, columns: ColumnNames) -> None:
     if not header.known:
         found = printable(", ".join(filter(None, header.names)), 200)
-        raise StagelmError(
+        raise NoHeaderError(
             f"{path}:{header.at + 1}: no header has known columns; found {found}. {columns.hint} "
             "If it has no header, name its columns by their numbers, from 0."
         )
@@ -113,13 +117,13 @@ def check_header(header: Header, path: Path, columns: ColumnNames) -> None:
             raise StagelmError(f'{path}:{header.at + 1}: two columns are named "{printable(name)}". Rename one.')
 
 
-def above_the_header(line: int, text: str) -> Remark:
-    return Remark(line, "ignored", f"it stands above the header: {printable(text.strip(), 60)}")
+def above_the_header(line: int, text: str) -> Notice:
+    return Notice(line, "ignored", f"it stands above the header: {printable(text.strip(), 60)}")
 
 
 def _records(
     waiting: deque[tuple[int, str | None]], lines: Iterator[tuple[int, str | None]], separator: str, padded: bool
-) -> Iterator[Row | Remark]:
+) -> Iterator[Row | Notice]:
     """A record with broken quotes costs only its first line: the lines that it swallowed are read again."""
     taken: list[tuple[int, str | None]] = []
 
@@ -141,7 +145,7 @@ def _records(
                     and all(str(t).count("\t") == len(cells) - 1 > 0 for _, t in taken)
                 ):
                     cause = f"a quoted cell joins {len(taken)} lines that each look like a row; is its quote a stray?"
-                    yield Remark(taken[0][0], "ambiguous", cause)
+                    yield Notice(taken[0][0], "ambiguous", cause)
                 yield Row(taken[0][0], cells)
                 taken.clear()
             return
@@ -152,15 +156,15 @@ def _records(
             if separator == "\t" and text is not None:  # most TSV has no quoting, so a quote is just a character
                 yield Row(number, text.removesuffix("\n").split("\t"))
             else:
-                yield Remark(number, "skipped", TOO_LARGE if text is None else f"its quotes are broken ({error})")
+                yield Notice(number, "skipped", TOO_LARGE if text is None else f"its quotes are broken ({error})")
 
 
-def named(record: Row, names: list[str]) -> Row | Remark:
+def named(record: Row, names: list[str]) -> Row | Notice:
     cells = record.value
     if [cell.strip() for cell in cells] == names:
-        return record.remark("ignored", "it repeats the header")
+        return record.notice("ignored", "it repeats the header")
     width = max(i for i, name in enumerate(names) if name) + 1
     if any(cell.strip() for cell in cells[width:]):
-        return record.remark("skipped", f"it has {len(cells)} cells under {width} columns; is a separator unquoted?")
+        return record.notice("skipped", f"it has {len(cells)} cells under {width} columns; is a separator unquoted?")
     cells += [""] * (width - len(cells))
     return Row(record.line, {name: cell for name, cell in zip(names, cells, strict=False) if name}, in_cells=True)

@@ -13,7 +13,7 @@ import chardet
 from xopen import xopen
 
 from stagelm.errors import StagelmError
-from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Passage, Remark
+from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Notice, Passage
 
 _UNICODE = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 _SAMPLE_BYTES = 1 << 16
@@ -98,18 +98,18 @@ def bounded_lines(file: TextIO) -> Iterator[tuple[int, str | None]]:
         yield number, None
 
 
-def checked_lines(file: TextIO) -> Iterator[tuple[int, str] | Remark]:
+def checked_lines(file: TextIO) -> Iterator[tuple[int, str] | Notice]:
     for number, text in bounded_lines(file):
         fault = TOO_LARGE if text is None else encoding_fault(text, file)
-        yield Remark(number, "skipped", fault) if fault else (number, text or "")
+        yield Notice(number, "skipped", fault) if fault else (number, text or "")
 
 
-def read_passages(file: TextIO) -> Iterator[Passage | Remark]:
+def read_passages(file: TextIO) -> Iterator[Passage | Notice]:
     """The file as one document, in pieces that end where no token can span the cut."""
     lines: list[str] = []
     size, start, first = 0, 1, True
     for entry in checked_lines(file):
-        if isinstance(entry, Remark):
+        if isinstance(entry, Notice):
             yield entry
             continue
         number, text = entry

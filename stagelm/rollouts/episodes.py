@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.decoding import decode_answer
+from stagelm.encoding.segments import Place
 from stagelm.errors import BadRowError, at_least
 from stagelm.generation.sampling import Sampling
 from stagelm.media import Media
 from stagelm.rollouts.rewards import explained
 from stagelm.rollouts.sample import Sample, Status
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.decoding import decode_answer
-from stagelm.tokenization.segments import Place
 
 
 @dataclass(frozen=True)

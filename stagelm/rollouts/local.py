@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from stagelm.backbones import BackboneAdapter
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.decoding import decode
 from stagelm.generation import loop
 from stagelm.generation.sampling import Sampling
+from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.plan import derive_seed
 from stagelm.rollouts import routing
 from stagelm.rollouts.episodes import Episode
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.decoding import decode
 
 
 @dataclass

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from stagelm import kernels
-from stagelm.backbones import BackboneAdapter
 from stagelm.models import dtypes
+from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.rollouts.weights import merged_weights
 
 

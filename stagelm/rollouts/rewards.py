@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from stagelm.encoding.decoding import is_same_text
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.reading.json_values import as_text
 from stagelm.rollouts import numbers
@@ -16,7 +17,6 @@ from stagelm.rollouts.sample import Sample, Status, as_reward
 from stagelm.rollouts.slime import modules as slime_modules
 from stagelm.rollouts.slime.args import Args
 from stagelm.rollouts.slime.rewarding import awaited
-from stagelm.tokenization.decoding import is_same_text
 from stagelm.user_code import import_object
 
 RewardSetting = str | list[str] | dict[str, float] | None

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
-from stagelm.backbones import BackboneAdapter
+from stagelm.encoding.chat import ChatFormat
 from stagelm.errors import StagelmError
 from stagelm.generation.lockstep import in_step_with_other_ranks
 from stagelm.generation.loop import decoding_precision
+from stagelm.models.adapters.base import BackboneAdapter
+from stagelm.models.scoring import evaluating
 from stagelm.plan import derive_seed
 from stagelm.rollouts import routing
 from stagelm.rollouts.episodes import Engine, Episode, GenerateFunction, answer_once, play
 from stagelm.rollouts.local import LocalEngine
 from stagelm.rollouts.prompts import Prompt
 from stagelm.rollouts.sample import Sample
-from stagelm.rollouts.scoring import evaluating
 from stagelm.rollouts.sglang import SGLangEngine
 from stagelm.rollouts.slime import modules as slime_modules
 from stagelm.rollouts.slime.args import Args
 from stagelm.rollouts.slime.playing import Player
-from stagelm.tokenization.chat import ChatFormat
 from stagelm.user_code import import_object
 
 

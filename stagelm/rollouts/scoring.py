@@ -1,12 +1,9 @@
 """Between samples and the log-probs that a model gives to their responses."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-from peft.tuners.tuners_utils import BaseTunerLayer
-from torch import Tensor, nn
+from torch import Tensor
 
 from stagelm.batch import Example
 from stagelm.rollouts.prompts import Prompt
@@ -31,33 +28,3 @@ def by_response(values: Tensor, samples: Sequence[Sample]) -> list[list[float]]:
     for sample in samples:
         lists.append([next(flat) if bears_loss else 0.0 for bears_loss in response_mask(sample)])
     return lists
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        model.train(was_training)
-
-
-@contextmanager
-def without_lora(model: nn.Module) -> Iterator[None]:
-    _enable_lora(model, False)
-    try:
-        yield
-    finally:
-        _enable_lora(model, True)
-
-
-def _enable_lora(model: nn.Module, enabled: bool) -> None:
-    """PEFT's switch also changes `requires_grad`, which FSDP must not see."""
-    before = {weight: weight.requires_grad for weight in model.parameters()}
-    for layer in model.modules():
-        if isinstance(layer, BaseTunerLayer):
-            layer.enable_adapters(enabled)
-    for weight, requires_grad in before.items():
-        weight.requires_grad_(requires_grad)

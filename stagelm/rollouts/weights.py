@@ -103,7 +103,7 @@ def _begin(model: Any, folder: Path) -> None:
 def _gathered(model: Any, state: dict[str, Tensor], bucket: Sequence[ParamInfo]) -> Iterator[tuple[str, Tensor]]:
     for info in bucket:
         weight = _merged(model, state, info)
-        if info.src_rank == ranks.own():
+        if info.src_rank == ranks.rank():
             yield info.name, weight.to("cpu", info.dtype)
 
 

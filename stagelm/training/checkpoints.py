@@ -1,10 +1,11 @@
 """Checkpoint files: written whole, checked before use, and never unpickled beyond tensors and primitives."""
 
+import io
 import zipfile
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Trainer
@@ -15,12 +16,12 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from stagelm import files, ranks
-from stagelm.errors import StagelmError, check_format, printable
+from stagelm import files, migrations, ranks
+from stagelm.errors import StagelmError, printable
+from stagelm.patching import replaced
 from stagelm.training import shards
 
-FORMAT = 1
-STATE = "stagelm"  # the entry of a checkpoint that holds our own state
+STATE = "stagelm"  # the entry of a checkpoint that holds our state
 _SHARDED_METADATA = "meta.pt"  # in a sharded checkpoint, Lightning keeps all but the tensors here
 
 
@@ -45,10 +46,6 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         return super().load_checkpoint(path, map_location, weights_only is not False)
 
 
-def folder_of(trainer: Trainer) -> Path:
-    return Path(trainer.default_root_dir) / "checkpoints"
-
-
 def use_atomic_writes(trainer: Trainer) -> None:
     if type(trainer.strategy.checkpoint_io) is TorchCheckpointIO:
         trainer.strategy.checkpoint_io = AtomicCheckpointIO()
@@ -68,7 +65,7 @@ def save(trainer: Trainer, path: Path, keep_as: Path | None = None) -> None:
             raise
         raise StagelmError(
             f"Could not save {path}: {error.__cause__.strerror}. The earlier checkpoints are whole; "
-            "mend the cause, then run the same command to resume."
+            "fix the cause, then run the same command to resume."
         ) from error
 
     def publish() -> None:
@@ -99,14 +96,22 @@ def read(path: Path, verify: bool = False) -> dict[str, Any]:
     except Exception as error:  # a damaged archive can fail in many ways
         cause = printable(str(error).split(". ")[0], 100)
         raise DamagedCheckpointError(f"{path} is damaged, or is no checkpoint ({cause}).") from error
-    if STATE in checkpoint:
-        check_format(checkpoint[STATE]["format"], FORMAT, path)
-    return checkpoint
+    return migrations.checkpoint(checkpoint, path)
+
+
+def upgraded(path: Any) -> Any:
+    """For Lightning, which takes a module's arguments out of the file itself: an earlier release's is rewritten."""
+    with suppress(Exception):  # Lightning says what is wrong with it
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        if checkpoint[STATE]["format"] != migrations.CHECKPOINT_FORMAT:
+            torch.save(migrations.checkpoint(checkpoint, path), buffer := io.BytesIO())
+            return io.BytesIO(buffer.getbuffer())
+    return path
 
 
 def shard(module: nn.Module, mesh: DeviceMesh) -> None:
     """PyTorch 2.11 first makes each shard a parameter that wants a gradient, which one of integers cannot be."""
-    with patch.object(nn.Parameter.__new__, "__defaults__", (None, False)):
+    with replaced(nn.Parameter.__new__, "__defaults__", (None, False)):
         fully_shard(module, mesh=mesh)
 
 

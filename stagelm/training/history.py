@@ -34,6 +34,7 @@ class History:
     epoch: int = 0  # the epoch under way, from 0
     batch: int = 0  # its batches that are done
     totals: list[EpochTotals] = field(default_factory=list)  # the last may be of an unfinished epoch
+    step: int = 0  # optimizer steps that are done
     validated_step: int | None = None
     padded_tokens: int = 0  # what plain padded rows would have held
     computed_tokens: int = 0  # the nodes of the trees

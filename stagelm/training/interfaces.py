@@ -8,12 +8,12 @@ from transformers import TokenizersBackend
 
 from stagelm.batch import Example
 from stagelm.decisions.layout import BaseLayout
+from stagelm.encoding.training import Corpus
 from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, Answerer
 from stagelm.models import Backbone
 from stagelm.plan import Plan
 from stagelm.rollouts.rollout import Rollout
-from stagelm.tokenization.training import Corpus
 from stagelm.training.history import History
 
 VALID_LOSS = "valid/loss"
@@ -36,14 +36,14 @@ class PreparesTokenizer(Protocol):
 
 
 @runtime_checkable
-class Module(PreparesTokenizer, Protocol):
+class Module(Protocol):
     """A `BaseModule`."""
 
     batch_type: ClassVar[type[BatchType]]
     writes_text: ClassVar[bool]
     answer_metrics: ClassVar[tuple[str, ...]]
     backbone: Backbone
-    answers: Collected
+    collected: Collected
     history: History
     lr: float | None
 
@@ -87,6 +87,8 @@ class RolloutModule(Protocol):
 class StagedData(Protocol):
     """One of our datamodules."""
 
+    arguments: dict[str, Any]
+    stage_files: list[Any]
     plan: Plan | None
     context_length: int
     cache_dir: Path
@@ -101,7 +103,7 @@ class StagedData(Protocol):
 
     def sample_examples(self, count: int) -> list[Example]: ...
 
-    def settings(self) -> dict[str, Any]: ...
+    def checksums(self) -> dict[str, str | None]: ...
 
     def describe(self) -> dict[str, Any]: ...
 

@@ -1,7 +1,7 @@
 """What a `Trainer` holds, and where its fit stands. All reads of attributes that Lightning leaves untyped are here."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from lightning.pytorch import Callback, Trainer
@@ -15,6 +15,8 @@ from stagelm.errors import StagelmError
 from stagelm.models.dtypes import Frozen
 from stagelm.plan import Plan, PlannedStage
 from stagelm.training.interfaces import Module, StagedData
+
+C = TypeVar("C")
 
 LIGHTNINGS_MAX_EPOCHS = 1000  # what it puts in where a fit was given no limit at all
 
@@ -31,8 +33,12 @@ def data_of(trainer: Trainer) -> StagedData | None:
     return data if isinstance(data, StagedData) else None
 
 
-def callbacks_of(trainer: Trainer) -> list[Callback]:
+def all_callbacks(trainer: Trainer) -> list[Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def callbacks_of(trainer: Trainer, kind: type[C]) -> list[C]:
+    return [callback for callback in all_callbacks(trainer) if isinstance(callback, kind)]
 
 
 def plan_of(trainer: Trainer) -> Plan | None:
@@ -40,8 +46,8 @@ def plan_of(trainer: Trainer) -> Plan | None:
     return data.plan if data else None
 
 
-def own_train_loader(trainer: Trainer) -> Iterable[Any]:
-    """The user's loader, for a pass before the fit's own."""
+def train_loader(trainer: Trainer) -> Iterable[Any]:
+    """The user's loader, for a pass before the fit's."""
     loader = trainer.fit_loop._data_source.dataloader()
     if isinstance(loader, Iterator):
         raise StagelmError("The training data is read more than once, so give a DataLoader or a list, not an iterator.")
@@ -69,8 +75,7 @@ def validation_tags(trainer: Trainer, dataloader_idx: int) -> list[str]:
 
 def timer_of(trainer: Trainer) -> Timer | None:
     """The one that keeps `max_time`."""
-    timers = (own for own in callbacks_of(trainer) if isinstance(own, Timer))
-    return next((timer for timer in timers if timer.time_remaining() is not None), None)
+    return next((timer for timer in callbacks_of(trainer, Timer) if timer.time_remaining() is not None), None)
 
 
 def end_epoch(trainer: Trainer) -> None:
@@ -78,7 +83,7 @@ def end_epoch(trainer: Trainer) -> None:
     trainer.fit_loop.epoch_loop.batch_progress.is_last_batch = True
 
 
-def train_on_one_pass(trainer: Trainer) -> None:
+def train_for_one_epoch(trainer: Trainer) -> None:
     """Over all that the loader gives, with a step for each batch and no validation."""
     trainer.fit_loop.max_epochs, trainer.fit_loop.epoch_loop.max_steps = 1, -1
     trainer.accumulate_grad_batches, trainer.limit_train_batches, trainer.limit_val_batches = 1, 1.0, 0
@@ -122,7 +127,7 @@ def exempt_from_casting(trainer: Trainer, batch_type: type) -> None:
 
 def limit_epochs(trainer: Trainer, epochs: int) -> None:
     """But not for `Tuner.lr_find`, which needs its steps however short the plan is."""
-    if not any(isinstance(own, LearningRateFinder) and own._early_exit for own in callbacks_of(trainer)):
+    if not any(finder._early_exit for finder in callbacks_of(trainer, LearningRateFinder)):
         trainer.fit_loop.max_epochs = epochs
 
 
@@ -152,7 +157,7 @@ def reloads_each_epoch(trainer: Trainer) -> bool:
 
 
 def is_finding_lr(trainer: Trainer) -> bool:
-    return any(isinstance(own, _LRCallback) for own in callbacks_of(trainer))
+    return bool(callbacks_of(trainer, _LRCallback))
 
 
 def is_fitting(trainer: Trainer) -> bool:

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from stagelm.tokenization.training import train_bpe
+from stagelm.encoding.training import train_bpe
 from support.families import FAMILIES
 from support.vision import save_vision_family
 

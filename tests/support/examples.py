@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from itertools import groupby
 
-from stagelm.tokenization.storage import load_tokenizer
+from stagelm.encoding.storage import load_tokenizer
 from support.command import stagelm
 
 
@@ -30,8 +30,8 @@ _load = functools.cache(load_tokenizer)
 
 def save_tokenizer(folder, markers=("<|im_start|>", "<|im_end|>"), template="chatml", **named):
     """One token a byte."""
-    from stagelm.tokenization.storage import set_template
-    from stagelm.tokenization.training import train_hybrid
+    from stagelm.encoding.storage import set_template
+    from stagelm.encoding.training import train_hybrid
 
     tokenizer = train_hybrid([], 300)
     tokenizer.add_special_tokens({"extra_special_tokens": list(markers), **named})

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from stagelm.tokenization.training import train_bpe
+from stagelm.encoding.training import train_bpe
 
 VOCABULARY = 265
 _USUAL = {

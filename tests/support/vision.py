@@ -6,7 +6,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from stagelm.tokenization.training import train_bpe
+from stagelm.encoding.training import train_bpe
 from support.families import FAMILIES
 
 _HEADS = FAMILIES["qwen3"][0] | {"max_position_embeddings": 2048, "tie_word_embeddings": False}

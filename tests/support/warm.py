@@ -4,7 +4,7 @@ import gc
 from importlib import import_module
 
 gc.disable()
-for name in ("stagelm.cli.trainer", "support.command", "support.sabotage", "torch.utils.tensorboard", "torch._dynamo"):
+for name in ("stagelm.cli.training", "support.command", "support.sabotage", "torch.utils.tensorboard", "torch._dynamo"):
     import_module(name)
 import_module("transformers.models.auto.tokenization_auto")
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")

@@ -6,10 +6,10 @@ from typing import Any
 
 import urllib3
 
-from stagelm.backbones.adapter import context_window
+from stagelm.encoding.chat import ChatFormat
 from stagelm.errors import StagelmError
+from stagelm.models.adapters.base import context_window
 from stagelm.rollouts import routing
-from stagelm.tokenization.chat import ChatFormat
 
 IN_THIS_PROCESS = "policy.invalid"  # stands for the engine's host, if there is no server
 

@@ -16,6 +16,8 @@ from itertools import chain, count
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from stagelm.encoding.chat import ChatFormat
+from stagelm.encoding.decoding import decode
 from stagelm.errors import BadRowError, printable
 from stagelm.generation.sampling import Sampling
 from stagelm.plan import derive_seed
@@ -26,8 +28,6 @@ from stagelm.rollouts.sample import Sample, Status
 from stagelm.rollouts.slime import modules
 from stagelm.rollouts.slime.args import Args
 from stagelm.rollouts.slime.sample import SlimeSample
-from stagelm.tokenization.chat import ChatFormat
-from stagelm.tokenization.decoding import decode
 
 log = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from stagelm.encoding.decoding import decode
 from stagelm.errors import BadRowError
 from stagelm.rollouts import routing
 from stagelm.rollouts.sample import Sample
 from stagelm.rollouts.slime.args import Args
-from stagelm.tokenization.decoding import decode
 
 _UNUSED = ("rollout_id", "custom_rm_path", "rollout_top_p_token_ids", "rollout_top_p_token_offsets")
 

@@ -1,0 +1,98 @@
+"""A model as one GGUF file, for llama.cpp and Ollama."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import gguf
+import torch
+from torch import Tensor
+
+from stagelm import files
+from stagelm.encoding.chat import ChatFormat
+from stagelm.errors import StagelmError, printable
+from stagelm.exporting import gguf_types
+from stagelm.exporting.gguf_families import family_of
+from stagelm.exporting.gguf_tokenizer import add_tokenizer
+from stagelm.models.source import ModelSource
+from stagelm.models.stopping import declared_stop_ids
+from stagelm.models.weights import for_inference
+
+_QUANTIZE = "llama-quantize"
+
+
+class GgufModel:
+    """Whatever stands in the way shows before the weights are loaded."""
+
+    def __init__(self, source: ModelSource, dtype: str) -> None:
+        if "decider" in source.record:
+            raise StagelmError("llama.cpp cannot run a decision model's readout. Use --format hf or merged.")
+        self._family, self._dtype = family_of(source.config()), dtype
+        if dtype not in gguf_types.WRITTEN_HERE and not shutil.which(_QUANTIZE):
+            raise StagelmError(
+                f"--dtype {dtype} needs llama.cpp's {_QUANTIZE} on the PATH: conda install -c conda-forge llama.cpp, "
+                f"or brew install llama.cpp. Without it, there are {', '.join(gguf_types.WRITTEN_HERE)}."
+            )
+        self.is_for_chats = source.record.get("answers", True)
+        self.chat, self.model = ChatFormat(source.tokenizer), for_inference(source, "cpu")
+        self.chat.stop_ids |= declared_stop_ids(self.model)
+        self._decoder = source.adapter.decoder(self.model)
+
+    @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, the longest in which llama.cpp rotates a short text as Transformers does."""
+        rope = self._family.rope
+        return rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
+
+    def write(self, output: Path, name: str) -> None:
+        with files.atomic(output) as partial:
+            if self._dtype in gguf_types.WRITTEN_HERE:
+                self._write(partial, name, self._dtype)
+                return
+            whole = partial.with_name(f"{partial.name}.f16")
+            try:
+                self._write(whole, name, "f16")
+                _quantize(whole, partial, self._dtype)
+            finally:
+                whole.unlink(missing_ok=True)
+
+    def _write(self, path: Path, name: str, dtype: str) -> None:
+        family = self._family
+        writer = gguf.GGUFWriter(None, gguf.MODEL_ARCH_NAMES[family.architecture])
+        writer.add_file_type(gguf.LlamaFileType["ALL_F32" if dtype == "f32" else f"MOSTLY_{dtype.upper()}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        family.add_shape(writer, self._decoder)
+        add_tokenizer(writer, name, self.chat, family.config.vocab_size, self.is_for_chats)
+        for key, weight in [*family.weights(self.model, self._decoder), *family.rope_factors(self._decoder).items()]:
+            stored = weight if key.startswith("rope_") else family.stored(key, weight)
+            kind = _storage(stored, dtype)
+            writer.add_tensor(key, gguf.quantize(stored.contiguous().numpy(), kind), raw_dtype=kind)
+        try:
+            writer.write_header_to_file(path)
+            writer.write_kv_data_to_file()
+            writer.write_tensors_to_file()
+        finally:
+            writer.close()
+
+    def read_back(self, path: Path) -> None:
+        """Give `model` the matrices of a file that was written from it, as they are after rounding."""
+        stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
+        for name, weight in self._family.weights(self.model, self._decoder):
+            if weight.ndim == 2:
+                values = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
+                weight.copy_(self._family.restored(name, values))
+
+
+def _storage(tensor: Tensor, dtype: str) -> gguf.GGMLQuantizationType:
+    kinds, wanted = gguf.GGMLQuantizationType, gguf.GGMLQuantizationType[dtype.upper()]
+    if tensor.ndim == 1 or (dtype != "bf16" and tensor.abs().max() > torch.finfo(torch.float16).max):
+        return kinds.F32
+    return wanted if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0] == 0 else kinds.F16
+
+
+def _quantize(source: Path, output: Path, dtype: str) -> None:
+    command = [_QUANTIZE, str(source.absolute()), str(output.absolute()), dtype.upper()]
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace")
+    if done.returncode:
+        said = "".join(f"\n  {printable(line, 300)}" for line in done.stdout.strip().splitlines()[-3:])
+        raise StagelmError(f"{_QUANTIZE} could not make {dtype}. Try another --dtype. It ended with:{said}")

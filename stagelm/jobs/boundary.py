@@ -1,0 +1,52 @@
+"""What holds for the length of any job, and is undone after it."""
+
+import logging
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch
+from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled, log_levels
+
+from stagelm import user_code
+from stagelm.errors import as_mistake, at_least
+
+_LEVELS = dict.fromkeys(("lightning", "lightning.pytorch", "lightning.fabric"), logging.WARNING)
+_LEVELS["lightning.pytorch.profilers"] = logging.INFO  # where `trainer.profiler` reports
+_LEVELS["transformers"] = log_levels.get(os.environ.get("TRANSFORMERS_VERBOSITY", "error"), logging.ERROR)
+_SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
+
+
+@contextmanager
+def job() -> Iterator[user_code.Guard]:
+    """Other libraries are quiet, a run's code is guarded, and what a user can fix is a `StagelmError`."""
+    with ExitStack() as undo, warnings.catch_warnings():
+        undo.callback(torch.set_num_threads, torch.get_num_threads())
+        undo.callback(_restore_environment, {name: os.environ.get(name) for name in _SEED_VARIABLES})
+        if is_progress_bar_enabled():
+            disable_progress_bar()
+            undo.callback(enable_progress_bar)
+        for name, level in _LEVELS.items():
+            undo.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
+            logging.getLogger(name).setLevel(level)
+        try:
+            with user_code.guarded() as guard:
+                yield guard
+        except Exception as error:
+            mistake = as_mistake(error)
+            if mistake is None or mistake is error:
+                raise
+            raise mistake from error
+
+
+def _restore_environment(values: dict[str, str | None]) -> None:
+    for name, value in values.items():
+        os.environ.pop(name, None)
+        os.environ.update({} if value is None else {name: value})
+
+
+def use_threads(threads: int | None) -> None:
+    at_least(1, threads=threads)
+    if threads:
+        torch.set_num_threads(threads)

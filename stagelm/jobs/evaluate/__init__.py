@@ -1,0 +1,150 @@
+"""`evaluate`: models side by side, with intervals and a report."""
+
+import logging
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stagelm.datamodules.stages import DataSetting
+from stagelm.errors import StagelmError, counted, printable
+from stagelm.evaluation import curves, outputs
+from stagelm.evaluation.comparison import Comparison, Entry
+from stagelm.evaluation.metrics import Metric, defaults_for, named
+from stagelm.jobs.boundary import job, use_threads
+from stagelm.jobs.evaluate import deciders, language_models, overlap, preferences
+from stagelm.jobs.evaluate.options import Options
+from stagelm.jobs.evaluate.reading import Input, read_inputs
+from stagelm.models.source import Model, ModelSource
+from stagelm.runs.run import Run
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, repr=False)
+class Evaluation:
+    """Models side by side. As text, it is the table that the command prints."""
+
+    comparisons: list[Comparison]
+
+    @property
+    def scores(self) -> list[dict[str, Any]]:
+        """As `scores.json`: `model`, `file`, `metric`, `value`, `low`, `high` and `rows`."""
+        return outputs.scores(self.comparisons)
+
+    @property
+    def rows(self) -> list[dict[str, Any]]:
+        """As `rows.jsonl`: each model's response to each row, with its scores."""
+        return [row for comparison in self.comparisons for row in comparison.rows()]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(filter(None, [outputs.table(self.comparisons), outputs.coverage_table(self.comparisons)]))
+
+
+@job()
+def evaluate(
+    models: Model | Sequence[Model],
+    input: DataSetting,
+    *,
+    metrics: str | Sequence[str] = (),
+    output: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Evaluation:
+    """Score models side by side, with intervals. Each is loaded once, and is let go before the next is loaded.
+
+    Args:
+        models: Runs, model folders, hub names or modules. They are compared with one that another was tuned from, or
+            else with the first.
+        input: Files, globs, folders or rows, with answers.
+        metrics: Their names, or your function as module:function. Left out: those that suit the answers.
+        output: A folder for `scores.json`, `rows.jsonl` and `report.html`.
+        **options: Those of `Options`, and the keys of rows as in `inspect`.
+    """
+    settings = Options.of(options)
+    use_threads(settings.threads)
+    if output and (Path(output).is_file() or any(Path(output, name).exists() for name in outputs.NAMES)):
+        raise StagelmError(
+            f"--output {output} holds an evaluation already, or is a file. Choose a new one, or remove it."
+        )
+    names = ",".join([metrics] if isinstance(metrics, str) else metrics).split(",")
+    asked = [named(name) for name in dict.fromkeys(names) if name]
+    sources = _open_all(list(models) if isinstance(models, list | tuple) else [models], settings)
+    inputs = read_inputs(input, settings, list(sources.values()))
+    chosen = [asked or _defaults(file, list(sources.values()), settings) for file in inputs]
+    runs = {name: run for name, source in sources.items() if (run := Run.around(source.folder))}
+    entries: list[list[Entry]] = []
+    for name, source in sources.items():
+        log.info(printable(f"Evaluating {name}"))
+        if "decider" in source.record:
+            entries.append(deciders.answer(name, source, inputs, settings))
+        else:
+            entries.append(language_models.answer(name, source, inputs, chosen, settings))
+            preferences.add_rewards(source, entries[-1], inputs, chosen, settings)
+        if name in runs:
+            overlap.mark(runs[name], source, entries[-1], inputs)
+    baseline = _baseline(list(sources.values()))
+    comparisons = [Comparison(file.name, [e[i] for e in entries], chosen[i], baseline) for i, file in enumerate(inputs)]
+    _check(comparisons)
+    if output:
+        outputs.write(Path(output), comparisons, {name: _curves(run) for name, run in runs.items()})
+        log.info(f"See the rows: {Path(output, 'report.html')}")
+    return Evaluation(comparisons)
+
+
+def _open_all(models: list[Any], options: Options) -> dict[str, ModelSource]:
+    """Whatever is wrong with any of them shows before the first has been run."""
+    sources = {}
+    for number, model in enumerate(models, 1):
+        source = ModelSource.named(model, options.trust_remote_code)
+        if source.lora_folder and options.base:
+            source = ModelSource.named(model, options.trust_remote_code, options.base)
+        source.config()
+        sources[f"{type(model).__name__} {number}" if isinstance(model, torch.nn.Module) else str(model)] = source
+    if not sources:
+        raise StagelmError("There is no model to evaluate. Name one or more.")
+    if options.base and not any(source.lora_folder for source in sources.values()):
+        raise StagelmError("--base says where an adapter's base is, but none of the models is an adapter.")
+    return sources
+
+
+def _defaults(file: Input, sources: list[ModelSource], options: Options) -> list[Metric]:
+    names = defaults_for([row.expected for row in file.rows if row.expected is not None])
+    if file.has_sides:
+        names = ["accuracy"] if any(row.rejected for row in file.rows) else []
+        if any("reference" in source.record for source in sources):
+            names.append("reward_accuracy")
+    elif any("decider" in source.record for source in sources):
+        names = ["accuracy", "macro_f1"]
+    if options.json_schema and file.rows:
+        names.append("json")
+    return [named(name) for name in dict.fromkeys(["loss", *names])]
+
+
+def _curves(run: Run) -> curves.Curves:
+    with suppress(StagelmError):
+        return curves.read(run.tensorboard, lambda: run.history)
+    return "epoch", {}
+
+
+def _baseline(sources: Sequence[ModelSource]) -> int:
+    """A model that another was tuned from, wherever it stands in the list; or else the first."""
+    bases = {source.base.name if source.lora_folder else source.record.get("base") for source in sources}
+    bases = {str(Path(name).resolve()) if Path(name).exists() else name for name in bases if name}
+    places = [None if s.lora_folder else str(s.folder.resolve()) if s.folder else s.base.name for s in sources]
+    return next((i for i, place in enumerate(places) if place in bases), 0)
+
+
+def _check(comparisons: Sequence[Comparison]) -> None:
+    for comparison in comparisons:
+        if not comparison.results:
+            names = ", ".join(metric.name for metric in comparison.metrics)
+            raise StagelmError(f"{comparison.file} has no row that {names} can be computed on.")
+        for metric in comparison.metrics:
+            rows = max((result.score.rows for result in comparison.results if result.metric == metric.name), default=0)
+            if rows < len(comparison.keys):
+                left_out = counted(len(comparison.keys) - rows, "row")
+                log.warning(printable(f"{comparison.file}: {metric.name} does not apply to {left_out}"))

@@ -1,0 +1,179 @@
+"""`fit`: decide where a run goes on, train it, and say how it ended."""
+
+import json
+import logging
+import shlex
+import shutil
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.loggers import TensorBoardLogger
+
+from stagelm import migrations, ranks
+from stagelm.callbacks import BestCheckpoint, SaveResult
+from stagelm.encoding.training import KINDS
+from stagelm.errors import counted
+from stagelm.evaluation.results import Scores
+from stagelm.jobs.request import Parts
+from stagelm.jobs.session import Session, run_job
+from stagelm.models import folders
+from stagelm.runs import config as configs
+from stagelm.runs import resuming
+from stagelm.runs.run import Run
+from stagelm.runs.settings import Settings, settings_of
+from stagelm.training import checkpoints, trainers
+from stagelm.training.history import savings
+
+log = logging.getLogger(__name__)
+
+
+def fit(config: Parts = None, *, trust_remote_code: bool = False, **settings: Any) -> Run:
+    """Train a model, or resume its run. If `data` has a `test`, it ends with that.
+
+    Args:
+        config: A recipe's name, a YAML file, a mapping or a `Run`; or a list of those, of which the later win.
+        trust_remote_code: Run the code that comes with a run or its base.
+        **settings: The config's keys, as in `run_dir="runs/mine", model={"base": NAME}, data={"train": rows}`.
+    """
+    return run_job("fit", _fit, config, trust_remote_code, settings)
+
+
+def _fit(session: Session) -> Run:
+    run, data = session.run, session.data
+    data.tests_after_fit = True
+    if trainers.is_dry_run(session.trainer):  # it writes nothing
+        session.trainer.fit(session.model, datamodule=data)
+        return run
+    config = configs.absolute(session.config)
+    record = ranks.on_first(lambda: run.record() if run.has_work() else None)
+    migrations.keep_files(record.reader if record else migrations.READER, data.stage_files)
+    settings = ranks.on_first(lambda: settings_of(config, data, session.given, session.request.recipes))
+    if record:  # a later command may give the run's config in place of the recipe and the flags
+        given = sorted({*record.settings.given, *settings.given})
+        settings = replace(settings, given=given, recipes=record.settings.recipes or settings.recipes)
+    with ExitStack() as lock:
+        ranks.on_first(lambda: lock.enter_context(run.locked()))
+        has_only_its_config = bool(session.request.origin) and not any(
+            n.startswith(("model", "data")) for n in session.given
+        )
+        if ranks.on_first(lambda: resuming.has_work_left(run, settings, has_only_its_config)):
+            is_sharded = session.trainer.strategy.restore_checkpoint_after_setup
+            path = ranks.on_first(lambda: resuming.starting_point(run, settings, session.checkpoint, is_sharded))
+            ranks.on_first(lambda: run.begin(settings, config))
+            _note_added_stages(session, settings)
+            _train(session, settings, path)
+        else:
+            log.info(f"The run in {run} has finished. To train again, set another --run_dir.")
+            log.info("To train it more, add a stage at the end of data.stages.")
+    if session.trainer.is_global_zero and run.model.exists():
+        log.info(f"\n{_next_step(run)}")
+        log.info(f"See the curves: {_program('tensorboard')} --logdir {shlex.quote(str(run.tensorboard))}")
+    return run
+
+
+def _note_added_stages(session: Session, settings: Settings) -> None:
+    done = ranks.on_first(lambda: session.run.finished_stages)
+    if done in (0, len(settings.stages)):
+        return
+    session.data.finished_stages = done
+    log.info(f"The run had finished with stage {done}; the stages after it were added")
+    earlier = {checksum for stage in settings.stages[:done] for checksum in stage["train"]}
+    has_new_files = any(not earlier.issuperset(stage["train"]) for stage in settings.stages[done:])
+    if has_new_files and settings.values.get("model.tokenizer") in KINDS:
+        log.info("It keeps its tokenizer, which was trained without the added stages' files")
+
+
+def _train(session: Session, settings: Settings, path: Path | None) -> None:
+    trainer, model, data, run, first_step = session.trainer, session.model, session.data, session.run, 0
+    if path:
+        checkpoint = checkpoints.read(path)
+        model.restore(checkpoint)
+        first_step = checkpoint.pop("global_step") + 1
+        del checkpoint
+    if session.wants_tensorboard:  # what an earlier process logged past its last checkpoint is done again, so it goes
+        trainer.logger = TensorBoardLogger(run.tensorboard, "", "", default_hp_metric=False, purge_step=first_step)
+    for saver in trainers.callbacks_of(trainer, SaveResult):
+        saver.settings = settings
+    trainers.all_callbacks(trainer).insert(0, _Start())
+    trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
+    history = model.history
+    if model.backbone.capabilities.tree_batches and trainer.is_global_zero:
+        processed = sum(epoch.processed_tokens for epoch in history.totals)
+        padding, prefixes = savings(history.padded_tokens, processed, history.computed_tokens).values()
+        log.info(
+            f"Computed {history.computed_tokens:,} tokens where padded rows hold {history.padded_tokens:,}: "
+            f"{padding:.0%} saved on padding, {prefixes:.0%} on shared prefixes"
+        )
+    assert data.plan
+    if trainer.is_global_zero and history.epoch < data.plan.epochs:
+        stop = "Stopped early, at" if trainer.global_step >= first_step else "No step was taken. The run is at"
+        log.info(f"{stop} step {trainer.global_step:,} of {data.plan.steps:,}; {_how_to_go_on(session)}")
+    elif trainer.is_global_zero and session.wants_tensorboard:
+        _log_hyperparameters(session, len(data.plan.stages))
+    if session.config.get("data.test"):
+        run.test_scores = Scores.of(trainer.test(model, datamodule=data, verbose=False), model.collected)
+
+
+class _Start(Callback):
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """A time limit that has run out begins anew, or the run could never go on."""
+        timer = trainers.timer_of(trainer)
+        if timer and (timer.time_remaining() or 0) <= 0:
+            timer.load_state_dict({})
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_global_zero:
+            device = trainer.strategy.root_device.type
+            size = sum(weight.numel() for weight in pl_module.parameters() if weight.requires_grad)
+            threads = f" with {counted(torch.get_num_threads(), 'thread')}" if device == "cpu" else ""
+            log.info(
+                f"Training {size:,} parameters in {trainer.precision}, on {trainer.world_size} x {device}{threads}"
+            )
+
+
+def _how_to_go_on(session: Session) -> str:
+    done = {"trainer.max_steps": session.trainer.global_step, "trainer.max_epochs": session.model.history.epoch}
+    limits = {name: session.config[name] for name in done if session.config[name] is not None}
+    reached = {name: limit for name, limit in limits.items() if 0 <= limit <= done[name]}
+    timer = trainers.timer_of(session.trainer)
+    if timer and (timer.time_remaining() or 0) <= 0 and not reached:
+        return "trainer.max_time is over. It can be resumed, for as long again, by the same command"
+    causes = "".join(f"{name} is {limit}, and " for name, limit in reached.items())
+    lifted = "".join(f" --{name}=-1" for name in reached)
+    return f"{causes}it can be resumed:\n  {_program('stagelm')} {session.run.resume_command}{lifted}"
+
+
+def _log_hyperparameters(session: Session, last_stage: int) -> None:
+    """TensorBoard's HParams tab needs a result to show beside them, and so gets them only now."""
+    keeper = BestCheckpoint.of(session.trainer)
+    best = keeper.best(last_stage) if keeper else None
+    given = {
+        name: value for name, value in {**session.model.hparams, **session.data.hparams}.items() if value is not None
+    }
+    plain = {n: v if isinstance(v, int | float | str) else json.dumps(v, default=str) for n, v in given.items()}
+    if keeper and best:
+        for logger in trainers.tensorboards_of(session.trainer):
+            logger.experiment.add_hparams(plain, {f"best/{keeper.monitor}": best.value}, run_name="hparams")
+
+
+def _next_step(run: Run) -> str:
+    program, record = _program("stagelm"), folders.read_record(run.model)
+    if "draft" in record:
+        return f"Chat with it:   {program} chat {shlex.quote(record['base'])} --draft {run.quoted}"
+    if "decider" in record:
+        return f"Decide with it: {program} decide {run.quoted} --input FILE"
+    return f"Chat with it:   {program} chat {run.quoted}"
+
+
+def _program(name: str) -> str:
+    """How to call a program of this environment, which need not be on the PATH."""
+    beside_python = Path(sys.executable).with_name(name)
+    if shutil.which(name) == str(beside_python) or not beside_python.exists():
+        return name
+    here = Path.cwd()
+    return shlex.quote(str(beside_python.relative_to(here) if beside_python.is_relative_to(here) else beside_python))

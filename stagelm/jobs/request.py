@@ -1,0 +1,126 @@
+"""What a user asks of a training job: recipes, config files, mappings and flags, of which the later win."""
+
+import logging
+import os
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import yaml
+
+from stagelm import migrations
+from stagelm.errors import StagelmError
+from stagelm.jobs.stored_classes import built_in_module
+from stagelm.models import folders
+from stagelm.runs import classes
+from stagelm.runs import config as configs
+from stagelm.runs.config import Config
+from stagelm.runs.run import Run
+from stagelm.user_code import Guard
+
+log = logging.getLogger(__name__)
+
+
+class Flag(NamedTuple):
+    """As it was typed. The parser reads its text by the setting's type, and `name+` appends to a list."""
+
+    name: str
+    text: str | None
+
+
+Part = str | os.PathLike[str] | Mapping[str, Any] | Flag
+Parts = Part | list[Any] | None
+
+_TEXTS = ("data.prompt_template", "data.answer_template", "data.instructions")  # the parser would read these as YAML
+
+
+def as_list(parts: Parts) -> list[Any]:
+    return parts if isinstance(parts, list) else [parts]
+
+
+class Request:
+    """A run's config may be anyone's, so `guard` is told of its folder before anything is imported."""
+
+    def __init__(self, parts: Parts, settings: Mapping[str, Any], guard: Guard, is_measuring: bool) -> None:
+        self.layers: list[Config | Flag] = []
+        self.asked: Config = {}  # all layers in one, with the text of each flag
+        self.given: set[str] = set()  # what the user has set, unlike a recipe or a run's config
+        self.recipes: list[str] = []
+        self.origin: Run | None = None  # the run whose config is among the parts
+        self._guard, self._is_measuring = guard, is_measuring
+        for part in filter(None, [*as_list(parts), settings]):
+            self._add(part)
+        if not self.layers:
+            raise StagelmError(f"Give --config with a YAML file, or with a recipe: {', '.join(configs.recipes())}.")
+
+    def _add(self, part: Any) -> None:
+        if isinstance(part, Flag):
+            name = configs.setting_name(part.name)
+            if name in _TEXTS or (name == "optimizer" and part.text in torch.optim.__all__):
+                return self._add({name: None if part.text == "null" else part.text})
+            is_a_section = str(part.text).endswith((".yaml", ".yml", ".json", "}")) and "." not in name
+            self.given.add(f"{name}." if is_a_section else ".".join(name.rstrip("+").split(".")[:2]))
+            self.asked.pop(name, None)
+            self.asked[name] = part.text
+            return self.layers.append(part)
+        path = None if isinstance(part, Mapping) else Path(part).expanduser()
+        run = part if isinstance(part, Run) else Run.around(path) if path and path.is_file() else None
+        if run:
+            layer = self._stored(run)
+        elif path and not (path.exists() and not path.is_dir()):
+            layer = configs.read_recipe(str(part))
+            self.recipes.append(str(part))
+        else:
+            layer = migrations.config(configs.read(path) if path else configs.flattened(part))
+            self.given |= {name.rstrip("+") for name in layer}
+        if layer.get("optimizer") in torch.optim.__all__:  # bitsandbytes has optimizers of the same names
+            layer["optimizer"] = f"torch.optim.{layer['optimizer']}"
+        self.asked = {name: value for name, value in self.asked.items() if name not in layer} | layer
+        return self.layers.append(layer)
+
+    def _stored(self, run: Run) -> Config:
+        self.origin, self._guard.settings_are_stored = run, True
+        self._guard.watch(run.path)
+        return run.config
+
+    def trusts_code(self) -> bool:
+        """Whether the user has said so in a flag. A config that says so may be the run's."""
+        flags = [layer for layer in self.layers if isinstance(layer, Flag)]
+        return any(
+            flag.name.endswith(".trust_remote_code") and str(flag.text).lower() in ("true", "yes") for flag in flags
+        )
+
+    def arguments(self, store: classes.StoreRows) -> list[str]:
+        """For the parser. `store` gives a path to rows that are in memory."""
+        layers: list[Config | Flag] = []
+        for layer in self.layers:
+            if isinstance(layer, dict):
+                layer = {name: classes.plain(value, name, store) for name, value in layer.items()}
+                layer = _without_absent_class(layer) if self._is_measuring else layer
+            layers.append(layer)
+        return [
+            f"--{layer.name}{'' if layer.text is None else f'={layer.text}'}"
+            if isinstance(layer, Flag)
+            else f"--config={yaml.safe_dump(configs.nested(layer), sort_keys=False)}"
+            for layer in layers
+            if layer
+        ]
+
+
+def _without_absent_class(config: Config) -> Config:
+    """A run with a loss of its own can be measured without that code, by the module that it was built on."""
+    name, run_dir = config.get("model"), config.get("run_dir")
+    if not (isinstance(name, str) and "." in name and isinstance(run_dir, str)):
+        return config
+    try:
+        pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        kind = built_in_module(folders.read_record(Run(run_dir, must_exist=False).model).get("module"))
+        if kind:
+            log.warning(f"{name} is not to be found, so the loss is that of {kind.__name__}")
+            known = {f"model.{key}" for key in classes.arguments_for(kind, configs.section(config, "model"))}
+            config = {key: value for key, value in config.items() if key in known or not key.startswith("model.")}
+            return config | {"model": classes.class_path(kind)}
+    return config

@@ -1,0 +1,186 @@
+"""From a request to a Trainer, a module and a datamodule, in as many processes as it asks for."""
+
+import logging
+import os
+import tempfile
+import warnings
+from argparse import ArgumentError
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import torch
+import yaml
+from lightning.fabric.utilities.warnings import PossibleUserWarning
+from lightning.pytorch import seed_everything
+from lightning.pytorch.cli import instantiate_class
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
+
+from stagelm import user_code
+from stagelm.datamodules.base import StagedDataModule
+from stagelm.errors import StagelmError, at_least, printable
+from stagelm.jobs import demo, memory, mistakes, stored_classes
+from stagelm.jobs.boundary import job
+from stagelm.jobs.parser import CALLBACKS, make_parser
+from stagelm.jobs.request import Parts, Request
+from stagelm.jobs.trainer import make_trainer
+from stagelm.lightning_modules import BaseModule
+from stagelm.reading.in_memory import RowsInMemory
+from stagelm.runs import config as configs
+from stagelm.runs.run import Run
+from stagelm.runs.settings import DECIDED, IN_CHECKPOINT, Settings, completed
+from stagelm.training import checkpoints
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Session:
+    """What `fit`, `estimate`, `test` and `validate` work with."""
+
+    # Entered on each rank, with the strategy's launcher, around the work. The command puts its own here.
+    supervise: ClassVar[Callable[[Any], AbstractContextManager[Any]]] = nullcontext
+
+    def __init__(self, command: str, request: Request, guard: user_code.Guard, scratch: Path) -> None:
+        self.command, self.request, self._guard, self._scratch = command, request, guard, scratch
+        self._parser = make_parser(command)
+        try:
+            self._parsed = self._parser.parse_args(request.arguments(self._store_rows))
+        except ArgumentError as error:
+            flags = [action.dest for action in self._parser._actions]
+            raise StagelmError(mistakes.explain(error, request.asked, flags)) from None
+        dumped = self._parser.dump(self._parsed, skip_none=False, skip_validation=True)
+        self.config = configs.flattened(yaml.safe_load(dumped))
+        at_least(1, threads=self.config["threads"])
+        self.run = Run(self.config["run_dir"], must_exist=False)
+        self.checkpoint = Path(self.config["ckpt_path"]).expanduser() if self.config["ckpt_path"] else None
+        self.given = {name for name in self.config if self._is_given(name)}
+        if request.origin and not guard.trusts_all:
+            stored_classes.check(self.config, request.origin)
+        if guard.trusts_all and "model.trust_remote_code" in self.config:
+            self._set("model.trust_remote_code", True)
+        if command != "estimate":
+            self._keep_stored_values()
+        self._instantiate()
+
+    def _store_rows(self, rows: RowsInMemory, name: str) -> Path:
+        run_dir = self.request.asked.get("run_dir") if self.command == "fit" else None
+        run = Run(run_dir or self._scratch, must_exist=False)
+        return run.store_rows(rows, name)
+
+    def _is_given(self, name: str) -> bool:
+        """A flag may be abbreviated, and `model.` stands for a whole section."""
+        is_named = any(
+            name == given or (name.startswith(given) and given not in self.config) for given in self.request.given
+        )
+        return is_named and not (name in DECIDED and self.config[name] is None)
+
+    def _set(self, name: str, value: Any) -> None:
+        key, _, setting = name.partition(".")
+        self.config[name] = value
+        if key != "optimizer":  # which is made from the config
+            self._parsed[f"{key}.init_args.{setting}" if key in configs.CLASSES else name] = value
+
+    def _stored_settings(self) -> Settings | None:
+        record = self.run.record() if self.run.has_work() else None
+        stored = checkpoints.read(self.checkpoint).get(IN_CHECKPOINT) if self.checkpoint and not record else None
+        return record.settings if record else stored and Settings(**stored)
+
+    def _keep_stored_values(self) -> None:
+        """A run goes on with what it began with, whatever the defaults and the recipes have become since."""
+        stored, today = self._stored_settings(), configs.absolute(self.config)
+        written = {name for name in self.request.asked if self.request.origin and self.config.get(name) is not None}
+        kept = stored.in_place_of_defaults(today, self.given | written, self.request.recipes) if stored else {}
+        kept = {name: value for name, value in self.run.moved_along(kept).items() if value != today.get(name)}
+        changed = [f"{name} {value}" for name, value in kept.items() if name not in DECIDED or today[name] is not None]
+        if changed and not self._guard.trusts_all:
+            self._guard.watch(self.run.path)
+            stored_classes.check(kept, self.run)
+        if changed:
+            log.info(printable(f"The run keeps the settings that it began with: {', '.join(changed)}"))
+        if "optimizer" in kept:
+            self.config = {name: value for name, value in self.config.items() if not name.startswith("optimizer.")}
+            kept |= (
+                {name: value for name, value in stored.values.items() if name.startswith("optimizer.")}
+                if stored
+                else {}
+            )
+        for name, value in kept.items():
+            self._set(name, value)
+        for name in ("epochs", "lr"):  # one that the user did not set gives way to stages that all have their own
+            is_overridden = all(stage.get(name) is not None for stage in self.config.get("data.stages") or [{}])
+            if is_overridden and f"data.{name}" not in self.given:
+                self._set(f"data.{name}", None)
+
+    def _instantiate(self) -> None:
+        try:
+            if self.config["seed_everything"] is not False:
+                seed = None if self.config["seed_everything"] is True else self.config["seed_everything"]
+                self.config["seed_everything"] = seed_everything(seed, workers=True)
+        except ValueError as error:
+            raise StagelmError(f"seed_everything: {error}") from error
+        try:
+            made = self._parser.instantiate(self._parsed)
+        except ValueError as error:  # the parser wraps whatever a constructor raises
+            raise error.__cause__ if isinstance(error.__cause__, StagelmError) else error from None
+        if not isinstance(made["data"], StagedDataModule):
+            raise StagelmError(
+                "data must be a stagelm datamodule, such as SupervisedData. Others need your own Trainer."
+            )
+        self.model: BaseModule = made["model"]
+        self.data: StagedDataModule = made["data"]
+        self.config = completed(self.config, self.model, self.data)
+        optimizer = configs.nested(self.config)["optimizer"]
+        if optimizer:
+            self.model.optimizer_factory = lambda groups: instantiate_class(groups, optimizer)
+        self.wants_tensorboard = (
+            self.config["trainer.logger"] in (None, True) and not self.config["trainer.fast_dev_run"]
+        )
+        self.trainer = make_trainer(
+            self.config,
+            dict(made["trainer"]),
+            {key: made[key] for key in CALLBACKS},
+            self.model,
+            self.wants_tensorboard,
+        )
+
+    def launch(self, work: Callable[["Session"], T]) -> T:
+        """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""
+        trainer = self.trainer
+        strategy: Any = trainer.strategy
+        threads = self.config["threads"] or (None if "OMP_NUM_THREADS" in os.environ else torch.get_num_threads())
+
+        def on_each_rank() -> T:
+            self.model.trainer = trainer
+            strategy.connect(self.model)
+            strategy.setup_environment()
+            if threads:
+                torch.set_num_threads(max(threads // trainer.num_devices, 1))
+            with Session.supervise(strategy.launcher), memory.explained(trainer, self.config):
+                if "demo" in self.request.recipes:
+                    demo.write_data()
+                return work(self)
+
+        if not strategy.launcher:
+            return on_each_rank()
+        try:
+            strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
+        except ValueError as error:
+            raise StagelmError(str(error)) from error
+        return strategy.launcher.launch(on_each_rank, trainer=trainer)
+
+
+def run_job(
+    command: str, work: Callable[[Session], T], config: Parts, trust_remote_code: bool, settings: Mapping[str, Any]
+) -> T:
+    with job() as guard, tempfile.TemporaryDirectory() as scratch:
+        warnings.filterwarnings("ignore", category=PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`|Total length of")
+        request = Request(config, settings, guard, is_measuring=command in ("test", "validate"))
+        guard.trusts_all = trust_remote_code or request.trusts_code()
+        try:
+            return Session(command, request, guard, Path(scratch)).launch(work)
+        except MisconfigurationException as error:
+            raise StagelmError(str(error)) from error

@@ -1,0 +1,74 @@
+"""The data that a run was trained on, as its datamodule reads it."""
+
+import os
+from collections.abc import Iterator
+from copy import deepcopy
+from pathlib import Path
+
+from lightning.pytorch import LightningModule, Trainer
+from transformers import TokenizersBackend
+
+from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
+from stagelm.datamodules.base import StagedDataModule
+from stagelm.errors import StagelmError
+from stagelm.jobs.stored_classes import built_in_module
+from stagelm.models import folders
+from stagelm.reading.keys import Keys
+from stagelm.reading.sources import Source
+from stagelm.rollouts.prompts import Prompt
+from stagelm.runs.classes import arguments_for
+from stagelm.runs.config import section
+from stagelm.runs.run import Run
+
+UNREADABLE = (StagelmError, AttributeError, LookupError, TypeError)  # a run's config may hold anything
+
+
+def datamodule_of(run: Run) -> StagedDataModule:
+    """Ours for the run's kind of module. A user's subclass is not imported for this."""
+    module, settings = built_in_module(folders.read_record(run.model).get("module")), section(run.config, "data")
+    others = (PreferenceData, PromptData, DecisionData)
+    kind = next((kind for kind in others if module and kind.batch_type is module.batch_type), SupervisedData)
+    if not Path(settings.get("cache_dir") or "").is_dir():  # one of another machine's is not made here
+        settings["cache_dir"] = None
+    return kind(**arguments_for(kind, settings))
+
+
+def training_keys(run: Run) -> Keys:
+    """Those by which its last stage was read."""
+    record = run.record()
+    last = record.settings.stages[-1] if record and record.settings.stages else {}
+    return Keys(*(str(last[name]) if last.get(name) else None for name in Keys().settings()))
+
+
+def training_files(run: Run) -> Iterator[Source]:
+    """Those that its config names, and that its result shows it to have trained on. A changed one is an error."""
+    data, used = datamodule_of(run), folders.read_record(run.model)["data"]
+    names = {file["sha256"]: file["name"] for file in used if file["use"] == "train"}
+    sources = {source for stage in data.stage_files for source in stage.sources(stage.entries, "train")}
+    checksums = {source: source.sha256() for source in sources}
+    for source in (source for source in sources if checksums[source] in names):
+        yield data.with_sides(source) if isinstance(data, PreferenceData) else source
+    changed = [name for checksum, name in names.items() if checksum not in checksums.values()]
+    if changed:
+        raise StagelmError(f"{', '.join(changed)} has changed since")
+
+
+class _WithTokenizer(LightningModule):
+    def __init__(self, tokenizer: TokenizersBackend) -> None:
+        super().__init__()
+        self.tokenizer = deepcopy(tokenizer)
+
+
+def validation_prompts(run: Run, tokenizer: TokenizersBackend, count: int) -> list[list[int]]:
+    """Of plain text, the first half."""
+    data = datamodule_of(run)
+    data.trainer = Trainer(accelerator="cpu", devices=1, barebones=True)
+    data.trainer.strategy.connect(_WithTokenizer(tokenizer))
+    os.environ["PL_GLOBAL_SEED"] = str(int(run.config["seed_everything"]))  # which chose the held-out rows
+    data.setup("validate")
+    return [
+        row.tokens
+        if isinstance(row, Prompt)
+        else row.tokens[: row.prompt_length or (len(row.tokens) + 1) // 2].tolist()
+        for row in data.sample_examples(count)
+    ]

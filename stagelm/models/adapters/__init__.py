@@ -1,0 +1,1 @@
+"""All that depends on a pretrained model's architecture, for training and inference alike."""
