@@ -44,6 +44,7 @@ class StagedDataModule(LightningDataModule):
         train: Files, globs or folders to train on, for every stage that names none.
         valid: The same to validate on, with a curve for each file. Left out, a seeded slice is held out of training.
         test: The same to test on, and to predict.
+        keys: How rows are read. The subclass gives these.
         stages: The stages, in order. Left out, there is one.
         epochs: For every stage that sets none. Left out: the datamodule's default, as for the next three.
         lr: The peak learning rate, for every stage that sets none.
@@ -66,11 +67,11 @@ class StagedDataModule(LightningDataModule):
 
     def __init__(
         self,
-        train: DataSetting,
-        keys: ColumnNames,
-        *,
+        train: DataSetting = None,
         valid: DataSetting = None,
         test: DataSetting = None,
+        *,
+        keys: ColumnNames,
         stages: list[Stage] | None = None,
         epochs: int | None = None,
         lr: float | None = None,

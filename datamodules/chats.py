@@ -16,7 +16,6 @@ class ChatData(StagedDataModule):
     """The settings of every datamodule whose rows go through a chat template, beside those of `StagedDataModule`.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
         prompt_key: The key or column of the prompt, if it is not a usual one.
         answer_key: The key or column of the answer, if it is not a usual one.
         text_key: For SupervisedData: the key or column of plain text, if it is not "text".
@@ -28,8 +27,7 @@ class ChatData(StagedDataModule):
 
     def __init__(
         self,
-        train: DataSetting = None,
-        *,
+        *data: DataSetting,
         prompt_key: str | None = None,
         answer_key: str | None = None,
         text_key: str | None = None,
@@ -39,7 +37,8 @@ class ChatData(StagedDataModule):
         chat_template_kwargs: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(train, Keys(prompt_key, answer_key, text_key, prompt_template, answer_template), **kwargs)
+        keys = Keys(prompt_key, answer_key, text_key, prompt_template, answer_template)
+        super().__init__(*data, keys=keys, **kwargs)
         self._template = None if chat_template is None else resolve_template(str(chat_template))
         self._template_kwargs = chat_template_kwargs or None
 

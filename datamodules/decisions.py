@@ -36,7 +36,6 @@ class DecisionData(StagedDataModule):
     fit the temperature. Beside these settings it takes those of `StagedDataModule`.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
         text_key: For a table: the key or column of the text, if it is not a usual one.
         label_key: For a table: the key or column of the label, if it is not a usual one.
         instructions: For a table: the question that each text is asked.
@@ -51,8 +50,7 @@ class DecisionData(StagedDataModule):
 
     def __init__(
         self,
-        train: DataSetting = None,
-        *,
+        *data: DataSetting,
         text_key: str | None = None,
         label_key: str | None = None,
         instructions: str = "Which of these fits the text?",
@@ -66,7 +64,7 @@ class DecisionData(StagedDataModule):
             raise StagelmError("data.label_key and data.label_columns both say where the labels are. Set only one.")
         self._columns = Columns(text_key, label_key, multi_label=multi_label, label_columns=tuple(label_columns or ()))
         self._instructions, self._holdout_by_class = instructions, holdout_by_class
-        super().__init__(train, self._columns, **kwargs)
+        super().__init__(*data, keys=self._columns, **kwargs)
         self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
         self._options = {as_text(label, "options"): text for label, text in described.items()}

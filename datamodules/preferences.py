@@ -30,7 +30,6 @@ class PreferenceData(ChatData):
     `ChatData` and `StagedDataModule`.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
         chosen_key: The key or column of the chosen answer, if it is not a usual one.
         rejected_key: The same for the rejected answer.
         label_key: For rows with one answer: the key or column of its label.
@@ -41,14 +40,13 @@ class PreferenceData(ChatData):
 
     def __init__(
         self,
-        train: DataSetting = None,
-        *,
+        *data: DataSetting,
         chosen_key: str | None = None,
         rejected_key: str | None = None,
         label_key: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(train, text_key=None, **kwargs)
+        super().__init__(*data, text_key=None, **kwargs)
         self._keys = {"chosen": chosen_key, "rejected": rejected_key, "label": label_key}
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:

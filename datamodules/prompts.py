@@ -32,16 +32,15 @@ class PromptData(ChatData):
     `max_length` is skipped, not cut. Beside these settings it takes those of `ChatData` and `StagedDataModule`.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
         updates: Optimizer steps on each rollout. With 1, every sample is on-policy and nothing is ever clipped.
     """
 
     batch_type = PromptBatch
     defaults = Stage(epochs=1, lr=1e-5, batch_size=32, max_length=1024)
 
-    def __init__(self, train: DataSetting = None, *, updates: int = 1, **kwargs: Any) -> None:
+    def __init__(self, *data: DataSetting, updates: int = 1, **kwargs: Any) -> None:
         at_least(1, updates=updates)
-        super().__init__(train, text_key=None, **kwargs)
+        super().__init__(*data, text_key=None, **kwargs)
         self._updates = updates
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:

@@ -26,7 +26,6 @@ class SupervisedData(ChatData):
     Beside these settings it takes those of `ChatData` and `StagedDataModule`.
 
     Args:
-        train: Files, globs or folders to train on, for every stage that names none.
         loss_on: Each assistant turn, only the last, or all tokens.
         min_reward: Of rows that are saved rollouts, learn only those with at least this reward.
         reward_key: Picks the number out of a reward that is a dict.
@@ -37,8 +36,7 @@ class SupervisedData(ChatData):
 
     def __init__(
         self,
-        train: DataSetting = None,
-        *,
+        *data: DataSetting,
         loss_on: LossOn = "assistant",
         min_reward: float | None = None,
         reward_key: str | None = None,
@@ -46,7 +44,7 @@ class SupervisedData(ChatData):
     ) -> None:
         if loss_on not in ("assistant", "last", "all"):
             raise StagelmError(f"loss_on is {loss_on}; it can be assistant, last or all.")
-        super().__init__(train, **kwargs)
+        super().__init__(*data, **kwargs)
         self._loss_on, self._filter = loss_on, (min_reward, reward_key)
 
     def corpus(self) -> StageCorpus:

@@ -55,8 +55,8 @@ class PreferenceLM(LoraLM):
     def __init__(
         self,
         base: str,
-        *,
         loss: Loss = "dpo",
+        *,
         beta: float = 0.1,
         label_smoothing: float = 0.0,
         sft_weight: float = 0.0,

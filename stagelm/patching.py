@@ -8,7 +8,7 @@ from typing import Any
 @contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     """Meanwhile, `owner` has this attribute."""
-    before = getattr(owner, name)
+    before = getattr(owner, name, None)
     is_a_method = getattr(before, "__self__", None) is owner and name not in vars(owner)
     setattr(owner, name, value)
     try:

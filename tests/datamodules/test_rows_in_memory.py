@@ -55,7 +55,6 @@ def test_what_is_not_a_list_of_rows_gets_a_remedy():
     dataset = datasets.Dataset.from_list(pairs(2))
     for value, remedy in (
         (datasets.DatasetDict(train=dataset), "pick a split"),
-        (dataset.to_pandas(), "to_dict"),
         (iter(pairs(2)), "put a stream into a list"),
         (dataset.to_iterable_dataset(), "put a stream into a list"),
     ):

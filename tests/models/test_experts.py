@@ -113,7 +113,7 @@ def test_pairs_get_the_same_balancing_loss_in_one_pass_or_several(base, tmp_path
 
     whole = weights(router_loss_weight=1)
     assert largest_difference(whole, weights(router_loss_weight=1, tokens_per_pass=12)) < 1e-6
-    assert largest_difference(whole, weights()) > 1e-4
+    assert largest_difference(whole, weights(router_loss_weight=0)) > 1e-4
 
 
 def test_a_dense_model_refuses_the_settings_of_a_mixture(tmp_path):

@@ -28,7 +28,7 @@ from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Source, as_entries, find_sources
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 PAIR = '{"prompt": "q", "answer": "a"}\n'
 
 
@@ -48,7 +48,7 @@ def test_a_file_that_is_one_list_of_messages_is_one_conversation(tmp_path):
 
 def test_a_call_in_parquet_or_a_dataset_has_only_its_own_arguments():
     [rows] = as_entries(Dataset(parquet.read_table(CASES / "calls.parquet")), "train")
-    for source in (Source(CASES / "calls.parquet"), *find_sources(rows, "train", Keys(), None, False)):
+    for source in (Source(CASES / "calls.parquet"), *find_sources(rows, "train", Keys(), None)):
         messages = [message for entry in source.samples() for message in entry.content.messages]
         arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
         assert len({tuple(own) for own in arguments}) > 1 and not any(None in own.values() for own in arguments)

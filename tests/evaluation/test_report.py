@@ -6,7 +6,8 @@ import shutil
 import pytest
 from playwright.sync_api import sync_playwright
 
-from stagelm.evaluation import metrics, outputs
+from stagelm import Run
+from stagelm.evaluation import curves, metrics, outputs
 from stagelm.evaluation.comparison import Comparison, Entry
 from stagelm.generation.answers import Answer
 
@@ -33,7 +34,9 @@ def page(tmp_path_factory, trained):
         tmp_path_factory.mktemp("report"),
         [entry(HOSTILE, lambda i: i % 2), entry("tuned", lambda i: i % 100 == 2, True)],
     )
-    outputs.write(folder, [Comparison(HOSTILE, entries, [metrics.named("accuracy")], 0)], {"tuned": trained / "run"})
+    run = Run(trained / "run")
+    drawn = {"tuned": curves.read(run.tensorboard, lambda: run.history)}
+    outputs.write(folder, [Comparison(HOSTILE, entries, [metrics.named("accuracy")], 0)], drawn)
     with sync_playwright() as playwright, playwright.chromium.launch(executable_path=browser) as chromium:
         page = chromium.new_context(offline=True).new_page()
         page.problems, page.asked = [], []

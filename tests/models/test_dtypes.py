@@ -96,7 +96,7 @@ def test_a_step_is_close_to_that_in_fp32(tmp_path, family, dtype, tolerance):
     (plain, expected), (packed, actual) = step("float32"), step(dtype)
     assert 0 < error(actual, expected) < tolerance
     assert len(packed_layers(packed)) == {"llama": 14, "gpt2": 8}[family] + (dtype == "int8")
-    assert packed.describe(1, None)["parameters"] == plain.describe(1, None)["parameters"]
+    assert packed.describe()["parameters"] == plain.describe()["parameters"]
     with pytest.raises(StagelmError, match="export --format merged"):
         packed.network.merge_and_unload()
 

@@ -20,7 +20,7 @@ from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Row
 from stagelm.reading.sources import Source
 
-CASES = Path(__file__).parent / "cases"
+CASES = Path(__file__).parents[1] / "cases"
 GOOD = {"prompt": "q", "answer": "a"}
 END = "<|im_end|>"
 

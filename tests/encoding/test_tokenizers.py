@@ -33,7 +33,8 @@ def pieces(tokenizer, text):
 @given(text=st.text(st.characters(exclude_categories=["Cs"], max_codepoint=0x1F9FF)))
 @example(text="  two leading spaces, 未知の漢字 👩‍👩‍👧 <0x80> ▁ a . b n't\r\n\t\x00\ufffd")
 def test_normalised_text_round_trips(reloaded, text):
-    text = reloaded.backend_tokenizer.normalizer.normalize_str(text)
+    if normalizer := reloaded.backend_tokenizer.normalizer:
+        text = normalizer.normalize_str(text)
     ids = pieces(reloaded, text)
     assert reloaded.unk_token_id not in ids
     assert reloaded.decode(ids) == decode(reloaded, ids) == text

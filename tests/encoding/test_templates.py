@@ -16,7 +16,7 @@ from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.storage import load_tokenizer, set_template
 from stagelm.reading.conversation import Conversation
 
-CASES = Path(__file__).parent / "cases/templates"
+CASES = Path(__file__).parents[1] / "cases/templates"
 ASK = {"role": "user", "content": "Which city?"}
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"name": "tide", "arguments": {"port": "Brest"}}]}
 MARKERS = ["<over>", "<ask>", "<bot>", "<call>", "<last>"]

@@ -118,7 +118,7 @@ def test_a_mistake_or_a_nan_on_one_rank_is_one_message(project):
 
 
 def launch(project, *command):
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parent)}
+    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     return subprocess.Popen([sys.executable, "-m", *command], cwd=project, env=env, stderr=subprocess.PIPE, text=True)
 
 
