@@ -99,18 +99,13 @@ class StageSwitch(Callback):
 
     def _is_out_of_patience(self, trainer: Trainer) -> bool:
         stage, waiting = _stage(trainer), self._waiting
-        return bool(
-            stage
-            and stage.patience
-            and waiting
-            and (waiting.stage, waiting.validations) >= (stage.number, stage.patience)
-        )
+        if not (stage and stage.patience and waiting):
+            return False
+        return (waiting.stage, waiting.validations) >= (stage.number, stage.patience)
 
     def _end_epoch_if_due(self, trainer: Trainer) -> None:
-        if (
-            self._is_out_of_patience(trainer)
-            and (trainer.fit_loop.batch_idx + 1) % trainer.accumulate_grad_batches == 0
-        ):
+        is_step_whole = (trainer.fit_loop.batch_idx + 1) % trainer.accumulate_grad_batches == 0
+        if is_step_whole and self._is_out_of_patience(trainer):
             trainers.end_epoch(trainer)
             module = trainers.module_of(trainer)
             if module:  # so that a checkpoint from here on resumes at the epoch's end

@@ -21,9 +21,8 @@ from stagelm.rollouts.sample import Sample, Status, as_reward
 from stagelm.user_code import import_object
 
 Array = NDArray[np.float64]
-Counts = Mapping[
-    Hashable, tuple[float, ...]
-]  # for each class, order of n-grams or the like; empty if it does not apply
+# For each class, order of n-grams or the like. It is empty where a metric does not apply.
+Counts = Mapping[Hashable, tuple[float, ...]]
 
 _CHRF_ORDERS, _CHRF_BETA = 6, 2
 _NOT_JSON = object()
@@ -83,7 +82,7 @@ def _classes(answer: Answer) -> Counts:
     given, expected = (unicodedata.normalize("NFC", text.strip()) for text in (answer.generated, answer.expected))
     labels = {given, expected} - ({"false"} if answer.question else set())
     counts: Counts = {
-        (answer.question, own): (given == expected, own == given, own == expected) for own in sorted(labels)
+        (answer.question, label): (given == expected, label == given, label == expected) for label in sorted(labels)
     }
     return counts or {None: (0, 0, 0)}
 
@@ -99,13 +98,13 @@ def _fields(value: Any) -> Iterator[tuple[Any, ...]]:
     """Each value with the keys that lead to it. The order of a list does not count."""
     waiting: list[tuple[tuple[str | None, ...], Any]] = [] if value is _NOT_JSON else [((), value)]
     while waiting:
-        path, own = waiting.pop()
-        if isinstance(own, dict) and own:
-            waiting += [((*path, key), item) for key, item in own.items()]
-        elif isinstance(own, list) and own:
-            waiting += [((*path, None), item) for item in own]
+        path, node = waiting.pop()
+        if isinstance(node, dict) and node:
+            waiting += [((*path, key), item) for key, item in node.items()]
+        elif isinstance(node, list) and node:
+            waiting += [((*path, None), item) for item in node]
         else:
-            yield path, own if type(own) in (int, float) else json.dumps(own)
+            yield path, node if type(node) in (int, float) else json.dumps(node)
 
 
 def _field_counts(answer: Answer) -> Counts:
@@ -123,8 +122,8 @@ def _as_sample(answer: Answer) -> Sample:
 
 def _mean_of(name: str, value: Callable[[Answer], float | None]) -> Metric:
     def count(answer: Answer) -> Counts:
-        own = value(answer)
-        return {} if own is None else {None: (own, 1)}
+        score = value(answer)
+        return {} if score is None else {None: (score, 1)}
 
     return Metric(name, count, ratio)
 
@@ -166,7 +165,7 @@ def named(name: str) -> Metric:
             f"There is no metric {printable(name, 60)}; it can be {choices}.{did_you_mean(name, BUILT_IN)}"
         )
     function = import_object(name, "The metric", choices)
-    takes_texts = sum(own.default is own.empty for own in inspect.signature(function).parameters.values()) == 2
+    takes_texts = sum(p.default is p.empty for p in inspect.signature(function).parameters.values()) == 2
 
     def value(answer: Answer) -> float:
         try:

@@ -20,6 +20,7 @@ from stagelm.errors import printable
 from stagelm.evaluation.comparison import Comparison, Entry, is_right
 from stagelm.evaluation.coverage import at_coverages
 from stagelm.evaluation.curves import Curves
+from stagelm.generation.answers import Answer
 
 NAMES = ("scores.json", "rows.jsonl", "report.html")
 
@@ -39,24 +40,26 @@ def table(comparisons: Sequence[Comparison]) -> str:
             interval = "" if score.low is None else f"{score.low:.4f} to {score.high:.4f}"
             cells = [comparison.file, result.metric, result.model, f"{score.value:.4f}", interval, f"{score.rows:,}"]
             lines.append([*cells, result.verdict])
-    shown = range(len(comparisons) == 1, 6 + (len(first.entries) > 1))
-    return _aligned([[line[column] for column in shown] for line in lines])
+    if len(first.entries) == 1:
+        lines = [line[:-1] for line in lines]
+    return _aligned(lines, comparisons)
 
 
 def coverage_table(comparisons: Sequence[Comparison]) -> str:
     """Empty without a decision model. A threshold is rounded down, so that it answers no fewer."""
     lines = [
-        [own.file, entry.model, f"{coverage:.1%}", f"{accuracy:.4f}", f"{math.floor(threshold * 1e4) / 1e4:.4f}"]
-        for own in comparisons
-        for entry in own.entries
+        [compared.file, entry.model, f"{coverage:.1%}", f"{accuracy:.4f}", f"{math.floor(threshold * 1e4) / 1e4:.4f}"]
+        for compared in comparisons
+        for entry in compared.entries
         for coverage, accuracy, threshold in at_coverages(entry, _COVERAGES)
     ]
     header = ["file", "model", "coverage", "accuracy", "min_confidence"]
-    return _aligned([line[len(comparisons) == 1 :] for line in (header, *lines)]) if lines else ""
+    return _aligned([header, *lines], comparisons) if lines else ""
 
 
-def _aligned(cells: list[list[str]]) -> str:
-    lines = [list(map(printable, line)) for line in cells]
+def _aligned(cells: list[list[str]], comparisons: Sequence[Comparison]) -> str:
+    """The first column names the file, and is shown only if there are several."""
+    lines = [list(map(printable, line if len(comparisons) > 1 else line[1:])) for line in cells]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -73,7 +76,8 @@ def write(folder: Path, comparisons: Sequence[Comparison], curves: Mapping[str, 
     """`curves` are those of each model that was trained here."""
     files.write_json(folder / "scores.json", scores(comparisons))
     with files.atomic(folder / "rows.jsonl") as partial, partial.open("w", encoding="utf-8") as lines:
-        lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for own in comparisons for row in own.rows())
+        for comparison in comparisons:
+            lines.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in comparison.rows())
     files.write_text(folder / "report.html", _report(comparisons, curves))
 
 
@@ -124,37 +128,29 @@ def _shortened(text: str) -> str:
     return f"{text[:half]} (... {hidden:,} more characters in rows.jsonl ...) {text[-half:]}" if hidden > 100 else text
 
 
+def _label(answer: Answer, text: str) -> str:
+    return f"{answer.question}: {text.strip()[:200]}" if answer.question else text.strip()[:200]
+
+
 def _classes(entry: Entry) -> dict[str, Any]:
     answers = [answer for answer in entry.answers.values() if answer.expected is not None]
-    pairs = Counter(
-        tuple(
-            f"{own.question}: " * bool(own.question) + text.strip()[:200]
-            for text in (own.expected or "", own.generated)
-        )
-        for own in answers
-    )
+    pairs = Counter((_label(answer, answer.expected or ""), _label(answer, answer.generated)) for answer in answers)
     expected, given = Counter[str](), Counter[str]()
     for (label, choice), count in pairs.items():
         expected[label] += count
         given[choice] += count
-    table = [
-        [
-            label,
-            count,
-            pairs[label, label] / max(given[label], 1),
-            pairs[label, label] / count,
-            2 * pairs[label, label] / (count + given[label]),
-        ]
-        for label, count in expected.items()
-    ]
+    table: list[list[Any]] = []
+    for label, count in expected.items():
+        right = pairs[label, label]
+        table.append([label, count, right / max(given[label], 1), right / count, 2 * right / (count + given[label])])
     confusions = [[*pair, count] for pair, count in pairs.most_common() if pair[0] != pair[1]]
     sure = [answer for answer in answers if answer.confidence is not None]
     bins = confidence_bins(
-        np.array([own.confidence for own in sure], float), np.array([own.exact for own in sure], bool)
+        np.array([answer.confidence for answer in sure], float), np.array([answer.exact for answer in sure], bool)
     )
     return {
         "scores": sorted(table, key=lambda row: row[-1]),
         "confusions": confusions[:_CONFUSIONS],
         "reliability": np.stack(bins, 1).tolist() if sure else None,
-        "coverage": [own[:2] for own in at_coverages(entry, range(1, 101))],
+        "coverage": [point[:2] for point in at_coverages(entry, range(1, 101))],
     }

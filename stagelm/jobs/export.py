@@ -66,13 +66,9 @@ def export(
     with job():
         files.refuse_existing(Path(output), may_be_an_empty_folder=format != "gguf")
         checkpoint = None if isinstance(run, torch.nn.Module) else _checkpoint(Path(run), ckpt_path)
-        model = (
-            _module_of(checkpoint, base, trust_remote_code)
-            if checkpoint
-            else Path(run)
-            if isinstance(run, str)
-            else run
-        )
+        model = Path(run) if isinstance(run, str) else run  # never a hub name
+        if checkpoint:
+            model = _module_of(checkpoint, base, trust_remote_code)
         source = ModelSource.named(model, trust_remote_code, None if checkpoint else base)
         if source.folder and place.is_relative_to(source.folder.resolve()):
             raise StagelmError(f"--output must lie outside the model's folder, {source.folder}.")

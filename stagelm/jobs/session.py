@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from argparse import ArgumentError
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -43,8 +43,8 @@ class Session:
     # Entered on each rank, with the strategy's launcher, around the work. The command puts its own here.
     supervise: ClassVar[Callable[[Any], AbstractContextManager[Any]]] = nullcontext
 
-    def __init__(self, command: str, request: Request, guard: user_code.Guard, scratch: Path) -> None:
-        self.command, self.request, self._guard, self._scratch = command, request, guard, scratch
+    def __init__(self, command: str, request: Request, guard: user_code.Guard, cleanup: ExitStack) -> None:
+        self.command, self.request, self._guard, self._cleanup = command, request, guard, cleanup
         self._parser = make_parser(command)
         try:
             self._parsed = self._parser.parse_args(request.arguments(self._store_rows))
@@ -67,8 +67,8 @@ class Session:
 
     def _store_rows(self, rows: RowsInMemory, name: str) -> Path:
         run_dir = self.request.asked.get("run_dir") if self.command == "fit" else None
-        run = Run(run_dir or self._scratch, must_exist=False)
-        return run.store_rows(rows, name)
+        run = Run(run_dir or self._cleanup.enter_context(tempfile.TemporaryDirectory()), must_exist=False)
+        return self._cleanup.enter_context(run.offered_rows(rows, name))
 
     def _is_given(self, name: str) -> bool:
         """A flag may be abbreviated, and `model.` stands for a whole section."""
@@ -100,13 +100,9 @@ class Session:
             stored_classes.check(kept, self.run)
         if changed:
             log.info(printable(f"The run keeps the settings that it began with: {', '.join(changed)}"))
-        if "optimizer" in kept:
+        if stored and "optimizer" in kept:
             self.config = {name: value for name, value in self.config.items() if not name.startswith("optimizer.")}
-            kept |= (
-                {name: value for name, value in stored.values.items() if name.startswith("optimizer.")}
-                if stored
-                else {}
-            )
+            kept |= {name: value for name, value in stored.values.items() if name.startswith("optimizer.")}
         for name, value in kept.items():
             self._set(name, value)
         for name in ("epochs", "lr"):  # one that the user did not set gives way to stages that all have their own
@@ -175,12 +171,12 @@ class Session:
 def run_job(
     command: str, work: Callable[[Session], T], config: Parts, trust_remote_code: bool, settings: Mapping[str, Any]
 ) -> T:
-    with job() as guard, tempfile.TemporaryDirectory() as scratch:
+    with job() as guard, ExitStack() as cleanup:
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`|Total length of")
         request = Request(config, settings, guard, is_measuring=command in ("test", "validate"))
         guard.trusts_all = trust_remote_code or request.trusts_code()
         try:
-            return Session(command, request, guard, Path(scratch)).launch(work)
+            return Session(command, request, guard, cleanup).launch(work)
         except MisconfigurationException as error:
             raise StagelmError(str(error)) from error
