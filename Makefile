@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROGRAMS := $(CURDIR)/.venv/programs
 
-.PHONY: install demo test test-programs test-lowest lint
+.PHONY: install demo docs test test-programs test-lowest lint
 
 install: .venv/installed
 
@@ -48,6 +48,9 @@ test-lowest:
 		sed 's/"//; s/\[.*\]//; s/>=/==/' > $(LOWEST)/bounds.txt
 	$(LOWEST)/bin/python -m pip install --quiet --constraint $(LOWEST)/bounds.txt --editable '.[dev]'
 	$(MAKE) test BIN=$(LOWEST)/bin --old-file install
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 lint: install
 	$(BIN)/ruff check .

@@ -37,5 +37,5 @@ def run(setup: Setup) -> str:
     flags = [f"--input={test}", f"--output={report}", "--max_new_tokens=12", "--metrics", "exact_match", "chrf"]
     measure(setup, "-m", "stagelm", "evaluate", _BASE, tuned, *flags)
     scores = json.loads((report / "scores.json").read_text())
-    rows = [[Path(own["model"]).name, own["metric"], f"{own['value']:.3g}"] for own in scores]
+    rows = [[Path(score["model"]).name, score["metric"], f"{score['value']:.3g}"] for score in scores]
     return f"{table(['Model', 'Metric', 'Value'], rows)}\n\nThe fit takes {trained.seconds / 60:.0f} minutes."

@@ -102,7 +102,7 @@ class _Work:
 
     def few(self) -> str:
         draw = random.Random(0)
-        rows = [row for own in self.by_class.values() for row in draw.sample(own, 10)]
+        rows = [row for members in self.by_class.values() for row in draw.sample(members, 10)]
         return self._compared("10 rows a class", _written(self.setup.scratch / "few.csv", rows), 20)
 
     def larger(self) -> str:
@@ -121,7 +121,9 @@ class _Work:
             is_right = defaultdict(list)
             for row in (json.loads(line) for line in decided if line.startswith("{")):
                 is_right[row["category"] in new].append(row["answers"]["label"]["choice"] == row["category"])
-            lines.append([run.name, *(f"{sum(is_right[own]) / len(is_right[own]):.2%}" for own in (False, True))])
+            lines.append(
+                [run.name, *(f"{sum(is_right[is_new]) / len(is_right[is_new]):.2%}" for is_new in (False, True))]
+            )
         return table(["Adding 10 classes", "The 67 old ones", "The new ones"], lines)
 
     def deciding(self) -> str:
@@ -135,7 +137,7 @@ class _Work:
             )
             command = measure(self.setup, "-m", "stagelm", "decide", self.run, "--input", self.train)
             rounds.append([ours.report["rate"], theirs.report["rate"], count / command.seconds, count / theirs.seconds])
-        rates = [spread(own, 0) for own in zip(*rounds, strict=True)]
+        rates = [spread(side, 0) for side in zip(*rounds, strict=True)]
         lines = [["once loaded (`Predictor`)", *rates[:2]], ["whole process (`stagelm decide`)", *rates[2:]]]
         return table(["Rows a second", "stagelm", "`encode`"], lines)
 

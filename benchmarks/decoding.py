@@ -24,7 +24,7 @@ def decode(dtype: str, text: str | None) -> None:
     if text:
         windows = torch.tensor(generator.chat.text_ids(Path(text).read_text()[:40_000])).split(_WINDOW)[:_WINDOWS]
         with torch.no_grad():
-            losses = [float(generator.model(own[None], labels=own[None]).loss) for own in windows]
+            losses = [float(generator.model(window[None], labels=window[None]).loss) for window in windows]
     report(speed=(len(times) - 1) / (times[-1] - times[0]), losses=losses, threads=torch.get_num_threads())
 
 
@@ -48,7 +48,7 @@ def run(setup: Setup) -> str:
         theirs.append(_llama_cpp(path, reports[0]["threads"]))
     rows = [["llama.cpp, q8_0", spread(theirs, 0), "", ""]]
     for dtype, reports in ours.items():
-        speeds, perplexity = [own["speed"] for own in reports], math.exp(sum(reports[0]["losses"]) / _WINDOWS)
-        ratios = [own / other for own, other in zip(speeds, theirs, strict=True)]
+        speeds, perplexity = [result["speed"] for result in reports], math.exp(sum(reports[0]["losses"]) / _WINDOWS)
+        ratios = [speed / other for speed, other in zip(speeds, theirs, strict=True)]
         rows.append([dtype, spread(speeds, 0), spread(ratios), f"{perplexity:.2f}"])
     return table(["Weights", "Tokens a second", "Of llama.cpp's", "Perplexity"], rows)

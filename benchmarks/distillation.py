@@ -24,9 +24,11 @@ def against_the_teacher(student: str, test: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(SMOL, padding_side="left")
     chats = [[{"role": "user", "content": question}] for question in _questions(Path(test), _TEST_ROWS)]
     prompts: Any = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    own: Any = Generator(student, "cpu").model
+    student_model: Any = Generator(student, "cpu").model
     torch.manual_seed(0)
-    tokens = own.generate(**prompts, max_new_tokens=_NEW_TOKENS, do_sample=True, top_k=0, top_p=1.0, temperature=1.0)
+    tokens = student_model.generate(
+        **prompts, max_new_tokens=_NEW_TOKENS, do_sample=True, top_k=0, top_p=1.0, temperature=1.0
+    )
     answers = tokens[:, prompts["input_ids"].shape[1] :]
     is_end = answers == tokenizer.eos_token_id
     is_written = is_end.cumsum(1) == is_end.long()
@@ -37,14 +39,17 @@ def against_the_teacher(student: str, test: str) -> None:
         logits = model(tokens, mask, positions, logits_to_keep=answers.shape[1] + 1).logits
         return logits[:, :-1][is_written].log_softmax(-1)
 
-    ours, theirs = log_probs(own), log_probs(AutoModelForCausalLM.from_pretrained(_TEACHER, dtype=torch.float32))
+    ours, theirs = (
+        log_probs(student_model),
+        log_probs(AutoModelForCausalLM.from_pretrained(_TEACHER, dtype=torch.float32)),
+    )
     report(kl=(ours.exp() * (ours - theirs)).sum(1).mean().item(), loss=-(ours.exp() * theirs).sum(1).mean().item())
 
 
 def run(setup: Setup) -> str:
     questions, flags = _questions(setup.data / "gsm8k/train.jsonl", (_STEPS + 1) * _PROMPTS), []
-    for use, own in {"valid": questions[:_PROMPTS], "train": questions[_PROMPTS:]}.items():
-        (setup.scratch / f"{use}.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in own))
+    for use, texts in {"valid": questions[:_PROMPTS], "train": questions[_PROMPTS:]}.items():
+        (setup.scratch / f"{use}.jsonl").write_text("".join(json.dumps({"prompt": text}) + "\n" for text in texts))
         flags.append(f"--data.{use}={setup.scratch / use}.jsonl")
     flags += [f"--model.base={SMOL}", f"--model.teacher={_TEACHER}", "--model.lora_rank=16", "--data.lr=3e-4"]
     flags += [f"--data.batch_size={_PROMPTS}", f"--model.max_new_tokens={_NEW_TOKENS}"]

@@ -71,7 +71,7 @@ def _shakespeare(setup: Setup) -> list[list[str]]:
 def _scan(setup: Setup) -> list[list[str]]:
     files = ["--data.train", setup.data / "scan/train.jsonl", "--data.test", setup.data / "scan/test.jsonl"]
     runs = {recipe: fit(setup, recipe, *files) for recipe in ("scan", "scan-fast")}
-    return [[name, f"{metrics_of(own)['exact_match']} exact match", f"{own.seconds:.0f}"] for name, own in runs.items()]
+    return [[name, f"{metrics_of(ran)['exact_match']} exact match", f"{ran.seconds:.0f}"] for name, ran in runs.items()]
 
 
 def run(setup: Setup) -> str:

@@ -80,8 +80,8 @@ def run(setup: Setup) -> str:
                 setup.scratch / f"{number}-{size}-tiny-{file}", _lines({"prompt": "a", "answer": f"{name}{size}"})
             )
             path = _write(setup.scratch / f"{number}-{size}-{file}", text(size))
-            first, measured = ([part.replace("{}", str(own)) for part in argv] for own in (tiny, path))
+            first, measured = ([part.replace("{}", str(file)) for part in argv] for file in (tiny, path))
             reports.append(call(setup, command, argv=measured, first=first).report)
-        figures = [f"{own['seconds']:.2f} s, {own['megabytes']:.0f} MB" for own in reports]
+        figures = [f"{result['seconds']:.2f} s, {result['megabytes']:.0f} MB" for result in reports]
         rows.append([f"{usual:,} {name}", *figures])
     return table(["Usual size", "At that size", "At ten times that"], rows)

@@ -75,14 +75,16 @@ def _pairs(setup: Setup, data: Path, size: int, steps: int, bf16: bool) -> dict[
     flags += [f"--model.lora_dropout={_DROPOUT}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
     flags += [*_CONSTANT_RATE, f"--trainer.max_steps={steps}"]
     trl, fastest = partial(call, setup, train_with_trl, folder=setup.scratch, bf16=bf16), None
-    pairs = {dtype: [] for dtype in ["auto", *["int8"] * (bf16 or not has_native_bf16("cpu"))]}
+    pairs = {dtype: [] for dtype in (["auto", "int8"] if bf16 or not has_native_bf16("cpu") else ["auto"])}
     for _ in range(setup.rounds):
-        ours = [fit(setup, "lora", *flags, "--model.dtype", own, probe="Steps", keep_in=setup.scratch) for own in pairs]
+        ours = [
+            fit(setup, "lora", *flags, "--model.dtype", dtype, probe="Steps", keep_in=setup.scratch) for dtype in pairs
+        ]
         fastest = fastest or min(_TUNINGS, key=lambda tuning: step_seconds(trl(steps=2, **tuning)))
         theirs = trl(steps=steps, **fastest)
         theirs.report["tuning"] = fastest
-        for rounds, own in zip(pairs.values(), ours, strict=True):
-            rounds.append((own, theirs))
+        for rounds, ran in zip(pairs.values(), ours, strict=True):
+            rounds.append((ran, theirs))
     return pairs
 
 
@@ -92,7 +94,7 @@ def run(setup: Setup) -> str:
         "Banking77, batch 16": (_banking(setup), 16, 2),
     }
     results = {
-        name + ", base in int8" * (dtype == "int8"): pairs
+        f"{name}, base in int8" if dtype == "int8" else name: pairs
         for name, (data, size, steps), bf16 in setup.runs(cases)
         for dtype, pairs in _pairs(setup, data, size, steps, bf16).items()
     }

@@ -36,7 +36,7 @@ def train_with_trl(student: str, train: str, bf16: bool) -> None:
     times, rewards = [], []
 
     def exact_match(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
-        given = [float(own[0]["content"].strip() == label) for own, label in zip(completions, answer, strict=True)]
+        given = [float(reply[0]["content"].strip() == label) for reply, label in zip(completions, answer, strict=True)]
         rewards.extend(given)
         return given
 
@@ -71,14 +71,14 @@ def _speed(setup: Setup, student: Path, train: Path) -> str:
     flags += [f"--model.group_size={_GROUP}", f"--model.max_new_tokens={_NEW_TOKENS}", "--model.drop_flat_groups=false"]
     results = {}
     for name, _, bf16 in setup.runs({"GRPO, 32 SCAN prompts of 8 samples": None}):
-        own = [
+        our_flags = [
             *flags,
             f"--trainer.max_steps={_TIMED_STEPS}",
             f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}",
         ]
         results[name] = [
             (
-                fit(setup, "grpo", *own, probe="Clock"),
+                fit(setup, "grpo", *our_flags, probe="Clock"),
                 call(setup, train_with_trl, student=student, train=train, bf16=bf16),
             )
             for _ in range(setup.rounds)
@@ -103,7 +103,8 @@ def run(setup: Setup) -> str:
     ]
     for recipe, steps in _STEPS.items():
         flags = [*files, f"--data.test={test}", f"--model.base={student}", f"--trainer.limit_train_batches={steps}"]
-        flags += [f"--model.teacher={teacher}"] * (recipe == "distill")
+        if recipe == "distill":
+            flags.append(f"--model.teacher={teacher}")
         for seed in range(3):
             trained = fit(setup, recipe, *flags, f"--seed_everything={seed}")
             results.append(

@@ -49,9 +49,9 @@ class _LastStep(Callback):
 
 
 def _padded(examples: Any, prefix: str = "") -> dict[str, Tensor]:
-    ids, mask = ([torch.from_numpy(getattr(own, name)).long() for own in examples] for name in ("tokens", "loss_mask"))
+    ids, mask = ([torch.from_numpy(getattr(e, name)).long() for e in examples] for name in ("tokens", "loss_mask"))
     rows = {"input_ids": ids, "completion_mask": mask, "attention_mask": list(map(torch.ones_like, ids))}
-    return {prefix + name: pad_sequence(own, batch_first=True) for name, own in rows.items()}
+    return {prefix + name: pad_sequence(tensors, batch_first=True) for name, tensors in rows.items()}
 
 
 def _inputs(kind: Any, sides: Any) -> dict[str, Tensor]:

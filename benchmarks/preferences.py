@@ -64,9 +64,9 @@ def run(setup: Setup) -> str:
                 theirs[size].append(call(setup, train_with_trl, path=path, bf16=bf16, rows=size))
             sizes = [min(sizes, key=lambda size: theirs[size][0].report["seconds"])]
         for size, measured in theirs.items():
-            seconds = [[own.report["seconds"] for own in side] for side in (ours, measured)]
+            seconds = [[ran.report["seconds"] for ran in side] for side in (ours, measured)]
             ratios = [b / a for a, b in zip(*seconds, strict=False)]
-            peaks = " / ".join(f"{max(own.peak_gb for own in side):.1f}" for side in (ours, measured))
+            peaks = " / ".join(f"{max(ran.peak_gb for ran in side):.1f}" for side in (ours, measured))
             lines.append([name, size, *map(spread, seconds), spread(ratios), peaks])
     return table(
         ["Work", "Pairs in TRL's micro-batch", "stagelm, s", "TRL, s", "Ratio", "Peak GB, ours / theirs"], lines

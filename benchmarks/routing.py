@@ -28,8 +28,8 @@ class _Perturbed(GRPO):
         for gate in gates:
             gate.data = gate + self.noise * _DEVIATION * torch.randn(gate.shape, generator=draw)
         groups = super().sample_groups(*arguments)
-        for gate, own in zip(gates, exact, strict=True):
-            gate.data = own
+        for gate, weight in zip(gates, exact, strict=True):
+            gate.data = weight
         return groups
 
 

@@ -30,27 +30,30 @@ def _inspected(setup: Setup, run: Path, prompts: list[str]) -> list[list[int]]:
     file = _written(setup.scratch / "asked.jsonl", [{"prompt": prompt, "answer": "a"} for prompt in prompts])
     lines = measure(setup, "-m", "stagelm", "inspect", file, "--tokenizer", run, "--json").output.splitlines()
     examples = [json.loads(line) for line in lines if line.startswith('{"')]
-    return [own["tokens"][: own["loss_mask"].index(True)] for own in examples]
+    return [row["tokens"][: row["loss_mask"].index(True)] for row in examples]
 
 
 def _compared(setup: Setup, run: Path, prompts: list[str]) -> list[list[object]]:
     """Ollama shows a prompt's text and counts its tokens, but gives no ids. llama-server tokenises that text for it."""
     tokens, responses = _inspected(setup, run, prompts), Generator(run).generate(prompts, max_new_tokens=_NEW_TOKENS)
-    output, conversations = run.with_name(f"{run.name}-ollama"), [[{"role": "user", "content": own}] for own in prompts]
+    output, conversations = (
+        run.with_name(f"{run.name}-ollama"),
+        [[{"role": "user", "content": text}] for text in prompts],
+    )
     line = measure(setup, "-m", "stagelm", "export", run, "--format=ollama", "--dtype=f32", f"--output={output}").output
     with Ollama(setup.scratch).serving() as ollama, serving(output / "model.gguf") as llama:
         name, rows = ollama.create(line.splitlines()[-1], setup.scratch), []
         texts = {
-            ollama: [ollama.prompt(name, own) for own in conversations],
-            llama: [llama("apply-template", messages=own)["prompt"] for own in conversations],
+            ollama: [ollama.prompt(name, messages) for messages in conversations],
+            llama: [llama("apply-template", messages=messages)["prompt"] for messages in conversations],
         }
         for title, server in {"llama-server": llama, "Ollama": ollama}.items():
             ids = [llama("tokenize", content=text, add_special=True)["tokens"] for text in texts[server]]
             answers, ends, lengths = zip(
-                *(server.chat(own, model=name, max_tokens=_NEW_TOKENS) for own in prompts), strict=True
+                *(server.chat(prompt, model=name, max_tokens=_NEW_TOKENS) for prompt in prompts), strict=True
             )
             same_prompts = sum(a == b and len(a) == n for a, b, n in zip(tokens, ids, lengths, strict=True))
-            same_answers = sum(own.text == answer for own, answer in zip(responses, answers, strict=True))
+            same_answers = sum(response.text == answer for response, answer in zip(responses, answers, strict=True))
             rows.append([run.name, title, same_prompts, same_answers, ends.count("stop")])
     return rows
 
@@ -72,6 +75,6 @@ def run(setup: Setup) -> str:
     )
     tests = {demo: ROOT / "runs/demo-data/test.jsonl", lora: setup.data / "snips/test.jsonl"}
     rows = [
-        row for run in tests for row in _compared(setup, run, [own["prompt"] for own in _rows(tests[run], _PROMPTS)])
+        row for run in tests for row in _compared(setup, run, [test["prompt"] for test in _rows(tests[run], _PROMPTS)])
     ]
     return table(["Model", "Server", f"Same prompt tokens, of {_PROMPTS}", "Same answers", "Ended by themselves"], rows)

@@ -104,6 +104,6 @@ def verdict(path: Path) -> tuple[str, str]:
 
 def run(setup: Setup) -> str:
     verdicts = {path.name: verdict(path) for path in sorted((setup.data / "templates").glob("*.jinja"))}
-    counts = [sum(kind == own for own, _ in verdicts.values()) for kind in ("right", "refused", "wrong")]
+    counts = [sum(kind == verdict for verdict, _ in verdicts.values()) for kind in ("right", "refused", "wrong")]
     causes = [f"{name}: {kind}: {cause}" for name, (kind, cause) in verdicts.items() if cause]
     return "\n".join([table(["Templates", "Right", "Refused", "Wrong"], [[len(verdicts), *counts]]), "", *causes])

@@ -9,7 +9,7 @@ from stagelm.lightning_modules import LoraLM, Outcome, TinyLM
 
 
 class FocalLM(LoraLM):
-    is_additive = True  # no example's loss depends on another, so a large batch may be computed in passes
+    is_additive = True  # no example's loss depends on another, so a large batch may be computed in parts
 
     def forward(self, batch: Batch) -> Outcome:
         log_probs = self.log_probs(batch)  # [labels]: the loss-bearing tokens, example after example

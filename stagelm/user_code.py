@@ -99,7 +99,7 @@ class Guard(MetaPathFinder):
         around = [folder for folder in self._folders if any(step.is_relative_to(folder) for step in steps)]
         if not around or is_installed(file):
             return
-        code = identity(next(own for own in (file, *file.parents) if own.is_file()))  # it may lie in an archive
+        code = identity(next(p for p in (file, *file.parents) if p.is_file()))  # it may lie in an archive
         if self.trusts_all or all(self._folders[folder] for folder in around):
             accept(code)
         elif not is_accepted(code):

@@ -1,6 +1,7 @@
 import gc
 import os
 import tempfile
+from collections import Counter
 
 import pytest
 from filelock import FileLock
@@ -38,6 +39,15 @@ def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with one at the end."""
     slowest = [f"test_{name}.py" for name in ("strategies", "lora", "policies", "fit", "media", "resume")]
     items.sort(key=lambda item: slowest.index(item.path.name) if item.path.name in slowest else len(slowest))
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Each reason says how to run those tests."""
+    reasons = Counter(
+        report.longrepr[2].removeprefix("Skipped: ") for report in terminalreporter.stats.get("skipped", ())
+    )
+    if reasons:
+        terminalreporter.line("Skipped: " + "; ".join(f"{count} since {reason}" for reason, count in reasons.items()))
 
 
 @pytest.fixture(autouse=True)

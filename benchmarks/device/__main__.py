@@ -31,13 +31,13 @@ def _check_modules(folder: Path, device: torch.device, precision: str, faults: l
     rows, modules = [], fits.modules(folder, checks.STEPS)
     for name, make in modules.items():
         is_mixed = precision != "32-true" and name not in checks.SAMPLING  # which would sample other tokens
-        precisions = ["32-true", *[precision] * is_mixed]
-        for own, compared in zip(precisions, checks.against_the_plain_path(make, device, precisions), strict=True):
-            rows.append([name, own, f"{compared.loss:.0e}", f"{compared.gradients:.0e}", len(compared.waits)])
-            if not max(compared.loss, compared.gradients) < _TOLERANCES[own]:
-                faults.append(f"{name} in {own} differs from the plain path")
-            if len(compared.waits) > _ALLOWED_WAITS.get(own, 0) and name not in checks.SAMPLING:
-                faults.append(f"{name} in {own} waits for the device: {compared.waits[0]}")
+        precisions = ["32-true", precision] if is_mixed else ["32-true"]
+        for used, compared in zip(precisions, checks.against_the_plain_path(make, device, precisions), strict=True):
+            rows.append([name, used, f"{compared.loss:.0e}", f"{compared.gradients:.0e}", len(compared.waits)])
+            if not max(compared.loss, compared.gradients) < _TOLERANCES[used]:
+                faults.append(f"{name} in {used} differs from the plain path")
+            if len(compared.waits) > _ALLOWED_WAITS.get(used, 0) and name not in checks.SAMPLING:
+                faults.append(f"{name} in {used} waits for the device: {compared.waits[0]}")
     gap = checks.resuming_gap(modules["LoraLM"], device, folder, precision)
     faults += [] if gap < 1e-4 else ["A resumed run differs from an unbroken one"]
     header = ["Module", "Precision", "Gap of the loss", "Of the gradients", "Waits in a step"]
@@ -48,17 +48,19 @@ def _count_shapes(folder: Path, steps: int, faults: list[str]) -> str:
     modules, rows = fits.modules(folder, steps, longest=60), []
     for name in ("LoraLM", "Eagle3Draft"):
         rows.append([name, *checks.kernel_shapes(modules[name])])
-        faults += [f"{name} has too many shapes"] * (max(rows[-1][1:]) > _MOST_SHAPES)
+        if max(rows[-1][1:]) > _MOST_SHAPES:
+            faults.append(f"{name} has too many shapes")
     return table([f"Distinct shapes in {steps} steps", "Attention", "Any one linear layer"], rows)
 
 
 def _measure_attention(device: torch.device, faults: list[str]) -> str:
     sizes = {length: memory.attention_bytes(length, device) for length in (1024, 8192, 32768)}
-    faults += ["The memory of attention grows faster than the row"] * (sizes[32768] > 33 * sizes[1024])
+    if sizes[32768] > 33 * sizes[1024]:
+        faults.append("The memory of attention grows faster than the row")
     source = "measured" if device.type == "cuda" else "on the CUDA path, from fake tensors"
     return table(
         ["Tokens in a row", f"Peak MB of one layer's attention, {source}"],
-        [[f"{n:,}", f"{own / 1e6:,.0f}"] for n, own in sizes.items()],
+        [[f"{n:,}", f"{size / 1e6:,.0f}"] for n, size in sizes.items()],
     )
 
 

@@ -48,7 +48,7 @@ class _Watch(Callback):
     def on_before_optimizer_step(self, trainer: Trainer, module: LightningModule, optimizer: Any) -> None:
         if trainer.global_step == 1:
             self.gradients = torch.cat(
-                [own.grad.flatten() for own in module.parameters() if own.grad is not None]
+                [weight.grad.flatten() for weight in module.parameters() if weight.grad is not None]
             ).cpu()
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
@@ -92,7 +92,7 @@ def resuming_gap(make: Make, device: torch.device, folder: Path, precision: str)
     def weights(**options: Any) -> Tensor:
         saving = {"enable_checkpointing": True, "default_root_dir": folder, "precision": precision}
         module = fit(make, device, LastCheckpoint(), **saving, **options).lightning_module
-        return torch.cat([own.detach().flatten().cpu() for own in module.parameters() if own.requires_grad])
+        return torch.cat([weight.detach().flatten().cpu() for weight in module.parameters() if weight.requires_grad])
 
     with counting_waits(device):
         unbroken, _ = weights(), weights(max_steps=STEPS // 2)

@@ -35,7 +35,7 @@ class _Peak(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
-        self._live |= {own.untyped_storage() for own in tree_leaves((args, result)) if isinstance(own, Tensor)}
+        self._live |= {leaf.untyped_storage() for leaf in tree_leaves((args, result)) if isinstance(leaf, Tensor)}
         self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self._live))
         return result
 

@@ -121,11 +121,14 @@ def _prepare(folder: Path, case: Case, work: Work) -> tuple[int, float, float]:
         [draw.randint(work.longest // 4, work.longest // 2) for _ in range(2)] for _ in range(steps * work.batch_size)
     ]
     rows = [
-        {key: "".join(draw.choices(letters, k=n)) for key, n in zip(("prompt", "answer"), own, strict=True)}
-        for own in halves
+        {key: "".join(draw.choices(letters, k=n)) for key, n in zip(("prompt", "answer"), lengths, strict=True)}
+        for lengths in halves
     ]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
-    tokens, labels = sum(sum(own) + 4 for own in halves) / steps, sum(answer + 1 for _, answer in halves) / steps
+    tokens, labels = (
+        sum(sum(lengths) + 4 for lengths in halves) / steps,
+        sum(answer + 1 for _, answer in halves) / steps,
+    )
     head = case.vocabulary * case.hidden
     operations = (4 if case.is_lora else 6) * (tokens * (model.num_parameters() - head) + labels * head)
     return model.num_parameters(), tokens, operations

@@ -33,7 +33,7 @@ def _is_placed(value: Any) -> bool:
 
 def _caller() -> str:
     frames = reversed(traceback.extract_stack(limit=8))
-    frame = next(own for own in frames if own.filename != __file__ and "/torch/overrides" not in own.filename)
+    frame = next(frame for frame in frames if frame.filename != __file__ and "/torch/overrides" not in frame.filename)
     return f"{frame.filename}:{frame.lineno}"
 
 
@@ -47,29 +47,29 @@ class StandIn(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
         attribute = getattr(getattr(function, "__self__", None), "__name__", None)
         leaves = tree_leaves((args, kwargs))
-        tensors = [own for own in leaves if isinstance(own, Tensor)]
+        tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         is_there = bool(tensors) and _is_placed(tensors[0])
         if is_there and attribute in ("device", "is_cpu"):
             return DEVICE if attribute == "device" else False
         if is_there and name == "to" and "clip_grad.py" in _caller():  # it learns a gradient's device in C++
             return args[0]
         named = [
-            torch.device(own)
-            for own in leaves
-            if isinstance(own, torch.device) or (isinstance(own, str) and own == "cpu")
+            torch.device(leaf)
+            for leaf in leaves
+            if isinstance(leaf, torch.device) or (isinstance(leaf, str) and leaf == "cpu")
         ]
         goes_there = named[0] == DEVICE if named else any(map(_is_placed, tensors)) and name != "cpu"
         if self._waits(name, args, kwargs, is_there, goes_there):
             self.waits.append(f"{name} at {_caller()}")
-        if name not in _MAY_MIX and len({_is_placed(own) for own in tensors if own.ndim}) > 1:
+        if name not in _MAY_MIX and len({_is_placed(tensor) for tensor in tensors if tensor.ndim}) > 1:
             raise RuntimeError(f"{name} is given tensors of the host and of the device, at {_caller()}")
         if name == "linear" and is_there:
             self.shapes[tuple(args[1].shape)].add(args[0].shape[:-1].numel())
         is_moved = name in ("to", "cpu", "as_tensor") and is_there != goes_there and tensors
         result = function(*((args[0].clone(), *args[1:]) if is_moved else args), **kwargs)
-        for own in tree_leaves(result) if goes_there and (is_there or name != "copy_") else ():
+        for leaf in tree_leaves(result) if goes_there and (is_there or name != "copy_") else ():
             with suppress(AttributeError, NotImplementedError, RuntimeError):
-                own.untyped_storage().is_on_the_stand_in = True
+                leaf.untyped_storage().is_on_the_stand_in = True
         return result
 
     def _waits(self, name: str, args: Any, kwargs: Any, is_there: bool, goes_there: bool) -> bool:
@@ -80,8 +80,8 @@ class StandIn(TorchFunctionMode):
             return is_from_there != goes_there and not (goes_there and kwargs.get("non_blocking"))
         if name in ("__getitem__", "__setitem__") and is_there:
             indices = args[1] if isinstance(args[1], tuple) else (args[1],)
-            arrays = [own for own in indices if not isinstance(own, int | slice | None) and own is not ...]
-            return any(not _is_placed(own) or own.dtype == torch.bool for own in arrays)
+            arrays = [index for index in indices if not isinstance(index, int | slice | None) and index is not ...]
+            return any(not _is_placed(index) or index.dtype == torch.bool for index in arrays)
         return False
 
     def flex_attention(

@@ -75,7 +75,7 @@ class Comparison:
     def row_scores(self, place: int, row: int) -> dict[str, float]:
         """Without macro_f1, which says nothing of one row."""
         counts = {metric: self._counts[metric.name][place][row] for metric in self.metrics if metric.name != "macro_f1"}
-        return {metric.name: metric.of_counts(of_row) for metric, of_row in counts.items() if of_row}
+        return {metric.name: metric.of_counts(found) for metric, found in counts.items() if found}
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """As rows.jsonl has them."""

@@ -30,9 +30,9 @@ class Counted:
 
     def __init__(self, metric: Metric, counts: Sequence[Counts]) -> None:
         self.metric, self.counts = metric, counts
-        self.rows = [own for own in counts if own]
+        self.rows = [row for row in counts if row]
         self._places: dict[Hashable, int] = {}
-        entries = [(i, self._place(key), own) for i, row in enumerate(self.rows) for key, own in row.items()]
+        entries = [(i, self._place(key), values) for i, row in enumerate(self.rows) for key, values in row.items()]
         self._row, self._class = (np.array([entry[side] for entry in entries], int) for side in (0, 1))
         self._values = np.array([entry[2] for entry in entries], float)  # [entries, counts]
 
@@ -49,8 +49,8 @@ class Counted:
     def _of_rows(self, picks: Any, axis: int = -1) -> Array:
         """`picks` is [..., rows], with repeats."""
         values = []
-        for own in picks.reshape(-1, picks.shape[-1]).astype(int):
-            weighted = self._values.T * np.bincount(own, minlength=len(self.rows))[self._row]
+        for drawn in picks.reshape(-1, picks.shape[-1]).astype(int):
+            weighted = self._values.T * np.bincount(drawn, minlength=len(self.rows))[self._row]
             sums = np.stack([np.bincount(self._class, column, len(self._places)) for column in weighted], -1)
             values.append(self.metric.combine(sums.astype(float)))
         return np.reshape(values, picks.shape[:-1])

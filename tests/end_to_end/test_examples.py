@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import shutil
+import sys
 from functools import partial
 
 import pytest
@@ -116,3 +117,19 @@ def test_the_notebook_finds_a_learning_rate_and_reverses_new_words(project):
     answers = re.findall(r"^(\w+) -> (.*)$", out, re.MULTILINE)
     assert len(answers) == 10 and sum(answer == word[::-1] for word, answer in answers) >= 8
     assert "now 0.001\n" not in out
+
+
+def test_a_data_frame_becomes_a_trained_compared_and_exported_model(project, monkeypatch):
+    monkeypatch.setattr("logging.root.handlers", [])
+    write_jsonl(project / "frame.jsonl", pairs(30))
+
+    def run(argv):
+        sys.argv += argv
+        runpy.run_path("dataframe.py")
+
+    in_process("frame.jsonl", "base", cwd=project, target=run).ok()
+    losses = {
+        s["model"]: s["value"] for s in json.loads((project / "eval/scores.json").read_text()) if s["metric"] == "loss"
+    }
+    assert losses["runs/frame"] < losses["base"] and (project / "frame.gguf").read_bytes()[:4] == b"GGUF"
+    assert len((project / "dataframe.py").read_text().splitlines()) <= 30

@@ -29,7 +29,7 @@ def entry(name, is_wrong, is_a_decider=False):
 def page(tmp_path_factory, trained):
     browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     if browser is None and not os.environ.get("CI"):
-        pytest.skip("the report is tested in Chromium or Chrome, which must be on the PATH")
+        pytest.skip("there is no browser (put Chromium or Chrome on the PATH)")
     folder, entries = (
         tmp_path_factory.mktemp("report"),
         [entry(HOSTILE, lambda i: i % 2), entry("tuned", lambda i: i % 100 == 2, True)],

@@ -4,6 +4,7 @@ Those fork from a server that has done the imports, which take seconds.
 """
 
 import logging
+import math
 import multiprocessing
 import os
 import socket
@@ -18,7 +19,10 @@ from unittest import mock
 
 import torch
 
+from stagelm import progress
 from stagelm.cli import main
+
+progress.LINE_SECONDS = math.inf  # or what a command prints would depend on how busy the machine is
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["support.warm"])
@@ -81,8 +85,8 @@ class Started:
         self.processes = []
         for rank, streams in enumerate(self._streams):
             Path(f"{streams}.in").write_text(stdin)
-            own = meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {}
-            process = _CONTEXT.Process(target=_forked, args=(target, list(map(str, argv)), cwd, own, streams))
+            variables = meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            process = _CONTEXT.Process(target=_forked, args=(target, list(map(str, argv)), cwd, variables, streams))
             with mock.patch.dict(os.environ, PYTHONPATH=_TESTS):  # for the server, which the first start brings up
                 process.start()
             self.processes.append(process)
@@ -125,11 +129,9 @@ def _working_in(cwd):
     finally:
         sys.path_importer_cache.pop(os.curdir, None)
         for name in set(sys.modules) - known:
-            own = getattr(sys.modules[name], "__dict__", {})
-            places = [
-                own.get("__file__") or "/",
-                *getattr(own.get("__path__"), "_path", ()),
-            ]  # a folder is a package too
+            attributes = getattr(sys.modules[name], "__dict__", {})
+            folders = getattr(attributes.get("__path__"), "_path", ())  # a folder is a package too
+            places = [attributes.get("__file__") or "/", *folders]
             if any(Path(place).is_relative_to(cwd) for place in places):
                 del sys.modules[name]
 

@@ -99,4 +99,4 @@ def curves(run):
 
 def largest_difference(a, b):
     assert a.keys() == b.keys()
-    return max(float((a[name].double() - b[name].double()).abs().max()) for name in a)
+    return max((a[name].double() - b[name].double()).abs().max().item() for name in a)

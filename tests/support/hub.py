@@ -11,8 +11,8 @@ SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 def available(name):
     try:
         snapshot_download(name, allow_patterns=["config.json"])
-    except Exception as error:
+    except Exception:
         if os.environ.get("CI"):
             raise
-        pytest.skip(f"{name} could not be downloaded: {error}")
+        pytest.skip("huggingface.co cannot be reached (connect, and run them again)")
     return name
