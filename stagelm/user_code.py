@@ -144,10 +144,8 @@ def opening(folder: Path | None, trust_remote_code: bool) -> Iterator[Guard]:
 def opening_checkpoint(path: object, trust_remote_code: bool) -> Iterator[None]:
     """Its hyperparameters may set `trust_remote_code`, which is not the user's word."""
     with opening(Path(path).parent if isinstance(path, str | Path) else None, trust_remote_code) as guard:
-        were_stored, guard.settings_are_stored = (
-            guard.settings_are_stored,
-            guard.settings_are_stored or not trust_remote_code,
-        )
+        were_stored = guard.settings_are_stored
+        guard.settings_are_stored = were_stored or not trust_remote_code
         try:
             yield
         finally:

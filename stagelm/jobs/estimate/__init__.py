@@ -122,12 +122,10 @@ def _whole_fit(plan: Plan, trial: Trial, limits: _Limits) -> tuple[int, dict[str
         validations = math.floor(epochs * limits.validations(stage.batches)) if valid else 0
         tokens = sum(limits.validation_batches(len(loader)) * mean_size(loader) for loader in valid)
         steps += round(epochs * stage.steps_per_epoch)
-        seconds["training"] += (
-            epochs * stage.batches * mean_size(train, shuffled=True) * trial.training.seconds_per_token
-        )
-        seconds["validating"] += validations * (
-            tokens * trial.validating.seconds_per_token + trial.answering_seconds[stage.number]
-        )
+        step_seconds = mean_size(train, shuffled=True) * trial.training.seconds_per_token
+        validation_seconds = tokens * trial.validating.seconds_per_token + trial.answering_seconds[stage.number]
+        seconds["training"] += epochs * stage.batches * step_seconds
+        seconds["validating"] += validations * validation_seconds
         seconds["saving"] += (math.ceil(epochs) + validations) * trial.saving_seconds
     return steps, seconds | {"testing": trial.testing_seconds}
 

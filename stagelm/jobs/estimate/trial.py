@@ -127,9 +127,9 @@ class Trial(Callback):
         for size in sorted({max(len(rows) // part, 1) for part in (len(rows), 16, 4, 1)}):
             if len(peaks) > 1:
                 (few, lower), (more, higher) = peaks[0], peaks[-1]
-                a_row, free = (higher - lower) / (more - few), hardware.free_bytes(self._device)
-                if ranks.largest(a_row * (size - more) * self._trainer.num_devices > free):
-                    self.peak_bytes = int(higher + a_row * (len(rows) - more))
+                row_bytes, free = (higher - lower) / (more - few), hardware.free_bytes(self._device)
+                if ranks.largest(row_bytes * (size - more) * self._trainer.num_devices > free):
+                    self.peak_bytes = int(higher + row_bytes * (len(rows) - more))
                     self.lacking_bytes = max(self.peak_bytes - higher - free, 1)
                     return more / len(rows)
             yield next(iter(in_order(loader, rows[:size])))
@@ -148,9 +148,8 @@ class Trial(Callback):
             }
             for loader in test:
                 self.testing_seconds += len(loader) * mean_size(loader) * self.validating.seconds_per_token
-                self.testing_seconds += (
-                    timer.for_loader(loader, loader.batch_size) if self.model.batch_type is Batch else 0
-                )
+                if self.model.batch_type is Batch:
+                    self.testing_seconds += timer.for_loader(loader, loader.batch_size)
         self._time_saving()
         self.peak_bytes = max(self.peak_bytes, hardware.peak_bytes(self._device))
         if self._device.type == "cpu" and not self.lacking_bytes:
