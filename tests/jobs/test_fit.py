@@ -191,7 +191,7 @@ def test_every_recipe_lowers_the_loss(tmp_path, name):
 
 
 def test_the_demo_holds_out_whole_times_and_runs_from_a_wheel(tmp_path, pytestconfig):
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    ignored = shutil.ignore_patterns(".*", "tests", "*.ckpt", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(pytestconfig.rootpath, tmp_path / "source", symlinks=True, ignore=ignored)
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)

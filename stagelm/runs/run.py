@@ -1,0 +1,242 @@
+"""The folder of a run. No other code knows which files it holds."""
+
+import glob
+import logging
+import os
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from filelock import FileLock, Timeout
+from lightning.pytorch import Trainer
+
+from stagelm import files, migrations, ranks, user_code
+from stagelm.errors import StagelmError, printable
+from stagelm.evaluation.results import Scores
+from stagelm.reading.in_memory import RowsInMemory
+from stagelm.runs import config as configs
+from stagelm.runs.config import Config
+from stagelm.runs.settings import Settings
+from stagelm.training import checkpoints
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Record:
+    """What `run.json` holds."""
+
+    settings: Settings
+    path: str | None  # where the run lay when it was last trained
+    finished: bool = False
+    finished_stages: int = 0  # how many stages it had when it last finished
+    reader: int = migrations.READER
+
+
+class Run:
+    """A training run, finished or not. It stands for its folder wherever a path or a model is wanted.
+
+    Args:
+        path: The run's folder.
+        must_exist: Whether a folder that holds no run is an error.
+
+    Attributes:
+        path: The run's folder.
+        model: The folder of its result, which plain Transformers or PEFT opens.
+        test_scores: On the run that `stagelm.fit` returns: the scores of the test that it ended with, if any.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], must_exist: bool = True) -> None:
+        self.path = path = Path(path).expanduser()
+        self.model, self.checkpoints, self.tensorboard = path / "model", path / "checkpoints", path / "tensorboard"
+        self.rollouts, self.server_weights = path / "rollouts", path / "server-weights"
+        self.config_file, self.history_file = path / "config.yaml", path / "history.json"
+        self.skipped_file, self._record_file = path / "skipped.jsonl", path / "run.json"
+        self._rows = path / "rows"
+        self.test_scores: Scores | None = None
+        self._told: set[str] = set()
+        if must_exist and not self.exists():
+            raise StagelmError(f"There is no run in {path}. Train one with stagelm fit, or set run_dir.")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @classmethod
+    def of(cls, trainer: Trainer) -> Self:
+        """The one that a Trainer writes."""
+        return cls(trainer.default_root_dir, must_exist=False)
+
+    @classmethod
+    def around(cls, path: Path | None) -> Self | None:
+        """The run whose result, checkpoint or config lies at this path."""
+        place = path.resolve() if path else Path()
+        run = cls(place.parent.parent if place.suffix == ".ckpt" else place.parent, must_exist=False)
+        is_a_part = place in (run.model, run.config_file) or place.parent == run.checkpoints
+        return run if is_a_part and run.exists() else None
+
+    def exists(self) -> bool:
+        return self._record_file.exists() or (self.model / files.RECORD).exists()
+
+    @property
+    def quoted(self) -> str:
+        return shlex.quote(str(self.path))
+
+    @property
+    def resume_command(self) -> str:
+        return f"fit --config {shlex.quote(str(self.config_file))}"
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """A record for each epoch, as `history.json` has them."""
+        return files.read_json(self.history_file, "history") if self.history_file.exists() else []
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has been through all of its stages."""
+        return bool((record := self.record()) and record.finished)
+
+    @property
+    def finished_stages(self) -> int:
+        """How many stages it had when it last finished."""
+        return record.finished_stages if (record := self.record()) else 0
+
+    @property
+    def config(self) -> Config:
+        """All its settings, by the names of their flags, with paths that hold here and now."""
+        if not self.config_file.is_file():
+            raise StagelmError(f"{self.path} is not a run folder: it has no config.yaml.")
+        return self.moved_along(migrations.config(configs.read(self.config_file)))
+
+    def record(self) -> Record | None:
+        if not self._record_file.exists():
+            return None
+        stored = files.read_json(self._record_file, "versioned")
+        stored = files.checked(
+            migrations.run_record(stored, self._record_file, self._older_files), "run", self._record_file
+        )
+        fields = {name: stored[name] for name in ("path", "finished", "finished_stages", "reader")}
+        record = Record(Settings(**stored["settings"]), **fields)
+        return replace(record, finished_stages=len(record.settings.stages)) if record.finished else record
+
+    def _older_files(self) -> tuple[Config, dict[str, Any]]:
+        config = configs.read(self.config_file) if self.config_file.is_file() else {}
+        for path in sorted(self.checkpoints.glob("*.ckpt")):
+            with suppress(checkpoints.DamagedCheckpointError):
+                return config, checkpoints.read(path)
+        return config, {}
+
+    def moved_along(self, config: Config) -> Config:
+        """With each path where it lies now, if it was moved or copied together with the run."""
+        record, now = self.record(), self.path.resolve()
+
+        def moved(stored: str) -> str:
+            if not Path(stored).is_absolute():
+                return stored
+            if record and record.path:
+                places = [os.path.normpath(now / os.path.relpath(stored, record.path)), stored]
+            else:
+                places = [stored, *map(str, files.places_near(Path(stored), now / "model"))]
+            found = next((place for place in places if os.path.exists(place) or glob.glob(place)), stored)  # noqa: PTH110, PTH207
+            if found != stored and stored not in self._told:
+                self._told.add(stored)
+                log.info(printable(f"The run has moved, so {found} stands for {stored}"))
+            return found
+
+        return configs.map_paths(config, moved)
+
+    # Checkpoints
+
+    def checkpoint(self, name: str) -> Path:
+        """Where the one of a name such as `last`, `previous` or `stage1-best` lies, or would."""
+        return self.checkpoints / f"{name.removesuffix('.ckpt')}.ckpt"
+
+    def newest_checkpoint(self) -> Path | None:
+        """The newest that is whole. A damaged one is named and set aside."""
+
+        def step_of(path: Path, verify: bool) -> int | None:
+            try:
+                return checkpoints.read(path, verify)["global_step"]
+            except checkpoints.DamagedCheckpointError as error:
+                log.warning(f"{error} It is set aside as {path.name}.damaged")
+                if ranks.is_first():
+                    files.publish(path, path.with_name(f"{path.name}.damaged"))
+                return None
+
+        names = ("last", "previous", "stage*-best")
+        found = {path: step_of(path, False) for name in names for path in sorted(self.checkpoints.glob(f"{name}.ckpt"))}
+        steps = {path: step for path, step in found.items() if step is not None}
+        newest_first = sorted(steps, key=lambda path: -steps[path])
+        return next((path for path in newest_first if step_of(path, verify=True) is not None), None)
+
+    def has_work(self) -> bool:
+        return self.model.exists() or any(self.checkpoints.glob("*.ckpt")) or self.finished
+
+    # Writing
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For one process, and only if nothing in the folder would be lost."""
+        ours = (self.config_file, self.history_file, self.skipped_file, self.checkpoints, self.model, self.tensorboard)
+        for path in () if self._record_file.exists() else (*ours, self.rollouts, self.server_weights):
+            if path.exists():
+                raise StagelmError(
+                    f"{self} is not a run folder, and has a {path.name} of its own. Set another run_dir."
+                )
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock", timeout=0).acquire()
+        except Timeout:
+            raise StagelmError(f"Another process is training in {self}. Stop it, or set another run_dir.") from None
+        with lock:
+            yield
+
+    def begin(self, settings: Settings, config: Config) -> None:
+        """The config works from any folder, and follows the run when that is moved."""
+        earlier = (self.has_work() and self.record()) or Record(settings, None)
+        self._write(replace(earlier, settings=settings, path=str(self.path.resolve()), finished=False))
+        whole = configs.nested(config | {"run_dir": ".", "ckpt_path": None})
+        files.write_text(self.config_file, yaml.safe_dump(whole, sort_keys=False, allow_unicode=True))
+        user_code.accept_imported(self.path)
+
+    def finish(self) -> None:
+        if record := self.record():
+            self._write(replace(record, finished=True))
+
+    def _write(self, record: Record) -> None:
+        files.write_json(self._record_file, {"format": migrations.RUN_FORMAT} | asdict(record))
+
+    def store_rows(self, rows: RowsInMemory, name: str) -> Path:
+        """Rows that were given in memory become a file, so that the run can be resumed and measured without them."""
+
+        def write(folder: Path) -> None:
+            folder.chmod(0o700)
+            with (folder / f"{name}.jsonl").open("wb") as file:
+                file.writelines(rows.lines())
+
+        return files.cached(self._rows / f"{name}-{rows.sha256()[:12]}", write) / f"{name}.jsonl"
+
+    @contextmanager
+    def offered_rows(self, rows: RowsInMemory, name: str) -> Iterator[Path]:
+        """For a fit that may yet be refused. New rows stay only if the run's config has come to name them."""
+        new_folders = [folder for folder in (self._rows, self.path) if not folder.exists()]
+        earlier = set(self._rows.glob("*"))
+        path = self.store_rows(rows, name)
+        try:
+            yield path
+        finally:
+            is_named = self.config_file.is_file() and path.parent.name.encode() in self.config_file.read_bytes()
+            if ranks.is_first() and not is_named:
+                for added in set(self._rows.glob(f"*{path.parent.name}*")) - earlier:
+                    files.remove(added)
+                for folder in new_folders:
+                    with suppress(OSError):  # it holds something else by now
+                        folder.rmdir()
