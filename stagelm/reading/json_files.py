@@ -117,7 +117,10 @@ def _read_lines(file: TextIO) -> Iterator[Row | Notice]:
 
 
 class _ValueStream:
-    """The items of an array, or indented objects that follow one another, without holding the file in memory."""
+    """The items of an array, or indented objects that follow one another, without holding the file in memory.
+
+    Streaming parsers such as ijson stop at a malformed item, at NaN and at a raw tab, and respell numbers.
+    """
 
     def __init__(self, file: TextIO, path: Path) -> None:
         self._file, self._path = file, path
@@ -126,7 +129,7 @@ class _ValueStream:
     def rows(self, in_array: bool) -> Iterator[Row | Notice]:
         is_open, item = False, 0
         for letter in iter(self._next_letter, ""):
-            if in_array and letter == "[]"[is_open]:
+            if in_array and letter == ("]" if is_open else "["):
                 is_open = not is_open
                 self._advance(self._at + 1)
                 continue
@@ -152,7 +155,7 @@ class _ValueStream:
         except (ValueError, RecursionError, BadRowError):
             value = None
         text = self._advance(end) if isinstance(value, dict) else self._skip_value()
-        fault = encoding_fault(text, self._file)
+        fault = TOO_LARGE if len(text) > MAX_ROW_CHARACTERS else encoding_fault(text, self._file)
         if fault:
             raise BadRowError(fault)
         if not isinstance(value, dict):
@@ -162,35 +165,26 @@ class _ValueStream:
 
     def _skip_value(self) -> str:
         """Find a value's end by its brackets alone, so that a malformed one does not take the rest with it."""
-        start_line, parts, size = self._line, [], 0
-        depth, in_string, end = 0, False, None
-        while end is None:
-            scanned = self._at
+        start_line, text, depth, in_string = self._line, "", 0, False
+        while True:
             for match in _STRUCTURE.finditer(self._buffer, self._at):
-                mark, scanned = match[0], match.end()
+                mark = match[0]
                 if mark == '"' or (in_string and mark == "\n"):  # a string cannot outlast its line
                     in_string = not in_string
                 elif not in_string and mark in "[]{},\n":
-                    if depth == 0 and mark not in "[{":
-                        end = max(match.start(), self._at + (size == 0))
-                        break
+                    if depth == 0 and mark not in "[{":  # the mark follows a scalar, or is itself a stray
+                        return text + self._advance(match.start()) or self._advance(match.end())
                     depth += (mark in "[{") - (mark in "]}")
                     if depth == 0:
-                        end = scanned
-                        break
-            pending_escape = self._buffer.endswith("\\") and scanned < len(self._buffer)
-            parts.append(self._advance(len(self._buffer) - pending_escape if end is None else end))
-            size += len(parts[-1])
-            if size > MAX_ROW_CHARACTERS:
-                parts.clear()
-            if end is None and not self._read_more():
+                        return text + self._advance(match.end())
+            rest = self._advance(len(self._buffer))
+            if len(text) <= MAX_ROW_CHARACTERS:
+                text += rest
+            if not self._read_more():
                 raise StagelmError(
                     f"{self._path}:{start_line}: the row that starts here never closes, so the rest of the file "
-                    "cannot be read. Mend its brackets, or check that the file is complete."
+                    "cannot be read. Fix its brackets, or check that the file is complete."
                 )
-        if size > MAX_ROW_CHARACTERS:
-            raise BadRowError(TOO_LARGE)
-        return "".join(parts)
 
     def _advance(self, end: int) -> str:
         text, self._at = self._buffer[self._at : end], end
@@ -198,6 +192,7 @@ class _ValueStream:
         return text
 
     def _read_more(self) -> bool:
-        more = self._file.read(_CHUNK)
-        self._buffer, self._at = self._buffer[self._at :] + more, 0
-        return bool(more)
+        self._buffer, self._at = self._file.read(_CHUNK), 0
+        if (len(self._buffer) - len(self._buffer.rstrip("\\"))) % 2:  # an escape is never parted from its letter
+            self._buffer += self._file.read(1)
+        return bool(self._buffer)

@@ -184,6 +184,14 @@ def test_a_bad_row_is_named_and_the_rest_are_read(read, bad, cause):
         assert first == last == Q_A and notice.startswith(place) and cause in notice
 
 
+@pytest.mark.parametrize("chunk", [1, 2, 3, 1 << 20])
+@pytest.mark.parametrize("bad", [r'{"a": "\\\"]\\", }', '{"a": "cut off\n}', "}", "nonsense", r'"a\",b"'])
+def test_a_malformed_item_ends_where_it_does_wherever_a_chunk_ends(read, monkeypatch, bad, chunk):
+    monkeypatch.setattr("stagelm.reading.json_files._CHUNK", chunk)
+    first, notice, last = read(f"[\n{GOOD},\n{bad},\n{GOOD}\n]")
+    assert first == last == Q_A and notice.startswith("3: item 2: ")
+
+
 @pytest.mark.parametrize("first", ['{"prompt": "cut off', "[1, 2]", "[cut off", "a title"])
 def test_a_bad_first_line_does_not_change_how_the_file_is_read(read, first):
     assert read(f"{first}\n{GOOD}\n{GOOD}")[1:] == [Q_A, Q_A]
