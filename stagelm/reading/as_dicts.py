@@ -7,11 +7,9 @@ from typing import Any
 
 from stagelm.errors import BadRowError
 from stagelm.reading import keys, messages, shapes
-from stagelm.reading.json_values import as_text, lowered
+from stagelm.reading.json_values import Fields, as_text, lowered
 from stagelm.reading.rows import Notice, Passage, Row
 from stagelm.reading.sources import Source
-
-Fields = dict[str, Any]
 
 
 def read_conversations(path: str | Path, *, flatten: bool = False, encoding: str | None = None) -> Iterator[Fields]:
@@ -29,10 +27,10 @@ def read_conversations(path: str | Path, *, flatten: bool = False, encoding: str
     """
     source = Source(Path(path), encoding=encoding)
     row_columns, message_columns = _Columns(), _Columns()
-    for entry in _read(source) if flatten else ():
-        if not isinstance(entry, Notice):
-            row_columns.observe(entry[0])
-            for message in entry[1]:
+    if flatten:
+        for fields, turns in (entry for entry in _read(source) if not isinstance(entry, Notice)):
+            row_columns.observe(fields)
+            for message in turns:
                 message_columns.observe(message)
     for entry in _read(source):
         if isinstance(entry, Notice):

@@ -46,12 +46,10 @@ def _read_rows(lines: Iterator[list[str]], header: tables.Header) -> Iterator[Ro
     for at, cells in enumerate(lines):
         if at == header.at or not any(cell.strip() for cell in cells):
             continue
-        is_above = at < header.at
-        yield (
-            tables.above_the_header(at + 1, " ".join(cells))
-            if is_above
-            else tables.named(Row(at + 1, cells), header.names)
-        )
+        if at < header.at:
+            yield tables.above_the_header(at + 1, " ".join(cells))
+        else:
+            yield tables.named(Row(at + 1, cells), header.names)
 
 
 def _text(cell: Any) -> str:

@@ -5,9 +5,7 @@ Those keep calls and results among the blocks of a message's content. Here a res
 
 from typing import Any
 
-from stagelm.reading.json_values import as_written, lowered
-
-Fields = dict[str, Any]
+from stagelm.reading.json_values import Fields, as_written, lowered
 
 # Each is a block's type, or its one key.
 _CALLS = ("tool_use", "tooluse", "functioncall", "function_call", "tool_call")
@@ -35,7 +33,7 @@ def split_blocks(fields: Fields) -> list[Fields]:
     message = {name: value for name, value in fields.items() if name != key} | {"content": others}
     if calls:
         message["tool_calls"] = calls
-    return results + [message] * bool(others or calls or not results)
+    return [*results, message] if others or calls or not results else results
 
 
 def _inner(block: Fields, kinds: tuple[str, ...]) -> Fields | None:

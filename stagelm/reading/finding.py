@@ -48,7 +48,7 @@ def find_files(entry: str, setting: str) -> list[Path]:
         raise StagelmError(f"{setting}: the folder {path} holds no data file that ends in {', '.join(KINDS)}.")
     if not found:
         cause = "no file matches" if glob.has_magic(entry) else "there is no file"
-        remedy = " A list is written as '[a.jsonl, b.jsonl]'." * ("," in entry)
+        remedy = " A list is written as '[a.jsonl, b.jsonl]'." if "," in entry else ""
         raise StagelmError(f"{setting}: {cause} {entry if entry.startswith(HUB) else path}.{remedy}")
     others = sorted(set(present) - set(found))
     if others and ranks.is_first():

@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 from stagelm.errors import BadRowError, printable
+
+Fields = dict[str, Any]
 
 NOT_JSON = "python_type"  # the one key of an object that stands for what JSON cannot hold
 
@@ -50,6 +52,10 @@ def is_turn(value: Any) -> bool:
     return not keys.isdisjoint(("content", "value", "tool_calls", "parts")) and keys.isdisjoint(("prompt", "messages"))
 
 
+def are_turns(value: Any) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and bool(value) and all(map(is_turn, value))
+
+
 def without_null_fields(value: Any) -> Any:
     """Arrow gives each object of a column the fields of all the others, as nulls."""
     if isinstance(value, dict):
@@ -57,7 +63,7 @@ def without_null_fields(value: Any) -> Any:
     return [without_null_fields(item) for item in value] if isinstance(value, list) else value
 
 
-def lowered(value: Any, what: str) -> dict[str, Any]:
+def lowered(value: Any, what: str) -> Fields:
     """An object with its keys in lower case."""
     if not isinstance(value, dict):
         raise BadRowError(f"{what} is {describe(value)}, not an object")
@@ -68,6 +74,11 @@ def lowered(value: Any, what: str) -> dict[str, Any]:
             if item is not None and fields.setdefault(str(key).strip().lower(), item) != item:
                 raise BadRowError(f'{what} has the key "{printable(key, 40)}" twice, in different letter case')
     return fields
+
+
+def row_fields(value: Any) -> Fields:
+    """A row with its keys in lower case. A bare list is a conversation."""
+    return {"messages": value} if isinstance(value, list) else lowered(value, "the row")
 
 
 def describe(value: Any) -> str:

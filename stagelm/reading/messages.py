@@ -61,7 +61,7 @@ def decoded(value: Any, field: str) -> Any:
 
 
 def _as_python(found: re.Match[str]) -> str:
-    return (found[1] or "") + "," * bool(found[2])
+    return f"{found[1]}," if found[2] else found[1] or ""
 
 
 def if_structured(value: Any) -> Any:

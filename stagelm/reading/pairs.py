@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.conversation import Message
-from stagelm.reading.json_values import as_json, as_text, is_message, is_scalar, is_turn
+from stagelm.reading.json_values import Fields, are_turns, as_json, as_text, is_message, is_scalar, is_turn
 from stagelm.reading.keys import RARER_ANSWER_KEYS, Keys
 from stagelm.reading.messages import as_items, as_truth, if_structured, parse_messages
 from stagelm.reading.row_templates import as_lines, as_options, option_lines
-
-Fields = dict[str, Any]
 
 _BEFORE = ("context", "body")
 _AFTER = ("input", "options", "choices")
@@ -34,8 +32,8 @@ def read_pair(fields: Fields, keys: Keys, answered: bool, in_cells: bool = False
     prompt_keys, answer_keys, in_templates = keys.prompts, keys.answers, set[str]()
     if keys.prompt_template or keys.answer_template:
         in_templates = _fill_templates(fields, keys, answered)
-        prompt_keys = _own_keys(prompt_keys, "prompt", keys, in_templates)
-        answer_keys = _own_keys(answer_keys, "answer", keys, in_templates)
+        prompt_keys = ("prompt_template",) if keys.prompt_template else _without(prompt_keys, in_templates)
+        answer_keys = ("answer_template",) if keys.answer_template else _without(answer_keys, in_templates)
     prompt_key, answer_key = first_filled(fields, prompt_keys), first_filled(fields, answer_keys)
     if keys.answer and answer_key and _is_whole(fields, prompt_key, answer_key, in_cells):
         whole = _turns(fields, answer_key, "assistant", in_cells)
@@ -97,7 +95,7 @@ def missing(fields: Fields, names: tuple[str, ...], setting: str) -> BadRowError
 def _is_whole(fields: Fields, prompt_key: str | None, answer_key: str, in_cells: bool) -> bool:
     """Whether the answer is a conversation that has its prompt in it, as the "chosen" side of a preference often is."""
     turns = if_structured(fields[answer_key]) if in_cells else fields[answer_key]
-    if not (isinstance(turns, list) and len(turns) > 1 and all(map(is_turn, turns))):
+    if not (are_turns(turns) and len(turns) > 1):
         return False
     asked = [message["content"] for message in parse_messages(turns, {}) if message["role"] == "user"]
     return bool(asked) and (prompt_key in (None, answer_key) or fields[prompt_key or ""] in asked)
@@ -115,9 +113,8 @@ def _fill_templates(fields: Fields, keys: Keys, answered: bool) -> set[str]:
     return columns
 
 
-def _own_keys(names: tuple[str, ...], side: str, keys: Keys, in_templates: set[str]) -> tuple[str, ...]:
-    if keys.template(side):
-        return (f"{side}_template",)
+def _without(names: tuple[str, ...], in_templates: set[str]) -> tuple[str, ...]:
+    """A column that a template uses is not also taken for the other side, unless the user named it."""
     return names if len(names) == 1 else tuple(name for name in names if name not in in_templates)
 
 
@@ -128,7 +125,7 @@ def _turns(fields: Fields, key: str, role: str, in_cells: bool) -> list[Message]
     spelled = if_structured(value) if in_cells and not key.endswith("_template") else value
     if key == "answers":
         value = _first_answer(spelled, fields)
-    elif isinstance(spelled, list) and spelled and all(map(is_turn, spelled)):
+    elif are_turns(spelled):
         return parse_messages(spelled, fields)
     elif isinstance(value, list) and any(map(is_message, value)):
         return parse_messages(value, fields)
@@ -160,12 +157,10 @@ def _first_answer(value: Any, unused: Fields) -> Any:
     texts = value["text"] if isinstance(value, dict) and "text" in value else value
     if not isinstance(texts, list):
         return texts
-    marks = {
-        key for item in texts if isinstance(item, dict) for key in item if _MARKS_THE_RIGHT_ONE.search(key.lower())
-    }
-    texts = [
-        item for item in texts if not marks or (isinstance(item, dict) and any(as_truth(item.get(k)) for k in marks))
-    ]
+    objects = [item for item in texts if isinstance(item, dict)]
+    marks = {key for item in objects for key in item if _MARKS_THE_RIGHT_ONE.search(key.lower())}
+    if marks:
+        texts = [item for item in objects if any(as_truth(item.get(key)) for key in marks)]
     texts = [item["text"] if isinstance(item, dict) and "text" in item else item for item in texts]
     if any(text != texts[0] for text in texts):
         if not marks and any(map(_MARKS_THE_RIGHT_ONE.search, unused)):
@@ -210,7 +205,7 @@ def _history(fields: Fields, is_required: bool) -> list[Message]:
     """Beside any prompt but an instruction, a history of another form is something else, and stays unused."""
     value = if_structured(fields.get("history"))
     is_pairs = isinstance(value, list) and all(isinstance(item, list) and len(item) == 2 for item in value)
-    if not (is_required or is_pairs or (isinstance(value, list) and all(map(is_turn, value)))):
+    if not (is_required or is_pairs or are_turns(value)):
         return []
     items = as_items(fields.pop("history", None), "history")
     if items and all(map(is_message, items)):

@@ -11,13 +11,14 @@ from typing import Any
 from stagelm.errors import BadRowError
 from stagelm.reading import shapes
 from stagelm.reading.conversation import Conversation, Message
-from stagelm.reading.json_values import is_turn, lowered
+from stagelm.reading.json_values import Fields, are_turns, is_turn, lowered
 from stagelm.reading.keys import CHAT_KEYS, CHOSEN_KEYS, REJECTED_KEYS, VERDICT_KEYS, Keys
 from stagelm.reading.messages import as_items, as_truth, if_structured, parse_messages
-from stagelm.reading.pairs import Fields, first_filled, listed
-from stagelm.reading.rows import Row
-from stagelm.reading.shapes import Parsed, UnwantedRowError
+from stagelm.reading.pairs import first_filled, listed
+from stagelm.reading.rows import Row, UnwantedRowError
+from stagelm.reading.shapes import Parsed
 
+_USUAL_KEYS = {"chosen": CHOSEN_KEYS, "rejected": REJECTED_KEYS, "label": VERDICT_KEYS}
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _UP_TO_A_WORDS_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 _VERDICTS = {"yes": True, "good": True, "desirable": True, "no": False, "bad": False, "undesirable": False}
@@ -30,28 +31,23 @@ class PreferenceKeys(Keys):
     rejected: str | None = None
     label: str | None = None
 
-    def names(self, side: str, usual: tuple[str, ...]) -> tuple[str, ...]:
+    def names(self, side: str) -> tuple[str, ...]:
         given = vars(self)[side]
-        return (given.strip().lower(),) if given else usual
+        return (given.strip().lower(),) if given else _USUAL_KEYS[side]
 
     def knows(self, name: str) -> bool:
-        own = (
-            *self.names("chosen", CHOSEN_KEYS),
-            *self.names("rejected", REJECTED_KEYS),
-            *self.names("label", VERDICT_KEYS),
-        )
-        return name.lower() in own or super().knows(name)
+        return any(name.lower() in self.names(side) for side in _USUAL_KEYS) or super().knows(name)
 
 
 def parse(row: Row, keys: PreferenceKeys) -> list[Parsed]:
     """The chosen side and then the rejected one, or the only one. Only their last answers bear loss."""
     fields = lowered(row.value, "the row")
-    rejected = next((key for key in keys.names("rejected", REJECTED_KEYS) if fields.get(key) is not None), None)
+    rejected = next((key for key in keys.names("rejected") if fields.get(key) is not None), None)
     if rejected is None or (not keys.rejected and fields[rejected] in ("", []) and first_filled(fields, VERDICT_KEYS)):
         return [_with_a_verdict(row, fields, keys)]
-    chosen = next((key for key in keys.names("chosen", CHOSEN_KEYS) if key in fields), None)
+    chosen = next((key for key in keys.names("chosen") if key in fields), None)
     if chosen is None:  # as ms-swift has it: the row's own answer is the better one
-        fields, chosen = _with_own_answer_as_chosen(fields, keys), "chosen"
+        fields, chosen = _with_answer_as_chosen(fields, keys), "chosen"
     values = [_as_written(fields.pop(key), key, row) for key in (chosen, rejected)]
     if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:  # OpenAI's
         fields |= fields.pop("input")
@@ -65,16 +61,16 @@ def parse(row: Row, keys: PreferenceKeys) -> list[Parsed]:
 
 
 def _prompt_key(fields: Fields, keys: Keys) -> str | None:
-    return (
-        "prompt_template" if keys.prompt_template else keys.prompt or first_filled(fields, (*CHAT_KEYS, *keys.prompts))
-    )
+    if keys.prompt_template:
+        return "prompt_template"
+    return keys.prompt or first_filled(fields, (*CHAT_KEYS, *keys.prompts))
 
 
 def _as_written(value: Any, key: str, row: Row) -> Any:
     """A list of messages, if that is what the value spells in any way. Otherwise the value itself."""
     spelled = if_structured(value) if row.in_cells else value
     spelled = [spelled] if is_turn(spelled) else spelled
-    if isinstance(spelled, list) and spelled and all(map(is_turn, spelled)):
+    if are_turns(spelled):
         return spelled
     if value in (None, []) or (isinstance(value, str) and not value.strip()):
         raise BadRowError(f'"{key}" is empty')
@@ -87,7 +83,7 @@ def _transcript(text: Any) -> list[Message] | None:
     if not found or found[1] != "Human" or "\n\nAssistant:" not in text:
         return None
     parts = _SPEAKER.split(text)[1:]
-    messages = [{"role": role, "content": own} for role, own in zip(parts[::2], parts[1::2], strict=True)]
+    messages = [{"role": role, "content": said} for role, said in zip(parts[::2], parts[1::2], strict=True)]
     return messages[:-1] if not messages[-1]["content"].strip() and len(messages) % 2 == 0 else messages
 
 
@@ -103,19 +99,19 @@ def _split_off_prompt(chosen: str, rejected: str) -> tuple[str, list[Any]]:
 
 def _side(row: Row, fields: Fields, keys: Keys, value: Any) -> Parsed:
     fields, key = dict(fields), _prompt_key(fields, keys)
-    for unused in keys.answers if key not in keys.answers else ():  # such as the answer that the pair was made from
-        fields.pop(unused, None)
-    is_turns = isinstance(value, list) and all(map(is_turn, value))
-    if is_turns and parse_messages(value[:1], {})[0]["role"] != "assistant":  # it has its prompt in it
+    if key not in keys.answers:
+        for unused in keys.answers:  # such as the answer that the pair was made from
+            fields.pop(unused, None)
+    if are_turns(value) and parse_messages(value[:1], {})[0]["role"] != "assistant":  # it has its prompt in it
         for name in (*CHAT_KEYS, *keys.prompts):
             fields.pop(name, None)
         return shapes.parse(replace(row, value=fields | {"messages": value}), Keys())
     transcript = _transcript(fields.get(key or ""))
-    if key and (transcript or key in CHAT_KEYS):
+    if key and key in fields and (transcript or key in CHAT_KEYS):
         turns = transcript or as_items(fields[key], key)
+        del fields[key]
         fields["prompt"], keys = _without_last_answer(turns), Keys()
         value = value.removeprefix(" ") if transcript and isinstance(value, str) else value
-        fields.pop(key if key != "prompt" else "", None)
     named = Keys(keys.prompt, "answer", None, keys.prompt_template)
     return shapes.parse(replace(row, value=fields | {"answer": value}), named)
 
@@ -125,7 +121,7 @@ def _without_last_answer(turns: list[Any]) -> list[Any]:
     return turns[:-1] if len(turns) > 1 and parse_messages(turns[-1:], {})[-1]["role"] == "assistant" else turns
 
 
-def _with_own_answer_as_chosen(fields: Fields, keys: PreferenceKeys) -> Fields:
+def _with_answer_as_chosen(fields: Fields, keys: PreferenceKeys) -> Fields:
     chat, answer = first_filled(fields, CHAT_KEYS), first_filled(fields, keys.answers)
     turns = as_items(fields[chat], chat) if chat else []
     if keys.chosen or not (answer or len(_without_last_answer(turns)) < len(turns)):
@@ -137,9 +133,7 @@ def _with_own_answer_as_chosen(fields: Fields, keys: PreferenceKeys) -> Fields:
 
 def _answer_start(first: list[Message], second: list[Message]) -> int:
     """An answer may be several messages, of tool calls and their results, but a user's turn belongs to the prompt."""
-    first, second = (
-        [{k: v for k, v in message.items() if k != "weight"} for message in own] for own in (first, second)
-    )
+    first, second = ([message | {"weight": 0} for message in side] for side in (first, second))  # a weight is no text
     if first == second:
         raise UnwantedRowError("its two sides are equal")
     shared = next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), None)
@@ -151,7 +145,7 @@ def _answer_start(first: list[Message], second: list[Message]) -> int:
 
 
 def _with_a_verdict(row: Row, fields: Fields, keys: PreferenceKeys) -> Parsed:
-    key = first_filled(fields, keys.names("label", VERDICT_KEYS))
+    key = first_filled(fields, keys.names("label"))
     if key is None or keys.rejected:
         raise BadRowError(
             f'it has neither a "{keys.rejected or "rejected"}" answer nor a true or false "{keys.label or "label"}" '

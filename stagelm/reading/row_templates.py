@@ -12,6 +12,7 @@ from stagelm.reading.messages import if_structured
 
 _STEP = re.compile(r"[^.\[\]]+")
 _HAS_LABEL = re.compile(r"\s*\(?([A-Za-z]|\d{1,2})\s?[.):](?!\d)")
+_NUMBERS = "12345678910"
 _LABELS = ("label", "key", "letter", "id")
 
 
@@ -112,8 +113,8 @@ def _labelled(value: Any, name: str) -> str | None:
     if isinstance(value, list) and all(map(is_scalar, value)):
         texts = [as_text(item, name) for item in value]
         labels = [_HAS_LABEL.match(text) for text in texts]
-        own = "".join(label[1].upper() for label in labels if label)
-        is_labelled = len(own) >= len(texts) and (ascii_uppercase.startswith(own) or "12345678910".startswith(own))
+        marks = "".join(label[1].upper() for label in labels if label)
+        is_labelled = len(marks) >= len(texts) and (ascii_uppercase.startswith(marks) or _NUMBERS.startswith(marks))
         if is_labelled or len(texts) > len(ascii_uppercase):
             return "\n".join(texts)
         value = dict(zip(ascii_uppercase, texts, strict=False))

@@ -1,11 +1,14 @@
 """What every reader yields, and the limits that all of them keep."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal, TypeVar
 
+from stagelm.errors import BadRowError
+
 T = TypeVar("T")
+Other = TypeVar("Other")
 
 MAX_ROW_CHARACTERS = 32_000_000
 MAX_NESTING = 100
@@ -54,6 +57,22 @@ class Notice:
     line: int
     action: Action
     cause: str
+
+
+class UnwantedRowError(BadRowError):
+    """The row itself says that it is not to be learned. That is no fault of the file."""
+
+
+def parse_each(entries: Iterable[Row | Other], parse: Callable[[Row], T]) -> Iterator[T | Notice | Other]:
+    """A row that `parse` refuses becomes a notice. What is not a row is passed on as it is."""
+    for entry in entries:
+        if not isinstance(entry, Row):
+            yield entry
+            continue
+        try:
+            yield parse(entry)
+        except BadRowError as error:
+            yield entry.notice("filtered" if isinstance(error, UnwantedRowError) else "skipped", str(error))
 
 
 def batched(items: Iterator[T], size: int) -> Iterator[list[T]]:

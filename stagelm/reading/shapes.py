@@ -9,7 +9,7 @@ from typing import Any
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.attachments import attach_media
 from stagelm.reading.conversation import GIVEN_TO_TEMPLATES, Conversation, Message
-from stagelm.reading.json_values import as_text, describe, is_message, lowered, without_null_fields
+from stagelm.reading.json_values import Fields, as_text, describe, is_message, lowered, row_fields, without_null_fields
 from stagelm.reading.keys import (
     ANSWER_KEYS,
     CHAT_KEYS,
@@ -23,8 +23,8 @@ from stagelm.reading.keys import (
     Keys,
 )
 from stagelm.reading.messages import as_items, as_truth, decoded, parse_messages, parse_tools, read_parts, to_json
-from stagelm.reading.pairs import Fields, Pair, first_filled, listed, missing, read_pair
-from stagelm.reading.rows import Passage, Row
+from stagelm.reading.pairs import Pair, first_filled, listed, missing, read_pair
+from stagelm.reading.rows import Passage, Row, UnwantedRowError
 
 _ROLLOUT_KEYS = {"prompt", "response", "response_length", "status"}
 _LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *ANSWER_KEYS)
@@ -49,10 +49,6 @@ _STRUCTURED_KEYS = {
     "functions",
     "chat_template_kwargs",
 }
-
-
-class UnwantedRowError(BadRowError):
-    """The row itself says that it is not to be learned. That is no fault of the file."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,16 +101,15 @@ def is_a_preference(row: Row) -> bool:
 
 def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
     """Each step takes the keys that it uses out of `fields`; what is left is reported as ignored."""
-    fields = {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
+    fields = row_fields(row.value)
     if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not keys.wants_pair:
         return _rollout(row, fields, answered)
     if keys.text:
         return _text(row, fields, keys.text.strip().lower(), answered)
-    is_pair = keys.wants_pair
-    chat_key = None if is_pair else _chat_key(fields, keys)
+    chat_key = None if keys.wants_pair else _chat_key(fields, keys)
     if chat_key:
         read = Pair(chat_key, parse_messages(as_items(fields.pop(chat_key), chat_key), fields), [], None)
-    elif is_pair or _is_pair(fields, keys, answered):
+    elif keys.wants_pair or _is_pair(fields, keys, answered):
         read = read_pair(fields, keys, answered, row.in_cells)
     elif first_filled(fields, ("text",)):
         label = first_filled(fields, _LABEL_KEYS)
@@ -141,11 +136,9 @@ def inner_rows(row: Row, keys: Keys) -> list[Row]:
 
 def _holds_rows(fields: Fields, key: str, keys: Keys) -> bool:
     items = fields[key]
-    if (
-        not _HOLDS_ROWS.fullmatch(key)
-        or not all(isinstance(item, dict) and item for item in items)
-        or is_message(items[0])
-    ):
+    if not _HOLDS_ROWS.fullmatch(key) or is_message(items[0]):
+        return False
+    if not all(isinstance(item, dict) and item for item in items):
         return False
     names = {name.strip().lower() for name in fields}
     if key.lower() == "instances" and "instruction" in names:
@@ -217,8 +210,10 @@ def _rollout(row: Row, fields: Fields, answered: bool) -> Parsed:
     metadata = fields["metadata"] if isinstance(fields.get("metadata"), dict) else {}
     given = {"prompt": fields["prompt"]} | {key: metadata.get(key) for key in ("tools", "chat_template_kwargs")}
     messages = read_pair(given, Keys(), answered=False).messages
-    answer = [{"role": "assistant", "content": as_text(fields["response"], "response")}] * answered
-    return Parsed(row, "rollout", _conversation(given, messages + answer), (), fields)
+    answer = {"role": "assistant", "content": as_text(fields["response"], "response")}
+    if answered:
+        messages.append(answer)
+    return Parsed(row, "rollout", _conversation(given, messages), (), fields)
 
 
 def _text(row: Row, fields: Fields, key: str, answered: bool) -> Parsed:

@@ -3,18 +3,19 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from stagelm import files
-from stagelm.errors import BadRowError, StagelmError
+from stagelm.errors import StagelmError
 from stagelm.reading import binary_tables, json_files, preferences, shapes, tables
 from stagelm.reading.finding import KINDS, find_files, kind_of
 from stagelm.reading.in_memory import RowsInMemory, is_row
 from stagelm.reading.keys import Keys
 from stagelm.reading.preferences import PreferenceKeys
-from stagelm.reading.rows import Notice, Passage, Row
+from stagelm.reading.rows import Notice, Passage, Row, parse_each
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.tables import ColumnNames
 from stagelm.reading.text_files import checked_lines, open_text, read_passages
@@ -89,30 +90,15 @@ class Source:
     def samples(self, answered: bool = True) -> Iterator[Parsed | Notice]:
         """Each row in its detected shape. Without `answered`, a row may be a prompt alone."""
         assert isinstance(self.keys, Keys)
-        for row in self.rows():
-            if isinstance(row, Notice):
-                yield row
-            elif isinstance(row, Passage):
-                yield Parsed(Row(row.line, None), "text", row)
-            else:
-                try:
-                    yield shapes.parse(row, self.keys, answered)
-                except BadRowError as error:
-                    yield row.notice(
-                        "filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error)
-                    )
+        for entry in parse_each(self.rows(), partial(shapes.parse, keys=self.keys, answered=answered)):
+            yield Parsed(Row(entry.line, None), "text", entry) if isinstance(entry, Passage) else entry
 
     def preferences(self) -> Iterator[list[Parsed] | Notice]:
         """Each row's chosen and rejected side, or its only one."""
         assert isinstance(self.keys, PreferenceKeys)
         if self.kind == "text":
             raise StagelmError(f"{self.path} is plain text, which has no preferences. Use JSONL or CSV.")
-        for row in self.rows_or_lines("text"):
-            try:
-                yield row if isinstance(row, Notice) else preferences.parse(row, self.keys)
-            except BadRowError as error:
-                assert isinstance(row, Row)
-                yield row.notice("filtered" if isinstance(error, shapes.UnwantedRowError) else "skipped", str(error))
+        yield from parse_each(self.rows_or_lines("text"), partial(preferences.parse, keys=self.keys))
 
     def as_preferences(self, wanted: bool | None, chosen_key: str | None, rejected_key: str | None) -> "Source":
         """If that is wanted, or is left open and the rows are pairs. Otherwise the source stays as it is."""

@@ -46,7 +46,7 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | N
         return
     texts = [text or "" for _, text in head]
     headers = {separator: _header_with(separator, texts, columns) for separator in _SEPARATORS}
-    separator = max(headers, key=lambda own: _rank(headers[own]))
+    separator = max(headers, key=lambda candidate: _rank(headers[candidate]))
     header = headers[separator]
     fault = None if header.known else encoding_fault(texts[header.at], file)
     if fault:
@@ -57,9 +57,7 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | N
     for number, text in enumerate(texts[: max(header.at, 0)], 1):
         if text.strip(_SEPARATORS + ' "\n'):
             yield above_the_header(number, text)
-    padded = (
-        header.at >= 0 and separator + " " in texts[header.at] and separator != "\t"
-    )  # "a, b": the spaces are layout
+    padded = header.at >= 0 and separator != "\t" and separator + " " in texts[header.at]  # as in "a, b": layout
     for record in _records(deque(head[header.at + 1 :]), lines, separator, padded):
         if isinstance(record, Notice):
             yield record
@@ -88,7 +86,7 @@ def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool]
     for at, cells in enumerate(lines):
         names = [cell.strip() for cell in cells]
         width, known = sum(map(bool, names)), sum(map(columns.knows, names))
-        as_wide, alike = sum(own == width for own, _ in forms), forms.count((width, spaced[at]))
+        as_wide, alike = sum(above == width for above, _ in forms), forms.count((width, spaced[at]))
         is_under_names = alike and all(map(_NAME.fullmatch, filter(None, headers[at - len(forms)].names)))
         is_data = as_wide > _MOST_TITLE_LINES or (is_under_names and alike > (known > 1))
         headers.append(Header(0 if is_data and width > 1 else known, at, names))
@@ -139,11 +137,8 @@ def _records(
     while True:
         try:
             for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=padded):
-                if (
-                    separator == "\t"
-                    and len(taken) > 1
-                    and all(str(t).count("\t") == len(cells) - 1 > 0 for _, t in taken)
-                ):
+                joins_lines = separator == "\t" and len(taken) > 1
+                if joins_lines and all(str(line).count("\t") == len(cells) - 1 > 0 for _, line in taken):
                     cause = f"a quoted cell joins {len(taken)} lines that each look like a row; is its quote a stray?"
                     yield Notice(taken[0][0], "ambiguous", cause)
                 yield Row(taken[0][0], cells)

@@ -45,7 +45,9 @@ def open_text(path: Path, encoding: str | None) -> Iterator[TextIO]:
             sample = _sample(raw, finds_an_accent=bool(encoding))
             for start, kind in _BINARY.items():
                 if sample.startswith(start):
-                    raise StagelmError(f"{path} is {kind}, not text. Give it its own ending, or save it as CSV.")
+                    raise StagelmError(
+                        f"{path} is {kind}, not text. Give it the ending of its kind, or save it as CSV."
+                    )
             yield io.TextIOWrapper(raw, _unicode_form(sample) or encoding or "utf-8-sig", errors="stagelm-mark")
     except StagelmError:
         raise
@@ -67,7 +69,7 @@ def _sample(raw: BinaryIO, finds_an_accent: bool) -> bytes:
         sample = next((block + raw.read(_SAMPLE_BYTES) for block in blocks if not block.isascii()), sample)
     is_whole = not raw.read(1) and b"\0" not in sample
     raw.seek(0)
-    return sample + b"\n" * is_whole  # or an accent at its very end would pass for half a character of UTF-8
+    return sample + b"\n" if is_whole else sample  # or an accent at its end would pass for half a character of UTF-8
 
 
 def encoding_fault(text: str, file: TextIO) -> str | None:
@@ -77,7 +79,7 @@ def encoding_fault(text: str, file: TextIO) -> str | None:
     name = codecs.lookup(file.encoding).name.removesuffix("-sig").upper()
     return (
         f"byte 0x{ord(match[0]) - 0xDC00:02X} is not valid {name}; "
-        "save the file as UTF-8, or set encoding to the very one that it was saved in"
+        "save the file as UTF-8, or set encoding to the one that it was saved in"
     )
 
 

@@ -23,8 +23,8 @@ def prose_in(parsed: Parsed, key: str) -> str | None:
     value = next((value for name, value in fields.items() if name.strip().lower() == key), None)
     texts = [text for text in _texts(value) if text.strip()]
     seen = parsed.texts()
-    texts = [text for text in texts if not any(text.strip() in own for own in seen)]
-    is_rendering = any(len(own) > 20 and own in text for text in texts for own in seen[-1:])  # Alpaca's "text"
+    texts = [text for text in texts if not any(text.strip() in shown for shown in seen)]
+    is_rendering = any(len(last) > 20 and last in text for text in texts for last in seen[-1:])  # Alpaca's "text"
     if is_rendering or not texts or not (_OPTION.fullmatch(key) or any(map(_is_prose, texts))):
         return None
     return printable(value if isinstance(value, str) else as_written(value), 70)
@@ -41,9 +41,13 @@ def setting_for(parsed: Parsed, keys: list[str]) -> str:
     reasons = [key for key in wanted if _REASONING.search(key)]
     answers = [key for key in wanted if _AN_ANSWER.search(key) and key not in options + reasons]
     before = [key for key in wanted if key not in options + reasons + answers]
-    settings = [_template("prompt", [*before, *parsed.prompt_keys, *options])] * bool(before + options)
-    settings += [_template("answer", [*reasons, parsed.answer_key or "answer"])] * bool(reasons)
-    settings += [f'set answer_key: "{key}" to learn that instead' for key in answers[:1]]
+    settings = []
+    if before or options:
+        settings.append(_template("prompt", [*before, *parsed.prompt_keys, *options]))
+    if reasons:
+        settings.append(_template("answer", [*reasons, parsed.answer_key or "answer"]))
+    if answers:
+        settings.append(f'set answer_key: "{answers[0]}" to learn that instead')
     return printable("; or ".join(settings) or f'name it in prompt_template, as "{{{keys[0]}}}"')
 
 

@@ -14,6 +14,7 @@ from stagelm.datamodules.tokens.encoder import Encoder
 from stagelm.datamodules.tokens.sides import encode_sides
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.masking import Masking
+from stagelm.errors import BadRowError
 from stagelm.reading import preferences
 from stagelm.reading.rows import Row
 
@@ -137,7 +138,7 @@ def test_pairs_that_teach_nothing_are_left_out_and_named(chatml, tmp_path):
         ],
         2,
     ):
-        assert cause in next(own for own in result.report.splitlines() if f"a.jsonl:{line}:" in own)
+        assert cause in next(text for text in result.report.splitlines() if f"a.jsonl:{line}:" in text)
 
 
 @pytest.mark.parametrize("name", ["explicit strings", "implicit messages", "openai", "alpaca", "sharegpt"])
@@ -171,3 +172,9 @@ def test_however_they_are_cut_the_sides_share_their_prompt_and_differ(tokenizer,
     for side, text in zip(encoded.sequences, (row["chosen"], row["rejected"]), strict=True):
         assert side.spans == [(side.prompt_length, len(side.tokens))] and len(side.tokens) <= max_length
         assert f"{text}</s>".startswith(tokenizer.decode(side.tokens[side.prompt_length :]))
+
+
+def test_a_row_that_lacks_the_named_conversation_is_a_bad_row():
+    row = Row(1, {"question": "sky", "chosen": "blue", "rejected": "red"})
+    with pytest.raises(BadRowError, match='it has no "messages"'):
+        preferences.parse(row, preferences.PreferenceKeys(prompt="messages"))

@@ -51,7 +51,7 @@ def test_a_call_in_parquet_or_a_dataset_has_only_its_own_arguments():
     for source in (Source(CASES / "calls.parquet"), *find_sources(rows, "train", Keys(), None)):
         messages = [message for entry in source.samples() for message in entry.content.messages]
         arguments = [call["function"]["arguments"] for message in messages for call in message.get("tool_calls", ())]
-        assert len({tuple(own) for own in arguments}) > 1 and not any(None in own.values() for own in arguments)
+        assert len(set(map(tuple, arguments))) > 1 and not any(None in given.values() for given in arguments)
 
 
 def test_data_that_looks_like_a_header_is_not_taken_for_one(tmp_path):
@@ -83,7 +83,7 @@ def test_an_accent_is_read_alike_wherever_it_comes(tmp_path, saved_in, before):
 @pytest.mark.parametrize("header", ["prompt,answer", "質問,答え"])
 def test_the_advice_on_an_encoding_names_none(tmp_path, header):
     (path := tmp_path / "t.csv").write_bytes(f"{header}\n面積は,二十です\n".encode("shift_jis"))
-    err = stagelm("inspect", path, "--tokenizer=hybrid", cwd=tmp_path).refused("set encoding to the very one").err
+    err = stagelm("inspect", path, "--tokenizer=hybrid", cwd=tmp_path).refused("set encoding to the one that").err
     assert "1252" not in err and read(path, encoding="shift_jis", keys=Keys(*header.split(","))) == [
         ["面積は", "二十です"]
     ]
@@ -125,7 +125,7 @@ def test_a_spreadsheet_gives_its_cells_as_they_are_shown(tmp_path):
     assert '"notes" is not read' in notes and '"test" is not read' in other
     assert title.startswith("1: it stands above") and empty == '11: "answer" is empty'
     with pytest.raises(StagelmError, match="found in, out"):
-        read(save_sheets(tmp_path / "t.xlsx", own=[["in", "out"], ["q", "a"]]))
+        read(save_sheets(tmp_path / "t.xlsx", sheet=[["in", "out"], ["q", "a"]]))
     (tmp_path / "t.xlsx").write_text(PAIR)
     with pytest.raises(StagelmError, match="as a spreadsheet"):
         read(tmp_path / "t.xlsx")
@@ -133,7 +133,7 @@ def test_a_spreadsheet_gives_its_cells_as_they_are_shown(tmp_path):
 
 @given(st.lists(st.tuples(*[st.text('a1,;"\n {é語', max_size=6).map("x{}x".format)] * 2), min_size=1, max_size=4))
 def test_a_spreadsheet_gives_any_text_back(tmp_path_factory, pairs):
-    path = save_sheets(tmp_path_factory.getbasetemp() / "t.xlsx", own=[("prompt", "answer"), *pairs])
+    path = save_sheets(tmp_path_factory.getbasetemp() / "t.xlsx", sheet=[("prompt", "answer"), *pairs])
     assert read(path) == list(map(list, pairs))
 
 
