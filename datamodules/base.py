@@ -196,9 +196,8 @@ class StagedDataModule(LightningDataModule):
 
     def train_dataloader(self) -> Batches:
         assert self.plan
-        if (len(self.plan.stages) > 1 or self.stage_files[0].patience) and not trainers.reloads_each_epoch(
-            self._trainer
-        ):
+        switches = len(self.plan.stages) > 1 or self.stage_files[0].patience
+        if switches and not trainers.reloads_each_epoch(self._trainer):
             raise StagelmError(
                 "The data has several stages, or a patience, so the Trainer needs the callback StageSwitch(). "
                 "With LightningCLI: --trainer.callbacks+=stagelm.callbacks.StageSwitch"
@@ -345,8 +344,9 @@ class StagedDataModule(LightningDataModule):
         return Plan(tuple(planned))
 
     def _stage_index(self) -> int:
-        fitting = self.plan and self._trainer.state.fn == "fit"
-        return self.plan.stage_at(self._trainer.current_epoch).number - 1 if self.plan and fitting else -1
+        if self.plan and self._trainer.state.fn == "fit":
+            return self.plan.stage_at(self._trainer.current_epoch).number - 1
+        return -1
 
     def batches(self, split: Split, stage: StageFiles, training: bool) -> Batches:
         rank, world_size = self._trainer.global_rank, self._trainer.world_size

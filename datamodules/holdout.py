@@ -37,8 +37,8 @@ def hold_out(stages: list[StageSplits], share: float, classes: Callable[[Split],
     seen = np.intersect1d(late, _joined(splits.train.pool.column("digest") for splits in stages[:finished]))
     if len(seen) and ranks.is_first():
         log.warning(
-            f"The finished stages trained on {counted(len(seen), 'row')} that the added ones hold out, and would "
-            "not have with those there from the start. For a fair validation, give the added stages a valid file"
+            f"The finished stages trained on {counted(len(seen), 'row')} that the added ones hold out, so validation "
+            "will look better than it is. For a fair validation, give the added stages a valid file"
         )
     for number, splits in enumerate(stages, 1):
         held = replace(splits.train, weights=None).select(_joined(chosen))

@@ -75,14 +75,12 @@ class PreferenceData(ChatData):
     def shown(self, example: Side) -> str:
         texts = ((side.is_chosen, report.marked(side, self._cache.tokenizer, False, 400)) for side in example.sides)
         lines = [f"  {'chosen:  ' if is_chosen else 'rejected:'} {text}" for is_chosen, text in texts]
-        return "\n".join(
-            [f"A row, with what bears loss in [[brackets]] ({printable(example.file)}:{example.line}):", *lines]
-        )
+        title = f"A row, with what bears loss in [[brackets]] ({printable(example.file)}:{example.line}):"
+        return "\n".join([title, *lines])
 
 
 @dataclass
 class _PreferenceBatches(Batches):
     def batch_of(self, share: Ids, step: Ids, step_labels: int, seed: int | None) -> PreferenceBatch:
-        return replace(
-            super().batch_of(share, step, step_labels, seed), step_rows=tuple(self.split.pool.examples(step))
-        )
+        batch = super().batch_of(share, step, step_labels, seed)
+        return replace(batch, step_rows=tuple(self.split.pool.examples(step)))

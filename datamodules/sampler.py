@@ -62,9 +62,8 @@ class Split:
 
     def select(self, digests: NDArray[np.uint64], invert: bool = False) -> "Split":
         present, wanted = self.pool.column("digest"), np.sort(digests)
-        chosen = (
-            np.searchsorted(wanted, present, "right") > np.searchsorted(wanted, present)
-        ) != invert  # a faster isin
+        is_wanted = np.searchsorted(wanted, present, "right") > np.searchsorted(wanted, present)  # a faster isin
+        chosen = ~is_wanted if invert else is_wanted
         return replace(self, groups=[group[chosen[group]] for group in self.groups])
 
     def order(self, seed: int, epoch: int) -> Ids:

@@ -119,9 +119,9 @@ class StageFiles:
         reserved = {source.path.resolve() for source in self.valid}
         reserved |= {Path(entry).resolve() for entry in self._test if isinstance(entry, str)}
         others = [source for source in found if source.path.resolve() not in reserved]
-        for source in found if ranks.is_first() else ():
-            if source.path.resolve() in reserved:
-                fate = "is left out of training" if others else "is trained on too, so its metrics will flatter"
+        for source in found:
+            if source.path.resolve() in reserved and ranks.is_first():
+                fate = "is left out of training" if others else "is trained on too, so its metrics will be too good"
                 log.warning(f"Stage {self.number}: {source.path} is for validation or testing, and {fate}")
         return others or found
 

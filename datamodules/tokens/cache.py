@@ -108,7 +108,8 @@ class TokenCache:
         self._folder, self.tokenizer, self._answerer = folder, tokenizer, answerer
         self._adapter = adapter or TextOnlyAdapter()
         self._key = [FORMAT, __version__, fingerprint(tokenizer), [self._adapter.base, self._adapter.media_types]]
-        self._key += [answerer.key] if answerer else []
+        if answerer:
+            self._key.append(answerer.key)
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -192,9 +193,8 @@ def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:
         for first, end in s.spans:
             packed[start + first : start + end] |= _LOSS_BIT
         labels = sum(end - first for first, end in s.spans)
-        records.append(
-            (written + start, s.line, s.digest, len(s.tokens), labels, s.prompt_length, s.part, s.is_rejected)
-        )
-        start += len(s.tokens)
+        size = len(s.tokens)
+        records.append((written + start, s.line, s.digest, size, labels, s.prompt_length, s.part, s.is_rejected))
+        start += size
     tokens.write(packed.tobytes())
     index.write(np.array(records, INDEX).tobytes())

@@ -54,10 +54,10 @@ class TableRows:
     def _has_several(self, names: Sequence[str]) -> bool:
         """Whether those are flags of which a row may have several, or probabilities that do not sum to 1. Not votes."""
         rows = [[fields.get(name.strip().lower()) for name in names] for fields in self._rows]
-        weights = [[read_weight(cell, "") for cell in own] for own in rows if all(map(is_probability, own))]
-        sums = [sum(own) for own in weights]
+        weights = [[read_weight(cell, "") for cell in row] for row in rows if all(map(is_probability, row))]
+        sums = [sum(row) for row in weights]
         is_off = [total > 1.05 or 0 < total < 0.95 for total in sums]
-        are_flags = {weight for own in weights for weight in own} <= {0, 1}
+        are_flags = {weight for row in weights for weight in row} <= {0, 1}
         return len(weights) > _MOSTLY * len(rows) and sum(is_off) > (0 if are_flags else (1 - _MOSTLY) * len(rows))
 
     def _with_label_columns(self, given: Columns) -> Columns:
@@ -75,7 +75,7 @@ class TableRows:
         several = [parts for parts in map(weighted_parts, cells) if len(parts) > 1]
         if not columns.multi_label and len(several) > len(cells) / 2:
             return True
-        return any(is_probability(own) and read_weight(own, "") % 1 for parts in several for own in parts.values())
+        return any(is_probability(text) and read_weight(text, "") % 1 for parts in several for text in parts.values())
 
     def count(self, columns: Columns, options: Collection[str]) -> tuple[Columns, dict[str, float]]:
         """The columns with the text's usual key; and the rows of each label, a soft one counting by its share."""
@@ -106,10 +106,10 @@ def with_inherited(inherited: Question, table: Question) -> Question:
 def check_classes(counts: dict[str, float]) -> None:
     """Refuse labels that are evidently something else than one class each."""
     remedy = "If they are classes all the same, list them in data.options."
-    parts = {label: split_labels(label) for label in counts}
-    alone, sets = {own[0] for own in parts.values() if len(own) == 1}, Counter(map(frozenset, parts.values()))
-    for label, own in parts.items():
-        if len(set(own)) > 1 and (alone.issuperset(own) or sets[frozenset(own)] > 1):
+    split = {label: split_labels(label) for label in counts}
+    alone, sets = {parts[0] for parts in split.values() if len(parts) == 1}, Counter(map(frozenset, split.values()))
+    for label, parts in split.items():
+        if len(set(parts)) > 1 and (alone.issuperset(parts) or sets[frozenset(parts)] > 1):
             raise StagelmError(
                 f'The label "{printable(label, 60)}" looks like several. If a row may have several labels, set '
                 f"data.multi_label to true. {remedy}"
@@ -147,7 +147,10 @@ def describe_labels(counts: dict[str, float], columns: Columns, inherited: Seque
             f"forgotten unless some of their rows are mixed in: {_listed(lacking)}"
         )
     if dropped:
-        log.warning(f"data.options leaves out {len(dropped):,} of the base's labels, which go: {_listed(dropped)}")
+        log.warning(
+            f"data.options leaves out {len(dropped):,} of the base's labels, so the model will no longer predict "
+            f"them: {_listed(dropped)}"
+        )
 
 
 def _listed(labels: Sequence[str]) -> str:

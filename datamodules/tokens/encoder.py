@@ -78,7 +78,8 @@ class Encoder:
                 return sum(len(sequence.tokens) for sequence in row.sequences)
             if isinstance(content, Passage):
                 change = normalization_of(content.text, self._chat)
-                row.notices += [row.sample.row.notice("normalized", change)] if change else []
+                if change:
+                    row.notices.append(row.sample.row.notice("normalized", change))
                 return len(content.text)
             if self._takes_rollout(row, row.sample, content):
                 return 0
@@ -115,12 +116,8 @@ class Encoder:
             return True
         sequence = as_sampled(rollout, conversation.before(-1), self._chat, self._max_length)
         if sequence:
-            sequence.line, sequence.digest, sequence.media = (
-                parsed.row.line,
-                digest_of(conversation),
-                conversation.media,
-            )
-            row.sequences = [sequence]
+            digest = digest_of(conversation)
+            row.sequences = [replace(sequence, line=parsed.row.line, digest=digest, media=conversation.media)]
         return sequence is not None
 
     def _finish(self, chunk: list[Encoded], tokenised: Future[list[list[int]]]) -> list[Encoded]:
@@ -177,7 +174,9 @@ def _in_slices(entry: Parsed | Notice) -> Iterator[Parsed | Notice]:
     for text in long_texts.slices(whole.text):
         first, last = whole.first and not done, whole.last and done + len(text) == len(whole.text)
         yield replace(entry, content=Passage(line, text, first, last, whole.spans_lines))
-        done, line = done + len(text), line + text.count("\n") * whole.spans_lines
+        done += len(text)
+        if whole.spans_lines:
+            line += text.count("\n")
 
 
 def digest_of(content: object) -> int:

@@ -1,8 +1,8 @@
 """What any datamodule makes of one file: numbered examples, and an account of the rows that gave none."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from stagelm.batch import Ids
+from stagelm.datamodules.tokens.media_check import expanded_lengths
 from stagelm.errors import StagelmError
+from stagelm.media import Media
+from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.reading import unused_keys
 from stagelm.reading.rows import Notice, Row
 from stagelm.reading.shapes import Parsed
@@ -92,7 +96,7 @@ class ExampleFile:
             raise StagelmError(f"{self.path} has no usable row; {bad:,} are bad, beginning with:{named}")
         raise StagelmError(
             f"{bad:,} of {rows:,} rows in {self.path} are bad, which is more than max_bad_share ({max_bad_share:g}). "
-            f"Mend them, or raise max_bad_share to go on without them. They begin with:{named}"
+            f"Fix them, or raise max_bad_share to go on without them. They begin with:{named}"
         )
 
 
@@ -106,30 +110,49 @@ def check_all(files: Sequence[ExampleFile], max_bad_share: float) -> None:
         raise StagelmError(f"Every {rows} is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
 
 
+@dataclass
+class Candidate:
+    """An example that is held if it turns out to fit."""
+
+    row: Row
+    shape: str
+    example: Any
+    tokens: Ids | list[int]  # those among which its media are expanded
+    media: Sequence[Media]
+    digest: int = 0
+    labels: int = 0
+    beside: int = 0  # tokens that count towards `max_length` too
+    size: int | None = None  # the tokens that the index counts, if not its whole length
+
+    def __post_init__(self) -> None:
+        self.row = replace(self.row, value=None)  # only its place is needed, and all are in memory at once
+
+
 class HeldFile(ExampleFile):
-    """Its examples are objects in memory. None is ever cut: one that is too long is skipped."""
+    """Its examples are objects in memory. One that is too long is skipped."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(
+        self, path: Path, entries: Iterable[Candidate | Notice], adapter: BackboneAdapter, max_length: int, cache: Path
+    ) -> None:
         self.path, self.summary, self.longest = path, Summary(), 0
-        self._notices: list[Notice] = []
-        self._examples: list[Any] = []
-        self._index: list[tuple[int, ...]] = []
-
-    def admits(self, row: Row, length: int | str, max_length: int) -> bool:
-        fault = length_fault(length, max_length, self.summary)
-        if fault:
-            self._notices.append(row.notice("skipped", fault))
-        else:
+        read = list(entries)
+        self._notices = [entry for entry in read if isinstance(entry, Notice)]
+        candidates = [entry for entry in read if isinstance(entry, Candidate)]
+        with_media = [(np.asarray(entry.tokens), entry.media) for entry in candidates if entry.media]
+        measured = iter(expanded_lengths(adapter, with_media, cache, path.name))
+        self._examples, index = [], []
+        for entry in candidates:
+            length = next(measured) if entry.media else len(entry.tokens)
+            length = length if isinstance(length, str) else length + entry.beside
+            fault = length_fault(length, max_length, self.summary)
+            if fault:
+                self._notices.append(entry.row.notice("skipped", fault))
+                continue
+            self._examples.append(entry.example)
+            index.append((0, entry.row.line, entry.digest, entry.size or length, entry.labels, 0, 0, False))
+            self.summary.shapes[entry.shape] += 1
             self.longest = max(self.longest, int(length))
-        return not fault
-
-    def hold(self, example: Any, line: int, shape: str, digest: int, tokens: int, labels: int) -> None:
-        self._examples.append(example)
-        self._index.append((0, line, digest, tokens, labels, 0, 0, False))
-        self.summary.shapes[shape] += 1
-
-    def close(self) -> None:
-        self.index, self._index = np.array(self._index, INDEX), []
+        self.index = np.array(index, INDEX)
         self._notices.sort(key=lambda notice: notice.line)
         self.summary.actions.update(notice.action for notice in self._notices)
 

@@ -27,21 +27,21 @@ class _Rewrite:
         return None if self.is_cut else prompt
 
     def add(self, answer: list[int], has_ended: bool) -> None:
-        own = self._sequence
-        own.tokens += self._prompts.pop(0)
-        own.prompt_length, self.is_cut = len(own.tokens), not has_ended
-        own.tokens += answer
-        own.spans.append((own.prompt_length, len(own.tokens)))
+        sequence = self._sequence
+        sequence.tokens += self._prompts.pop(0)
+        sequence.prompt_length, self.is_cut = len(sequence.tokens), not has_ended
+        sequence.tokens += answer
+        sequence.spans.append((sequence.prompt_length, len(sequence.tokens)))
 
 
 def with_own_answers(rows: Iterator[Encoded], answerer: Answerer, max_length: int) -> Iterator[Encoded]:
     """Plain text has no answer, and stays."""
     for chunk in batched(rows, _CHUNK_ROWS):
-        rewrites = [[_Rewrite(sequence) for sequence in row.sequences if sequence.prompt_length] for row in chunk]
-        _answer_all([rewrite for own in rewrites for rewrite in own], answerer, max_length)
-        for row, own in zip(chunk, rewrites, strict=True):
-            if own:
-                _notice(row, any(rewrite.is_cut for rewrite in own), max_length)
+        by_row = [[_Rewrite(sequence) for sequence in row.sequences if sequence.prompt_length] for row in chunk]
+        _answer_all([rewrite for rewrites in by_row for rewrite in rewrites], answerer, max_length)
+        for row, rewrites in zip(chunk, by_row, strict=True):
+            if rewrites:
+                _notice(row, any(rewrite.is_cut for rewrite in rewrites), max_length)
         yield from chunk
 
 

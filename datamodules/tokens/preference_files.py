@@ -21,8 +21,9 @@ class PreferenceFile(ExampleFile):
         self._firsts = np.flatnonzero(sides.index["part"] == 0)
         self._sizes = np.diff(self._firsts, append=len(sides))
         self.index = sides.index[self._firsts]
-        for name in ("length", "labels") if len(sides) else ():
-            self.index[name] = np.add.reduceat(sides.index[name], self._firsts)
+        if len(sides):
+            for name in ("length", "labels"):
+                self.index[name] = np.add.reduceat(sides.index[name], self._firsts)
         if is_unpaired is False and (self._sizes == 1).any():
             line = self.index["line"][self._sizes == 1][0]
             raise StagelmError(
@@ -38,17 +39,15 @@ class PreferenceFile(ExampleFile):
 
     def _side(self, i: int, part: int) -> Side:
         number, other = self._firsts[i] + part, self._others[i]
-        own = self._sides[number]
-        mismatched = (
-            self._mismatched(own, self._firsts[other] + part % self._sizes[other]) if self._is_unpaired else None
-        )
-        return Side(**vars(own), is_chosen=not self._sides.index["is_rejected"][number], mismatched=mismatched)
+        side, other_side = self._sides[number], self._firsts[other] + part % self._sizes[other]
+        mismatched = self._mismatched(side, other_side) if self._is_unpaired else None
+        return Side(**vars(side), is_chosen=not self._sides.index["is_rejected"][number], mismatched=mismatched)
 
-    def _mismatched(self, own: Example, number: int) -> Example:
-        other, start = self._sides[number], own.prompt_length
-        tokens = np.concatenate([own.tokens[:start], other.tokens[other.prompt_length :]])
-        loss_mask = np.concatenate([own.loss_mask[:start], other.loss_mask[other.prompt_length :]])
-        return replace(own, tokens=tokens[: self._max_length], loss_mask=loss_mask[: self._max_length])
+    def _mismatched(self, side: Example, number: int) -> Example:
+        other, start = self._sides[number], side.prompt_length
+        tokens = np.concatenate([side.tokens[:start], other.tokens[other.prompt_length :]])
+        loss_mask = np.concatenate([side.loss_mask[:start], other.loss_mask[other.prompt_length :]])
+        return replace(side, tokens=tokens[: self._max_length], loss_mask=loss_mask[: self._max_length])
 
     def notices(self) -> Iterator[Notice]:
         return self._sides.notices()

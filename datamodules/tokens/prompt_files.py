@@ -1,16 +1,12 @@
 """One file of prompts with labels, tokenised and held in memory."""
 
 import re
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from stagelm.datamodules.tokens.example_files import HeldFile
-from stagelm.datamodules.tokens.media_check import expanded_lengths
-from stagelm.encoding.chat import ChatFormat
+from stagelm.datamodules.tokens.example_files import Candidate, HeldFile
+from stagelm.encoding.chat import ChatFormat, cannot_show
 from stagelm.encoding.rendering import typed_parts
 from stagelm.errors import BadRowError
 from stagelm.media import TYPES
@@ -18,11 +14,11 @@ from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.plan import derive_seed
 from stagelm.reading import shapes
 from stagelm.reading.conversation import Conversation, Message
-from stagelm.reading.json_values import as_written, lowered
+from stagelm.reading.json_values import as_written, row_fields
 from stagelm.reading.keys import RARER_ANSWER_KEYS, RARER_PROMPT_KEYS, Keys
 from stagelm.reading.messages import parse_messages
 from stagelm.reading.pairs import BESIDE_A_PROMPT
-from stagelm.reading.rows import Notice, Passage, Row
+from stagelm.reading.rows import Passage, Row, parse_each
 from stagelm.reading.sources import Source
 from stagelm.rollouts.prompts import Prompt
 
@@ -41,45 +37,28 @@ class PromptFile(HeldFile):
         max_length: int,
         cache: Path,
     ) -> None:
-        super().__init__(source.path)
         assert isinstance(source.keys, Keys)
         self._chat, self._keys, self._needs_labels = chat, source.keys, needs_labels
         self._max_length = max_length
-        read = list(self._read(source))
-        with_media = [(np.array(prompt.tokens), prompt.media) for _, _, prompt in read if prompt.media]
-        measured = iter(expanded_lengths(adapter, with_media, cache, self.path.name))
-        for row, shape, prompt in read:
-            length = next(measured) if prompt.media else prompt.length
-            if self.admits(row, length, max_length):
-                digest = derive_seed(repr(prompt.tokens), repr([item.name for item in prompt.media]))
-                self.hold(replace(prompt, length=int(length)), row.line, shape, digest, int(length), 0)
-        self.close()
+        entries = parse_each(source.rows_or_lines("prompt"), self._parse)
+        super().__init__(source.path, entries, adapter, max_length, cache)
 
-    def _read(self, source: Source) -> Iterator[tuple[Row, str, Prompt]]:
-        for row in source.rows_or_lines("prompt"):
-            if isinstance(row, Notice):
-                self._notices.append(row)
-                continue
-            try:
-                yield replace(row, value=None), *self._parse(row)
-            except BadRowError as error:
-                self._notices.append(row.notice("skipped", str(error)))
+    def __getitem__(self, i: int) -> Prompt:
+        prompt = super().__getitem__(i)
+        return replace(prompt, length=int(self.index["length"][i])) if prompt.media else prompt
 
-    def _parse(self, row: Row) -> tuple[str, Prompt]:
+    def _parse(self, row: Row) -> Candidate:
         """The label is what `answer_key` or "label" names, whatever its type; or else the row's answer."""
-        fields: dict[str, Any] = (
-            {"messages": row.value} if isinstance(row.value, list) else lowered(row.value, "the row")
-        )
+        fields = row_fields(row.value)
         answers = self._keys.answers if "response_length" not in fields else ()  # a rollout's response is no reference
-        template, in_prompt = self._keys.template("answer"), self._keys.template("prompt")
+        template, prompt_template = self._keys.template("answer"), self._keys.template("prompt")
+        in_prompt = prompt_template.columns if prompt_template else set()
         is_chosen = self._keys.answer or template
         if template:
             fields["answer_template"], answers = template.fill(fields), ("answer_template",)
         named = answers if is_chosen else ("label", *answers)
         taken = next((key for key in named if not _is_blank(fields.get(key))), "")
-        rest = {
-            key: value for key, value in fields.items() if key not in named or (in_prompt and key in in_prompt.columns)
-        }
+        rest = {key: value for key, value in fields.items() if key not in named or key in in_prompt}
         keys = replace(self._keys, answer=None, answer_template=None)
         parsed = shapes.parse(replace(row, value=rest), keys, answered=False)
         label, whole = fields.get(taken), parsed.content
@@ -95,8 +74,9 @@ class PromptFile(HeldFile):
         if label is None and (self._needs_labels or is_chosen):
             raise BadRowError("it has no label or answer for the reward to compare with; answer_key can name one")
         unused = {key for key in fields if key in (*parsed.ignored_keys, *named) or _is_blank(fields[key])} - {taken}
-        kept = unused | _ALSO_IN_METADATA | (in_prompt.columns if in_prompt else set())
-        metadata = {key: value for key, value in _items(row.value) if key.strip().lower() in kept}
+        kept = unused | _ALSO_IN_METADATA | in_prompt
+        written = row.value if isinstance(row.value, dict) else {}
+        metadata = {key: value for key, value in written.items() if key.strip().lower() in kept}
         metadata |= metadata.pop("metadata") if isinstance(metadata.get("metadata"), dict) else {}
         self.summary.note_unused([key for key in parsed.ignored_keys if key not in ("metadata", "extra_info")])
         self.summary.note_prose(parsed)
@@ -108,36 +88,28 @@ class PromptFile(HeldFile):
         self.summary.multi_turn += len(whole.exchange_starts()) > 1
         metadata |= {"tools": whole.tools} if whole.tools else {}
         metadata |= {"chat_template_kwargs": whole.template_kwargs} if whole.template_kwargs else {}
-        return parsed.shape, Prompt(
-            _shown(whole), tokens, len(tokens), whole.media, label, metadata, str(self.path), row.line
-        )
+        prompt = Prompt(_shown(whole), tokens, len(tokens), whole.media, label, metadata, str(self.path), row.line)
+        digest = derive_seed(repr(tokens), repr([item.name for item in prompt.media]))
+        return Candidate(row, parsed.shape, prompt, tokens, prompt.media, digest)
 
     def _check(self, prompt: Conversation, label: Any) -> None:
         if not prompt.messages:
             raise BadRowError("it has no prompt")
         if self._needs_labels and isinstance(label, dict | list):
             raise BadRowError(f"its label is not text, which the built-in rewards need: {as_written(label)[:60]}")
-        if (prompt.tools and not self._chat.shows_tools) or (
-            prompt.messages[0]["role"] == "system" and not self._chat.shows_system
-        ):
-            raise BadRowError(
-                "the chat template cannot show its tools or system prompt; set chat_template to one that can"
-            )
+        if prompt.tools and not self._chat.shows_tools:
+            raise cannot_show("its tools")
+        if prompt.messages[0]["role"] == "system" and not self._chat.shows_system:
+            raise cannot_show("its system prompt")
         for message in prompt.messages:
             found = _PLACEHOLDER.search(message["content"])
             if found:
                 raise BadRowError(f'it has the placeholder {found[0]}, but no "{found[1]}s" that lists the file')
-        hidden = self._chat.hidden_part(prompt)
-        if hidden:
-            raise BadRowError(f"the chat template cannot show its {hidden}; set chat_template to one that can")
+        self._chat.check_tool_use(prompt.messages)
 
 
 def _is_blank(value: Any) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _items(value: Any) -> Iterable[tuple[str, Any]]:
-    return value.items() if isinstance(value, dict) else ()
 
 
 def _answer_of(message: Message) -> Any:
@@ -150,6 +122,5 @@ def _shown(prompt: Conversation) -> str | list[dict[str, Any]]:
         | ({"content": typed_parts(message["parts"], with_files=True)} if "parts" in message else {})
         for message in prompt.messages
     ]
-    return (
-        first["content"] if first["role"] == "user" and isinstance(first["content"], str) and not others else messages
-    )
+    is_one_question = not others and first["role"] == "user" and isinstance(first["content"], str)
+    return first["content"] if is_one_question else messages

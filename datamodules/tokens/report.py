@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -23,10 +24,9 @@ def overview(tokenized: Sequence[ExampleFile]) -> str:
     tokens, labels = (sum(int(file.index[name].sum()) for file in tokenized) for name in ("length", "labels"))
     names = ", ".join(file.path.name for file in tokenized) if len(tokenized) < 4 else counted(len(tokenized), "file")
     kinds = ", ".join(shapes) if len(shapes) == 1 else ", ".join(f"{n:,} {shape}" for shape, n in shapes.most_common())
-    return printable(
-        f"{names}: {counted(shapes.total(), 'row')} ({kinds}), {counted(sum(map(len, tokenized)), 'example')}, "
-        f"{tokens:,} tokens" + f", {labels:,} with loss" * bool(labels)
-    )
+    rows, examples = counted(shapes.total(), "row"), counted(sum(map(len, tokenized)), "example")
+    with_loss = f", {labels:,} with loss" if labels else ""
+    return printable(f"{names}: {rows} ({kinds}), {examples}, {tokens:,} tokens{with_loss}")
 
 
 def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
@@ -40,7 +40,7 @@ def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
             yield printable(f"  {file.path}:{notice.line}: {notice.cause}")
     lost = sum(file.summary.lost_prompts for file in tokenized)
     if lost:
-        yield f"WARNING: {counted(lost, 'row')} lost ALL of the prompt, and would teach an answer to nothing"
+        yield f"WARNING: {counted(lost, 'row')} lost ALL of the prompt, and would teach an answer with no question"
     if actions.keys() & {"turns dropped", "prompt cut", "answer cut"}:
         yield f"the longest row needs max_length {max(file.summary.needed for file in tokenized)} or more"
     ignored = sum((file.summary.ignored_keys for file in tokenized), Counter())
@@ -79,6 +79,4 @@ def shortened(text: str, most: int) -> str:
 def write_notices(path: Path, tokenized: Iterable[ExampleFile]) -> None:
     with files.atomic(path) as partial, partial.open("w", encoding="utf-8") as lines:
         for file in tokenized:
-            for notice in file.notices():
-                entry = {"file": str(file.path), "line": notice.line, "action": notice.action, "cause": notice.cause}
-                lines.write(json.dumps(entry) + "\n")
+            lines.writelines(json.dumps({"file": str(file.path)} | asdict(notice)) + "\n" for notice in file.notices())

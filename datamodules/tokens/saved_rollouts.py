@@ -32,14 +32,16 @@ def as_sampled(sample: Sample, prompt: Conversation, chat: ChatFormat, max_lengt
         is_ours = is_ours and _shows(decode(chat.tokenizer, tokens[:start]), prompt, chat)
     if not is_ours:
         if sample.effective_response_length < sample.response_length or sample.status == Status.TRUNCATED:
-            raise BadRowError("its tokens are not this tokenizer's, and as text it would lose its mask or gain an end")
+            raise BadRowError(
+                "its tokens are not this tokenizer's, and its text alone cannot be learned, since it is truncated or "
+                "partly masked; train with the tokenizer that sampled it"
+            )
         return None
     if len(tokens) > max_length:
         raise BadRowError(f"it takes {len(tokens):,} tokens, more than max_length {max_length:,}")
     mask = response_mask(sample)
-    runs = [
-        list(run) for bears_loss, run in groupby(range(start, len(tokens)), lambda i: mask[i - start]) if bears_loss
-    ]
+    stretches = groupby(range(start, len(tokens)), lambda i: mask[i - start])
+    runs = [list(run) for bears_loss, run in stretches if bears_loss]
     if not runs:
         raise BadRowError("its loss_mask leaves nothing to learn")
     return Masked(tokens, [(run[0], run[-1] + 1) for run in runs], start)

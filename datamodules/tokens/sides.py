@@ -32,9 +32,8 @@ def _joined(parsed: list[Parsed], sides: list[Encoded]) -> Encoded:
         if side.sample is None:
             return side
         if len(side.sequences) > 1:
-            return Encoded(
-                None, [row.notice("skipped", "the chat template cannot show an answer's turns in one sequence")]
-            )
+            cause = "the chat template cannot show an answer's turns in one sequence"
+            return Encoded(None, [row.notice("skipped", cause)])
     prompt = min((side.sequences[0].tokens[: side.sequences[0].spans[0][0]] for side in sides), key=len)
     sequences = [_after(prompt, side.sequences[0]) for side in sides]
     notices = list({notice.action: notice for side in sides for notice in side.notices}.values())
@@ -45,8 +44,8 @@ def _joined(parsed: list[Parsed], sides: list[Encoded]) -> Encoded:
         return Encoded(None, [row.notice("filtered", f"its two sides are equal {cause}")], needed=needed)
     assert isinstance(whole, Conversation)
     digest = digest_of([message for message in whole.messages if not message["weight"]])  # a prompt is held out as one
-    for part, (sequence, own) in enumerate(zip(sequences, parsed, strict=True)):
-        sequence.part, sequence.digest, sequence.is_rejected = part, digest, own.is_rejected
+    for part, (sequence, read) in enumerate(zip(sequences, parsed, strict=True)):
+        sequence.part, sequence.digest, sequence.is_rejected = part, digest, read.is_rejected
     return Encoded(parsed[0], notices, sequences, sides[0].rendered, needed)
 
 

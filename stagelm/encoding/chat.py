@@ -6,7 +6,7 @@ merge can cross the boundary.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from os.path import commonprefix
@@ -42,7 +42,8 @@ class ChatFormat:
         self.segmenter = Segmenter(tokenizer, self._markers)
         self.starts_with_bos = bool(tokenizer.bos_token) and prompt.startswith(str(tokenizer.bos_token))
         self.thought = find_thought(self._renderer, self.source)
-        self._inline_tags = [tuple(map(self.segmenter.guard, tags)) for tags in dict.fromkeys([THINK, self._own_tags])]
+        known_tags = dict.fromkeys([THINK, self.thought.tags])
+        self._inline_tags = [tuple(map(self.segmenter.guard, tags)) for tags in known_tags]
         before_thought = prompt[: self.thought.in_prompt(prompt)[1]]
         self._probe_end(before_thought.rpartition(QUESTION)[2], whole.rpartition(ANSWER)[2])
         opened = whole[shared_start(before_thought, whole) :].rpartition(ANSWER)[0]
@@ -51,10 +52,6 @@ class ChatFormat:
         self.shows_system = self._renderer.shows({"role": "system", "content": ANSWER}, ASKING)
         self.end_id = self._last_id(self.end)
         self.stop_ids = {self.end_id, self._last_id(self.call_end), int(tokenizer.eos_token_id)}
-
-    @property
-    def _own_tags(self) -> tuple[str, str]:
-        return self.thought.opener, self.thought.closer
 
     def _find_markers(self, framing: str) -> set[str]:
         """The tokens that only the template may write. Some tokenizers do not call their role markers special."""
@@ -87,8 +84,8 @@ class ChatFormat:
         # A call may end with a token of its own, but one that stands between two calls ends no turn.
         once, twice = (self._renderer.attempt(ASKING, probe_call(*[ANSWER] * n), tools=probe_tools()) for n in (1, 2))
         after_call = once.rpartition(ANSWER)[2].removesuffix(self._after_end[True]).rstrip()
-        is_own = ANSWER in once and self.end not in after_call and self.segmenter.ends_with_marker(after_call)
-        last = self.segmenter.pattern.findall(after_call)[-1] if is_own else self.end
+        ends_apart = ANSWER in once and self.end not in after_call and self.segmenter.ends_with_marker(after_call)
+        last = self.segmenter.pattern.findall(after_call)[-1] if ends_apart else self.end
         self.call_end = last if twice.partition(ANSWER)[2].count(last) < 2 else self.end
 
     def _last_id(self, text: str) -> int:
@@ -141,17 +138,19 @@ class ChatFormat:
         answer = whole[length if whole.startswith(prompt[:length]) else self._answer_start(conversation, whole) :]
         if state == "unopened":
             return answer
-        return self.thought.closing(prompt) * (state == "open") + self.thought.without_empty(answer).removeprefix(
-            self.answer_header
-        )
+        answer = self.thought.without_empty(answer).removeprefix(self.answer_header)
+        return self.thought.closing(prompt) + answer if state == "open" else answer
 
     def _reasoned_answer(self, conversation: Conversation, prompt: str, reasoning: str, text: str) -> str:
         """As the template shows it, if it can. Otherwise the reasoning is put into the thought, if there is one."""
         message, state = conversation.messages[-1], self.thought.in_prompt(prompt)[0]
         bare = {key: value for key, value in message.items() if key != "reasoning_content"} | {"content": text}
-        forms = [message] * (self._inline_tags == [THINK] or text == message["content"])
-        forms += [bare | {"reasoning_content": reasoning}] * (bool(reasoning) and text != message["content"])
-        for form in forms if state != "closed" else ():
+        is_inline, forms = text != message["content"], []
+        if state != "closed" and (not is_inline or self._inline_tags == [THINK]):
+            forms.append(message)
+        if state != "closed" and is_inline and reasoning:
+            forms.append(bare | {"reasoning_content": reasoning})
+        for form in forms:
             whole = self.render(conversation.with_last(form))
             answer = whole[len(prompt) :]
             has_one_thought = answer.count(self.thought.closer) <= 1 + text.count(self.thought.closer)
@@ -163,8 +162,9 @@ class ChatFormat:
             return answer
         if state == "open":
             return reasoning + answer
-        may_think = conversation.messages[-2]["role"] == "user" and all(tag in self.source for tag in self._own_tags)
-        return self.thought.filled(answer, reasoning) or self.thought.around(reasoning) * may_think + answer
+        may_think = conversation.messages[-2]["role"] == "user" and all(tag in self.source for tag in self.thought.tags)
+        thought = self.thought.around(reasoning) if may_think else ""
+        return self.thought.filled(answer, reasoning) or thought + answer
 
     def _answer_start(self, conversation: Conversation, whole: str) -> int:
         """For templates that word a prompt anew once it is answered, as by moving the system prompt."""
@@ -176,9 +176,7 @@ class ChatFormat:
     def between_answers(self, messages: list[Message]) -> list[int]:
         """What the template puts after an answer's end token to show these messages, and to ask for the next."""
         messages = self.guard(Conversation(messages)).messages
-        hidden = self.hidden_part(Conversation(messages))
-        if hidden:
-            raise BadRowError(f"the chat template cannot show {hidden}")
+        self.check_tool_use(messages)
         text = self._renderer.attempt(ASKING, ANSWERING, *messages, prompt=True).partition(ANSWER)[2]
         if text:
             text = text.removeprefix(self._end_in_history)
@@ -189,13 +187,12 @@ class ChatFormat:
             text = after_call.partition(self.call_end)[2]
         return self.segmenter.encode([(text, Place.AFTER_MARKER)])[0]
 
-    def hidden_part(self, conversation: Conversation) -> str | None:
-        """What of its tool use the template would leave out."""
-        if not self.shows_calls and any("tool_calls" in message for message in conversation.messages):
-            return "tool calls"
-        if not self.shows_results and any(message["role"] == "tool" for message in conversation.messages):
-            return "tool results"
-        return None
+    def check_tool_use(self, messages: list[Message]) -> None:
+        """Refuse calls and results that the template would leave out."""
+        if not self.shows_calls and any("tool_calls" in message for message in messages):
+            raise cannot_show("its tool calls")
+        if not self.shows_results and any(message["role"] == "tool" for message in messages):
+            raise cannot_show("its tool results")
 
     def answer_place(self, prompt: str) -> Place:
         return Place.AFTER_MARKER if self.segmenter.ends_with_marker(prompt) else Place.WITHIN_TEXT
@@ -226,7 +223,7 @@ class ChatFormat:
 
         count = bisect_left(range(len(places)), True, lo=1, key=lambda n: len(with_emptied(n)) <= room)
         ids, emptied = with_emptied(count - 1), with_emptied(count)
-        start = _shared_length(ids, emptied)  # where the text of the message that is cut begins
+        start = len(commonprefix([ids, emptied]))  # where the text of the message that is cut begins
         ids = ids[:start] + ids[start + len(ids) - room :] if len(emptied) < room else emptied
         return FittedPrompt(ids, dropped, len(uncut) - len(ids), ids == emptied)
 
@@ -256,5 +253,6 @@ def holds(rendered: str, text: str) -> bool:
     return text in rendered or "".join(text.split()) in "".join(rendered.split())
 
 
-def _shared_length(a: Sequence[int], b: Sequence[int]) -> int:
-    return next((i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))
+def cannot_show(part: str) -> BadRowError:
+    remedy = "set chat_template to one that can, such as chatml or plain"
+    return BadRowError(f"the chat template cannot show {part}; {remedy}")

@@ -1,7 +1,6 @@
 """A conversation's sequences: each turn in the context that inference would give it, with loss on its answer."""
 
 import json
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from os.path import commonprefix
@@ -11,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 from stagelm.batch import Example
-from stagelm.encoding.chat import ChatFormat, holds
+from stagelm.encoding.chat import ChatFormat, cannot_show, holds
 from stagelm.encoding.long_chats import spans_in_one_sequence
 from stagelm.encoding.segments import Place
 from stagelm.encoding.templates import variables_of
@@ -24,7 +23,6 @@ LossOn = Literal["assistant", "last", "all"]
 
 _MANY_MESSAGES = 40  # each turn is rendered with all before it, so a longer conversation is shortened first
 _MOST_RENDERED = 64_000_000  # characters, over all turns of a row
-_OTHER_TEMPLATE = "set chat_template to one that can, such as chatml or plain"
 _NAMES = {"system": "its system prompt", "user": "a user's message", "tool": "a tool's result"}
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
 
@@ -82,6 +80,7 @@ class Masker:
     def __init__(self, chat: ChatFormat, masking: Masking) -> None:
         self._chat, self._max_length, self._loss_on = chat, masking.max_length, masking.loss_on
         self._keep_prompts, self._variables = masking.keep_prompts, variables_of(chat.source)
+        self._limit = f"to fit max_length {masking.max_length}"
 
     def render(self, conversation: Conversation) -> Rendered:
         turns = self._turns(conversation)
@@ -91,7 +90,7 @@ class Masker:
         rendered = Rendered(self._chat.guard(kept), unread=unread)
         unanswered = len(conversation.messages) - turns[-1] - 1
         if unanswered:
-            rendered.leave_out(f"{counted(unanswered, 'message')} after the last answer to learn")
+            rendered.leave_out(f"its last answer to learn is followed by {counted(unanswered, 'message')}")
         self._check_template(rendered)
         if turns[-1] > _MANY_MESSAGES and not conversation.media:
             self._drop_turns(rendered)
@@ -128,8 +127,9 @@ class Masker:
             sequences.append(Masked(tokens, spans, len(prompt)))
             if has_media:
                 sequences[-1].media = rendered.conversation.before(turn).media
-        for action in rendered.losses.keys() & {"prompt cut", "answer cut"} if rendered.unread else ():
-            rendered.losses[action] += f", and {rendered.unread:,} characters more that were not tokenised"
+        if rendered.unread:
+            for action in rendered.losses.keys() & {"prompt cut", "answer cut"}:
+                rendered.losses[action] += f", and {rendered.unread:,} characters more that were not tokenised"
         return sequences
 
     def _turns(self, conversation: Conversation) -> list[int]:
@@ -140,10 +140,8 @@ class Masker:
 
     def _check_template(self, rendered: Rendered) -> None:
         chat, conversation = self._chat, rendered.conversation
-        hidden = chat.hidden_part(conversation)
-        if hidden:
-            raise BadRowError(f"the chat template cannot show its {hidden}; {_OTHER_TEMPLATE}")
-        for name in conversation.template_kwargs.keys() - self._variables if conversation.template_kwargs else ():
+        chat.check_tool_use(conversation.messages)
+        for name in conversation.template_kwargs.keys() - self._variables:
             rendered.leave_out(f"the chat template takes no {printable(name, 60)}")
         if conversation.tools and not chat.shows_tools:
             rendered.leave_out("the chat template does not show its list of tools")
@@ -158,10 +156,10 @@ class Masker:
             return [prompt, answer]
 
         if len(rendered.turns) > _MANY_MESSAGES // 2 and not conversation.media:
-            spans = spans_in_one_sequence(self._chat, conversation, rendered.turns, checked_texts) or [(0, sys.maxsize)]
-            rendered.spans = spans if spans[-1][1] <= self._max_length else []
-            rendered.turns = rendered.turns[-1:] if rendered.spans else rendered.turns
-            if not rendered.spans:
+            spans = spans_in_one_sequence(self._chat, conversation, rendered.turns, checked_texts)
+            if spans and spans[-1][1] <= self._max_length:
+                rendered.spans, rendered.turns = spans, rendered.turns[-1:]
+            else:
                 self._check_cost(rendered)
         for turn in rendered.turns:
             rendered.texts += checked_texts(conversation, turn)
@@ -181,7 +179,7 @@ class Masker:
         """To lose a call, or all of the answer, is an error."""
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         if any(answer.count(name) < names.count(name) for name in names):
-            raise BadRowError(f"the chat template cannot show all of its tool calls; {_OTHER_TEMPLATE}")
+            raise cannot_show("all of its tool calls")
         if not message["content"].strip() and not names:
             raise BadRowError("one of its answers is empty")
         reasoning, text = self._chat.reasoning_and_text(message)
@@ -192,7 +190,8 @@ class Masker:
             if self._chat.thought.in_prompt(prompt)[0] == "closed":
                 switch = next((name for name in _THINKING_SWITCHES if name in self._variables), None)
                 cause += ", since its prompt closes the thought"
-                cause += f" (to open it, set chat_template_kwargs to {{{switch}: true}})" * bool(switch)
+                if switch:
+                    cause += f" (to open it, set chat_template_kwargs to {{{switch}: true}})"
             rendered.leave_out(cause)
 
     def _texts(self, conversation: Conversation, turn: int) -> list[tuple[str, Place]]:
@@ -211,11 +210,10 @@ class Masker:
         dropped = last - len(kept.messages)
         if dropped:
             rendered.conversation = replace(kept, messages=[*kept.messages, conversation.messages[last]])
-            rendered.losses["turns dropped"] = f"its {dropped} oldest messages, to fit max_length {self._max_length}"
+            rendered.losses["turns dropped"] = f"it loses its {dropped} oldest messages, {self._limit}"
         return dropped > 0
 
     def _cut(self, rendered: Rendered, turn: int, answer: list[int]) -> tuple[list[int], list[int]]:
-        limit = f"to fit max_length {self._max_length}"
         context, room = rendered.conversation.before(turn), self._max_length - len(answer)
         if self._keep_prompts:
             fits = len(self._chat.prompt_ids(context)) < self._max_length
@@ -229,11 +227,12 @@ class Masker:
                 f"max_length {self._max_length} for the answer; the whole row needs {rendered.needed}"
             )
         if prompt.dropped_turns:
-            rendered.losses.setdefault("turns dropped", f"{prompt.dropped_turns} messages before an answer, {limit}")
+            cause = f"it loses {prompt.dropped_turns} messages before an answer, {self._limit}"
+            rendered.losses.setdefault("turns dropped", cause)
         if prompt.cut_tokens:
-            rendered.losses["prompt cut"] = f"{counted(prompt.cut_tokens, 'token')} from its left, {limit}"
+            rendered.losses["prompt cut"] = f"{counted(prompt.cut_tokens, 'token')} from its left, {self._limit}"
         if len(answer) > room:
-            rendered.losses["answer cut"] = f"{counted(len(answer) - room, 'token')} from its end, {limit}"
+            rendered.losses["answer cut"] = f"{counted(len(answer) - room, 'token')} from its end, {self._limit}"
         return prompt.ids, answer[:room]
 
 
@@ -257,6 +256,6 @@ def normalization_of(text: str, chat: ChatFormat) -> str | None:
     if normal == text:
         return None
     start = len(commonprefix([text, normal]))
-    before, after = (own[start:].partition("\n")[0][:12] for own in (text, normal))
-    before, after = (chat.segmenter.pattern.split(own)[0].partition("<")[0] for own in (before, after))
+    before, after = (form[start:].partition("\n")[0][:12] for form in (text, normal))
+    before, after = (chat.segmenter.pattern.split(form)[0].partition("<")[0] for form in (before, after))
     return f'the tokenizer turns "{before}" into "{after}"'

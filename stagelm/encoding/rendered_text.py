@@ -26,7 +26,7 @@ def turns_of(parsed: Parsed, chat: ChatFormat) -> list[str] | None:
     text = _opening_text(parsed).lstrip()
     if not (chat.segmenter.pattern.match(text) and chat.answer_header.strip() and chat.answer_header in text):
         return None
-    bos = str(chat.tokenizer.bos_token) * chat.starts_with_bos
+    bos = str(chat.tokenizer.bos_token) if chat.starts_with_bos else ""
     text = bos + text.removeprefix(bos)
     if isinstance(parsed.content, Passage):
         return None if parsed.content.spans_lines else _split(text, chat)

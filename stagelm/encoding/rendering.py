@@ -52,7 +52,7 @@ class Renderer:
                     return
                 causes.append("does not show the content of an assistant message.")
             except BadRowError as error:
-                remedy = " Give that in chat_template_kwargs." * str(error).endswith("is undefined")
+                remedy = " Give that in chat_template_kwargs." if str(error).endswith("is undefined") else ""
                 causes.append(f"cannot show one question and its answer: {error.__cause__}.{remedy}")
         raise StagelmError(f"The chat template {printable(causes[0], 300)}")
 

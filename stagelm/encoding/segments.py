@@ -84,10 +84,11 @@ class Segmenter:
         for text, place in texts:
             parts = self.pattern.split(text)  # text, marker, text, ...
             layout = []
-            for i in range(1, len(parts), 2) if self._strips else ():
-                token = self._markers[parts[i]][1]
-                parts[i - 1] = parts[i - 1].rstrip() if token.lstrip else parts[i - 1]
-                parts[i + 1] = parts[i + 1].lstrip() if token.rstrip else parts[i + 1]
+            if self._strips:
+                for i in range(1, len(parts), 2):
+                    token = self._markers[parts[i]][1]
+                    parts[i - 1] = parts[i - 1].rstrip() if token.lstrip else parts[i - 1]
+                    parts[i + 1] = parts[i + 1].lstrip() if token.rstrip else parts[i + 1]
             for i, part in enumerate(parts):
                 if i % 2:
                     layout.append([self._markers[part][0]])

@@ -35,9 +35,8 @@ def open_tokenizer(name: str | Path, revision: str | None, trust_remote_code: bo
         tokenizer: Any = AutoTokenizer.from_pretrained(str(name), fix_mistral_regex=not is_a_result, **options)
         if not isinstance(tokenizer, TokenizersBackend):
             raise StagelmError(f"{name} has no fast tokenizer (tokenizer.json), which stagelm needs.")
-        if has_fixed_regex(tokenizer) and not _is_mistrals(
-            tokenizer
-        ):  # Transformers goes by the type of the model alone
+        # Transformers goes by the type of the model alone.
+        if has_fixed_regex(tokenizer) and not _is_mistrals(tokenizer):
             tokenizer = AutoTokenizer.from_pretrained(str(name), fix_mistral_regex=False, **options)
     tokenizer.init_kwargs.pop("fix_mistral_regex", None)
     return tokenizer

@@ -20,6 +20,7 @@ class Thought:
     def __init__(self, opener: str, closer: str, closing: str | None = None) -> None:
         """`closing` is the closer with the white space that the template puts around it, where that is known."""
         self.opener, self.closer, self._closing = opener, closer, closing
+        self.tags = opener, closer
         self.is_named = bool(_NAMES_A_THOUGHT.search(opener))
         opens, closes = re.escape(opener), re.escape(closer)
         self._empty = re.compile(rf"\s*(?:({opens})\s*)?{closes}\s*")
@@ -36,7 +37,7 @@ class Thought:
     def closing(self, prompt: str) -> str:
         if self._closing or not prompt.endswith("\n"):
             return self._closing or self.closer
-        return f"\n{self.closer}" + "\n\n" * (self.closer == THINK[1])
+        return f"\n{self.closer}\n\n" if self.closer == THINK[1] else f"\n{self.closer}"
 
     def without_empty(self, answer: str) -> str:
         empty = self._empty.match(answer)
@@ -48,7 +49,7 @@ class Thought:
         return answer[: empty.end(1)] + reasoning + answer[empty.end(1) :] if empty and empty[1] else None
 
     def around(self, reasoning: str) -> str:
-        opening = self.opener + "\n" * (self.opener == THINK[0] or not self.opener.endswith(">"))
+        opening = self.opener + "\n" if self.opener == THINK[0] or not self.opener.endswith(">") else self.opener
         return opening + reasoning + self.closing(opening)
 
 
