@@ -32,7 +32,7 @@ def learned(folder, base, text, **options):
     """The labels, and each row's target."""
     (folder / "t.csv").write_text(text)
     data = DecisionData(folder / "t.csv", epochs=1, holdout=0, **options)
-    module, recorder, _ = fit(folder, data, model=Decider(base))
+    module, recorder, _ = fit(folder, data, model=Decider(base), limit_val_batches=1.0 if "valid" in options else 0)
     examples = sorted(recorder.steps[0][2], key=lambda example: example.line)
     return module.layout.table.keys, [example.target or example.label for example in examples]
 

@@ -89,7 +89,7 @@ def test_a_long_conversation_is_masked_as_turn_by_turn(tmp_path, monkeypatch, py
 def test_ten_times_the_turns_render_ten_times_the_messages(tokenizer, monkeypatch):
     rendered, render = [], Renderer.render
     monkeypatch.setattr(
-        Renderer, "render", lambda self, own, *a, **k: rendered.append(len(own.messages)) or render(self, own, *a, **k)
+        Renderer, "render", lambda self, c, *a, **k: rendered.append(len(c.messages)) or render(self, c, *a, **k)
     )
     masker, costs = masking.Masker(ChatFormat(tokenizer), masking.Masking(100_000)), []
     for turns in (200, 2000):

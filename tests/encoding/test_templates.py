@@ -1,5 +1,6 @@
 """Templates with a thought, an odd end or arguments teach well-formed turns, and say what they strip."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -28,10 +29,19 @@ def template(answer="{{ m.content }}<over>", prompt="", tool="<ask>{{ m.content 
     return f"{{% for m in messages %}}{turn}{{% endfor %}}{{% if add_generation_prompt %}}<bot>{prompt}{{% endif %}}"
 
 
+@pytest.fixture(scope="module")
+def tokenizer_with(tmp_path_factory):
+    @functools.cache
+    def saved(text):
+        return save_tokenizer(tmp_path_factory.mktemp("templates") / "tokenizer", MARKERS, text, eos_token="<over>")
+
+    return saved
+
+
 @pytest.fixture
-def teach(tmp_path):
+def teach(tmp_path, tokenizer_with):
     def teach(text, *messages, flags=(), **row):
-        folder = save_tokenizer(tmp_path / f"tokenizer{abs(hash(text))}", MARKERS, text, eos_token="<over>")
+        folder = tokenizer_with(text)
         return inspected(write_jsonl(tmp_path / "t.jsonl", [{"messages": [ASK, *messages], **row}]), folder, *flags)
 
     return teach
