@@ -23,7 +23,8 @@ def has_work_left(run: Run, settings: Settings, has_only_its_config: bool) -> bo
         changes = [change for change in changes if change.stage <= done]
     if changes and not record.finished and min(change.stage for change in changes) > len(record.settings.stages):
         raise StagelmError(
-            f"Stages can be added to a run once it has finished. First resume it as it was: stagelm {run.resume_command}"
+            "Stages can be added to a run once it has finished. "
+            f"First resume it as it was: stagelm {run.resume_command}"
         )
     if changes:
         undo = (
