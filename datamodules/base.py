@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -216,7 +217,10 @@ class StagedDataModule(LightningDataModule):
         )
 
     def val_dataloader(self) -> list[Batches]:
-        return self.loaders_of(self.stage_files[self._stage_index()].number)[1]
+        loaders = self.loaders_of(self.stage_files[self._stage_index()].number)[1]
+        if not loaders:  # Lightning takes the list for a loader that is empty by mistake
+            warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
+        return loaders
 
     @property
     def has_test(self) -> bool:

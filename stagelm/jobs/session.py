@@ -173,7 +173,7 @@ def run_job(
 ) -> T:
     with job() as guard, ExitStack() as cleanup:
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
-        warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`|Total length of")
+        warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`")
         request = Request(config, settings, guard, is_measuring=command in ("test", "validate"))
         guard.trusts_all = trust_remote_code or request.trusts_code()
         try:
