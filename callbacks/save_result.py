@@ -33,9 +33,14 @@ class SaveResult(Callback):
         data, run = data_of(trainer), Run.of(trainer)
         if is_dry_run(trainer):
             return
-        self._recorded = self.settings or ranks.on_first(lambda: _record(trainer, run))
+        self._recorded = self.settings
         if data:
             ranks.on_first(lambda: data.write_skipped(run.skipped_file))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Only now has Lightning accepted the checkpoint. Until then, an earlier run's record must stay."""
+        if not is_dry_run(trainer):
+            self._recorded = self.settings or ranks.on_first(lambda: _record(trainer, Run.of(trainer)))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._recorded:
@@ -66,7 +71,7 @@ class SaveResult(Callback):
         if best and step != trainer.global_step:
             history = History.from_dict(checkpoints.load_weights(trainer, best.path)[checkpoints.STATE]["ledger"])
         module.save_model(run.model, step, history.valid_loss_at(step))
-        if has_finished and self._recorded:
+        if has_finished:
             ranks.on_first(run.finish)
         if trainer.is_global_zero:
             log.info(

@@ -2,7 +2,7 @@
 
 import errno
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from typing import Any
 
@@ -72,6 +72,12 @@ def at_least(minimum: float, **settings: float | None) -> None:
     for name, value in settings.items():
         if value is not None and not minimum <= value < float("inf"):
             raise StagelmError(f"{name} must be at least {minimum:g}, but is {value}.")
+
+
+def one_of(choices: Collection[str], **settings: object) -> None:
+    for name, value in settings.items():
+        if value not in choices:
+            raise StagelmError(f"{name} is {printable(str(value), 100)}; it can be {', '.join(choices)}.")
 
 
 def check_format(stored: Any, supported: int, source: object) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from transformers.video_utils import VideoMetadata
 
 from stagelm.errors import BadRowError, StagelmError, printable
 
+FOLDER_FILE = ".stagelm-media"  # beside a copy of some rows, it names the folder that their paths start from
 TYPES = ("image", "video", "audio")
 INSTALL = "Images, video and audio need the vision extra, which is: pip install pillow av torchvision"
 
@@ -47,7 +49,11 @@ class Media:
         return self.name if self.is_inline else self.uri
 
     def under(self, folder: Path) -> "Media":
-        return self if self.is_inline else Media(self.type, str((folder / self.uri).absolute()))
+        if self.is_inline:
+            return self
+        if (folder / FOLDER_FILE).is_file():
+            folder /= os.fsdecode((folder / FOLDER_FILE).read_bytes())
+        return Media(self.type, str((folder / self.uri).absolute()))
 
     def stamp(self) -> tuple[str, str, int, int]:
         """Changes when the file does."""

@@ -3,10 +3,11 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from lightning.fabric.utilities.seed import isolate_rng
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled, log_levels
 
 from stagelm import user_code
@@ -23,7 +24,9 @@ def job() -> Iterator[user_code.Guard]:
     """Other libraries are quiet, a run's code is guarded, and what a user can fix is a `StagelmError`."""
     with ExitStack() as undo, warnings.catch_warnings():
         undo.callback(torch.set_num_threads, torch.get_num_threads())
-        undo.callback(_restore_environment, {name: os.environ.get(name) for name in _SEED_VARIABLES})
+        undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
+        undo.enter_context(isolate_rng(include_cuda=False))
+        undo.enter_context(restoring_environment(_SEED_VARIABLES))
         if is_progress_bar_enabled():
             disable_progress_bar()
             undo.callback(enable_progress_bar)
@@ -40,10 +43,16 @@ def job() -> Iterator[user_code.Guard]:
             raise mistake from error
 
 
-def _restore_environment(values: dict[str, str | None]) -> None:
-    for name, value in values.items():
-        os.environ.pop(name, None)
-        os.environ.update({} if value is None else {name: value})
+@contextmanager
+def restoring_environment(names: Iterable[str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name, None)
+            if value is not None:
+                os.environ[name] = value
 
 
 def use_threads(threads: int | None) -> None:

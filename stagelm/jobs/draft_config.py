@@ -22,8 +22,9 @@ def draft_config(
 
     The keys of `template`, a JSON file, are kept where the target does not decide.
     """
+    output = Path(output).expanduser()
     with job():
-        files.refuse_existing(Path(output))
+        files.refuse_existing(output)
         source = ModelSource(os.fspath(target), revision, "auto", trust_remote_code, base)
-        files.write_json(Path(output), derive(source.config(), template))
-    return Path(output)
+        files.write_json(output, derive(source.config(), template))
+    return output

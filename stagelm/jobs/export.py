@@ -11,7 +11,7 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from stagelm import files, user_code
-from stagelm.errors import StagelmError, printable
+from stagelm.errors import StagelmError, one_of, printable
 from stagelm.exporting import folders, gguf_types, ollama, rounding
 from stagelm.exporting.gguf_families import NotCoveredError
 from stagelm.exporting.gguf_model import GgufModel
@@ -58,15 +58,17 @@ def export(
         base: For an adapter: where its base is now, if the two have been moved apart.
         trust_remote_code: Run the code that comes with the model or the run.
     """
-    if format not in _DTYPES:
-        raise StagelmError(f"format is {format}; it can be {', '.join(_DTYPES)}.")
-    dtype, place = dtype.lower() if dtype else _DTYPES[format][0], Path(output).resolve()
+    one_of(_DTYPES, format=format)
+    if ckpt_path and isinstance(run, torch.nn.Module):
+        raise StagelmError("A module is exported as it stands. To export a checkpoint, name its run in its place.")
+    output = Path(output).expanduser()
+    dtype, place = str(dtype).lower() if dtype else _DTYPES[format][0], output.resolve()
     if dtype not in _DTYPES[format]:
         raise StagelmError(f"--dtype {dtype} does not go with --format {format}.")
     with job():
-        files.refuse_existing(Path(output), may_be_an_empty_folder=format != "gguf")
+        files.refuse_existing(output, may_be_an_empty_folder=format != "gguf")
         checkpoint = None if isinstance(run, torch.nn.Module) else _checkpoint(Path(run), ckpt_path)
-        model = Path(run) if isinstance(run, str) else run  # never a hub name
+        model = run if isinstance(run, torch.nn.Module) else Path(run).expanduser()  # never a hub name
         if checkpoint:
             model = _module_of(checkpoint, base, trust_remote_code)
         source = ModelSource.named(model, trust_remote_code, None if checkpoint else base)
@@ -90,7 +92,7 @@ def export(
             path = _write_gguf(exported, place, format == "ollama")
             if dtype not in gguf_types.FLOATS:
                 _log_rounding(exported, path, dtype, Run.around(checkpoint or source.folder))
-    return Path(output)
+    return output
 
 
 def _write_gguf(exported: GgufModel, output: Path, with_modelfile: bool) -> Path:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from transformers import TokenizersBackend
@@ -23,7 +23,7 @@ from stagelm.datamodules.tokens.corpus import StageCorpus
 from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
 from stagelm.encoding import storage, training
 from stagelm.encoding.masking import LossOn, Masking
-from stagelm.errors import StagelmError, UntrustedCodeError, at_least, counted, printable
+from stagelm.errors import StagelmError, UntrustedCodeError, at_least, counted, one_of, printable
 from stagelm.jobs.boundary import job
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.models.source import ModelSource
@@ -111,6 +111,7 @@ def inspect(
         **keys: `prompt_key`, `answer_key`, `text_key`, `prompt_template` and `answer_template`.
     """
     at_least(0, examples=examples)
+    one_of(get_args(LossOn), loss_on=loss_on)
     entries = as_entries(file, "file")
     shared = Stage(entries, valid=valid, batch_size=batch_size, max_length=max_length)
     [stage] = resolve_stages(None, shared, Stage(epochs=1), encoding, (), Keys.named(**keys))

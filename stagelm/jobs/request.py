@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-import yaml
 
 from stagelm import migrations
 from stagelm.errors import StagelmError
@@ -37,7 +36,7 @@ _TEXTS = ("data.prompt_template", "data.answer_template", "data.instructions")  
 
 
 def as_list(parts: Parts) -> list[Any]:
-    return parts if isinstance(parts, list) else [parts]
+    return list(parts) if isinstance(parts, list | tuple) else [parts]
 
 
 class Request:
@@ -50,7 +49,13 @@ class Request:
         self.recipes: list[str] = []
         self.origin: Run | None = None  # the run whose config is among the parts
         self._guard, self._is_measuring = guard, is_measuring
-        for part in filter(None, [*as_list(parts), settings]):
+        self._parts = [part for part in (*as_list(parts), settings or None) if part is not None]
+        for part in self._parts:
+            if not isinstance(part, str | os.PathLike | Mapping | Flag):
+                raise StagelmError(
+                    f"The config cannot be a {type(part).__name__}. Name a recipe or a file, and give rows as in "
+                    'data={"train": rows}.'
+                )
             self._add(part)
         if not self.layers:
             raise StagelmError(f"Give --config with a YAML file, or with a recipe: {', '.join(configs.recipes())}.")
@@ -66,8 +71,7 @@ class Request:
             self.asked[name] = part.text
             return self.layers.append(part)
         path = None if isinstance(part, Mapping) else Path(part).expanduser()
-        run = part if isinstance(part, Run) else Run.around(path) if path and path.is_file() else None
-        if run:
+        if path and (run := _run_at(path, part)):
             layer = self._stored(run)
         elif path and not (path.exists() and not path.is_dir()):
             layer = configs.read_recipe(str(part))
@@ -92,35 +96,68 @@ class Request:
             flag.name.endswith(".trust_remote_code") and str(flag.text).lower() in ("true", "yes") for flag in flags
         )
 
+    def plain_parts(self, store: classes.StoreRows) -> list[Any]:
+        """With which another process makes the same request."""
+        return [
+            classes.plain_config(configs.flattened(part), store) if isinstance(part, Mapping) else os.fspath(part)
+            for part in self._parts
+        ]
+
     def arguments(self, store: classes.StoreRows) -> list[str]:
         """For the parser. `store` gives a path to rows that are in memory."""
         layers: list[Config | Flag] = []
         for layer in self.layers:
             if isinstance(layer, dict):
-                layer = {name: classes.plain(value, name, store) for name, value in layer.items()}
-                layer = _without_absent_class(layer) if self._is_measuring else layer
+                layer = classes.plain_config(layer, store)
+                layer = _without_absent_callbacks(_without_absent_class(layer)) if self._is_measuring else layer
             layers.append(layer)
         return [
             f"--{layer.name}{'' if layer.text is None else f'={layer.text}'}"
             if isinstance(layer, Flag)
-            else f"--config={yaml.safe_dump(configs.nested(layer), sort_keys=False)}"
+            else f"--config={configs.as_yaml(layer)}"
             for layer in layers
             if layer
         ]
 
 
+def _run_at(path: Path, part: Any) -> Run | None:
+    """A run is named by itself, its folder or its config."""
+    if path.is_file():
+        return Run.around(path)
+    run = Run(path, must_exist=False)
+    return run if isinstance(part, Run) or (run.exists() and part not in configs.recipes()) else None
+
+
+def _is_absent(name: Any) -> bool:
+    try:
+        return isinstance(name, str) and "." in name and not pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError):
+        return True
+
+
 def _without_absent_class(config: Config) -> Config:
     """A run with a loss of its own can be measured without that code, by the module that it was built on."""
     name, run_dir = config.get("model"), config.get("run_dir")
-    if not (isinstance(name, str) and "." in name and isinstance(run_dir, str)):
+    if not (isinstance(run_dir, str) and _is_absent(name)):
         return config
-    try:
-        pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError):
-        kind = built_in_module(folders.read_record(Run(run_dir, must_exist=False).model).get("module"))
-        if kind:
-            log.warning(f"{name} is not to be found, so the loss is that of {kind.__name__}")
-            known = {f"model.{key}" for key in classes.arguments_for(kind, configs.section(config, "model"))}
-            config = {key: value for key, value in config.items() if key in known or not key.startswith("model.")}
-            return config | {"model": classes.class_path(kind)}
-    return config
+    kind = built_in_module(folders.read_record(Run(run_dir, must_exist=False).model).get("module"))
+    if kind is None:
+        return config
+    log.warning(f"{name} is not to be found, so the loss is that of {kind.__name__}")
+    known = {f"model.{key}" for key in classes.arguments_for(kind, configs.section(config, "model"))}
+    config = {key: value for key, value in config.items() if key in known or not key.startswith("model.")}
+    return config | {"model": classes.class_path(kind)}
+
+
+def _without_absent_callbacks(config: Config) -> Config:
+    """Those that a program defined for its fit."""
+    listed = config.get("trainer.callbacks")
+    if not isinstance(listed, list):
+        return config
+    paths = [item.get("class_path") if isinstance(item, dict) else item for item in listed]
+    kept = [
+        item
+        for item, path in zip(listed, paths, strict=True)
+        if not str(path).startswith("__main__.") or not _is_absent(path)
+    ]
+    return config | {"trainer.callbacks": kept}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 import tempfile
 import warnings
 from argparse import ArgumentError
@@ -20,13 +21,14 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from stagelm import user_code
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.errors import StagelmError, at_least, printable
-from stagelm.jobs import demo, memory, mistakes, stored_classes
+from stagelm.jobs import demo, memory, mistakes, processes, stored_classes
 from stagelm.jobs.boundary import job
 from stagelm.jobs.parser import CALLBACKS, make_parser
 from stagelm.jobs.request import Parts, Request
 from stagelm.jobs.trainer import make_trainer
 from stagelm.lightning_modules import BaseModule
 from stagelm.reading.in_memory import RowsInMemory
+from stagelm.runs import classes
 from stagelm.runs import config as configs
 from stagelm.runs.run import Run
 from stagelm.runs.settings import DECIDED, IN_CHECKPOINT, Settings, completed
@@ -40,8 +42,8 @@ T = TypeVar("T")
 class Session:
     """What `fit`, `estimate`, `test` and `validate` work with."""
 
-    # Entered on each rank, with the strategy's launcher, around the work. The command puts its own here.
-    supervise: ClassVar[Callable[[Any], AbstractContextManager[Any]]] = nullcontext
+    # Set by the command, whose ranks Lightning starts. It is entered on each, with the launcher, around the work.
+    supervise: ClassVar[Callable[[Any], AbstractContextManager[Any]] | None] = None
 
     def __init__(self, command: str, request: Request, guard: user_code.Guard, cleanup: ExitStack) -> None:
         self.command, self.request, self._guard, self._cleanup = command, request, guard, cleanup
@@ -50,7 +52,8 @@ class Session:
             self._parsed = self._parser.parse_args(request.arguments(self._store_rows))
         except ArgumentError as error:
             flags = [action.dest for action in self._parser._actions]
-            raise StagelmError(mistakes.explain(error, request.asked, flags)) from None
+            asked = classes.plain_config(request.asked, self._store_rows)
+            raise StagelmError(mistakes.explain(error, asked, flags)) from None
         dumped = self._parser.dump(self._parsed, skip_none=False, skip_validation=True)
         self.config = configs.flattened(yaml.safe_load(dumped))
         at_least(1, threads=self.config["threads"])
@@ -154,7 +157,7 @@ class Session:
             strategy.setup_environment()
             if threads:
                 torch.set_num_threads(max(threads // trainer.num_devices, 1))
-            with Session.supervise(strategy.launcher), memory.explained(trainer, self.config):
+            with (Session.supervise or nullcontext)(strategy.launcher), memory.explained(trainer, self.config):
                 if "demo" in self.request.recipes:
                     demo.write_data()
                 return work(self)
@@ -165,6 +168,12 @@ class Session:
             strategy.cluster_environment.validate_settings(trainer.num_devices, trainer.num_nodes)
         except ValueError as error:
             raise StagelmError(str(error)) from error
+        if not (Session.supervise or strategy.cluster_environment.creates_processes_externally):
+            arguments = {
+                "config": self.request.plain_parts(self._store_rows),
+                "trust_remote_code": self._guard.trusts_all,
+            }
+            self._cleanup.enter_context(processes.other_ranks(trainer, self.command, arguments))
         return strategy.launcher.launch(on_each_rank, trainer=trainer)
 
 
@@ -180,3 +189,5 @@ def run_job(
             return Session(command, request, guard, cleanup).launch(work)
         except MisconfigurationException as error:
             raise StagelmError(str(error)) from error
+        except SystemExit as stop:  # after Ctrl-C, once the step is saved
+            raise KeyboardInterrupt if stop.code == 128 + signal.SIGINT else stop from None

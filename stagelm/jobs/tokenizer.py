@@ -6,13 +6,13 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from stagelm import files, progress
 from stagelm.datamodules.stages import DataSetting
 from stagelm.datamodules.tokens.corpus import read_lines
 from stagelm.encoding import training
-from stagelm.errors import StagelmError, at_least, printable
+from stagelm.errors import StagelmError, at_least, one_of, printable
 from stagelm.jobs.boundary import job
 from stagelm.reading.finding import kind_of
 from stagelm.reading.keys import Keys
@@ -95,10 +95,13 @@ def tokenizer(
     in `inspect`; and for bpe, `normalization`, `whitespace_only`, `add_prefix_space` and `max_token_length`.
     """
     at_least(1, max_lines=max_lines, max_chars=max_chars, stride=stride)
+    one_of(training.KINDS, kind=kind)
+    one_of(get_args(training.Normalization), normalization=options.get("normalization", "none"))
+    output = Path(output).expanduser()
     keys = Keys.named(**{name: options.pop(name, None) for name in Keys().settings()})
     usual = {"normalization": "nfc", "max_token_length": 100}
     training.refuse_bpe_options(kind, **{name: value != usual.get(name, False) for name, value in options.items()})
-    files.refuse_existing(Path(output), may_be_an_empty_folder=True)
+    files.refuse_existing(output, may_be_an_empty_folder=True)
     entries = [found for entry in as_entries(input, "input") for found in _expanded(entry)]
     sources = [source for entry in entries for source in find_sources(entry, "--input", keys, encoding)]
     scan = _Scan(sources, max_lines, max_chars, stride)
@@ -109,11 +112,11 @@ def tokenizer(
         trained = training.train_bpe(scan.texts(), vocab_size, min_frequency=min_frequency, **options)
     if not scan.lines["used"]:
         raise StagelmError(f"--input {' '.join(str(source.path) for source in sources[:5])} has no usable line.")
-    with files.atomic(Path(output).resolve()) as partial:
+    with files.atomic(output.resolve()) as partial:
         trained.save_pretrained(partial)
     tokens = sum(map(len, trained.backend_tokenizer.encode_batch_fast(scan.measured, add_special_tokens=False)))
     characters = sum(map(len, scan.measured))
-    return TrainedTokenizer(Path(output), kind, len(trained), scan.lines, characters / tokens, len(scan.measured))
+    return TrainedTokenizer(output, kind, len(trained), scan.lines, characters / tokens, len(scan.measured))
 
 
 def _expanded(entry: Entry) -> list[Entry]:

@@ -10,7 +10,7 @@ from pathlib import PurePath
 from typing import Any
 from uuid import UUID
 
-from stagelm.errors import BadRowError, printable
+from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.reading.json_files import parse_json
 from stagelm.reading.json_values import NOT_JSON, is_message
 from stagelm.reading.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Notice, Row
@@ -46,6 +46,25 @@ class RowsInMemory:
         for line in self.lines():
             digest.update(line)
         return digest.hexdigest()
+
+
+def frame_rows(frame: Any) -> list[dict[Any, Any]]:
+    """A DataFrame's rows, with each cell as pandas shows it, and None where one is missing."""
+    if frame.columns.has_duplicates:
+        raise StagelmError(f"The DataFrame has two columns named {frame.columns[frame.columns.duplicated()][0]}.")
+    columns = {name: _cells(column) for name, column in frame.items()}
+    return [dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)]
+
+
+def _cells(column: Any) -> list[Any]:
+    is_missing = column.isna().tolist()
+    if column.dtype.kind in "Mm":  # a date gets no time of day
+        column = column.astype(str)
+    elif column.dtype == "float32":  # 0.1 gains no digits
+        column = column.astype(str).astype(float)
+    if column.dtype.kind == "f" and any(is_missing):  # one gap turns a column of whole numbers into floats
+        column = column.convert_dtypes()
+    return [None if missing else cell for cell, missing in zip(column.tolist(), is_missing, strict=True)]
 
 
 def is_row(value: Any) -> bool:

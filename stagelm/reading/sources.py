@@ -12,7 +12,7 @@ from stagelm import files
 from stagelm.errors import StagelmError
 from stagelm.reading import binary_tables, json_files, preferences, shapes, tables
 from stagelm.reading.finding import KINDS, find_files, kind_of
-from stagelm.reading.in_memory import RowsInMemory, is_row
+from stagelm.reading.in_memory import RowsInMemory, frame_rows, is_row
 from stagelm.reading.keys import Keys
 from stagelm.reading.preferences import PreferenceKeys
 from stagelm.reading.rows import Notice, Passage, Row, parse_each
@@ -143,7 +143,7 @@ def _as_entry(value: Any, name: str) -> Entry:
     if isinstance(value, Mapping):
         remedy += ' Of a DatasetDict, pick a split, as in dataset["train"].'
     elif hasattr(value, "iterrows"):  # iterating over a DataFrame itself gives its columns
-        return RowsInMemory(f"<{name} rows>", value.to_dict("records"))
+        return RowsInMemory(f"<{name} rows>", frame_rows(value))
     elif hasattr(value, "columns"):
         remedy += " Of another kind of table, give its rows as dicts."
     elif not (hasattr(value, "__len__") and (isinstance(value, Collection) or hasattr(value, "__getitem__"))):

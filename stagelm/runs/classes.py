@@ -35,6 +35,10 @@ def class_path(kind: type) -> str:
     return f"{module}.{kind.__name__}"
 
 
+def plain_config(config: Config, store: StoreRows) -> Config:
+    return {name: plain(value, name, store) for name, value in config.items()}
+
+
 def plain(value: Any, key: str, store: StoreRows) -> Any:
     """A setting as a config holds it. Rows in memory become the path that `store` gives them."""
     name = key.rpartition(".")[2]
@@ -57,7 +61,8 @@ def plain(value: Any, key: str, store: StoreRows) -> Any:
     value = value.item() if hasattr(value, "dtype") and not value.ndim else value  # NumPy's numbers
     if not isinstance(value, str | int | float | date | None):
         raise StagelmError(
-            f"A run stores its settings, so {key} cannot be a {type(value).__name__}. Give its class_path and "
-            "init_args, or use your own Trainer."
+            f"{key} cannot be a {type(value).__name__}, since a run stores its settings. Rows go into data.train, "
+            "data.valid or data.test; a function is named as module:function; and an object is given by its "
+            "class_path and init_args."
         )
     return value

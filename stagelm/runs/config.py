@@ -63,6 +63,17 @@ def nested(config: Config) -> dict[str, Any]:
     return whole
 
 
+class _Dumper(yaml.SafeDumper):
+    """It quotes text such as 1e-4, which the parser's YAML would read as a number."""
+
+
+_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d_]+[eE][-+]?\d+$"), list("-+.0123456789"))
+
+
+def as_yaml(config: Config) -> str:
+    return yaml.dump(nested(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
 def section(config: Config, name: str) -> Config:
     return {key.removeprefix(f"{name}."): value for key, value in config.items() if key.startswith(f"{name}.")}
 

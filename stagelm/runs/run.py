@@ -10,11 +10,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-import yaml
 from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
 
-from stagelm import files, migrations, ranks, user_code
+from stagelm import files, media, migrations, ranks, user_code
 from stagelm.errors import StagelmError, printable
 from stagelm.evaluation.results import Scores
 from stagelm.reading.in_memory import RowsInMemory
@@ -203,8 +202,7 @@ class Run:
         """The config works from any folder, and follows the run when that is moved."""
         earlier = (self.has_work() and self.record()) or Record(settings, None)
         self._write(replace(earlier, settings=settings, path=str(self.path.resolve()), finished=False))
-        whole = configs.nested(config | {"run_dir": ".", "ckpt_path": None})
-        files.write_text(self.config_file, yaml.safe_dump(whole, sort_keys=False, allow_unicode=True))
+        files.write_text(self.config_file, configs.as_yaml(config | {"run_dir": ".", "ckpt_path": None}))
         user_code.accept_imported(self.path)
 
     def finish(self) -> None:
@@ -221,6 +219,9 @@ class Run:
             folder.chmod(0o700)
             with (folder / f"{name}.jsonl").open("wb") as file:
                 file.writelines(rows.lines())
+            is_inside = self.path.resolve().is_relative_to(Path.cwd())  # then the two are moved together
+            media_folder = os.path.relpath(Path.cwd(), folder.resolve()) if is_inside else Path.cwd()
+            (folder / media.FOLDER_FILE).write_bytes(os.fsencode(media_folder))
 
         return files.cached(self._rows / f"{name}-{rows.sha256()[:12]}", write) / f"{name}.jsonl"
 

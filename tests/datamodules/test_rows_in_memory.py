@@ -4,6 +4,7 @@ import json
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -60,3 +61,20 @@ def test_what_is_not_a_list_of_rows_gets_a_remedy():
     ):
         with pytest.raises(StagelmError, match=remedy):
             SupervisedData(value)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"),
+    [
+        (pd.Series([1, None]), 1),
+        (pd.Series([1, None], dtype="category"), 1),
+        (pd.Series([0.1, None], dtype="float32"), 0.1),
+        (pd.Series([True, None]), True),
+        (pd.Series(["007", None]), "007"),
+        (pd.Series([["a"], None]), ["a"]),
+        (pd.Series(pd.to_datetime(["2020-01-01", None])), "2020-01-01"),
+    ],
+)
+def test_a_gap_in_a_data_frame_is_null_and_changes_no_other_cell(column, cell):
+    [rows] = as_entries(pd.DataFrame({"answer": column}).set_axis([7, 3]), "train")
+    assert [line.decode().strip() for line in rows.lines()] == [json.dumps({"answer": value}) for value in (cell, None)]

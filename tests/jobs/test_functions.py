@@ -2,11 +2,17 @@
 
 import inspect
 import json
+import os
+import random
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
+from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from support import command
 from support.data import TINY, checkpoint, history, largest_difference, pairs, result_weights, write_jsonl
 from support.training import fit as fit_in_a_trainer
@@ -18,6 +24,8 @@ from stagelm.cli.arguments import build_parser
 from stagelm.datamodules import SupervisedData
 from stagelm.generation import Generator
 from stagelm.jobs.evaluate.options import Options
+from stagelm.media import Media
+from stagelm.reading.in_memory import RowsInMemory
 from stagelm.reading.keys import Keys
 
 TRAIN, TEST = pairs(24), pairs(4, seed=1)
@@ -82,7 +90,13 @@ def test_each_job_returns_its_result_and_prints_nothing(run, tmp_path, capfd):
     ("call", "words"),
     [
         (lambda folder: stagelm.fit("tinny", run_dir=folder), "none of the recipes"),
-        (lambda folder: stagelm.fit("tiny", model={"hiden_size": 8}, run_dir=folder), "hidden_size"),
+        (
+            lambda folder: stagelm.fit("tiny", model={"hiden_size": 8}, data={"train": TRAIN}, run_dir=folder),
+            "Did you mean hidden_size",
+        ),
+        (lambda folder: stagelm.fit(pd.DataFrame(TRAIN), run_dir=folder), "Name a recipe"),
+        (lambda folder: stagelm.inspect(TRAIN, tokenizer="bpe", loss_on="al"), "it can be assistant"),
+        (lambda folder: stagelm.tokenizer(TRAIN, kind="bep", output=folder), "it can be bpe"),
         (lambda folder: stagelm.fit("tiny", data={"train": "absent.jsonl"}, run_dir=folder), "absent.jsonl"),
         (lambda folder: stagelm.fit("tiny", data={"train": TRAIN, "epochs": "many"}, run_dir=folder), "data.epochs"),
         (lambda folder: stagelm.test(folder), "There is no run"),
@@ -125,3 +139,61 @@ def test_a_commands_flags_are_its_functions_arguments(name):
 def test_importing_the_package_imports_nothing_heavy():
     code = "import sys, stagelm; print(sorted({'torch', 'numpy', 'transformers', 'lightning'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "[]\n"
+
+
+def test_a_job_leaves_the_programs_state_as_it_was(run):
+    random.seed(5)
+    before = random.getstate(), dict(os.environ), torch.get_rng_state().tolist()
+    stagelm.fit(run.path, trainer={"deterministic": True})
+    os.environ.pop("CUBLAS_WORKSPACE_CONFIG", None)  # Lightning's, for a library that reads it once
+    assert (random.getstate(), dict(os.environ), torch.get_rng_state().tolist()) == before
+    assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_ctrl_c_reaches_the_program_once_the_step_is_saved(tmp_path):
+    stop = {"class_path": "support.sabotage.AtStep", "init_args": {"step": 2, "action": "SIGINT"}}
+    with pytest.raises(KeyboardInterrupt):
+        fit(tmp_path, trainer={"callbacks": [stop]})
+    assert checkpoint(tmp_path)["global_step"] == 2
+
+
+def test_text_that_looks_like_a_number_stays_text(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run = stagelm.fit(
+        ["tiny", ONE_STAGE],
+        model=TINY,
+        data={"train": [{"1e3": "a", "answer": "b"}], "prompt_key": "1e3"},
+        run_dir="1e-4",
+    )
+    assert run.path.name == "1e-4" and run.config["data.prompt_key"] == "1e3"
+
+
+def test_a_trainer_that_is_refused_leaves_a_finished_runs_record(run, tmp_path):
+    copy = Run(shutil.copytree(run.path, tmp_path / "run"))
+    other = SupervisedData(pairs(9, seed=4), epochs=1, holdout=0)
+    with pytest.raises(MisconfigurationException):
+        fit_in_a_trainer(copy.path, other, SaveResult(), ckpt_path=copy.checkpoint("last"))
+    assert copy.finished and copy.config_file.read_text() == run.config_file.read_text()
+
+
+def test_media_in_rows_lie_in_the_working_directory_of_the_fit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    stored = Run("run", must_exist=False).store_rows(RowsInMemory("rows", [{"images": ["cat.png"]}]), "train").resolve()
+    monkeypatch.chdir("/")
+    assert Path(Media("image", "cat.png").under(stored.parent).uri).resolve() == tmp_path / "cat.png"
+
+
+SCRIPT = """
+import json, stagelm
+settings = json.load(open("settings.json"))
+run = stagelm.fit("tiny", **settings, trainer={"devices": 2, "strategy": "ddp"})
+print(stagelm.evaluate(run, settings["data"]["train"][:3], metrics="loss", output="eval").scores[0]["rows"])
+print(stagelm.fit(run, run_dir="alone", trainer={"devices": 1, "strategy": "auto"}).finished)
+"""
+
+
+def test_with_two_devices_the_rest_of_the_program_runs_once(run, tmp_path):
+    settings = {"model": TINY, "data": {"train": TRAIN, "stages": None} | SIZES, "run_dir": "run"}
+    (tmp_path / "settings.json").write_text(json.dumps(settings))
+    assert command.Started(SCRIPT, cwd=tmp_path, target=command.run_script).wait().ok().out == "3\nTrue\n"
+    assert largest_difference(result_weights(tmp_path / "run"), result_weights(run.path)) < 1e-5

@@ -76,6 +76,11 @@ def _forked(target, argv, cwd, env, streams):
     target(argv)
 
 
+def run_script(argv):
+    """A target for `Started`."""
+    exec(argv[0], {})
+
+
 class Started:
     def __init__(self, *argv, cwd, ranks=1, stdin="", target=main):
         """Several ranks are started as torchrun or SLURM would start them."""

@@ -66,7 +66,8 @@ def evaluate(
     """
     settings = Options.of(options)
     use_threads(settings.threads)
-    if output and (Path(output).is_file() or any(Path(output, name).exists() for name in outputs.NAMES)):
+    output = Path(output).expanduser() if output else None
+    if output and (output.is_file() or any((output / name).exists() for name in outputs.NAMES)):
         raise StagelmError(
             f"--output {output} holds an evaluation already, or is a file. Choose a new one, or remove it."
         )
@@ -76,6 +77,7 @@ def evaluate(
     inputs = read_inputs(input, settings, list(sources.values()))
     chosen = [asked or _defaults(file, list(sources.values()), settings) for file in inputs]
     runs = {name: run for name, source in sources.items() if (run := Run.around(source.folder))}
+    runs = {name: run for name, run in runs.items() if run.history_file.exists() or run.config_file.exists()}
     entries: list[list[Entry]] = []
     for name, source in sources.items():
         log.info(printable(f"Evaluating {name}"))
@@ -90,8 +92,8 @@ def evaluate(
     comparisons = [Comparison(file.name, [e[i] for e in entries], chosen[i], baseline) for i, file in enumerate(inputs)]
     _check(comparisons)
     if output:
-        outputs.write(Path(output), comparisons, {name: _curves(run) for name, run in runs.items()})
-        log.info(f"See the rows: {Path(output, 'report.html')}")
+        outputs.write(output, comparisons, {name: _curves(run) for name, run in runs.items()})
+        log.info(f"See the rows: {output / 'report.html'}")
     return Evaluation(comparisons)
 
 
