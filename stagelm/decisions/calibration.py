@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.optimize import brentq
 from torch import Tensor
 from torch.nn import functional
 
@@ -35,16 +35,16 @@ class Scored:
         return cls(padded("scores", -torch.inf), padded("targets", 0), torch.cat([part.labels for part in parts]))
 
     def best_temperature(self) -> float:
-        """The loss is convex in the inverse temperature, so its derivative can be bisected."""
+        """The loss is convex in the inverse temperature, so its derivative has one root."""
         finite = self.scores.nan_to_num(neginf=0)
-        return _bisected(lambda own: (((self.scores / own).softmax(-1) - self.targets) * finite).sum() > 0)
+        return _root(lambda t: float((((self.scores / t).softmax(-1) - self.targets) * finite).sum()))
 
     def refitted(self, earlier: float, rows: int) -> float | None:
         """The best temperature, or None if that many rows cannot show it to be better than the earlier one."""
         best = self.best_temperature()
         if self._expected_mistakes(best) < 1:  # then the rows do not tell how rare a mistake is
-            best = max(best, min(earlier, _bisected(lambda temperature: self._expected_mistakes(temperature) < 1)))
-        before, after = (cross_entropy(self.scores / own, self.targets).sum() for own in (earlier, best))
+            best = max(best, min(earlier, _root(lambda temperature: 1 - self._expected_mistakes(temperature))))
+        before, after = (cross_entropy(self.scores / t, self.targets).sum() for t in (earlier, best))
         return best if rows >= _ENOUGH_ROWS or (rows >= _FEWEST_ROWS and before - after > _EVIDENCE) else None
 
     def _expected_mistakes(self, temperature: float) -> float:
@@ -54,7 +54,7 @@ class Scored:
         """`loss` is against the soft targets, where there are any. All else is against the labels."""
         scores, truth = self.scores / temperature, functional.one_hot(self.labels, self.scores.shape[1])
         confidence, correct = self._verdicts(temperature)
-        counts, confidences, accuracies = self._bins(temperature)
+        counts, confidences, accuracies = confidence_bins(confidence, correct)
         return {
             "loss": float(cross_entropy(scores, self.targets).mean()),
             "accuracy": float(correct.mean()),
@@ -68,9 +68,6 @@ class Scored:
         confidence, chosen = (self.scores / temperature).softmax(-1).max(-1)
         return confidence.numpy(), (chosen == self.labels).numpy()
 
-    def _bins(self, temperature: float) -> tuple[np.ndarray, ...]:
-        return confidence_bins(*self._verdicts(temperature))
-
     def reliability_diagram(self, temperature: float) -> NDArray[np.uint8]:
         """[height, width, 3]: accuracy against confidence, with the number of answers over each bar."""
         from PIL import Image, ImageDraw  # it comes with TensorBoard
@@ -82,7 +79,8 @@ class Scored:
         def at(x: float, y: float) -> tuple[float, float]:
             return margin + x * side, margin + (1 - y) * side
 
-        for i, (count, confidence, accuracy) in enumerate(zip(*self._bins(temperature), strict=True)):
+        bins = confidence_bins(*self._verdicts(temperature))
+        for i, (count, confidence, accuracy) in enumerate(zip(*bins, strict=True)):
             if count:
                 draw.rectangle([at(i / _BINS, accuracy), at((i + 1) / _BINS, 0)], "#7aa6d6", "white")
                 draw.line([at(i / _BINS, confidence), at((i + 1) / _BINS, confidence)], "#c0392b", 2)
@@ -97,12 +95,11 @@ class Scored:
         return np.array(image)
 
 
-def _bisected(is_too_sharp: Callable[[float], Any]) -> float:
-    low, high = _LOWEST, _HIGHEST
-    for _ in range(40):
-        middle = (low * high) ** 0.5
-        low, high = (middle, high) if is_too_sharp(middle) else (low, middle)
-    return low
+def _root(falling: Callable[[float], float]) -> float:
+    """The temperature at which a falling function reaches 0, or else the limit that is nearest to it."""
+    if not falling(_LOWEST) > 0:  # or NaN
+        return _LOWEST
+    return _HIGHEST if falling(_HIGHEST) > 0 else brentq(falling, _LOWEST, _HIGHEST)
 
 
 def confidence_bins(confidence: NDArray[np.float64], correct: NDArray[np.bool_]) -> tuple[np.ndarray, ...]:
