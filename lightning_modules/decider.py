@@ -39,8 +39,8 @@ class Decider(LoraLM):
         base: A hub name, a model folder or a run folder. A finished Decider is trained further.
         readout: For a decoder: pointer compares the decide position with each option; token scores a letter for each.
         order: For a decoder: whether the state or the question comes first. auto takes the cheaper one on the data.
-        pooling: For an encoder: how the states of a text's tokens become one. Left out: as the base declares, or mean.
-        prefix: For an encoder: what stands before each text. Left out: as the base declares.
+        pooling: For an encoder: how a text's token states become one. The default is what the base declares, or mean.
+        prefix: For an encoder: what stands before each text. The default is what the base declares.
     """
 
     kind = "Decider"
@@ -64,7 +64,7 @@ class Decider(LoraLM):
         super().__init__(base, **kwargs)
         settings = self.backbone.settings()
         self.backbone = DecisionBackbone(**settings, readout=readout, order=order, pooling=pooling, prefix=prefix)
-        self._has_said_why = False
+        self._has_warned = False
 
     @property
     def layout(self) -> BaseLayout:
@@ -146,8 +146,8 @@ class Decider(LoraLM):
     def _calibrate(self, scored: Scored, rows: int) -> float:
         earlier = float(self.readout.temperature)
         refitted = scored.refitted(earlier, rows)
-        if refitted is None and self.trainer.is_global_zero and not self._has_said_why:
-            self._has_said_why = True
+        if refitted is None and self.trainer.is_global_zero and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 f"The temperature stays {earlier:.3g}: {counted(rows, 'validation row')} are too few to show a better "
                 "one. For calibrated probabilities, validate on 200 or more"

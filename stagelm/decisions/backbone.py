@@ -53,8 +53,9 @@ class DecisionBackbone(Pretrained):
                 raise StagelmError(
                     f"{self.base} is a decoder, so lora_rank must be at least 1, as in the recipe decider."
                 )
-        for name in (name for name in unfit if unfit[name]):
-            raise StagelmError(f"{self.base} is {kind}, to which {name} does not apply. Leave it out.")
+        for name, is_set in unfit.items():
+            if is_set:
+                raise StagelmError(f"{self.base} is {kind}, to which {name} does not apply. Leave it out.")
         return source
 
     @property

@@ -49,14 +49,16 @@ class EncoderLayout(BaseLayout):
         self._adapter.unpooled_tokens = len(self._start + self._prefix) if is_left_out else 0
         self._room = pooling.window - len(self._start + self._prefix + self._end)
         if self._room < 1:
-            raise StagelmError(f"The prefix leaves no room for a text in the model's {pooling.window:,} tokens.")
+            raise StagelmError(
+                f"The prefix leaves no room for a text in the model's {pooling.window:,} tokens. Shorten it."
+            )
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"pooling": asdict(self.pooling)}
 
     def restore(self, settings: dict[str, Any]) -> None:
         added = [key for key in self.table.keys if key not in settings["table"]["keys"]] if self.table else []
-        if self.is_of_the_data and added:
+        if self.has_table_from_data and added:
             raise StagelmError(
                 f'The added stages bring the new label "{printable(added[0], 60)}", for which the head has no row. '
                 "Take them out again, and begin a new run with this one as model.base, which keeps its labels."
@@ -77,12 +79,12 @@ class EncoderLayout(BaseLayout):
 
     def tokens(self, text: str) -> Ids:
         ids = self._ids((self.pooling.prefix + text).strip())
-        prefix, own = ids[: len(self._prefix)], ids[len(self._prefix) :]
-        parts = [own[start : start + self._room] for start in range(0, len(own), self._room)] or [[]]
+        prefix, body = ids[: len(self._prefix)], ids[len(self._prefix) :]
+        parts = [body[start : start + self._room] for start in range(0, len(body), self._room)] or [[]]
         return np.array([i for part in parts for i in (*self._start, *prefix, *part, *self._end)], np.int64)
 
     def encode(self, record: Record, file: str = "", line: int = 0, max_length: int = sys.maxsize) -> EncodedRecord:
-        if not record.is_of_a_table:
+        if not record.is_from_table:
             raise BadRowError(f"it has questions of its own, which an encoder cannot read; {USE_A_DECODER}")
         for item in record.media:
             self._adapter.placeholder(item.type)
@@ -103,15 +105,10 @@ class EncoderLayout(BaseLayout):
     def examples(self, record: EncodedRecord, seed: int | None = None) -> list[DecisionExample]:
         """One for all of its questions. With several labels, its target has the probability of each."""
         first, _ = record.asked[0]
-        each = tuple(
-            asked.target[1] if asked.target else asked.label
-            for asked, _ in record.asked
-            if asked.question.type == "noul"
-        )
+        yes_or_no = [asked for asked, _ in record.asked if asked.question.type == "noul"]
+        target = tuple(asked.target[1] if asked.target else asked.label for asked in yes_or_no) or first.target
         source: dict[str, Any] = {"file": record.file, "line": record.line}
-        return [
-            DecisionExample(record.state, np.zeros(0, bool), label=first.label, target=each or first.target, **source)
-        ]
+        return [DecisionExample(record.state, np.zeros(0, bool), label=first.label, target=target, **source)]
 
     def examples_for_the_head(
         self, first: list[EncodedRecord], every: Iterable[EncodedRecord]
@@ -128,9 +125,8 @@ class EncoderLayout(BaseLayout):
         known = {label for record in first for label in labels_of(record)}
         records = first + [record for record in every if not known.issuperset(labels_of(record))]
         for record in map(records.__getitem__, np.random.default_rng(0).permutation(len(records))):
-            if tokens < _TOKENS_FOR_THE_HEAD or any(
-                counts[label] < _FEWEST_FOR_THE_HEAD for label in labels_of(record)
-            ):
+            has_rare_label = any(counts[label] < _FEWEST_FOR_THE_HEAD for label in labels_of(record))
+            if tokens < _TOKENS_FOR_THE_HEAD or has_rare_label:
                 examples += self.examples(record)
                 tokens += len(record.state)
                 counts.update(labels_of(record))

@@ -51,11 +51,11 @@ def as_answers(records: Sequence[EncodedRecord], probabilities: Sequence[list[fl
     """One for each labelled question, to be scored."""
     questions = [(record, asked) for record in records for asked, _ in record.asked]
     answers = []
-    for (record, asked), own in zip(questions, probabilities, strict=True):
-        keys, chosen = asked.question.keys, max(range(len(own)), key=own.__getitem__)
-        answer = Answer("", keys[asked.label], keys[chosen], file=record.file, line=record.line, confidence=own[chosen])
+    for (record, asked), row in zip(questions, probabilities, strict=True):
+        keys, chosen = asked.question.keys, row.index(max(row))
+        answer = Answer("", keys[asked.label], keys[chosen], file=record.file, line=record.line, confidence=row[chosen])
         weights = dict(enumerate(asked.target)) if asked.target else {asked.label: 1.0}
-        loss = -sum(weight * math.log(max(own[i], sys.float_info.min)) for i, weight in weights.items())
+        loss = -sum(weight * math.log(max(row[i], sys.float_info.min)) for i, weight in weights.items())
         is_the_only = asked.id == TABLE_QUESTION and len(record.asked) == 1
         answers.append(replace(answer, question="" if is_the_only else asked.id, loss=loss, labels=1))
     return answers
@@ -85,7 +85,7 @@ class LoadedDecider:
         rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
         is_long_rope = rope.get("rope_type") == "longrope"
         self._shared_length = rope["original_max_position_embeddings"] if is_long_rope else sys.maxsize
-        self._told: set[str] = set()
+        self._reported_keys: set[str] = set()
         can_keep = prefix_cache and capabilities.prefix_cache and fast_paths_are_on()
         self._prefixes = PrefixCache(decoder, capabilities.tree_batches) if can_keep else None
         self._readout = readout_for(self.layout, self._model).eval()
@@ -96,8 +96,8 @@ class LoadedDecider:
         columns = columns or self.layout.columns
         value = {columns.text or columns.usual_text or "text": value} if isinstance(value, str) else value
         record = parse_record(value, columns, self.layout.table, labelled)
-        for key in filter(_MEANT_FOR_THE_MODEL.match, set(record.unused_keys) - self._told):
-            self._told.add(key)
+        for key in filter(_MEANT_FOR_THE_MODEL.match, set(record.unused_keys) - self._reported_keys):
+            self._reported_keys.add(key)
             log.warning(f"The model does not see the key {printable(key, 60)}")
         placed = replace(record, media=tuple(item.under(folder) for item in record.media))
         encoded = self.layout.encode(placed, max_length=self._context)
@@ -119,7 +119,7 @@ class LoadedDecider:
         at_least(1, batch_size=batch_size)
         batches = (records[start : start + batch_size] for start in range(0, len(records), batch_size))
         examples = ([example for record in batch for example in self.layout.examples(record)] for batch in batches)
-        return [own for batch in examples for own in self._probabilities(batch)]
+        return [row for batch in examples for row in self._probabilities(batch)]
 
     @torch.no_grad()
     def _probabilities(self, examples: list[DecisionExample]) -> list[list[float]]:

@@ -79,19 +79,15 @@ class DecisionBatch(Batch):
     examples: tuple[DecisionExample, ...]
     records: tuple[EncodedRecord, ...] = ()
 
-    def _examples_of_records(self) -> list[int]:
-        return [1 if len(self.examples) == len(self.records) else len(record.asked) for record in self.records]
-
     def units(self) -> list[list[int]]:
-        starts = [0, *accumulate(self._examples_of_records())]
-        return [list(range(start, stop)) for start, stop in pairwise(starts) if start < stop] or super().units()
+        if len(self.records) in (0, len(self.examples)):
+            return super().units()
+        starts = [0, *accumulate(len(record.asked) for record in self.records)]
+        return [list(range(start, stop)) for start, stop in pairwise(starts)]
 
     def select(self, examples: Sequence[int]) -> Self:
-        asking = [
-            own for own, count in zip(self.records, self._examples_of_records(), strict=True) for _ in range(count)
-        ]
-        firsts = {unit[0] for unit in self.units()} if asking else set()
-        return replace(super().select(examples), records=tuple(asking[i] for i in examples if i in firsts))
+        by_first = {unit[0]: record for unit, record in zip(self.units(), self.records, strict=False)}
+        return replace(super().select(examples), records=tuple(by_first[i] for i in examples if i in by_first))
 
     def padded(self, side: Literal["right", "left"] = "right") -> dict[str, Tensor]:
         """As for sequence classification: `labels` is [questions], each the index of the right option."""
@@ -111,27 +107,24 @@ class BaseLayout:
         self.table: Question | None = None
         self.columns = Columns()
         self.label_rows: dict[str, float] = {}  # how many training rows have each of the table's labels
-        self.is_of_the_data = False  # a fit has just set the table and the columns
+        self.has_table_from_data = False  # a fit has just set the table and the columns
         self.inherited: Question | None = None  # the table of the Decider that is trained further
         self.inherited_rows: dict[str, float] = {}
 
     def settings(self) -> dict[str, Any]:
+        most_rows = {label: max(rows, self.inherited_rows.get(label, 0)) for label, rows in self.label_rows.items()}
         return {
             "readout": self.readout,
             "order": self.order,
             "table": self.table and asdict(self.table),
             "columns": asdict(self.columns),
             "label_rows": self.label_rows,
-            "most_label_rows": self.most_label_rows(),
+            "most_label_rows": most_rows,  # in this run's data or in that of an earlier one
         }
-
-    def most_label_rows(self) -> dict[str, float]:
-        """In this run's data or in that of an earlier one."""
-        return {label: max(rows, self.inherited_rows.get(label, 0)) for label, rows in self.label_rows.items()}
 
     def restore(self, settings: dict[str, Any]) -> None:
         self.order = settings["order"]
-        if self.is_of_the_data:  # whose added stages may have brought more labels
+        if self.has_table_from_data:  # whose added stages may have brought more labels
             return
         self.columns, table = Columns(**settings["columns"]), settings["table"]
         self.label_rows = settings.get("label_rows", {})
@@ -140,7 +133,7 @@ class BaseLayout:
 
     def use_table(self, table: Question, columns: Columns, label_rows: dict[str, float]) -> None:
         """Of a fit's data."""
-        self.table, self.columns, self.label_rows, self.is_of_the_data = table, columns, label_rows, True
+        self.table, self.columns, self.label_rows, self.has_table_from_data = table, columns, label_rows, True
 
     def inherit(self, settings: dict[str, Any]) -> None:
         self.restore(settings)
@@ -196,7 +189,8 @@ class Layout(BaseLayout):
                 f"it has {len(options):,} options, but the tokenizer has letters for {len(self._letters)}; "
                 "the pointer readout has no such limit"
             )
-        length = len(head) + sum(map(len, options)) + len(options) * (2 + (self.readout == "token"))
+        marks_per_option = 3 if self.readout == "token" else 2  # its delimiters, and any letter
+        length = len(head) + sum(map(len, options)) + len(options) * marks_per_option
         return EncodedQuestion(files.digest([head, options]), head, options, length)
 
     def encode(self, record: Record, file: str = "", line: int = 0, max_length: int = sys.maxsize) -> EncodedRecord:
@@ -223,7 +217,7 @@ class Layout(BaseLayout):
             first, second = (record.state, tokens) if is_state_first else (tokens, record.state)
             whole = np.concatenate([np.array(self._start, np.int64), first, second, [self.marks.decide]])
             if self.readout == "pointer":
-                places = places + len(self._start) + len(record.state) * is_state_first
+                places = places + len(self._start) + (len(record.state) if is_state_first else 0)
             source = {"file": record.file, "line": record.line, "media": record.media}
             answer: dict[str, Any] = {"options": places, "label": asked.label, "target": asked.target, **source}
             examples.append(DecisionExample(whole, np.zeros(0, bool), shared=len(self._start) + len(first), **answer))

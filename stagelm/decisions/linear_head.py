@@ -1,6 +1,6 @@
 """An encoder's readout: a row of weights for each label, which begins as a logistic regression on the frozen base."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.nn import functional
 from stagelm.batch import Ids
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import BaseLayout, DecisionExample
-from stagelm.decisions.readout import Readout, cross_entropy
+from stagelm.decisions.readout import Head, Readout, cross_entropy
 
 _PRIOR_VARIANCE = 4.0  # of a weight, for vectors of length 1; scikit-learn calls it C
 _MOST_ITERATIONS = 200
@@ -28,9 +28,8 @@ class LinearHead(Readout):
         self._inherited = layout.inherited.keys if layout.inherited else ()
         self.weight = nn.Parameter(torch.zeros(len(self.labels), hidden_size))
         self.bias = nn.Parameter(torch.zeros(len(self.labels)))
-        self.is_new = torch.tensor(
-            [label not in self._inherited for label in self.labels]
-        )  # its row is yet to be fitted
+        # The row of a new label is yet to be fitted.
+        self.is_new = torch.tensor([label not in self._inherited for label in self.labels])
         self.register_buffer("offsets", _offsets(layout, self.is_new), persistent=False)
 
     def _take(self, stored: dict[str, Tensor]) -> None:
@@ -41,13 +40,7 @@ class LinearHead(Readout):
             state[name][~self.is_new] = stored[name][places]
         self.load_state_dict(state)
 
-    def forward(
-        self,
-        hidden: Tensor,
-        examples: Sequence[DecisionExample],
-        nodes: Sequence[Ids],
-        head: Callable[[Tensor], Tensor],
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, examples: Sequence[DecisionExample], nodes: Sequence[Ids], head: Head) -> Tensor:
         """`hidden` is [examples, size]."""
         with torch.autocast(hidden.device.type, enabled=False):
             logits = functional.linear(functional.normalize(hidden), self.weight.float(), self.bias.float())

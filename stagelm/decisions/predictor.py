@@ -15,7 +15,7 @@ class Predictor:
 
     Args:
         run: A `Run` or its folder, an export of it, or a `Decider` as it stands now.
-        device: Left out: CUDA if there is one, else the CPU.
+        device: By default it is CUDA if there is one, else the CPU.
         prefix_cache: Keep the keys and values of a state or question that recurs, if the backbone allows it.
         trust_remote_code: Run the Python code that comes with the base.
         base: Where the base is now, if it has been moved apart from the run.
@@ -45,7 +45,7 @@ class Predictor:
         was trained on a table it may be the text alone. With `min_confidence`, an answer that is less sure abstains.
         """
         if isinstance(records, str | Mapping):
-            raise TypeError("decide takes a list of records")
+            raise TypeError("decide takes a list of records. Put a single record in a list.")
         encoded = []
         for number, record in enumerate(records):
             try:

@@ -40,7 +40,7 @@ class PrefixCache:
         parts.append(self._continue(cache, len(prefix), packed))
         self._kept[prefix.tobytes()] = cache, states  # only now, since a pass that is interrupted leaves it too long
         ends = len(prefix) + np.cumsum([len(continuation) for continuation in continuations])
-        rows = [np.r_[: len(prefix), end - len(own) : end] for own, end in zip(continuations, ends, strict=True)]
+        rows = [np.r_[: len(prefix), end - len(ids) : end] for ids, end in zip(continuations, ends, strict=True)]
         return torch.cat(parts), rows
 
     def _take(self, prefix: Ids) -> tuple[Any, Tensor]:
@@ -53,10 +53,10 @@ class PrefixCache:
     def _continue(self, cache: Any, start: int, continuations: list[Ids]) -> Tensor:
         tokens, options = self._row(continuations), {}
         if len(continuations) > 1:
-            owners = self._row([np.full(len(own), i) for i, own in enumerate(continuations)])
+            owners = self._row([np.full(len(ids), i) for i, ids in enumerate(continuations)])
             visible = torch.nn.functional.pad((owners == owners.T).tril(), (start, 0), value=True)
             options["attention_mask"] = torch.where(visible, 0, -torch.inf).to(self._decoder.dtype)[None, None]
-            options["position_ids"] = self._row([start + np.arange(len(own)) for own in continuations])
+            options["position_ids"] = self._row([start + np.arange(len(ids)) for ids in continuations])
         states = self._decoder(input_ids=tokens, cache=cache, use_cache=True, **options).last_hidden_state[0]
         cache.crop(-tokens.shape[1])
         return states

@@ -1,6 +1,7 @@
 """From hidden states to a score for each option."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,8 @@ from stagelm.batch import Ids
 from stagelm.decisions.layout import DecisionExample
 from stagelm.errors import StagelmError, printable
 from stagelm.hardware import placed
+
+Head = Callable[[Tensor], Tensor]  # the base's, from hidden states to logits
 
 READOUT_FILE = "readout.safetensors"
 
@@ -43,13 +46,7 @@ class Readout(nn.Module):
     def _take(self, stored: dict[str, Tensor]) -> None:
         self.load_state_dict(stored)
 
-    def forward(
-        self,
-        hidden: Tensor,
-        examples: Sequence[DecisionExample],
-        nodes: Sequence[Ids],
-        head: Callable[[Tensor], Tensor],
-    ) -> Tensor:
+    def forward(self, hidden: Tensor, examples: Sequence[DecisionExample], nodes: Sequence[Ids], head: Head) -> Tensor:
         """[examples, options], in fp32 and before the temperature; -inf where an example has fewer options.
 
         `hidden` is [nodes, size], and `nodes` gives the row of it for each position of each example.
@@ -57,13 +54,10 @@ class Readout(nn.Module):
         counts = np.array([len(example.options) for example in examples], np.int64)
         is_option = np.arange(counts.max(initial=1)) < counts[:, None]
         options = np.zeros(is_option.shape, np.int64)
-        for row, example, own in zip(options, examples, nodes, strict=True):
-            row[: len(example.options)] = own[example.options] if self.kind == "pointer" else example.options
-
-        def on_device(values: np.ndarray) -> Tensor:
-            return placed(values, hidden.device)
-
-        deciding = hidden.index_select(0, on_device(np.array([own[-1] for own in nodes], np.int64)))
+        for row, example, path in zip(options, examples, nodes, strict=True):
+            row[: len(example.options)] = path[example.options] if self.kind == "pointer" else example.options
+        on_device = partial(placed, device=hidden.device)
+        deciding = hidden.index_select(0, on_device(np.array([path[-1] for path in nodes], np.int64)))
         if self.kind == "token":
             scores = head(deciding).float()
         else:

@@ -45,7 +45,7 @@ class Question:
         asked = (
             Question("noul", f"{self.instructions} {text}", ("false", "true"), ("no", "yes")) for text in self.texts
         )
-        return [(Asked(key, own, 0), Asked(key, own, 1)) for key, own in zip(self.keys, asked, strict=True)]
+        return [(Asked(key, one, 0), Asked(key, one, 1)) for key, one in zip(self.keys, asked, strict=True)]
 
     def has(self, key: str) -> bool:
         return key in self._places
@@ -63,10 +63,11 @@ class Question:
 
     def answer(self, probabilities: Sequence[float], min_confidence: float | None = None) -> dict[str, Any]:
         answer = self._answer(probabilities)
-        if min_confidence is None:
-            return answer
-        abstains = max(probabilities) < min_confidence
-        return answer | ({self.type: None} if abstains and self.type != "noul" else {}) | {"abstained": abstains}
+        if min_confidence is not None:
+            answer["abstained"] = max(probabilities) < min_confidence
+            if answer["abstained"] and self.type != "noul":
+                answer[self.type] = None
+        return answer
 
     def _answer(self, probabilities: Sequence[float]) -> dict[str, Any]:
         by_key = dict(zip(self.keys, probabilities, strict=True))
@@ -91,7 +92,7 @@ class Record:
     asked: tuple[Asked, ...]
     media: tuple[Media, ...] = ()
     unused_keys: tuple[str, ...] = ()
-    is_of_a_table: bool = False
+    is_from_table: bool = False
 
 
 @dataclass(frozen=True)
@@ -188,8 +189,8 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
         ]
         if not asked:
             raise BadRowError('"questions" is empty')
-    is_a_word = isinstance(fields.get("media"), str) and is_table  # a table's own column, such as "mail"
-    media = () if is_a_word else _parse_media(fields.pop("media", None))
+    is_plain_column = isinstance(fields.get("media"), str) and is_table  # a table's own column, such as "mail"
+    media = () if is_plain_column else _parse_media(fields.pop("media", None))
     unused = tuple(key for key, item in fields.items() if item not in (None, ""))
     return Record(state, tuple(asked), media, unused, is_table)
 
