@@ -49,8 +49,9 @@ class Eagle3Draft(BaseModule):
         revision: A branch, tag or commit on the hub. The run records the commit, and resumes from it.
         steps: How many tokens ahead it learns to guess, from 1 to 7.
         own_answers: First replace the data's answers with the target's own greedy ones.
-        draft_vocab_size: How many of the most frequent tokens it can guess. Left out: the template's, or 32,000.
-        target_layers: The three blocks whose outputs it reads, from 0. Left out: 1, L // 2 - 1 and L - 4.
+        draft_vocab_size: How many of the most frequent tokens it can guess. The default is the template's, or 32,000.
+        target_layers: The three blocks whose outputs it reads, from 0. Of L blocks, the default is 1, L // 2 - 1
+            and L - 4.
         draft_template: A JSON file whose keys add to the config that is derived from the target.
         draft_config: A JSON file to use in place of the derived config.
         feature_cache_gb: Keep the target's states on disk between epochs and runs, if they take no more than this.
@@ -133,7 +134,7 @@ class Eagle3Draft(BaseModule):
         if data is None and (self.hparams["own_answers"] or self.hparams["feature_cache_gb"]):
             raise StagelmError("own_answers and feature_cache_gb need SupervisedData, as the Trainer's datamodule.")
         if self.trainer.is_global_zero and self.tokenizer.chat_template != self.backbone.targets_template:
-            log.warning("data.chat_template is not saved with a draft: generate and chat will use the target's own")
+            log.warning("data.chat_template is not saved with a draft, so generate and chat will use the target's")
         if data and self.hparams["feature_cache_gb"]:
             self._cache_states(data.cache_dir, data.token_count() * target.bytes_per_token / 1e9)
 

@@ -43,7 +43,7 @@ class PreferenceLM(LoraLM):
         simpo_gamma: For simpo: the margin that is aimed at.
         desirable_weight: For kto: of the chosen answers.
         undesirable_weight: For kto: of the rejected answers.
-        lora_rank: 0 trains all weights. Left out: 0 for a run of under 20M parameters, and else 16.
+        lora_rank: 0 trains all weights. The default is 0 for a run of under 20M parameters, and else 16.
         lora_dropout: On the adapter's input. The reference has none, so it blurs their difference.
     """
 
@@ -71,7 +71,8 @@ class PreferenceLM(LoraLM):
             raise StagelmError(f"loss is {loss}; it can be {', '.join(get_args(Loss))}.")
         if not 0 <= label_smoothing < 0.5 or (label_smoothing and loss not in ("dpo", "simpo")):
             raise StagelmError(
-                f"label_smoothing is from 0 to below 0.5, for dpo and simpo; it is {label_smoothing}, for {loss}."
+                f"label_smoothing is {label_smoothing}, with the loss {loss}. It must be from 0 to below 0.5, and only "
+                "dpo and simpo take it."
             )
         at_least(1e-9, beta=beta)
         at_least(0, sft_weight=sft_weight, simpo_gamma=simpo_gamma)
@@ -93,10 +94,8 @@ class PreferenceLM(LoraLM):
     def forward(self, batch: PreferenceBatch) -> Outcome:  # type: ignore[override]
         sides, options = batch.examples, self.hparams
         log_probs, prompt_log_probs = self._answer_log_probs(batch)  # [sides]
-        lengths, signs = (
-            batch.label_counts,
-            placed([1.0 if side.is_chosen else -1.0 for side in sides], log_probs.device),
-        )
+        lengths = batch.label_counts
+        signs = placed([1.0 if side.is_chosen else -1.0 for side in sides], log_probs.device)
         gains = log_probs - self.reference_log_probs(sides) if self.reference else log_probs / lengths
         rewards = options["beta"] * gains
         if options["loss"] == "kto":
@@ -165,7 +164,8 @@ class PreferenceLM(LoraLM):
     def derive_metrics(self, means: dict[str, float]) -> dict[str, float]:
         metrics: dict[str, float] = {name: means[name] for name in ("loss", "router_loss") if name in means}
         for name, over in _MEANS_OVER.items():
-            metrics |= {name: means[name] / means[over]} if means.get(over) else {}
+            if means.get(over):
+                metrics[name] = means[name] / means[over]
         if "reward_chosen" in metrics and "reward_rejected" in metrics:
             metrics["reward_margin"] = metrics["reward_chosen"] - metrics["reward_rejected"]
         return metrics
@@ -218,7 +218,7 @@ class PreferenceLM(LoraLM):
             self.reference.log_probs.restore(checkpoint[checkpoints.STATE].get("reference"))
 
     def describe(self) -> folders.Record:
-        return super().describe() | ({"reference": self.reference.describe()} if self.reference else {})
+        return super().describe() | ({"reference": self.reference.record} if self.reference else {})
 
 
 # Each curve, and the count that it is a mean over.
@@ -237,12 +237,10 @@ def _sums(sides: Sequence[Side], log_probs: Tensor, rewards: Tensor, signs: Tens
         "accuracy": (log_probs[firsts] > log_probs[seconds]).sum(),
         "reward_accuracy": (rewards[firsts] > rewards[seconds]).sum() + ((signs * rewards)[alone] > 0).sum(),
     }
-    for name, is_so in (("chosen", signs > 0), ("rejected", signs < 0)):
-        sums |= {
-            name: is_so.sum(),
-            f"log_prob_{name}": (log_probs * is_so).sum(),
-            f"reward_{name}": (rewards * is_so).sum(),
-        }
+    for side, is_side in (("chosen", signs > 0), ("rejected", signs < 0)):
+        sums[side] = is_side.sum()
+        sums[f"log_prob_{side}"] = (log_probs * is_side).sum()
+        sums[f"reward_{side}"] = (rewards * is_side).sum()
     return sums
 
 

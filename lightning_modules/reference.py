@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from lightning.pytorch import Trainer
@@ -31,19 +31,17 @@ class Reference:
         self._module, self._backbone, self._score, self._name = module, backbone, score, backbone.base
         self.log_probs = ReferenceLogProbs()
         self.is_the_module = True  # until that takes a step, or loads weights
-        self._record: dict[str, Any] | None = None
 
-    def describe(self) -> dict[str, Any]:
-        """`is_base` tells whether it is what the result's adapter sits on."""
-        if self._record is None:
-            backbone = self._backbone
-            self._record = backbone.result_record.get("reference") or {
-                "name": self._name,
-                "revision": backbone.revision,
-                "fingerprint": ranks.on_first(backbone.source.fingerprint),
-                "is_base": bool(backbone.lora_rank) and not backbone.source.lora_folder,
-            }
-        return self._record
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        """For `stagelm.json`. `is_base` tells whether it is what the result's adapter sits on."""
+        backbone = self._backbone
+        return backbone.result_record.get("reference") or {
+            "name": self._name,
+            "revision": backbone.revision,
+            "fingerprint": ranks.on_first(backbone.source.fingerprint),
+            "is_base": bool(backbone.lora_rank) and not backbone.source.lora_folder,
+        }
 
     def prepare(self, trainer: Trainer, examples: Callable[[], Iterable[Example]]) -> None:
         """All ranks call this together."""
@@ -52,11 +50,11 @@ class Reference:
         config = self._module.causal_lm.config.get_text_config().to_dict()
         numbers = [str(trainer.precision), self._frozen(trainer).name, self._backbone.media_options]
         shape = {name: value for name, value in config.items() if not name.startswith("_") and name != "dtype"}
-        model = [self.describe()["fingerprint"], repr(sorted(shape.items())), *numbers]
+        model = [self.record["fingerprint"], repr(sorted(shape.items())), *numbers]
         self.log_probs.fill(examples, partial(self._score_examples, trainer), data.cache_dir, model)
 
     def _score_examples(self, trainer: Trainer, examples: Iterator[Example]) -> Iterator[tuple[Example, float]]:
-        module, is_base = self._module, self.describe()["is_base"]
+        module, is_base = self._module, self.record["is_base"]
         is_at_hand = is_base or (self.is_the_module and not self._backbone.result_record)
         scorer = self._score if is_at_hand else self._loaded(trainer)
         lora = without_lora(module.causal_lm) if is_base else nullcontext()
@@ -64,7 +62,7 @@ class Reference:
             yield from score_examples(scorer, examples, module.device, "The reference model")
 
     def _loaded(self, trainer: Trainer) -> Scorer:
-        backbone, record = self._backbone, self.describe()
+        backbone, record = self._backbone, self.record
         try:
             source = ModelSource(self._name, record["revision"], backbone.backbone_adapter, backbone.trust_remote_code)
             is_the_same = source.fingerprint() == record["fingerprint"]

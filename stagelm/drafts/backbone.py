@@ -71,7 +71,7 @@ class DraftBackbone(Backbone):
 
     def _make_config(self, source: ModelSource) -> configs.Config:
         if self.draft_config:
-            return configs.read_own(self.draft_config, source.config(), self.target_layers)
+            return configs.from_file(self.draft_config, source.config(), self.target_layers)
         return configs.derive(source.config(), self.draft_template, self.draft_vocab_size, self.target_layers)
 
     def _expect(self, fingerprint: str) -> None:

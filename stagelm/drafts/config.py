@@ -41,7 +41,7 @@ def derive(
     return _completed(config, target, layers, f"The draft config from {template}" if template else "The draft config")
 
 
-def read_own(path: str, target: PreTrainedConfig, layers: list[int] | None = None) -> Config:
+def from_file(path: str, target: PreTrainedConfig, layers: list[int] | None = None) -> Config:
     config = _read(path)
     config.setdefault("draft_vocab_size", config.get("vocab_size"))  # as servers take it
     return _completed(_FIXED | config, target, layers, path)
@@ -151,11 +151,13 @@ def _check(config: Config, target: PreTrainedConfig) -> None:
     if llama.num_attention_heads % llama.num_key_value_heads or llama.head_dim % 2:
         raise StagelmError("num_attention_heads must be a multiple of num_key_value_heads, and head_dim even.")
     if config.get("rope_theta") not in (None, llama.rope_parameters["rope_theta"]):
-        raise StagelmError("rope_theta differs from that in rope_parameters; servers may read either.")
+        raise StagelmError(
+            "rope_theta differs from that in rope_parameters. Servers may read either, so make them equal."
+        )
     if llama.hidden_act not in ACT2FN:
         raise StagelmError(f"hidden_act {llama.hidden_act} is not known to Transformers.")
     if 2 * len(LlamaRotaryEmbedding(llama).inv_freq) != llama.head_dim or config.get("partial_rotary_factor", 1) != 1:
-        raise StagelmError("its rotary settings must turn whole heads.")
+        raise StagelmError("its rotary embedding must cover all of head_dim, with a partial_rotary_factor of 1.")
 
 
 def as_llama(config: Config) -> LlamaConfig:

@@ -19,7 +19,7 @@ def draft_loss(
     learning, head, ids = torch.is_grad_enabled(), draft.lm_head, draft.target_ids
     decay = _DECAY ** torch.arange(len(states), device=states.device)[:, None]
     loss, covered, correct = weights.new_zeros(()), weights.new_zeros(()), weights.new_zeros(len(states))
-    state_gradients, head_gradient = [], torch.zeros_like(head.weight)
+    grad_chunks, grad_weight = [], torch.zeros_like(head.weight)
     size = labels_in_a_chunk(max(len(draft.t2d), len(states) * len(ids)), states.device)
     chunks = zip(states.detach().split(size, 1), weights.split(size, 1), target_states.split(size), strict=True)
     for chunk, chunk_weights, target_chunk in chunks:
@@ -36,11 +36,11 @@ def draft_loss(
         covered += counted[0].sum()
         if learning:
             grad_logits = log_probs.exp_().sub_(wanted).mul_((counted * decay)[..., None]).to(logits.dtype)
-            grad_states, grad_head = torch.autograd.grad(logits, [chunk, head.weight], grad_logits)
-            state_gradients.append(grad_states)
-            head_gradient += grad_head
+            grad_chunk, grad_head = torch.autograd.grad(logits, [chunk, head.weight], grad_logits)
+            grad_chunks.append(grad_chunk)
+            grad_weight += grad_head
     if learning:
-        loss = WithGradients.apply(loss, [torch.cat(state_gradients, 1), head_gradient], states, head.weight)
+        loss = WithGradients.apply(loss, [torch.cat(grad_chunks, 1), grad_weight], states, head.weight)
     sums = {"in_vocabulary": covered}
     for step, (hits, tries) in enumerate(zip(correct, weights.sum(1), strict=True)):
         sums |= {f"accuracy_{step}": hits, f"tries_{step}": tries}

@@ -3,7 +3,7 @@
 import hashlib
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +31,10 @@ def tapped(blocks: Sequence[nn.Module]) -> Iterator[list[Tensor]]:
     def collect(_: nn.Module, __: Any, output: Any) -> None:
         outputs.append((output[0] if isinstance(output, tuple | list) else output).flatten(0, 1))
 
-    hooks = [block.register_forward_hook(collect) for block in blocks]
-    try:
+    with ExitStack() as hooks:
+        for block in blocks:
+            hooks.enter_context(block.register_forward_hook(collect))
         yield outputs
-    finally:
-        for hook in hooks:
-            hook.remove()
 
 
 class Target:
@@ -45,9 +43,8 @@ class Target:
         self._frozen = frozen
         self._adapter, self.context, self.fingerprint = source.adapter, source.context, source.fingerprint()
         # With a packed dtype alone, so that a run that resumes in another precision keeps its answers.
-        self.key = files.digest(
-            [FORMAT, self.fingerprint, source.config().to_json_string(), frozen.setting if frozen.is_packed else None]
-        )
+        packing = frozen.setting if frozen.is_packed else None
+        self.key = files.digest([FORMAT, self.fingerprint, source.config().to_json_string(), packing])
         blocks = self._adapter.blocks(self.model)
         self._layers, self._blocks = list(layers), [blocks[layer] for layer in layers]
         self._folder: Path | None = None

@@ -52,6 +52,10 @@ class Rows:
         # [steps, labels]. The first token has no hidden state before it, so step k begins with token k + 1.
         self.weights = placed(weights * (self._depths[labelled] > np.arange(steps)[:, None]))
 
+    def filler_steps(self, step: int) -> int:
+        """How many later steps have their keys filled in, unseen, to keep the shapes fixed."""
+        return self.steps - 1 - step if self.has_fixed_shapes else 0
+
     def visibility(self, step: int) -> Visibility:
         """The keys are each node's of step 0, and then each row's of every later step.
 
@@ -60,9 +64,9 @@ class Rows:
         every, rows = np.arange(len(self._ends)), np.arange(len(self._nodes))
         seen_by = np.searchsorted(self._nodes, [every, np.where(self._depths > 0, self._ends, every + 1)])
         first = [*seen_by, self._depths + step, np.full_like(every, ANY_DEPTH)]
-        own = [rows, rows + 1, np.zeros_like(rows), np.full_like(rows, ANY_DEPTH)]
-        yet_to_come = np.zeros((4, len(rows) * (self.steps - 1 - step) * self.has_fixed_shapes), np.int64)
-        return Visibility(self._depths[self._nodes], np.hstack([first, *[own] * step, yet_to_come]), self._device)
+        later = [rows, rows + 1, np.zeros_like(rows), np.full_like(rows, ANY_DEPTH)]
+        yet_to_come = np.zeros((4, len(rows) * self.filler_steps(step)), np.int64)
+        return Visibility(self._depths[self._nodes], np.hstack([first, *[later] * step, yet_to_come]), self._device)
 
 
 def unroll(draft: Draft, features: Tensor, embeddings: Tensor, batch: Batch, rows: Rows) -> Iterator[Tensor]:
@@ -78,7 +82,7 @@ def unroll(draft: Draft, features: Tensor, embeddings: Tensor, batch: Batch, row
             hidden, *later = (x.index_select(0, rows.parents) for x in (hidden, *later))
             inputs = layer.inputs(embeddings, hidden)
             later.append(layer.keys_and_values(inputs, angles))
-        unseen = [first.detach()] * (rows.steps - 1 - step) * rows.has_fixed_shapes
+        unseen = [first.detach()] * rows.filler_steps(step)
         queries, (keys, values) = layer.queries(inputs, angles), torch.cat([first, *later, *unseen]).unbind(1)
         with torch.autocast(queries.device.type, enabled=False):
             mixed = attend_visible(queries, keys, values, rows.visibility(step))

@@ -32,20 +32,19 @@ class ReferenceLogProbs:
 
     def fill(self, examples: Callable[[], Iterable[Example]], score: Score, folder: Path, model: Any) -> None:
         """From the cache in `folder`, or else by `score`. `model` is whatever decides the values. On all ranks."""
-        missing = dict.fromkeys(
-            key for key in map(_key, () if self.is_skipped else examples()) if key not in self._values
-        )
+        if self.is_skipped:
+            return
+        missing = sorted(set(map(_key, examples())) - self._values.keys())
         if not missing:
             return
-        place = folder / "reference" / files.digest([FORMAT, model, sorted(missing)])
+        place = folder / "reference" / files.digest([FORMAT, model, missing])
         if ranks.on_first(lambda: not files.is_cached(place)):
             scored = {_key(example): value for example, value in score(_only(examples(), set(missing)))}
             found = {key: value for share in ranks.gather(scored) for key, value in share.items()}
-            values = np.array([found[key] for key in sorted(missing)], np.float32)
+            values = np.array([found[key] for key in missing], np.float32)
             ranks.on_first(lambda: files.cached(place, lambda folder: np.save(folder / "values.npy", values)))
-        self._values |= zip(
-            sorted(missing), ranks.on_first(lambda: np.load(place / "values.npy").tolist()), strict=True
-        )
+        stored = ranks.on_first(lambda: np.load(place / "values.npy").tolist())
+        self._values |= zip(missing, stored, strict=True)
 
     def state(self) -> dict[str, Tensor]:
         """Rounding depends on how they were batched, so a checkpoint has the very values that its run began with."""

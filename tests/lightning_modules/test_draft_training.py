@@ -300,4 +300,4 @@ def test_a_shallow_target_gives_its_own_three_blocks(count, layers):
 def test_an_own_config_that_cannot_work_is_named(tmp_path, change, words):
     (path := tmp_path / "own.json").write_text(json.dumps(configs.derive(SMALL) | change))
     with pytest.raises(StagelmError, match=f"own.json cannot be used.*{words}"):
-        configs.read_own(str(path), SMALL)
+        configs.from_file(str(path), SMALL)
