@@ -39,12 +39,13 @@ class BaseModule(LightningModule):
 
     Args:
         backbone: Makes the tokenizer and the network, and stores them.
-        lr: The peak learning rate, for every stage that sets none. Left out: the data's, or 1e-3 on a plain loader.
+        lr: The peak learning rate of each stage that sets none. The default is the data's, or 1e-3 on a plain loader.
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
-        tokens_per_pass: A larger batch is split into micro-batches, with the same gradients. Left out: by the model.
+        tokens_per_pass: A larger batch is split into micro-batches, with the same gradients. By default the limit
+            follows from the model's size and the kind of device.
 
     Attributes:
         kind: Names the module in its checkpoints. A subclass keeps its parent's, which can then open its results.
@@ -89,11 +90,8 @@ class BaseModule(LightningModule):
             raise StagelmError(f"betas must be two numbers from 0 to below 1, but are {list(betas)}.")
         self.backbone, self.lr, self.optimizer_factory = backbone, lr, optimizer
         self._adamw: dict[str, Any] = {"weight_decay": weight_decay, "betas": (float(betas[0]), float(betas[1]))}
-        self._settings: dict[str, Any] = self._adamw | {
-            "lr": lr,
-            "compile": compile,
-            "tokens_per_pass": tokens_per_pass,
-        }
+        self._settings: dict[str, Any] = {"lr": lr, "compile": compile, "tokens_per_pass": tokens_per_pass}
+        self._settings |= self._adamw
         self.history, self.step_runner, self.collected = History(), StepRunner(self, tokens_per_pass), Collected()
         self._inputs: dict[str, Any] = {"seed": global_seed(), "data": []}  # what it was last fitted on
         self._is_restored = False
@@ -261,7 +259,10 @@ class BaseModule(LightningModule):
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         differing = sorted(self.state_dict().keys() ^ state_dict.keys())
         if strict and differing:
-            raise StagelmError(f"The checkpoint has other trained weights than this model, such as {differing[0]}.")
+            raise StagelmError(
+                f"The checkpoint has other trained weights than this model, such as {differing[0]}. Make the model "
+                "with the settings that the checkpoint was trained with."
+            )
         unmatched = super().load_state_dict(state_dict, strict=False, assign=assign)
         return unmatched._replace(missing_keys=[name for name in unmatched.missing_keys if name in differing])
 
@@ -283,7 +284,7 @@ class BaseModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         state = migrations.checkpoint(checkpoint, "The checkpoint").get(checkpoints.STATE, {})
         if state.get("module") != self.kind:
-            raise StagelmError(f"The checkpoint was not saved by a {self.kind}.")
+            raise StagelmError(f"The checkpoint was not saved by a {self.kind}. Open it with the class that saved it.")
         self.history, self._inputs = History.from_dict(state["ledger"]), state["inputs"]
         if "loops" in checkpoint:
             checkpoints.place_loops(checkpoint, self.history.epoch, self.history.batch)

@@ -55,11 +55,13 @@ class Distiller(GRPO):
         super().__init__(base, rewards=rewards, group_size=group_size, **kwargs)
         at_least(0, teacher_weight=teacher_weight)
         if self.hparams["drop_flat_groups"]:
-            raise StagelmError("drop_flat_groups does not apply to a Distiller, which learns from every response.")
+            raise StagelmError(
+                "A Distiller learns from every response, so drop_flat_groups does not apply. Leave it out."
+            )
         self.hparams["teacher"] = absolute_name(teacher)
         if not rewards:
             self.monitor = VALID_LOSS, "min"
-        self._teacher_commit, self._teacher_weight = teacher_revision, teacher_weight
+        self._teacher_commit = teacher_revision
         self._teacher_vocab_size = sys.maxsize
         self._teacher_fingerprint: str | None = None
 
@@ -105,9 +107,8 @@ class Distiller(GRPO):
 
     def loss(self, log_probs: Tensor, tokens: Tokens) -> tuple[Tensor, dict[str, Tensor]]:
         gain = tokens.scores["teacher"] - tokens.old(log_probs)
-        loss, sums = super().loss(
-            log_probs, replace(tokens, advantages=tokens.advantages + self._teacher_weight * gain)
-        )
+        advantages = tokens.advantages + self.hparams["teacher_weight"] * gain
+        loss, sums = super().loss(log_probs, replace(tokens, advantages=advantages))
         return loss, sums | {"teacher_kl": -gain.sum()}
 
     def sample_metrics(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:

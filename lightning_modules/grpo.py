@@ -1,7 +1,6 @@
 """Learn from rewards on the model's own responses."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
 from typing import Any, ClassVar, Literal
@@ -26,10 +25,10 @@ from stagelm.rollouts.objective import Objective, Tokens, advantages
 from stagelm.rollouts.packed_copy import packed_copy
 from stagelm.rollouts.prompts import Prompt, PromptBatch
 from stagelm.rollouts.rewards import Rewards, RewardSetting
-from stagelm.rollouts.rollout import Rollout, keep_scores, mark_for_training, tree_of
+from stagelm.rollouts.rollout import Rollout, mark_for_training, tree_of
 from stagelm.rollouts.sample import Sample, Status
 from stagelm.rollouts.sampler import Sampler, load_generate_function
-from stagelm.rollouts.scoring import by_response
+from stagelm.rollouts.scoring import keep_scores
 from stagelm.rollouts.sglang import SGLangEngine
 from stagelm.rollouts.slime.args import check_args, make_args
 from stagelm.runs.run import Run
@@ -53,15 +52,15 @@ class GRPO(LoraLM):
         clip_high: How far above 1 the probability ratio may go. Below, it is 0.2.
         average: Whether each token counts the same in the loss, or each sample.
         kl_weight: Of the KL term to the starting model. With 0, that model is not run.
-        importance_cap: Weigh each token by the trainer's probability over the engine's, up to this. Left out:
-            2 with a sampler_dtype or with the dtype int8, and else no such weight.
+        importance_cap: Weigh each token by the trainer's probability over the engine's, up to this. The default is
+            2 with a sampler_dtype or with the dtype int8; otherwise tokens get no such weight.
         generate_function: Your generator, or one of slime's, as module:function, to let the model use tools.
         server_url: An SGLang server to generate with. Left out, the training process does it.
         server_concurrency: Requests under way at once, over all ranks.
         server_timeout: Seconds to wait for one response.
         server_retries: How often a request is repeated, or an aborted sample continued.
         lora_dropout: On the adapter's input, in the training pass alone.
-        sampler_dtype: Sample with a merged copy of the model in this type, such as int8. Left out: with the model.
+        sampler_dtype: Sample with a merged copy of the model in this type, such as int8, in place of the model.
         replay_routing: In a mixture of experts, train each token on the experts that it was sampled with.
         slime_args: Attributes of the `args` that a function written for slime is given.
 
@@ -127,7 +126,6 @@ class GRPO(LoraLM):
         self.rollout: Rollout | None = None
         self.scorers: dict[str, Scorer] = {}  # whose log-probs the loss needs, beside those of the weights as they are
         self._health = Health()
-        self._copy: Any = None  # in sampler_dtype, while a rollout is made
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -169,25 +167,22 @@ class GRPO(LoraLM):
             checkpoints.reshard(self)
             self._server.update(self.causal_lm, Run.of(self.trainer).server_weights, self._weight_version)
 
-    @contextmanager
-    def _sampling_with_a_copy(self) -> Iterator[None]:
-        if self.hparams["sampler_dtype"]:
-            checkpoints.reshard(self)
-            frozen = dtypes.Frozen.for_decoding(self.hparams["sampler_dtype"], self.device)
-            self._copy = packed_copy(self.causal_lm, self.adapter, frozen)
-        try:
-            yield
-        finally:
-            self._copy = None
+    def _packed_copy(self) -> Any:
+        """In `sampler_dtype`, or None without one. On all ranks, outside any forward pass."""
+        if not self.hparams["sampler_dtype"]:
+            return None
+        checkpoints.reshard(self)
+        frozen = dtypes.Frozen.for_decoding(self.hparams["sampler_dtype"], self.device)
+        return packed_copy(self.causal_lm, self.adapter, frozen)
 
     def sample_groups(
-        self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int
+        self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int, copy: Any = None
     ) -> dict[int, list[Sample]]:
         settings = dict(self.hparams) | {"group_size": size, "temperature": temperature}
         chat = self.backbone.chat(self.network)
         slime_args = make_args(settings, chat, self.causal_lm, self.backbone.routing_shape)
         sampler = Sampler(
-            model=self._copy or self.causal_lm,
+            model=copy or self.causal_lm,
             adapter=self.adapter,
             chat=chat,
             context=self.backbone.usable_context,
@@ -197,7 +192,7 @@ class GRPO(LoraLM):
             server=self._server,
             slime_args=slime_args,
             routing_shape=self.backbone.routing_shape,
-            fast_dtype=None if self._copy else trainers.fast_dtype(self.trainer),
+            fast_dtype=None if copy else trainers.fast_dtype(self.trainer),
         )
         groups = sampler.groups(prompts, size, temperature, seed)
         with self.rewards.awaiting(groups.values(), slime_args):
@@ -227,26 +222,26 @@ class GRPO(LoraLM):
         if batch.part or (batch.update and self.rollout and self.rollout.seed == batch.seed):
             return
         self._update_server()
-        with torch.no_grad(), self._sampling_with_a_copy():
-            groups = {i: group for share in ranks.gather(self.sample_share(batch)) for i, group in share.items()}
+        with torch.no_grad():
+            shares = ranks.gather(self.sample_share(batch, self._packed_copy()))
+        groups = {i: group for share in shares for i, group in share.items()}
         self.rollout = Rollout(batch.seed, [groups[i] for i in range(len(batch.prompts))])
         self.step_runner.metrics = self.rollout.metrics(self.hparams["reward_key"])
         self._health.check_failures(batch.prompts, self.rollout, self.global_step)
         if self.needs_rewards:
             self._health.check_rewards(self.rollout)
 
-    def sample_share(self, batch: PromptBatch) -> dict[int, list[Sample]]:
-        """This rank's groups, with all that their loss will need."""
+    def sample_share(self, batch: PromptBatch, copy: Any = None) -> dict[int, list[Sample]]:
+        """This rank's groups, with all that their loss will need. A `copy` of the model samples in its place."""
         prompts = {i: batch.prompts[i] for share in batch.shares for i in share}
-        groups = self.sample_groups(prompts, self.hparams["group_size"], self.hparams["temperature"], batch.seed)
+        groups = self.sample_groups(prompts, self.hparams["group_size"], self.hparams["temperature"], batch.seed, copy)
         for group in groups.values():
             mark_for_training(group, self.advantages(group))
-        for share in batch.shares if self.scorers else ():
+        for share in batch.shares:
             for name in sorted(self.scorers):  # other weights have routers of their own
                 replays = name == "old" and self.backbone.replays_routing
                 samples, tree = tree_of(((prompts[i], groups[i]) for i in share), replays)
-                for sample, values in zip(samples, by_response(self.score(name, tree), samples), strict=True):
-                    keep_scores(sample, name, values)
+                keep_scores(samples, name, self.score(name, tree))
         return groups
 
     # The log-probs of other weights

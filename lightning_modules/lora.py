@@ -14,12 +14,13 @@ class LoraLM(BaseModule):
 
     Args:
         base: A hub name, a model folder or a run folder. If it holds an adapter, that is trained further.
-        lr: The peak learning rate, for every stage that sets none. Left out: the data's, or 1e-3 on a plain loader.
+        lr: The peak learning rate of each stage that sets none. The default is the data's, or 1e-3 on a plain loader.
         weight_decay: AdamW's, on matrices only.
         betas: AdamW's.
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
-        tokens_per_pass: A larger batch is split into micro-batches, with the same gradients. Left out: by the model.
+        tokens_per_pass: A larger batch is split into micro-batches, with the same gradients. By default the limit
+            follows from the model's size and the kind of device.
     """
 
     kind = "LoraLM"

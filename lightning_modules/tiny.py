@@ -35,7 +35,7 @@ class TinyLM(BaseModule):
         dropout: On the attention weights.
         weight_decay: AdamW's, on matrices only.
         activation_checkpointing: Recompute each block in the backward pass, to save memory.
-        context_length: The most tokens in a sequence. Left out: the data's max_length, or 2,048 on a plain loader.
+        context_length: The longest sequence. The default is the data's max_length, or 2,048 on a plain loader.
         zero_init: Begin with the last matrix of each attention and feed-forward layer at 0.
         embedding_lr_factor: The embedding, which is also the head, learns this many times as fast as the rest.
         add_prefix_space: For bpe: put a space before each text, so that its first word gets the usual tokens.
@@ -65,7 +65,7 @@ class TinyLM(BaseModule):
     ) -> None:
         if not isinstance(tokenizer, str | Path):
             raise StagelmError(
-                "tokenizer is bpe, hybrid, a folder or a hub name. Give a loaded one as model.tokenizer."
+                "tokenizer must be bpe, hybrid, a folder or a hub name. Assign a loaded one to model.tokenizer."
             )
         at_least(1, hidden_size=hidden_size, num_layers=num_layers, num_heads=num_heads)
         at_least(1, intermediate_size=intermediate_size, context_length=context_length)
@@ -158,6 +158,5 @@ class _Llama(Backbone):
 
     def describe(self) -> folders.Record:
         name = self.tokenizer_name
-        return super().describe() | {
-            "tokenizer": self.describe_tokenizer(Path(name).name if Path(name).exists() else name)
-        }
+        source = Path(name).name if Path(name).exists() else name
+        return super().describe() | {"tokenizer": self.describe_tokenizer(source)}

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +14,8 @@ from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.decoding import decode, decode_answer, is_same_text
 from stagelm.encoding.storage import pad_id
 from stagelm.errors import StagelmError
-from stagelm.generation.lockstep import in_step_with_other_ranks
-from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete, decoding_precision
+from stagelm.generation.in_training import decoding_in_training
+from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete
 from stagelm.models.adapters.base import BackboneAdapter, context_window
 
 CONTINUED_TOKENS = 64
@@ -55,7 +56,8 @@ class Answerer:
     def answer(self, prompts: Sequence[Sequence[int]], max_length: int) -> list[tuple[list[int], bool]]:
         """Each answer's tokens, and whether it came to its end."""
         requests = [Request(prompt, max_length - len(prompt)) for prompt in prompts]
-        return [(own.tokens, own.tokens[-1] in self.stop_ids) for own in complete(self.model, requests, self.stop_ids)]
+        answers = complete(self.model, requests, self.stop_ids)
+        return [(answer.tokens, answer.tokens[-1] in self.stop_ids) for answer in answers]
 
 
 def generation_config(chat: ChatFormat) -> GenerationConfig:
@@ -93,15 +95,12 @@ def answer_examples(
             raise StagelmError(f"{example.file}:{example.line}: a prompt needs from 1 to {context - 1:,} tokens.")
         requests.append(Request(tokens[:split], min(limit if reference else DEFAULT_NEW_TOKENS, room), media=media))
         references.append(reference)
-    with in_step_with_other_ranks(model), decoding_precision(model.device, fast_dtype):
-        outputs = [own.tokens for own in complete(model, requests, chat.stop_ids, batch_size=max(len(requests), 1))]
-
-    def text(ids: Sequence[int]) -> str:
-        return decode_answer(chat.tokenizer, ids, chat.stop_ids)
-
+    with decoding_in_training(model, fast_dtype):
+        outputs = complete(model, requests, chat.stop_ids, batch_size=max(len(requests), 1))
+    text = partial(decode_answer, chat.tokenizer, stop_ids=chat.stop_ids)
     answers = []
     for example, request, reference, output in zip(examples, requests, references, outputs, strict=True):
-        ends = output[-1] in chat.stop_ids, bool(reference) and reference[-1] in chat.stop_ids
+        ends = output.tokens[-1] in chat.stop_ids, bool(reference) and reference[-1] in chat.stop_ids
         prompt = decode(chat.tokenizer, request.prompt)
-        answers.append(Answer(prompt, text(reference), text(output), *ends, example.file, example.line))
+        answers.append(Answer(prompt, text(reference), text(output.tokens), *ends, example.file, example.line))
     return answers

@@ -50,12 +50,12 @@ class Generator:
 
     Args:
         run: A `Run` or its folder, a Transformers or PEFT folder, a hub name, or a module as it stands now.
-        device: Left out: CUDA if there is one, else the CPU. `auto` spreads a large model over all devices.
-        raw: Continue a string as plain text, without the chat template. Left out: only if the model's last stage
-            was trained on plain text alone.
+        device: By default it is CUDA if there is one, else the CPU. `auto` spreads a large model over all devices.
+        raw: Continue a string as plain text, without the chat template. By default it does so only if the model's
+            last stage was trained on plain text alone.
         trust_remote_code: Run the Python code that comes with the model or its base.
         draft: The run of an `Eagle3Draft` for this model. Prompts are then answered one at a time, each sooner.
-        draft_steps: How many tokens the draft guesses for each pass of the model. Left out: 2 on a CPU, else 3.
+        draft_steps: How many tokens the draft guesses for each pass of the model. The default is 2 on a CPU, else 3.
         base: For an adapter: where its base is now, if the two have been moved apart.
         json_schema: Each answer that comes to its end is then JSON that this schema allows.
         dtype: Of the weights, once an adapter is merged into them: float32, bfloat16, float16, int8 or nf4. auto is
@@ -80,16 +80,12 @@ class Generator:
     ) -> None:
         at_least(1, draft_steps=draft_steps)
         if draft_steps and draft is None:
-            raise StagelmError("draft_steps needs a draft.")
+            raise StagelmError("draft_steps needs a draft. Set draft, or leave draft_steps out.")
         spread = Spread.of(device, device_map, max_memory)
         if draft is not None and (device_map or max_memory):
             raise StagelmError("A draft needs its model on one device. Leave device_map and max_memory out.")
         stored = None if draft is None else StoredDraft(Path(draft))
-        source = (
-            _target_of(stored, run, trust_remote_code, base)
-            if stored
-            else ModelSource.named(run, trust_remote_code, base)
-        )
+        source = _open_model(run, stored, trust_remote_code, base)
         if "decider" in source.record:
             raise StagelmError(
                 f"{source} holds a decision model, which writes no text. Use stagelm decide, or Predictor."
@@ -108,9 +104,9 @@ class Generator:
             self._speculator = Speculator(self.model, self.adapter, stored.load(), draft_steps)
         self.context = context_window(self.model.config) or sys.maxsize
         self._stop_ids = self.chat.stop_ids | declared_stop_ids(self.model)
-        self._guide = (
-            None if json_schema is None else Guide.of(json_schema, vocabulary_of(self._tokenizer, self._stop_ids))
-        )
+        self._guide = None
+        if json_schema is not None:
+            self._guide = Guide.of(json_schema, vocabulary_of(self._tokenizer, self._stop_ids))
         self.raw = not source.record.get("answers", True) if raw is None else raw
         self.multi_turn: bool = source.record.get("multi_turn", True)
         self.prompt_template: str | None = source.record.get("prompt_template")
@@ -125,18 +121,19 @@ class Generator:
     ) -> list[Response]:
         """Answer each prompt, a string or a list of messages. `first_index` continues the draws of an earlier call."""
         if isinstance(prompts, str):
-            raise TypeError("generate takes a list of prompts")
+            raise TypeError("generate takes a list of prompts. Put a single prompt in a list.")
         at_least(1, batch_size=batch_size)
         if self._speculator and (batch_size or 1) > 1:
             raise StagelmError("With a draft, prompts are answered one at a time. Leave batch_size out.")
         responses: dict[int, Response] = {}
         waiting: dict[int, tuple[loop.Request, bool]] = {}
         for i, prompt in enumerate(prompts, first_index):
-            request, cut = waiting[i] = self._request(prompt, max_new_tokens, i)
+            request, cut = self._request(prompt, max_new_tokens, i)
             if request.media or self._speculator:  # at once, so that the pixels of many are never held together
-                del waiting[i]
                 *_, finished = self._alone(request, sampling)
                 responses[i] = self._response(finished, cut)
+            else:
+                waiting[i] = request, cut
         outputs = loop.complete(self.model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
         responses |= {i: self._response(out, cut) for (i, (_, cut)), out in zip(waiting.items(), outputs, strict=True)}
         return [responses[i] for i in sorted(responses)]
@@ -187,14 +184,15 @@ class Generator:
 def with_system(prompt: str | Conversation, system: str | None) -> Prompt:
     if system is None:
         return prompt
-    if isinstance(prompt, str):
-        prompt = Conversation([{"role": "user", "content": prompt}])
+    prompt = _as_conversation(prompt)
     if prompt.messages[0]["role"] == "system":
         return prompt
     return replace(prompt, messages=[{"role": "system", "content": system}, *prompt.messages])
 
 
-def _target_of(draft: StoredDraft, run: Any, trust_remote_code: bool, base: str | Path | None) -> ModelSource:
+def _open_model(run: Any, draft: StoredDraft | None, trust_remote_code: bool, base: str | Path | None) -> ModelSource:
+    if draft is None:
+        return ModelSource.named(run, trust_remote_code, base)
     if draft.base == run and not Path(run).exists():  # on the hub, at the commit that the draft was made for
         return ModelSource(run, draft.revision, draft.backbone_adapter, trust_remote_code, base)
     return ModelSource.named(run, trust_remote_code, base, draft.backbone_adapter)

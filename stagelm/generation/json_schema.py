@@ -39,7 +39,7 @@ def vocabulary_of(tokenizer: TokenizersBackend, stop_ids: Collection[int]) -> LL
     if spec["model"].get("byte_fallback") and " " in spec["model"]["vocab"]:  # a hybrid one has no stand-in for a space
         spec["decoder"]["decoders"].insert(0, {"type": "Replace", "pattern": {"String": " "}, "content": " "})
     try:
-        return LLTokenizer(json.dumps(spec), eos_token=[own for own in sorted(stop_ids) if own < len(tokenizer)])
+        return LLTokenizer(json.dumps(spec), eos_token=[i for i in sorted(stop_ids) if i < len(tokenizer)])
     except ValueError as error:
         raise StagelmError(f"A schema cannot guide this tokenizer: {printable(str(error), 200)}") from error
 
@@ -52,7 +52,7 @@ class Guide:
 
     @classmethod
     def of(cls, schema: Mapping[str, Any], vocabulary: LLTokenizer) -> "Guide":
-        schema = _within_a_request(schema)
+        schema = _unwrapped(schema)
         options = _OPTIONS | schema.get("x-guidance", {})
         grammar = f"start: /[ \\n]/? value\nvalue: %json {json.dumps({**schema, 'x-guidance': options})}"
         guide = cls(LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0))
@@ -77,7 +77,7 @@ class Guide:
             raise StagelmError(f"The JSON schema cannot be followed: {printable(cause, 300)}")
 
 
-def _within_a_request(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+def _unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     """People keep a schema as OpenAI's `response_format` wraps it. Taken as it is, that would allow anything."""
     schema = schema.get("json_schema", schema)
     return schema["schema"] if isinstance(schema.get("schema"), dict) and "type" not in schema else schema

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,14 +34,13 @@ class Request:
     is_done: Callable[[Sequence[int]], bool] | None = None  # given the new tokens, besides the stop tokens
     guide: Guide | None = None  # at the start of a schema; all requests of a batch have one, or none has
 
-    def of_prompt(self, values: Tensor) -> Tensor:
-        """From those of its first pass, which has padding or expanded media."""
+    def at_prompt(self, values: Tensor) -> Tensor:
+        """The values at its prompt's tokens, out of those of its first pass, which has padding or expanded media."""
         return values[self.media.places] if self.media else values[-len(self.prompt) :]
 
     def ends_with(self, tokens: Sequence[int], stop_ids: Collection[int]) -> bool:
-        return (
-            tokens[-1] in stop_ids or len(tokens) >= self.max_new_tokens or bool(self.is_done and self.is_done(tokens))
-        )
+        is_over = tokens[-1] in stop_ids or len(tokens) >= self.max_new_tokens
+        return is_over or bool(self.is_done and self.is_done(tokens))
 
 
 @dataclass
@@ -48,16 +48,7 @@ class Completion:
     tokens: list[int] = field(default_factory=list)  # with the stop token
     log_probs: list[float] = field(default_factory=list)  # if they were asked for
     spec_info: SpecInfo | None = None  # if a draft was used
-    experts: list[Tensor] = field(default_factory=list)  # of each pass, if asked for: [tokens, layers, experts a token]
-
-
-def decoding_precision(device: torch.device, fast_dtype: torch.dtype | None) -> torch.autocast:
-    """Within training. A GPU computes in the trainer's type; a CPU as `stagelm generate` does, by its own kernels.
-
-    No cast weight is kept, since under FSDP each rank would come to hold them all.
-    """
-    is_fast = hardware.is_gpu(device) and fast_dtype is not None
-    return torch.autocast(device.type, fast_dtype, enabled=is_fast, cache_enabled=False)
+    experts: list[Tensor] = field(default_factory=list)  # of each pass, if asked for: [tokens, layers, top k]
 
 
 @torch.no_grad()
@@ -72,7 +63,7 @@ def stream(
     """Decode one batch. After each step it yields the completions so far, which go on growing.
 
     Rows that are equal so far, as the samples of one prompt are at first, share a slot of the cache. `routed` is the
-    model's decoder, if the experts that it chooses are to be noted.
+    model's decoder, if the experts that it chooses are to be recorded.
     """
     completions = [Completion() for _ in requests]
     decoder = _WithMedia(model, *requests) if requests[0].media else _Padded(model, requests)
@@ -84,7 +75,7 @@ def stream(
         if routing:
             by_slot = routing.choices().to("cpu", torch.int16).unflatten(0, (len(logits), -1))
             for row, slot in zip(rows, slots, strict=True):
-                completions[row].experts.append(by_slot[slot] if step else requests[row].of_prompt(by_slot[slot]))
+                completions[row].experts.append(by_slot[slot] if step else requests[row].at_prompt(by_slot[slot]))
         logits = logits if slots == list(range(len(logits))) else logits[slots]
         logits = masked(logits, [guides[row] for row in rows]) if guides else logits
         chosen = sampling.choose(logits, [requests[row].index for row in rows], step)
@@ -121,9 +112,8 @@ class _Padded:
         self._model, self._stepper = model, Stepper(model) if Stepper.suits(model) else None
         self._cache: Any = None
         self._tokens = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]).to(model.device)
-        self._mask = (torch.arange(width, 0, -1) <= torch.tensor([[len(prompt)] for prompt in prompts])).to(
-            model.device
-        )
+        lengths = torch.tensor([[len(prompt)] for prompt in prompts])
+        self._mask = (torch.arange(width, 0, -1) <= lengths).to(model.device)
         self._positions = (self._mask.cumsum(1) - 1).clamp(min=0)
 
     def logits(self) -> Tensor:
@@ -176,12 +166,10 @@ def complete(
     batch_size = batch_size or _batch_size(model, requests)
     order = sorted((i for i, r in enumerate(requests) if not r.media), key=lambda i: len(requests[i].prompt))
     batches = [order[start : start + batch_size] for start in range(0, len(order), batch_size)]
-    completions: dict[int, Completion] = {}
     batches += [[i] for i, request in enumerate(requests) if request.media]
-    passes = (
-        (own, stream(model, [requests[i] for i in own], stop_ids, sampling, log_probs, routed)) for own in batches
-    )
-    states = ((members, so_far) for members, own in passes for so_far in own)
+    decode = partial(stream, model, stop_ids=stop_ids, sampling=sampling, log_probs=log_probs, routed=routed)
+    states = ((members, so_far) for members in batches for so_far in decode([requests[i] for i in members]))
+    completions: dict[int, Completion] = {}
     for members, so_far in progress.shown(states, "Generating", "steps") if len(requests) > 1 else states:
         completions.update(zip(members, so_far, strict=True))
     return [completions[i] for i in range(len(requests))]
@@ -196,13 +184,13 @@ def _batch_size(model: PreTrainedModel, requests: Sequence[Request]) -> int:
     longest = max((len(request.prompt) + request.max_new_tokens for request in requests), default=1)
     if hardware.is_gpu(model.device):
         prompt = max((len(request.prompt) for request in requests), default=1)
-        rows = _GPU_SHARE * hardware.free_bytes(model.device) / _bytes_a_row(config, prompt, longest, model.dtype)
+        rows = _GPU_SHARE * hardware.free_bytes(model.device) / _row_bytes(config, prompt, longest, model.dtype)
         return min(1 << max(int(rows), 1).bit_length() - 1, _MOST_ROWS)  # a power of two, so that it seldom changes
-    values_a_row = 2 * config.num_hidden_layers * config.hidden_size * longest + config.vocab_size
-    return min(max(_CACHE_VALUES // values_a_row, 64), _MOST_ROWS)
+    values_per_row = 2 * config.num_hidden_layers * config.hidden_size * longest + config.vocab_size
+    return min(max(_CACHE_VALUES // values_per_row, 64), _MOST_ROWS)
 
 
-def _bytes_a_row(config: Any, prompt: int, longest: int, dtype: torch.dtype) -> int:
+def _row_bytes(config: Any, prompt: int, longest: int, dtype: torch.dtype) -> int:
     """Its cache, which is copied as it grows; one layer's activations and mask for its prompt; and its logits."""
     heads = getattr(config, "num_attention_heads", None) or 1
     head_size = getattr(config, "head_dim", None) or config.hidden_size // heads

@@ -40,7 +40,8 @@ class Sampling:
 
     def choose(self, logits: Tensor, prompts: Sequence[int], step: int) -> Tensor:
         """Pick a token for each row of `logits` [rows, vocabulary]; `prompts` gives each row's prompt index."""
-        temperature = float(bool(self.top_k or self.top_p)) if self.temperature is None else self.temperature
+        default = 1.0 if self.top_k or self.top_p else 0.0
+        temperature = default if self.temperature is None else self.temperature
         if temperature == 0:
             return logits.argmax(-1)
         scores: Any = (logits.float() - logits.amax(-1, keepdim=True)) / temperature

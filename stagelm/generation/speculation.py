@@ -52,17 +52,17 @@ class Speculator:
         cache = DynamicCache()  # made without a config it keeps all keys, even those outside a sliding window
         known, past = list(request.prompt), None  # the tokens that the model has yet to take in; the draft's cache
         guesses: list[int] = []
-        guides = [request.guide.anew()] if request.guide else []
+        guide = request.guide.anew() if request.guide else None
         stepper = Stepper(self._model, self._layers) if Stepper.suits(self._model) else None
         while True:
             logits, features = self._check(known + guesses, len(guesses) + 1, cache, stepper)
-            counts.spec_verify_ct += bool(completion.tokens)  # as in SGLang, the prompt's pass does not count
+            if completion.tokens:  # as in SGLang, the prompt's pass does not count
+                counts.spec_verify_ct += 1
             counts.spec_draft_token_num += len(guesses)
             for row, guess in zip(logits.split(1), [*guesses, None], strict=True):
-                token = int(
-                    sampling.choose(masked(row, guides) if guides else row, [request.index], len(completion.tokens))
-                )
-                for guide in guides:
+                allowed = masked(row, [guide]) if guide else row
+                token = int(sampling.choose(allowed, [request.index], len(completion.tokens)))
+                if guide:
                     guide.advance(token)
                 completion.tokens.append(token)
                 known.append(token)

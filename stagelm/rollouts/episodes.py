@@ -63,10 +63,7 @@ def play(
 ) -> None:
     for episode in episodes:
         episode.steps = _steps(function, episode.sample)
-    while True:
-        episodes = [episode for episode in episodes if _advance(episode, chat)]
-        if not episodes:
-            return
+    while episodes := [episode for episode in episodes if _advance(episode, chat)]:
         engine.extend(episodes, Sampling(temperature))
         for episode in episodes:
             _write_response(episode.sample, chat)
@@ -82,8 +79,10 @@ def _steps(function: GenerateFunction, sample: Sample) -> Iterator[Any]:
 def _advance(episode: Episode, chat: ChatFormat) -> bool:
     """Run the generate function until it wants the model to write. Tells whether it does."""
     sample, began = episode.sample, time.perf_counter()
+    if sample.status in (Status.ABORTED, Status.FAILED):
+        return False
     try:
-        for step in episode.steps if sample.status not in (Status.ABORTED, Status.FAILED) else ():
+        for step in episode.steps:
             tokens = [] if isinstance(step, Generate) else _given_tokens(step, sample, chat)
             room = episode.limit - sample.response_length
             if room < max(len(tokens), 1):
@@ -110,7 +109,8 @@ def _given_tokens(step: Any, sample: Sample, chat: ChatFormat) -> list[int]:
     messages = step if isinstance(step, list) else [step]
     if not all(isinstance(message, dict) and isinstance(message.get("content"), str) for message in messages):
         raise BadRowError(f"it yielded a {type(step).__name__}, not Generate(), a text or a message")
-    return [chat.end_id] * (sample.tokens[-1] not in chat.stop_ids) + chat.between_answers(messages)
+    end = [] if sample.tokens[-1] in chat.stop_ids else [chat.end_id]
+    return end + chat.between_answers(messages)
 
 
 def _write_response(sample: Sample, chat: ChatFormat) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from stagelm import ranks
 from stagelm.errors import StagelmError, printable
 from stagelm.rollouts.prompts import Prompt
-from stagelm.rollouts.rollout import Rollout, notes
+from stagelm.rollouts.rollout import Rollout
 from stagelm.rollouts.sample import Sample, Status
+from stagelm.rollouts.scoring import notes
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Health:
         self._failed_rollouts = self._failed_rollouts + 1 if has_failed else 0
         if self._failed_rollouts >= (_PATIENCE if steps_done else 1):
             first = rollout.samples[0].metadata.get("error")
-            raise StagelmError(f"Every sample fails, the first of step {steps_done + 1} with: {first}")
+            raise StagelmError(f"Every sample fails. The first sample of step {steps_done + 1} failed with: {first}")
 
     def check_rewards(self, rollout: Rollout) -> None:
         learns = any(notes(sample).get("advantage") for sample in rollout.samples)

@@ -23,10 +23,10 @@ class LocalEngine:
     adapter: BackboneAdapter
     chat: ChatFormat
     version: str
-    notes_experts: bool = False
+    records_experts: bool
 
     def extend(self, episodes: Sequence[Episode], sampling: Sampling) -> None:
-        routed = self.adapter.decoder(self.network) if self.notes_experts else None
+        routed = self.adapter.decoder(self.network) if self.records_experts else None
         text = [episode for episode in episodes if not episode.media]
         for group in [text, *([episode] for episode in episodes if episode.media)]:
             requests = list(map(self._request, group))
@@ -40,7 +40,7 @@ class LocalEngine:
                 episode.sample.append(tokens, completion.log_probs)
                 if routed:
                     routing.extend(episode.sample, np.concatenate(completion.experts))
-                counts = {"prompt_tokens": len(prompt), "cached_tokens": len(prompt) * (prompt in seen)}
+                counts = {"prompt_tokens": len(prompt), "cached_tokens": len(prompt) if prompt in seen else 0}
                 ending = {"finish_reason": "stop" if has_stopped else "length", "weight_version": self.version}
                 episode.sample.update_from_meta_info(counts | ending | {"completion_tokens": len(tokens)})
                 seen.add(prompt)

@@ -40,7 +40,7 @@ def final(text: str) -> Number | None:
     return _read(word) if _is_latex(word) or "{,}" in word else _fraction(last[0])
 
 
-def of_label(text: str) -> Number | None:
+def in_label(text: str) -> Number | None:
     """A label is often an expression alone, with nothing to mark it as LaTeX."""
     text = text.rpartition("####")[2].strip()
     is_bare = (_is_latex(text) or _PLAIN.search(text)) and not (_BOX.search(text) or _WORD.search(text))
@@ -60,15 +60,13 @@ def ends_on(expected: Number, text: str) -> bool:
             return True
     if given is None or expected == given or not (isinstance(expected, str) or isinstance(given, str)):
         return expected == given
-    if any(
-        isinstance(own, Fraction) and (own.numerator * own.denominator).bit_length() > _LONGEST
-        for own in (expected, given)
-    ):
+    fractions = [number for number in (expected, given) if isinstance(number, Fraction)]
+    if any((number.numerator * number.denominator).bit_length() > _LONGEST for number in fractions):
         return False
     from math_verify import parse, verify  # only now, since it takes a while
 
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None  # its limit is a signal
-    gold, answer = (parse(rf"\boxed{{{_latex(own)}}}", parsing_timeout=seconds) for own in (expected, given))
+    gold, answer = (parse(rf"\boxed{{{_latex(number)}}}", parsing_timeout=seconds) for number in (expected, given))
     return verify(gold, answer, timeout_seconds=seconds)
 
 

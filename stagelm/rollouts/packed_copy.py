@@ -19,9 +19,9 @@ def packed_copy(policy: Any, adapter: BackboneAdapter, frozen: dtypes.Frozen) ->
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         copy = type(policy)(deepcopy(policy.config))
     names = defaultdict(list)  # tied weights have several
-    for name, own in copy.named_parameters(remove_duplicate=False):
-        names[own].append(name)
-    aliases = {name: own for own in names.values() for name in own}
+    for name, parameter in copy.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    aliases = {name: tied for tied in names.values() for name in tied}
     for name, merged in merged_weights(policy):
         weight = nn.Parameter(merged.to(frozen.dtype), requires_grad=False)
         for alias in aliases.get(name, ()):

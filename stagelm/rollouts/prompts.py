@@ -26,7 +26,7 @@ class Prompt:
 
     def sample(self, group_index: int, index: int) -> Sample:
         """Each gets copies, since a user's function may change them."""
-        media = {f"{item.type}s": [own.uri for own in self.media if own.type == item.type] for item in self.media}
+        media = {f"{item.type}s": [m.uri for m in self.media if m.type == item.type] for item in self.media}
         shown, label, metadata = deepcopy((self.shown, self.label, self.metadata))
         return Sample(
             group_index,

@@ -32,7 +32,7 @@ def exact_match(sample: Sample) -> bool:
 
 
 def final_number(sample: Sample) -> bool:
-    expected = numbers.of_label(as_text(sample.label, "label"))
+    expected = numbers.in_label(as_text(sample.label, "label"))
     if expected is None:
         raise BadRowError("the label holds no number")
     return sample.status == Status.COMPLETED and numbers.ends_on(expected, sample.response)
@@ -77,8 +77,9 @@ class Rewards:
     def awaiting(self, groups: Iterable[Sequence[Sample]], args: Args) -> Iterator[None]:
         """Run the functions that are async for all samples together, so that `give` finds their results."""
         due = [[sample for sample in group if sample.is_usable and sample.reward is None] for group in groups]
-        named = self._functions.items()
-        self._awaited = {name: awaited(own, args, due) for name, own in named if inspect.iscoroutinefunction(own)}
+        for name, function in self._functions.items():
+            if inspect.iscoroutinefunction(function):
+                self._awaited[name] = awaited(function, args, due)
         try:
             yield
         finally:

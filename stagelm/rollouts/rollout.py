@@ -16,13 +16,7 @@ from stagelm.hardware import placed
 from stagelm.rollouts.objective import Tokens
 from stagelm.rollouts.prompts import Prompt
 from stagelm.rollouts.sample import Sample, Status, to_json
-from stagelm.rollouts.scoring import example_of, response_mask
-
-
-def notes(sample: Sample) -> dict[str, Any]:
-    if sample.train_metadata is None:
-        sample.train_metadata = {}
-    return sample.train_metadata
+from stagelm.rollouts.scoring import example_of, notes, response_mask, scores_of
 
 
 def mark_for_training(group: Sequence[Sample], advantages: dict[int, float]) -> None:
@@ -30,17 +24,6 @@ def mark_for_training(group: Sequence[Sample], advantages: dict[int, float]) -> 
     for i, advantage in advantages.items():
         if group[i].effective_response_length:
             notes(group[i])["advantage"] = advantage
-
-
-def keep_scores(sample: Sample, scorer: str, log_probs: list[float]) -> None:
-    """In the sample's field for them if it has one, and else in its notes."""
-    name = f"{scorer}_log_probs"
-    (vars(sample) if name in vars(sample) else notes(sample))[name] = log_probs
-
-
-def _scores(scorer: str, sample: Sample) -> list[float]:
-    name = f"{scorer}_log_probs"
-    return (vars(sample) if name in vars(sample) else notes(sample))[name]
 
 
 def is_trained(sample: Sample) -> bool:
@@ -51,9 +34,8 @@ def tree_of(
     groups: Iterable[tuple[Prompt, Sequence[Sample]]], replays: bool, step_labels: int = 0
 ) -> tuple[list[Sample], Batch]:
     pairs = [(sample, prompt) for prompt, group in groups for sample in group if is_trained(sample)]
-    return [sample for sample, _ in pairs], Batch.from_examples(
-        [example_of(*pair, replays) for pair in pairs], step_labels
-    )
+    examples = [example_of(sample, prompt, replays) for sample, prompt in pairs]
+    return [sample for sample, _ in pairs], Batch.from_examples(examples, step_labels)
 
 
 @dataclass(eq=False)
@@ -79,8 +61,8 @@ class Rollout:
         """For some of its samples. The weights of all its tokens sum to `labels`, by which the loss is divided."""
         masks = [response_mask(sample) for sample in samples]
 
-        def column(of: Callable[[Sample], Any]) -> torch.Tensor:
-            parts = [np.broadcast_to(of(sample), mask.shape)[mask] for sample, mask in zip(samples, masks, strict=True)]
+        def column(value_of: Callable[[Sample], Any]) -> torch.Tensor:
+            parts = [np.broadcast_to(value_of(s), mask.shape)[mask] for s, mask in zip(samples, masks, strict=True)]
             return placed(np.concatenate([np.zeros(0), *parts]).astype(np.float32), device)
 
         mean_length = self.labels / max(len(self._lengths), 1)
@@ -88,7 +70,7 @@ class Rollout:
             weights=column(lambda sample: mean_length / sample.effective_response_length if by_sample else 1),
             advantages=column(lambda sample: notes(sample)["advantage"]),
             rollout=column(lambda sample: sample.rollout_log_probs or np.nan),
-            scores={scorer: column(partial(_scores, scorer)) for scorer in scorers},
+            scores={scorer: column(partial(scores_of, scorer)) for scorer in scorers},
         )
 
     def metrics(self, reward_key: str | None) -> dict[str, float]:
@@ -101,7 +83,9 @@ class Rollout:
         if rewarded:
             metrics["reward"] = fmean(sample.reward_value(reward_key) for sample in rewarded)
         parts = [notes(sample)["rewards"] for sample in rewarded if len(notes(sample).get("rewards", ())) > 1]
-        return metrics | {f"reward/{name}": fmean(own[name] for own in parts) for name in (parts[0] if parts else ())}
+        if parts:
+            metrics |= {f"reward/{name}": fmean(rewards[name] for rewards in parts) for name in parts[0]}
+        return metrics
 
     def state(self) -> dict[str, Any]:
         return {"seed": self.seed, "groups": [list(map(to_json, group)) for group in self.groups]}

@@ -1,4 +1,4 @@
-"""The experts that a sample's tokens went to: a row for each token but the last, of [layers, experts a token]."""
+"""The experts that a sample's tokens went to: a row for each token but the last, of [layers, experts per token]."""
 
 from base64 import b64decode, b64encode
 from typing import Any
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from stagelm.errors import BadRowError
 from stagelm.rollouts.sample import Sample
 
-Shape = tuple[int, int, int]  # layers, experts a token, and experts
+Shape = tuple[int, int, int]  # layers, experts per token, and experts
 
 
 def extend(sample: Sample, rows: NDArray[Any]) -> None:
@@ -18,9 +18,9 @@ def extend(sample: Sample, rows: NDArray[Any]) -> None:
     sample.rollout_routed_experts = np.concatenate([earlier, rows[len(earlier) :]]).astype(np.int16)
 
 
-def decoded(text: str, tokens: int, layers: int, experts_a_token: int) -> NDArray[np.int32]:
+def decoded(text: str, tokens: int, layers: int, top_k: int) -> NDArray[np.int32]:
     """From SGLang's `routed_experts`, for a prompt and a response of that many tokens together."""
-    numbers, expected = np.frombuffer(b64decode(text), "<i4"), (tokens - 1, layers, experts_a_token)
+    numbers, expected = np.frombuffer(b64decode(text), "<i4"), (tokens - 1, layers, top_k)
     if len(numbers) != np.prod(expected):
         raise BadRowError(f"routed_experts has {len(numbers):,} numbers, and not {' x '.join(map(str, expected))}")
     return numbers.reshape(expected)

@@ -126,9 +126,9 @@ class Sample:
         self.status = _FINISHES.get(str(reason.get("type") if isinstance(reason, Mapping) else reason), self.status)
 
     def to_dict(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in _FIELDS} | {"status": Status(self.status).value}
-        own |= {name: asdict(getattr(self, name)) for name in _COUNTERS}
-        return own | {key: value for key, value in self.extra.items() if key not in own}
+        stored = {name: getattr(self, name) for name in _FIELDS} | {"status": Status(self.status).value}
+        stored |= {name: asdict(getattr(self, name)) for name in _COUNTERS}
+        return stored | {key: value for key, value in self.extra.items() if key not in stored}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
@@ -160,9 +160,8 @@ _KINDS |= dict.fromkeys(("metadata", *_COUNTERS), dict) | {"prompt": (str, list)
 def as_reward(value: Any, key: str | None) -> float:
     if isinstance(value, Mapping):
         if key not in value:
-            raise BadRowError(
-                f"the reward has the keys {printable(', '.join(map(str, value)), 100)}; set reward_key to one"
-            )
+            keys = printable(", ".join(map(str, value)), 100)
+            raise BadRowError(f"the reward has the keys {keys}; set reward_key to one")
         value = value[key]
     value = value.item() if getattr(value, "ndim", None) == 0 else value
     if not isinstance(value, Real) or not math.isfinite(value):

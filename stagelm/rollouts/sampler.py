@@ -8,8 +8,7 @@ import torch
 
 from stagelm.encoding.chat import ChatFormat
 from stagelm.errors import StagelmError
-from stagelm.generation.lockstep import in_step_with_other_ranks
-from stagelm.generation.loop import decoding_precision
+from stagelm.generation.in_training import decoding_in_training
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.models.scoring import evaluating
 from stagelm.plan import derive_seed
@@ -49,20 +48,20 @@ class Sampler:
     weight_version: str
     server: SGLangEngine | None
     slime_args: Args
-    routing_shape: routing.Shape | None  # if the experts are to be noted
-    fast_dtype: torch.dtype | None = None  # for a GPU to decode in
+    routing_shape: routing.Shape | None  # if the experts are to be recorded
+    fast_dtype: torch.dtype | None  # for a GPU to decode in
 
     def groups(self, prompts: dict[int, Prompt], size: int, temperature: float, seed: int) -> dict[int, list[Sample]]:
         """`size` samples for each prompt. Its draws follow from its number, whichever rank it is on."""
         groups = {i: [prompt.sample(i, i * size + k) for k in range(size)] for i, prompt in prompts.items()}
         context = self.context - 1 if self.server else self.context  # SGLang refuses a request that could fill it
         function, episodes = load_generate_function(self.function_path), []
-        is_of_slime = inspect.iscoroutinefunction(function)
+        is_async = inspect.iscoroutinefunction(function)
         for i, group in groups.items():
             place = f"{prompts[i].file}:{prompts[i].line}"
             if prompts[i].media and self.server:
                 raise StagelmError(f"{place} has media, which is not sent to a server. Leave server_url out.")
-            if prompts[i].media and is_of_slime:
+            if prompts[i].media and is_async:
                 raise StagelmError(f"{place} has media, which an async generate_function cannot take. Use a generator.")
             limit = min(self.max_new_tokens, context - prompts[i].length)
             for sample in group:
@@ -70,9 +69,8 @@ class Sampler:
                 episodes.append(Episode(sample, limit, derive_seed(seed, sample.index or 0), prompts[i].media))
         local = LocalEngine(self.model, self.adapter, self.chat, self.weight_version, bool(self.routing_shape))
         engine: Engine = self.server or local
-        precision = decoding_precision(self.model.device, self.fast_dtype)
-        with evaluating(self.model), in_step_with_other_ranks(self.model), precision:
-            if is_of_slime:
+        with evaluating(self.model), decoding_in_training(self.model, self.fast_dtype):
+            if is_async:
                 Player(function, self.slime_args, self.chat, context, temperature == 0).play(episodes, engine)
             else:
                 play(episodes, function, engine, self.chat, temperature)

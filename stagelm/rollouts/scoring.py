@@ -1,6 +1,7 @@
 """Between samples and the log-probs that a model gives to their responses."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -22,9 +23,24 @@ def example_of(sample: Sample, prompt: Prompt, replays: bool = False) -> Example
     return Example(tokens, mask, start, prompt.file, prompt.line, prompt.media, routed_experts=experts)
 
 
-def by_response(values: Tensor, samples: Sequence[Sample]) -> list[list[float]]:
-    """From `log_probs` to a list for each sample, with 0 at tokens that bear no loss."""
-    flat, lists = iter(values.tolist()), []
+def notes(sample: Sample) -> dict[str, Any]:
+    if sample.train_metadata is None:
+        sample.train_metadata = {}
+    return sample.train_metadata
+
+
+def keep_scores(samples: Sequence[Sample], scorer: str, log_probs: Tensor) -> None:
+    """Give each sample its part of a batch's `log_probs`, with 0 at tokens that bear no loss."""
+    name, values = f"{scorer}_log_probs", iter(log_probs.tolist())
     for sample in samples:
-        lists.append([next(flat) if bears_loss else 0.0 for bears_loss in response_mask(sample)])
-    return lists
+        _holder(sample, name)[name] = [next(values) if bears_loss else 0.0 for bears_loss in response_mask(sample)]
+
+
+def scores_of(scorer: str, sample: Sample) -> list[float]:
+    name = f"{scorer}_log_probs"
+    return _holder(sample, name)[name]
+
+
+def _holder(sample: Sample, name: str) -> dict[str, Any]:
+    """The sample's fields if one of them has that name, and else its notes."""
+    return vars(sample) if name in vars(sample) else notes(sample)

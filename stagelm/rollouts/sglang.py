@@ -30,7 +30,7 @@ class SGLangEngine:
         timeout: float,
         retries: int,
         stop_ids: Collection[int],
-        routing_shape: routing.Shape | None = None,
+        routing_shape: routing.Shape | None,
     ) -> None:
         self._routing_shape = routing_shape
         self._url, self._concurrency, self._timeout, self._retries = url.rstrip("/"), concurrency, timeout, retries
@@ -92,11 +92,13 @@ class SGLangEngine:
         end, headers = sample.response_length + episode.max_new_tokens, {"X-SMG-Routing-Key": sample.session_id or ""}
         options = {"temperature": sampling.temperature, "top_p": sampling.top_p or 1.0, "top_k": sampling.top_k or -1}
         stops = {"stop": list(episode.stop) or None, "stop_token_ids": [*self._stop_ids, *episode.stop_ids]}
-        as_it_is = {"no_stop_trim": True, "skip_special_tokens": False}
-        wanted = {"return_logprob": True} | ({"return_routed_experts": True} if self._routing_shape else {})
+        untrimmed = {"no_stop_trim": True, "skip_special_tokens": False}
+        wanted = {"return_logprob": True}
+        if self._routing_shape:
+            wanted["return_routed_experts"] = True
         for attempt in range(self._retries + 1):
             limit = {"max_new_tokens": end - sample.response_length}
-            body = {"input_ids": sample.tokens, "sampling_params": options | stops | as_it_is | limit, **wanted}
+            body = {"input_ids": sample.tokens, "sampling_params": options | stops | untrimmed | limit, **wanted}
             reply = self._post("/generate", body, self._timeout, headers)
             try:
                 meta_info = reply["meta_info"]

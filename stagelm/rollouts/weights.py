@@ -1,7 +1,7 @@
 """Write the live weights as a Transformers folder for a server to load, gathering a bounded amount at a time."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,30 +21,28 @@ from stagelm.kernels.packed import PackedLinear
 
 BUCKET_BYTES = 512 << 20
 
-_OF_ADAPTERS = re.compile(r"\.lora_|\.trainable_tokens_")
+_ADAPTER_WEIGHTS = re.compile(r"\.lora_|\.trainable_tokens_")
 _WRAPPERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.)")
 
 
 @dataclass(frozen=True)
-class ParamInfo:
+class WeightInfo:
     name: str  # as in the model without its adapter
+    source: str  # its name in the live model
     dtype: torch.dtype
-    shape: torch.Size
     size: int  # in bytes
-    attrs: dict[str, Any]  # `source`: its name in the live model; `sharded`; `adapted`
-    src_rank: int  # the rank that keeps it once it is gathered, and writes it
 
 
-def manifest(model: Any, bucket_bytes: int) -> list[list[ParamInfo]]:
-    """Every weight, tied ones once, in buckets that the ranks own in turn. One too large for a bucket has its own."""
-    buckets: list[list[ParamInfo]] = []
+def manifest(model: Any, bucket_bytes: int) -> list[list[WeightInfo]]:
+    """Every weight, tied ones once, in buckets. One that is too large for a bucket gets a bucket to itself."""
+    buckets: list[list[WeightInfo]] = []
     seen, used = set(), 0
     for source, weight in model.state_dict(keep_vars=True).items():
         packed = _packed_layer(model, source)
-        if id(weight) in seen or _OF_ADAPTERS.search(source) or (packed and packed.is_a_copy):
+        if id(weight) in seen or _ADAPTER_WEIGHTS.search(source) or (packed and packed.is_a_copy):
             continue
         seen.add(id(weight))
-        is_sharded, name = isinstance(weight, DTensor), source
+        name = source
         if packed:
             weight, name = packed.unpacked_like(), source.removesuffix("values") + "weight"
         size = weight.numel() * weight.element_size()
@@ -52,13 +50,7 @@ def manifest(model: Any, bucket_bytes: int) -> list[list[ParamInfo]]:
             buckets.append([])
             used = 0
         used += size
-        attrs = {
-            "source": source,
-            "sharded": is_sharded,
-            "adapted": name.endswith(".base_layer.weight"),
-        }
-        owner = (len(buckets) - 1) % ranks.count()
-        buckets[-1].append(ParamInfo(_WRAPPERS.sub("", name), weight.dtype, weight.shape, size, attrs, owner))
+        buckets[-1].append(WeightInfo(_WRAPPERS.sub("", name), source, weight.dtype, size))
     return buckets
 
 
@@ -75,11 +67,15 @@ def merged_weights(model: Any) -> Iterator[tuple[str, Tensor]]:
 
 @torch.no_grad()
 def write_weights(model: Any, folder: Path, bucket_bytes: int) -> None:
-    """All ranks must call it, with their weights resharded. An adapter is folded in."""
+    """All ranks must call it, with their weights resharded. They write buckets in turn, with any adapter merged."""
     buckets, state, places = manifest(model, bucket_bytes), model.state_dict(), dict[str, str]()
     ranks.on_first(lambda: _begin(model, folder))
     for number, bucket in enumerate(buckets, 1):
-        tensors = dict(_gathered(model, state, bucket))
+        tensors = {}
+        for info in bucket:
+            weight = _merged(model, state, info)
+            if (number - 1) % ranks.count() == ranks.rank():
+                tensors[info.name] = weight.to("cpu", info.dtype)
         if tensors:
             name = f"model-{number:05}-of-{len(buckets):05}.safetensors"
             tensors = {key: value.contiguous() for key, value in revert_weight_conversion(model, tensors).items()}
@@ -100,18 +96,12 @@ def _begin(model: Any, folder: Path) -> None:
     model.config.save_pretrained(folder)
 
 
-def _gathered(model: Any, state: dict[str, Tensor], bucket: Sequence[ParamInfo]) -> Iterator[tuple[str, Tensor]]:
-    for info in bucket:
-        weight = _merged(model, state, info)
-        if info.src_rank == ranks.rank():
-            yield info.name, weight.to("cpu", info.dtype)
-
-
-def _merged(model: Any, state: dict[str, Tensor], info: ParamInfo) -> Tensor:
-    source = info.attrs["source"]
-    weight, packed = _whole(state[source]), _packed_layer(model, source)
+def _merged(model: Any, state: dict[str, Tensor], info: WeightInfo) -> Tensor:
+    weight, packed = _whole(state[info.source]), _packed_layer(model, info.source)
     weight = packed.weight_of(weight) if packed else weight
-    return _folded(model.get_submodule(source.rsplit(".", 2)[0]), weight) if info.attrs["adapted"] else weight
+    if info.source.endswith((".base_layer.weight", ".base_layer.values")):
+        return _folded(model.get_submodule(info.source.rsplit(".", 2)[0]), weight)
+    return weight
 
 
 def _whole(weight: Tensor) -> Tensor:

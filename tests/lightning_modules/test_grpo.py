@@ -92,8 +92,8 @@ class Skewed(Callback):
     def setup(self, trainer, module, stage):
         sample_share = module.sample_share
 
-        def skewed(batch):
-            groups = sample_share(batch)
+        def skewed(*arguments):
+            groups = sample_share(*arguments)
             for sample in itertools.chain(*groups.values()):
                 sample.rollout_log_probs = [value + (i % 3 - 1) for i, value in enumerate(sample.rollout_log_probs)]
             return groups

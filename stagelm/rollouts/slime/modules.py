@@ -57,9 +57,9 @@ def get_model_url(args: Args, model_name: str = "", endpoint: str = "/generate")
 
 
 async def post(url: str, payload: Any, max_retries: int = _RETRIES, headers: dict[str, str] | None = None) -> Any:
-    own = task.get()
-    if own and url == own.url:
-        return await own.ask(payload)
+    current = task.get()
+    if current and url == current.url:
+        return await current.ask(payload)
     if urllib3.util.parse_url(url).host == IN_THIS_PROCESS:
         raise BadRowError("the model can be asked only by a generate function, and at /generate")
     retries = urllib3.Retry(max(max_retries - 1, 0), allowed_methods=None, status_forcelist=_BUSY, backoff_factor=0.25)
@@ -80,19 +80,16 @@ class GenerateState:
 
 def sampling_params(args: Args) -> dict[str, Any]:
     same = ("temperature", "top_p", "top_k", "stop", "stop_token_ids", "skip_special_tokens")
-    own = {
-        "max_new_tokens": args.rollout_max_response_len,
-        "no_stop_trim": True,
-        "spaces_between_special_tokens": False,
-    }
-    return {name: getattr(args, f"rollout_{name}") for name in same} | own
+    params = {name: getattr(args, f"rollout_{name}") for name in same}
+    params["max_new_tokens"] = args.rollout_max_response_len
+    return params | {"no_stop_trim": True, "spaces_between_special_tokens": False}
 
 
 async def generate(args: Args, sample: SlimeSample, sampling_params: dict[str, Any]) -> SlimeSample:
     """One turn, after whatever tokens the sample has."""
-    own = task.get()
-    if own and sample.prompt == own.prompt:
-        sample.tokens = sample.tokens or list(own.prompt_ids)
+    current = task.get()
+    if current and sample.prompt == current.prompt:
+        sample.tokens = sample.tokens or list(current.prompt_ids)
     sample.tokens = sample.tokens or args.tokenizer.encode(sample.prompt, add_special_tokens=False)
     limit = {"max_new_tokens": sampling_params["max_new_tokens"] - sample.response_length}
     wanted = {"return_logprob": True, "return_routed_experts": args.use_rollout_routing_replay}
@@ -109,15 +106,15 @@ async def generate(args: Args, sample: SlimeSample, sampling_params: dict[str, A
 _MODULES: dict[str, dict[str, Any]] = {
     "slime.utils.types": {"Sample": SlimeSample},
     "slime.utils.http_utils": {"post": post},
-    "slime.rollout.sglang_rollout": {own.__name__: own for own in (GenerateState, generate, get_model_url)},
+    "slime.rollout.sglang_rollout": {member.__name__: member for member in (GenerateState, generate, get_model_url)},
     "slime.rollout.rm_hub": {},  # so that the graders within it can be imported alone
 }
 
 
 def install() -> None:
     """If slime is installed too, its other modules, such as its graders, are still found."""
-    own = PathFinder.find_spec("slime")
-    if own and not PathFinder.find_spec("slime.rollout", own.submodule_search_locations or []):  # a namesake
+    real = PathFinder.find_spec("slime")
+    if real and not PathFinder.find_spec("slime.rollout", real.submodule_search_locations or []):  # a namesake
         return
     for name, members in _MODULES.items():
         if name not in sys.modules:
@@ -128,10 +125,8 @@ def _module(name: str) -> ModuleType:
     if name not in sys.modules:
         above, _, last = name.rpartition(".")
         parent = _module(above) if above else None
-        real, spec = (
-            PathFinder.find_spec(name, parent.__path__ if parent else None),
-            ModuleSpec(name, None, is_package=True),
-        )
+        real = PathFinder.find_spec(name, parent.__path__ if parent else None)
+        spec = ModuleSpec(name, None, is_package=True)
         spec.submodule_search_locations = list((real and real.submodule_search_locations) or ())
         sys.modules[name] = module_from_spec(spec)
         if parent:

@@ -32,9 +32,9 @@ from stagelm.rollouts.slime.sample import SlimeSample
 log = logging.getLogger(__name__)
 
 _PATIENCE = 1.0  # seconds to wait for one more request; a function may be waiting for another, as at a semaphore
-_OF_A_REQUEST = {"input_ids", "text", "sampling_params", "return_logprob", "return_routed_experts", "rid"}
-_OF_SAMPLING = {"temperature", "top_p", "top_k", "max_new_tokens", "stop", "stop_token_ids", "sampling_seed"}
-_OF_SAMPLING |= {"skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens"}
+_REQUEST_KEYS = {"input_ids", "text", "sampling_params", "return_logprob", "return_routed_experts", "rid"}
+_SAMPLING_KEYS = {"temperature", "top_p", "top_k", "max_new_tokens", "stop", "stop_token_ids", "sampling_seed"}
+_SAMPLING_KEYS |= {"skip_special_tokens", "no_stop_trim", "spaces_between_special_tokens"}
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Player:
 
     def play(self, episodes: Sequence[Episode], engine: Engine) -> None:
         loop = modules.event_loop()
-        tasks = [asyncio.run_coroutine_threadsafe(self._run(*own), loop) for own in enumerate(episodes)]
+        tasks = [asyncio.run_coroutine_threadsafe(self._run(i, episode), loop) for i, episode in enumerate(episodes)]
         try:
             running, waiting = len(tasks), list[_Turn]()
             while running:
@@ -85,9 +85,8 @@ class Player:
 
         try:
             given, params = SlimeSample.of(sample, self._args), modules.sampling_params(self._args)
-            modules.task.set(
-                modules.Task(modules.get_model_url(self._args), ask, deepcopy(given.prompt), sample.tokens)
-            )
+            url = modules.get_model_url(self._args)
+            modules.task.set(modules.Task(url, ask, deepcopy(given.prompt), sample.tokens))
             given.tokens, params["max_new_tokens"] = [], min(params["max_new_tokens"], episode.limit)
             self._take(await self._function(self._args, given, params, **self._more), sample)
         except BaseException as error:  # an exit or a cancellation too, which would go unseen in this thread
@@ -95,20 +94,19 @@ class Player:
         finally:
             self._news.put(None)
 
-    def _turn(self, request: dict[str, Any], order: tuple[int, int], of: Episode) -> _Turn:
+    def _turn(self, request: dict[str, Any], order: tuple[int, int], parent: Episode) -> _Turn:
         params = {name: value for name, value in request.get("sampling_params", {}).items() if value is not None}
-        others = [name for name in request.keys() - _OF_A_REQUEST if request[name]] + [*params.keys() - _OF_SAMPLING]
+        others = {name for name in request.keys() - _REQUEST_KEYS if request[name]} | (params.keys() - _SAMPLING_KEYS)
         if others:
             raise BadRowError(f"its request has {printable(min(others), 40)}, which is not supported")
-        ids = request.get("input_ids") or self._chat.tokenizer.encode(
-            request.get("text") or "", add_special_tokens=False
-        )
+        text = request.get("text") or ""
+        ids = request.get("input_ids") or self._chat.tokenizer.encode(text, add_special_tokens=False)
         self._check_ids(ids, "its request")
         stop, top_k, top_p = params.get("stop", ()), params.get("top_k", -1), params.get("top_p", 1)
         episode = Episode(
-            Sample(tokens=list(ids), session_id=of.sample.session_id, status=Status.TRUNCATED),
-            of.limit,
-            params.get("sampling_seed", derive_seed(of.seed, order[1]) if order[1] else of.seed),
+            Sample(tokens=list(ids), session_id=parent.sample.session_id, status=Status.TRUNCATED),
+            parent.limit,
+            params.get("sampling_seed", derive_seed(parent.seed, order[1]) if order[1] else parent.seed),
             stop=(stop,) if isinstance(stop, str) else tuple(stop),
             stop_ids=tuple(params.get("stop_token_ids", ())),
             max_new_tokens=min(int(params.get("max_new_tokens", 128)), self._context - len(ids)),
@@ -128,22 +126,19 @@ class Player:
             raise BadRowError(made.metadata["error"])
         start = len(made.tokens) - made.response_length
         ids, trims = made.tokens[start:], not params.get("no_stop_trim")
-        hidden = {i for i, own in tokenizer.added_tokens_decoder.items() if own.special}
+        hidden = {i for i, token in tokenizer.added_tokens_decoder.items() if token.special}
         shown = ids[:-1] if trims and ids and ids[-1] in {*self._chat.stop_ids, *episode.stop_ids} else ids
         text = decode(tokenizer, [i for i in shown if i not in hidden or not params.get("skip_special_tokens", True)])
         for stop in episode.stop if trims else ():
             text = text.partition(stop)[0]
         reason = {Status.COMPLETED: "stop", Status.ABORTED: "abort"}.get(made.status, "length")
-        info: dict[str, Any] = {
-            "finish_reason": {"type": reason},
-            "prompt_tokens": start,
-            "completion_tokens": len(ids),
-        }
-        info |= {"weight_version": made.weight_versions[-1]} if made.weight_versions else {}
+        info: dict[str, Any] = {"prompt_tokens": start, "completion_tokens": len(ids)}
+        info["finish_reason"] = {"type": reason}
+        if made.weight_versions:
+            info["weight_version"] = made.weight_versions[-1]
         if request.get("return_logprob"):
-            info["output_token_logprobs"] = [
-                [*pair, None] for pair in zip(made.rollout_log_probs or (), ids, strict=True)
-            ]
+            pairs = zip(made.rollout_log_probs or (), ids, strict=True)
+            info["output_token_logprobs"] = [[log_prob, token, None] for log_prob, token in pairs]
         if request.get("return_routed_experts") and made.rollout_routed_experts is not None:
             info["routed_experts"] = routing.encoded(made.rollout_routed_experts)
         return {"text": text, "output_ids": ids, "meta_info": info}
@@ -178,7 +173,7 @@ def _decode(turns: list[_Turn], engine: Engine) -> None:
     for turn in sorted(turns, key=lambda turn: turn.order):
         if turn.done.set_running_or_notify_cancel():
             alike[turn.sampling].append(turn)
-    for sampling, own in alike.items():
-        engine.extend([turn.episode for turn in own], sampling)
+    for sampling, batch in alike.items():
+        engine.extend([turn.episode for turn in batch], sampling)
     for turn in chain(*alike.values()):
         turn.done.set_result(None)

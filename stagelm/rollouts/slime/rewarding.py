@@ -27,8 +27,8 @@ def awaited(function: Callable[..., Any], args: Args, groups: Sequence[Sequence[
         except BaseException as error:
             # an exit or a cancellation is the function's own, since this is not the main thread
             return [error] * len(samples)
-        for sample, own in zip(samples, given, strict=True):
-            sample.metadata, sample.remove_sample = own.metadata, own.remove_sample
+        for sample, copy in zip(samples, given, strict=True):
+            sample.metadata, sample.remove_sample = copy.metadata, copy.remove_sample
         return rewards
 
     async def call_all() -> list[list[Any]]:
@@ -41,6 +41,7 @@ def awaited(function: Callable[..., Any], args: Args, groups: Sequence[Sequence[
 def _takes_a_list(function: Callable[..., Any]) -> bool:
     """slime is told so by `group_rm`. Without that, the name or the type of the second argument says it."""
     return any(
-        own.name in ("samples", "group") or str(own.annotation).lower().removeprefix("typing.").startswith("list[")
-        for own in list(inspect.signature(function).parameters.values())[1:2]
+        second.name in ("samples", "group")
+        or str(second.annotation).lower().removeprefix("typing.").startswith("list[")
+        for second in list(inspect.signature(function).parameters.values())[1:2]
     )

@@ -20,8 +20,8 @@ class SlimeSample(Sample):
     """`slime.utils.types.Sample`."""
 
     def __init__(self, **values: Any) -> None:
-        own = {item.name: values.pop(item.name) for item in fields(Sample) if item.name in values}
-        super().__init__(**own)
+        known = {item.name: values.pop(item.name) for item in fields(Sample) if item.name in values}
+        super().__init__(**known)
         self.extra |= values
 
     def __getattr__(self, name: str) -> Any:
@@ -32,9 +32,8 @@ class SlimeSample(Sample):
     def of(cls, sample: Sample, args: Args) -> Self:
         """It shares the sample's lists and dicts."""
         ids = sample.tokens[: len(sample.tokens) - sample.response_length]
-        return cls(
-            **vars(sample) | {"prompt": _as_text(ids, args.tokenizer) if args.apply_chat_template else sample.prompt}
-        )
+        prompt = _as_text(ids, args.tokenizer) if args.apply_chat_template else sample.prompt
+        return cls(**vars(sample) | {"prompt": prompt})
 
     def get_reward_value(self, args: Args) -> float:
         return self.reward_value(args.reward_key)
@@ -58,15 +57,15 @@ class SlimeSample(Sample):
         text: str | None = None,
         update_terminal_info: bool = True,
     ) -> None:
-        tokens, log_probs = (np.ravel([] if own is None else own).tolist() for own in (tokens, log_probs))
+        tokens, log_probs = (np.ravel([] if given is None else given).tolist() for given in (tokens, log_probs))
         if trainable and len(log_probs) != len(tokens):
             raise BadRowError(f"{len(tokens)} trainable tokens came with {len(log_probs)} log-probs")
         held = {name: getattr(self, name) for name in ("tokens", "loss_mask", "rollout_log_probs")}
         self.append(tokens, log_probs if trainable else None)
-        for name, own in held.items():  # slime extends these in place, and functions rely on it
-            if own is not None:
-                own[:] = getattr(self, name)
-                setattr(self, name, own)
+        for name, values in held.items():  # slime extends these in place, and functions rely on it
+            if values is not None:
+                values[:] = getattr(self, name)
+                setattr(self, name, values)
         self.response += text or ""
         status = self.status
         if meta_info:
