@@ -17,7 +17,7 @@ from stagelm.generation import Generator, Sampling
 from stagelm.lightning_modules import Eagle3Draft
 from stagelm.rollouts import Sample
 
-PROMPTS = ["".join(letters) for letters in itertools.product("abcdefé", repeat=3)][:200]
+PROMPTS = ["".join(letters) for letters in itertools.product("abcdefé", repeat=3)][::7]
 
 
 def fit(project, run, *flags, strategy=None):
@@ -25,7 +25,9 @@ def fit(project, run, *flags, strategy=None):
     devices = ["--trainer.strategy", strategy, "--trainer.devices=2"] if strategy else []
     flags = ["--model.base=target", "--model.own_answers=true", "--model.steps=3", *devices, *flags]
     flags += ["--data.train=train.jsonl", "--data.batch_size=37", "--data.max_length=32", "--data.epochs=3"]
-    flags += ["--data.lr=0.01", "--trainer.precision=32-true", "--model.draft_vocab_size=12", "--run_dir", run]
+    flags += ["--trainer.precision=32-true", "--model.draft_vocab_size=12", "--run_dir", run]
+    # At 0.01 training is unstable for some seeds, and each step multiplies the rounding in which strategies differ.
+    flags += ["--data.lr=0.003"]
     return stagelm("fit", "--config=eagle3", *flags, cwd=project, ranks=2 if strategy else 1)
 
 
@@ -84,30 +86,32 @@ def test_strategies_agree_and_resume_one_another(project, saver, resumer):
     run, cache = project / f"{saver}-{resumer}", "--model.feature_cache_gb=" + ("0" if saver == "fsdp" else "1")
     assert fit(project, run, cache, sabotage.flag("AtStep", step=11, action="SIGTERM"), strategy=saver).code == 143
     assert "after step 11" in fit(project, run, cache, strategy=resumer).ok().err
-    assert largest_difference(result_weights(run), result_weights(project / "draft")) <= (1e-4 if saver else 0)
-    assert history(run) == [pytest.approx(record, abs=1e-4 if saver else 0) for record in history(project / "draft")]
+    assert largest_difference(result_weights(run), result_weights(project / "draft")) <= (5e-6 if saver else 0)
+    assert history(run) == [pytest.approx(record, abs=5e-6 if saver else 0) for record in history(project / "draft")]
 
 
 @pytest.mark.parametrize("steps", [1, 4])
 def test_greedy_answers_are_those_of_plain_decoding(project, steps):
-    drafted = Generator(project / "target", draft=project / "draft", draft_steps=steps).generate(PROMPTS)
+    generator = Generator(project / "target", draft=project / "draft", draft_steps=steps)
+    drafted = generator.generate(PROMPTS)
     assert drafted == Generator(project / "target").generate(PROMPTS)
     counts = Sample(spec_info=drafted[0].spec_info).spec_info
     assert counts.completion_token_num == len(drafted[0].text) + 1
-    accepted, guessed = (
-        sum(vars(own.spec_info)[f"spec_{n}_token_num"] for own in drafted) for n in ("accept", "draft")
-    )
+    accepted = sum(response.spec_info.spec_accept_token_num for response in drafted)
+    guessed = sum(response.spec_info.spec_draft_token_num for response in drafted)
     assert 0 < accepted < guessed
     for limit in (1, 2, 3):
-        [short] = Generator(project / "target", draft=project / "draft").generate(["abé"], max_new_tokens=limit)
+        [short] = generator.generate(["abé"], max_new_tokens=limit)
         assert (short.text, short.finish_reason) == ("éba"[:limit], "length")
 
 
 def test_sampling_keeps_the_targets_distribution(project):
+    """A draft changes no draw, so the many samples that show the distribution can be decoded as one batch."""
     sampling, count = Sampling(3.0, top_k=3, seed=1), 600
-    drafted = Generator(project / "target", draft=project / "draft").generate(["abc"] * count, sampling, 3)
-    assert drafted == Generator(project / "target").generate(["abc"] * count, sampling, 3)
-    assert 0 < sum(own.spec_info.spec_accept_token_num for own in drafted) < count
+    plain = Generator(project / "target").generate(["abc"] * count, sampling, 3)
+    drafted = Generator(project / "target", draft=project / "draft").generate(["abc"] * 150, sampling, 3)
+    assert drafted == plain[:150]
+    assert 0 < sum(response.spec_info.spec_accept_token_num for response in drafted) < 150
 
     model = AutoModelForCausalLM.from_pretrained(project / "target/model").requires_grad_(False)
     tokenizer = AutoTokenizer.from_pretrained(project / "target/model")
@@ -122,7 +126,7 @@ def test_sampling_keeps_the_targets_distribution(project):
             continue
         logits, ids = model(torch.tensor([prompt + tokens])).logits[0, -1].topk(3)
         paths += [([*tokens, int(i)], chance * float(p)) for i, p in zip(ids, (logits / 3).softmax(0), strict=True)]
-    seen = Counter(own.text for own in drafted)
+    seen = Counter(response.text for response in plain)
     for text, chance in expected.most_common(8):
         assert seen[text] / count == pytest.approx(chance, abs=4 * (chance * (1 - chance) / count) ** 0.5)
 

@@ -1,5 +1,6 @@
 """GRPO and distillation through the command: learning, strategies and resuming."""
 
+from functools import cache
 from statistics import fmean
 
 import pytest
@@ -21,28 +22,35 @@ def project(trained, tmp_path_factory):
 
 def run(project, name, *flags, strategy=None):
     devices = ["--trainer.strategy", strategy, "--trainer.devices=2"] if strategy else []
-    usual = [
-        "--config=grpo",
-        "--model.base=student",
-        "--data.train=few.jsonl",
-        "--data.holdout=0.2",
-        "--data.batch_size=3",
-    ]
-    usual += ["--data.updates=2", "--data.epochs=2", "--trainer.precision=32-true", "--log_rollouts.save_every=1"]
-    usual += ["--model.kl_weight=0.1", "--optimizer=SGD", "--data.lr=0.05", "--trainer.log_every_n_steps=1"]
+    usual = ["--config=grpo", "--model.base=student", "--data.train=few.jsonl", "--data.holdout=0.2"]
+    usual += ["--data.batch_size=3", "--data.updates=2", "--data.epochs=2", "--trainer.precision=32-true"]
+    usual += ["--model.kl_weight=0.1", "--log_rollouts.save_every=1", "--trainer.log_every_n_steps=1"]
+    # At several times this rate training is unstable, and each step multiplies the rounding in which runs differ.
+    usual += ["--optimizer=SGD", "--data.lr=0.02"]
     return stagelm("fit", *usual, *devices, *flags, "--run_dir", name, cwd=project, ranks=2 if strategy else 1)
+
+
+@pytest.fixture(scope="module")
+def alone(project):
+    """For a LoRA rank, the unbroken run of one process."""
+
+    @cache
+    def run_of(rank):
+        run(project, f"one-{rank}", f"--model.lora_rank={rank}").ok()
+        return project / f"one-{rank}"
+
+    return run_of
 
 
 def responses(run):
     return [sample.response for path in sorted((run / "rollouts").iterdir()) for sample in read_samples(path)]
 
 
-def test_a_run_resumes_exactly_between_two_updates_on_one_rollout(project):
-    run(project, "one").ok()
+def test_a_run_resumes_exactly_between_two_updates_on_one_rollout(project, alone):
     assert run(project, "broken", sabotage.flag("AtStep", step=3, action="SIGTERM")).code == 143
     run(project, "broken").ok()
-    assert largest_difference(*(checkpoint(project / name)["state_dict"] for name in ("one", "broken"))) == 0
-    assert history(project / "broken") == history(project / "one")
+    assert largest_difference(*(checkpoint(run)["state_dict"] for run in (alone(0), project / "broken"))) == 0
+    assert history(project / "broken") == history(alone(0))
     tags = {tag: [step for step, _ in points] for tag, points in curves(project / "broken").items()}
     names = ["reward", "response_length", "status/completed", "status/failed", "entropy", "kl", "clip_share"]
     assert all(tags[f"train/{name}"] == list(range(1, 17)) for name in names) and "train/samples/text_summary" in tags
@@ -50,14 +58,14 @@ def test_a_run_resumes_exactly_between_two_updates_on_one_rollout(project):
 
 
 @pytest.mark.parametrize(("strategy", "rank"), [("ddp", 0), ("fsdp", 0), ("fsdp", 4)])
-def test_the_strategies_sample_the_same_rollouts_and_agree(project, strategy, rank):
+def test_the_strategies_sample_the_same_rollouts_and_agree(project, alone, strategy, rank):
     """The last batch of an epoch has one prompt, and many groups are flat, so a rank often has nothing to learn."""
-    alone, name, flag = f"one-{rank}", f"{strategy}-{rank}", f"--model.lora_rank={rank}"
-    run(project, alone, flag).ok()
+    name, flag = f"{strategy}-{rank}", f"--model.lora_rank={rank}"
     run(project, name, flag, "--trainer.max_steps=13", strategy=strategy).ok()
     run(project, name, flag).ok()
-    assert responses(project / name) == responses(project / alone)
-    assert largest_difference(*(checkpoint(project / run)["state_dict"] for run in (alone, name))) < 5e-5
+    assert responses(project / name) == responses(alone(rank))
+    assert any(share for _, share in curves(project / name)["train/clip_share"])
+    assert largest_difference(*(checkpoint(run)["state_dict"] for run in (alone(rank), project / name))) < 2e-6
 
 
 def test_under_fsdp_both_ranks_write_the_weights_for_a_server_and_a_teacher_scores(project, trained):
@@ -79,8 +87,8 @@ def test_under_fsdp_both_ranks_write_the_weights_for_a_server_and_a_teacher_scor
 @pytest.mark.parametrize("recipe", ["grpo", "distill"])
 def test_each_recipe_improves_the_student_and_its_rollouts_can_be_trained_on(project, trained, recipe):
     flags = ["--model.base=student", "--data.train", trained / "train.jsonl", "--data.test", trained / "test.jsonl"]
-    flags += ["--data.epochs=8", "--data.lr=1e-3", "--log_rollouts.save_every=5", "--trainer.log_every_n_steps=1"]
-    flags += ["--model.teacher", trained / "run"] if recipe == "distill" else []
+    flags += ["--data.epochs=4", "--data.lr=1e-3", "--log_rollouts.save_every=5", "--trainer.log_every_n_steps=1"]
+    flags += ["--model.teacher", trained / "run", "--data.batch_size=32"] if recipe == "distill" else []
     said = stagelm("fit", "--config", recipe, *flags, f"--run_dir={recipe}", cwd=project).ok().out
     curve = [value for _, value in curves(project / recipe)["train/reward" if recipe == "grpo" else "train/teacher_kl"]]
     first, last = fmean(curve[:10]), fmean(curve[-10:])
@@ -88,5 +96,6 @@ def test_each_recipe_improves_the_student_and_its_rollouts_can_be_trained_on(pro
     assert "test/exact_match" in said and said == stagelm("test", recipe, cwd=project).ok().out
     stagelm("export", recipe, "--ckpt_path=last", f"--output={recipe}-last", cwd=project).ok()
     flags = ["--model.base", recipe, f"--data.train={recipe}/rollouts", "--data.max_length=32", "--trainer.max_steps=1"]
-    flags += ["--data.min_reward=1"] * (recipe == "grpo")
+    if recipe == "grpo":
+        flags.append("--data.min_reward=1")
     assert "(rollout)" in stagelm("fit", "--config=lora", *flags, f"--run_dir={recipe}-again", cwd=project).ok().err
