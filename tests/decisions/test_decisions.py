@@ -109,7 +109,7 @@ def test_users_text_makes_no_delimiter_and_shuffled_options_keep_their_ends(text
     ]
     for (key, text), end in zip(criteria.items(), example.options, strict=True):
         start = max(i for i in range(end) if tokens[i] == layout.marks.option)
-        assert tokenizer.decode(tokens[start + 1 : end + 1]) == f" {key}{': ' * bool(text)}{text}<|end_of_option|>"
+        assert tokenizer.decode(tokens[start + 1 : end + 1]) == f" {key}{': ' if text else ''}{text}<|end_of_option|>"
 
 
 def test_the_cheaper_order_has_fewer_nodes():
@@ -188,7 +188,7 @@ def test_training_and_use_give_the_scores_of_each_question_alone(family, readout
 
 def test_the_pointer_takes_thousands_of_new_options_and_letters_run_out(tmp_path):
     train = write_jsonl(tmp_path / "t.jsonl", records())
-    base = save_family(tmp_path / "base", "llama", max_position_embeddings=20_000)
+    base = save_family(tmp_path / "base", "llama", max_position_embeddings=20_000, num_hidden_layers=1)
     many = {"state": "s", "questions": {"q": {"type": "choice", "criteria": dict.fromkeys(map(str, range(2000)))}}}
     for readout in ("pointer", "token"):
         fit(

@@ -35,9 +35,8 @@ def project(tmp_path_factory):
     (folder / "train.csv").write_text(table(161, 0))
     (folder / "valid.csv").write_text(table(33, 1))
     (folder / "test.csv").write_text(table(30, 2) + "ababab;unheard of\n" + "a" * 300 + ";third\n")
-    outcome = run(
-        folder, "run", "--data.test=test.csv", "--data.max_length=200", "--data.epochs=12", "--data.lr=0.003"
-    ).ok()
+    flags = ["--data.test=test.csv", "--data.max_length=200", "--data.epochs=4", "--data.lr=0.003"]
+    outcome = run(folder, "run", *flags).ok()
     (folder / "fit.txt").write_text(outcome.out + outcome.err)
     return folder
 
@@ -92,10 +91,15 @@ def test_a_finished_decider_is_trained_further(project):
         )
 
 
-@pytest.mark.parametrize(("saver", "resumer"), [("ddp", "fsdp"), ("fsdp", None)])
-def test_the_strategies_agree_and_resume(project, saver, resumer):
+@pytest.fixture(scope="module")
+def unbroken(project):
     run(project, "one").ok()
+    return project / "one"
+
+
+@pytest.mark.parametrize(("saver", "resumer"), [("ddp", "fsdp"), ("fsdp", None)])
+def test_the_strategies_agree_and_resume(project, unbroken, saver, resumer):
     assert run(project, saver, sabotage.flag("AtStep", step=14, action="SIGTERM"), strategy=saver).code == 143
     run(project, saver, strategy=resumer).ok()
-    assert largest_difference(*(checkpoint(project / name)["state_dict"] for name in ("one", saver))) < 1e-3
-    assert history(project / saver) == [pytest.approx(record, abs=1e-4) for record in history(project / "one")]
+    assert largest_difference(*(checkpoint(run)["state_dict"] for run in (unbroken, project / saver))) < 1e-3
+    assert history(project / saver) == [pytest.approx(record, abs=1e-4) for record in history(unbroken)]

@@ -264,7 +264,7 @@ def test_a_server_gets_each_steps_weights_and_its_faults_are_outlasted(folder, t
             watcher,
             model=GRPO(folder / "base", **UNEVEN, server_url=server.url, **options),
         )
-    assert server.versions == ["0-0", "0-1"] and 1 < server.most_open <= 4  # the slow request is given up, but goes on
+    assert server.versions == ["0-0", "0-1"] and 1 < server.most_open <= 3
     assert [path.name for path in (tmp_path / "server-weights").iterdir()] == ["0-1"]
     [failed] = [sample for sample in watcher.steps[0][0].samples if not sample.is_usable]
     assert "HTTP 400" in failed.metadata["error"] and any(

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from functools import cache
 
 import pytest
 import torch
@@ -44,11 +45,23 @@ def adapter(folder):
     return load_file(folder / "model/adapter_model.safetensors")
 
 
+@pytest.fixture(scope="module")
+def stopped(project):
+    """For a strategy, a run that was stopped under it."""
+
+    @cache
+    def run_of(strategy):
+        assert run(project, strategy, sabotage.flag("AtStep", step=8, action="SIGTERM"), strategy=strategy).code == 143
+        return project / strategy
+
+    return run_of
+
+
 @pytest.mark.parametrize(("saver", "resumer"), [("ddp", "fsdp"), ("fsdp", "ddp"), ("fsdp", None)])
-def test_lora_agrees_across_strategies_and_resumes(project, saver, resumer):
+def test_lora_agrees_across_strategies_and_resumes(project, stopped, saver, resumer):
     name = f"{saver}-{resumer}"
-    assert run(project, name, sabotage.flag("AtStep", step=8, action="SIGTERM"), strategy=saver).code == 143
-    run(project, name, "--model.activation_checkpointing=true", strategy=resumer).ok()
+    shutil.copytree(stopped(saver), project / name)
+    assert "after step 8" in run(project, name, "--model.activation_checkpointing=true", strategy=resumer).ok().err
     assert largest_difference(adapter(project / name), adapter(project / "one")) < 1e-5
     assert history(project / name) == [pytest.approx(record, abs=1e-5) for record in history(project / "one")]
 
@@ -81,7 +94,7 @@ def test_an_earlier_adapter_is_trained_further(project):
     frozen = ["--model.base=one", "--data.stages=[{train: first.jsonl, epochs: 1, lr: 0}]"]
     run(project, "same", *frozen).ok()
     assert largest_difference(adapter(project / "same"), adapter(project / "one")) == 0
-    run(project, "further", "--model.base=one").ok()
+    run(project, "further", "--model.base=one", "--trainer.max_epochs=1").ok()
     assert history(project / "further")[0]["train_loss"] < history(project / "one")[0]["train_loss"]
     run(project, "wider", *frozen, "--model.lora_rank=8").refused("lora_rank cannot be set")
     run(project, "folded", *frozen, "--model.lora_rank=0").ok()
@@ -121,6 +134,7 @@ def test_under_fsdp_no_rank_ever_holds_the_whole_base(project):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     save_family(project / "large", "llama", torch.bfloat16, initializer_range=0.02, **sizes)
     flags = ["--model.base=large", "--trainer.max_steps=1", "--data.max_length=30", sabotage.flag("ReportLoading")]
+    flags += ["--data.batch_size=2", "--model.lora_targets=qv"]
     run(project, "large-run", *flags, "--sample_answers.count=0", "--trainer.limit_val_batches=0", strategy="fsdp").ok()
     whole = 2 * (project / "large/model.safetensors").stat().st_size  # in fp32
     assert all(0.4 < int((project / f"large-run/loading{rank}").read_text()) / whole < 0.8 for rank in (0, 1))

@@ -79,7 +79,9 @@ def plain_loss(name, model, start, sides, smoothing):
     total = -0.5 * torch.cat(tokens[::2]).mean()
     if name == "kto":
         others = [side.mismatched for side in sides]
-        drift = [float(a.sum() - b.sum()) for a, b in zip(answers(model, others), answers(start, others), strict=True)]
+        drift = [
+            (a.sum() - b.sum()).item() for a, b in zip(answers(model, others), answers(start, others), strict=True)
+        ]
         kl = max(sum(drift) / len(drift), 0)
         assert kl > 0.01
         return (
@@ -108,10 +110,10 @@ def plain_loss(name, model, start, sides, smoothing):
 @pytest.mark.parametrize("loss", ["dpo", "ipo", "simpo", "orpo", "kto"])
 def test_loss_and_gradients_are_those_of_the_plain_formula(shared, loss):
     """Accumulated over uneven batches, but for KTO, whose divergence is that of one batch."""
-    smoothing, size, seen = 0.1 * (loss in ("dpo", "simpo")), 9 if loss == "kto" else 4, SecondStep()
+    smoothing, size, seen = 0.1 if loss in ("dpo", "simpo") else 0.0, 9 if loss == "kto" else 4, SecondStep()
     options = {"beta": 0.3, "sft_weight": 0.5, "label_smoothing": smoothing, "undesirable_weight": 2, "lr": 0.01}
     rows = [row | {"rejected": row["chosen"][::-1] + "a"} for row in ROWS]
-    trainer = Trainer(callbacks=[seen], accumulate_grad_batches=-(-9 // size), **QUIET)
+    trainer = Trainer(callbacks=[seen], accumulate_grad_batches=-(-9 // size), max_epochs=-1, **QUIET)
     data = PreferenceData(rows, epochs=2, batch_size=size, holdout=0)
     trainer.fit(PreferenceLM(str(shared / "runs/tiny"), loss, **options), datamodule=data)
     start, model = (AutoModelForCausalLM.from_pretrained(shared / "runs/tiny/model") for _ in range(2))
@@ -176,8 +178,8 @@ def test_single_answers_need_kto(shared):
     rows = [{"prompt": f"q{i}", "completion": "ab"[i % 2], "label": i % 2 == 0} for i in range(8)]
     base, data = str(shared / "runs/tiny"), PreferenceData(rows, test=rows, epochs=6, lr=1e-2, holdout=0)
     with pytest.raises(StagelmError, match="set model.loss to kto"):
-        Trainer(**QUIET).fit(PreferenceLM(base), datamodule=data)
-    trainer, model = Trainer(**QUIET), PreferenceLM(base, "kto", lora_rank=4)
+        Trainer(max_epochs=-1, **QUIET).fit(PreferenceLM(base), datamodule=data)
+    trainer, model = Trainer(max_epochs=-1, **QUIET), PreferenceLM(base, "kto", lora_rank=4)
     trainer.fit(model, datamodule=data)
     [metrics] = trainer.test(model, datamodule=data, verbose=False)
     assert metrics["test/reward_margin"] > 0 and "test/accuracy" not in metrics

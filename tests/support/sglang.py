@@ -2,8 +2,8 @@
 
 import base64
 import json
+import select
 import threading
-import time
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -27,10 +27,10 @@ class Server(ThreadingHTTPServer):
     returns_experts = True
 
     def __init__(self, faults):
-        """`faults` befall the first requests to generate: busy, refuse, slow, abort or stale."""
+        """`faults` befall the first requests to generate: busy, refuse, abort, stale, or slow, which never answers."""
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url, self.faults, self.lock = f"http://127.0.0.1:{self.server_port}", list(faults), threading.Lock()
-        self.model, self.versions, self.requests, self.open, self.most_open = None, [], [], 0, 0
+        self.model, self.versions, self.requests, self.open, self.most_open = None, [], [], set(), 0
 
     def handle_error(self, request, client_address):
         """A client that timed out has hung up."""
@@ -50,7 +50,8 @@ class Server(ThreadingHTTPServer):
         is_too_long = len(ids) + settings["max_new_tokens"] >= self.model.config.max_position_embeddings
         if fault in ("busy", "refuse") or is_too_long or not settings.keys() <= _SAMPLING:
             return 503 if fault == "busy" else 400, {"error": {"message": fault}}
-        time.sleep(1.5 if fault == "slow" else 0.005)
+        if fault == "slow":
+            return None, None
         while len(entries) < settings["max_new_tokens"] and reason == "length":
             with self.lock:
                 log_probs = (
@@ -77,11 +78,16 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, body = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         with server.lock:
-            server.open += 1
-            server.most_open = max(server.most_open, server.open)
+            server.open.add(self.connection)
+            hung_up, _, _ = select.select(server.open, [], [], 0)
+            server.most_open = max(server.most_open, len(server.open) - len(hung_up))
         status, reply = getattr(server, self.path[1:])(body)
+        if status is None:
+            self.rfile.read()  # until the client gives up
         with server.lock:
-            server.open -= 1
+            server.open.remove(self.connection)
+        if status is None:
+            return
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(reply).encode())
