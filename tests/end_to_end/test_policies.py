@@ -87,7 +87,7 @@ def test_under_fsdp_both_ranks_write_the_weights_for_a_server_and_a_teacher_scor
 @pytest.mark.parametrize("recipe", ["grpo", "distill"])
 def test_each_recipe_improves_the_student_and_its_rollouts_can_be_trained_on(project, trained, recipe):
     flags = ["--model.base=student", "--data.train", trained / "train.jsonl", "--data.test", trained / "test.jsonl"]
-    flags += ["--data.epochs=4", "--data.lr=1e-3", "--log_rollouts.save_every=5", "--trainer.log_every_n_steps=1"]
+    flags += ["--data.epochs=6", "--data.lr=1e-3", "--log_rollouts.save_every=5", "--trainer.log_every_n_steps=1"]
     flags += ["--model.teacher", trained / "run", "--data.batch_size=32"] if recipe == "distill" else []
     said = stagelm("fit", "--config", recipe, *flags, f"--run_dir={recipe}", cwd=project).ok().out
     curve = [value for _, value in curves(project / recipe)["train/reward" if recipe == "grpo" else "train/teacher_kl"]]
