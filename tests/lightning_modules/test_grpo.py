@@ -92,8 +92,8 @@ class Skewed(Callback):
     def setup(self, trainer, module, stage):
         sample_share = module.sample_share
 
-        def skewed(batch):
-            groups = sample_share(batch)
+        def skewed(*arguments):
+            groups = sample_share(*arguments)
             for sample in itertools.chain(*groups.values()):
                 sample.rollout_log_probs = [value + (i % 3 - 1) for i, value in enumerate(sample.rollout_log_probs)]
             return groups
@@ -264,7 +264,7 @@ def test_a_server_gets_each_steps_weights_and_its_faults_are_outlasted(folder, t
             watcher,
             model=GRPO(folder / "base", **UNEVEN, server_url=server.url, **options),
         )
-    assert server.versions == ["0-0", "0-1"] and 1 < server.most_open <= 4  # the slow request is given up, but goes on
+    assert server.versions == ["0-0", "0-1"] and 1 < server.most_open <= 3
     assert [path.name for path in (tmp_path / "server-weights").iterdir()] == ["0-1"]
     [failed] = [sample for sample in watcher.steps[0][0].samples if not sample.is_usable]
     assert "HTTP 400" in failed.metadata["error"] and any(
