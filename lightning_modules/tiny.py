@@ -1,5 +1,6 @@
 """A small Llama, trained from scratch."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,7 @@ class TinyLM(BaseModule):
         add_prefix_space: bool = False,
         **kwargs: Any,
     ) -> None:
-        if not isinstance(tokenizer, str | Path):
+        if not isinstance(tokenizer, str | os.PathLike):
             raise StagelmError(
                 "tokenizer must be bpe, hybrid, a folder or a hub name. Assign a loaded one to model.tokenizer."
             )

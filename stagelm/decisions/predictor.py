@@ -8,6 +8,7 @@ from stagelm.decisions.inference import Answers, LoadedDecider
 from stagelm.errors import BadRowError, StagelmError
 from stagelm.models.placement import DeviceMap, MaxMemory, Spread
 from stagelm.models.source import Model, ModelSource
+from stagelm.reading.in_memory import frame_rows
 
 
 class Predictor:
@@ -46,6 +47,8 @@ class Predictor:
         """
         if isinstance(records, str | Mapping):
             raise TypeError("decide takes a list of records. Put a single record in a list.")
+        if hasattr(records, "iterrows"):
+            records = frame_rows(records)
         encoded = []
         for number, record in enumerate(records):
             try:

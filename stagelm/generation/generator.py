@@ -122,6 +122,8 @@ class Generator:
         """Answer each prompt, a string or a list of messages. `first_index` continues the draws of an earlier call."""
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts. Put a single prompt in a list.")
+        if hasattr(prompts, "columns"):
+            raise TypeError('generate takes a list of prompts. Of a table, give a column, as in frame["prompt"].')
         at_least(1, batch_size=batch_size)
         if self._speculator and (batch_size or 1) > 1:
             raise StagelmError("With a draft, prompts are answered one at a time. Leave batch_size out.")

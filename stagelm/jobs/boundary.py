@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from lightning.fabric.utilities.seed import isolate_rng
+from lightning.pytorch.utilities.seed import isolate_rng
 from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled, log_levels
 
 from stagelm import user_code

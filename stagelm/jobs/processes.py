@@ -31,7 +31,7 @@ def other_ranks(trainer: Trainer, command: str, arguments: dict[str, Any]) -> It
     meeting |= {"NODE_RANK": str(cluster.node_rank()), "WORLD_SIZE": str(trainer.num_devices * trainer.num_nodes)}
     with restoring_environment(meeting), ExitStack() as undo:
         os.environ.update(meeting)
-        undo.callback(lambda: dist.is_initialized() and dist.destroy_process_group())
+        undo.callback(_leave_the_group)
         children = []
         for rank in range(1, trainer.num_devices):
             environment = os.environ | {"LOCAL_RANK": str(rank), "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -47,3 +47,8 @@ def other_ranks(trainer: Trainer, command: str, arguments: dict[str, Any]) -> It
         yield
         for child in children:
             child.wait()
+
+
+def _leave_the_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

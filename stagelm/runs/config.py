@@ -7,12 +7,13 @@ import glob
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import get_loader
+from jsonargparse import get_loader, set_dumper
 
 from stagelm.encoding.templates import TEMPLATES
 from stagelm.encoding.training import KINDS
@@ -68,10 +69,12 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d_]+[eE][-+]?\d+$"), list("-+.0123456789"))
+_dump = partial(yaml.dump, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+set_dumper("yaml", _dump)  # the parser reads its own output again
 
 
 def as_yaml(config: Config) -> str:
-    return yaml.dump(nested(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return _dump(nested(config))
 
 
 def section(config: Config, name: str) -> Config:

@@ -7,6 +7,7 @@ import inspect
 import shutil
 from dataclasses import replace
 
+import pandas as pd
 import pytest
 from lightning.pytorch import Trainer, seed_everything
 from support.command import stagelm
@@ -67,7 +68,7 @@ def test_a_finished_run_opens_and_is_left_as_it_is(stored, kind):
     run = Run(stored / "finished" / kind)
     assert run.finished and len(run.history) == 2
     if kind in ("classifier", "decider"):
-        assert Predictor(run).decide([{"text": "a"}])
+        assert Predictor(run).decide(pd.DataFrame({"text": ["a", "b"]})) == Predictor(run).decide(["a", "b"])
     else:
         assert len(Generator(run).generate(["one"], max_new_tokens=2)) == 1
     before = {path: path.read_bytes() for path in run.path.rglob("*") if path.is_file()}
