@@ -20,20 +20,8 @@ _WORD = re.compile(r"QZ\w{5}ZQ")  # no template holds one; Mistral wants a call'
 
 # A letter for each message. c calls a tool, C two, and r says something beside its call; t is a tool's result.
 _CHATS = ("u", "uau", "uauau")
-_WITH_CALLS = (
-    "uct",
-    "urt",
-    "uCtt",
-    "uctct",
-    "uctrt",
-    "uctau",
-    "urtau",
-    "uCttau",
-    "uctu",
-    "uauct",
-    "uctauctrt",
-    "uctrtctau",
-)
+_IN_A_CALL = ("uct", "urt", "uCtt", "uctct", "uctrt", "uauct", "uctauctrt")  # the model is given a result
+_PAST_A_CALL = ("uctau", "urtau", "uCttau", "uctu", "uctrtctau")  # the user has asked again
 
 
 class Place(NamedTuple):
@@ -52,18 +40,20 @@ class Style:
     tool_indent: int | None = None
     shows_tool_types: bool = True
     calls: bool = False
-    shows_remarks: bool = True  # the content beside a call
+    shows_content_with_calls: bool = True
     ids: Literal["before", "after"] | None = None  # the arguments of a call, and a result
     quotes_results: bool = False
     reasoning: Literal["all", "recent"] | None = None
     greets: bool = False  # the assistant may speak first
 
     def with_id(self, value: list[Any], its_id: list[Any]) -> list[Any]:
-        return its_id * (self.ids == "before") + value + its_id * (self.ids == "after")
+        if self.ids is None:
+            return value
+        return its_id + value if self.ids == "before" else value + its_id
 
 
 class TemplateParts:
-    """`texts` is empty for a template of another build than this."""
+    """`texts` is empty for a template that does not have this form."""
 
     def __init__(self, chat: ChatFormat) -> None:
         self._chat, self.style, self.texts = chat, Style(), dict[Place, str]()
@@ -73,9 +63,8 @@ class TemplateParts:
         if chat.shows_tools:
             self._try(tools=["after_system", "first", "last"], tool_indent=[None, 4, 2], shows_tool_types=[True, False])
         if chat.shows_calls:
-            self._try(
-                calls=[True], shows_remarks=[True, False], ids=[None, "after", "before"], quotes_results=[False, True]
-            )
+            ids, both = [None, "after", "before"], [True, False]
+            self._try(calls=[True], shows_content_with_calls=both, ids=ids, quotes_results=[False, True])
         self._try(reasoning=["all", "recent"])
         self._try(greets=[True])
         self.trimmed = self._trimmed_kinds()
@@ -92,10 +81,13 @@ class TemplateParts:
     def _rendered(self, style: Style, padding: str = "") -> Iterator[tuple[Conversation, str]]:
         """What the template refuses, Ollama's will refuse too."""
         systems = ("", "s") if self._chat.shows_system else ("",)
-        chats = _CHATS + _WITH_CALLS * style.calls + ("au",) * style.greets
-        for system, letters, tools, reasons in product(
-            systems, chats, range(3 if style.tools else 1), range(3 if style.reasoning else 1)
-        ):
+        chats = list(_CHATS)
+        if style.calls:
+            chats += _IN_A_CALL + _PAST_A_CALL
+        if style.greets:
+            chats.append("au")
+        tool_counts, reasonings = range(3 if style.tools else 1), range(3 if style.reasoning else 1)
+        for system, letters, tools, reasons in product(systems, chats, tool_counts, reasonings):
             conversation = _probe(system + letters, tools, reasons, padding)
             with suppress(BadRowError):
                 yield conversation, self._chat.prompt_text(conversation)
@@ -141,15 +133,18 @@ def _probe(letters: str, tools: int, reasons: int, padding: str) -> Conversation
         if role == "assistant" and (reasons == 2 or (reasons and place % 4 < 2)):
             message["reasoning_content"] = next(words)
         if letter in "cCr":
-            ids = [next(words) for _ in range(1 + (letter == "C"))]
-            functions = [{"name": next(words), "arguments": {"a": next(words), "b": [1, 2]}} for _ in ids]
-            message["tool_calls"] = [
-                {"type": "function", "id": i, "function": f} for i, f in zip(ids, functions, strict=True)
-            ]
-        messages.append(message | ({"tool_call_id": ids.pop(0)} if letter == "t" else {}))
+            ids = [next(words) for _ in range(2 if letter == "C" else 1)]
+            message["tool_calls"] = [{"type": "function", "id": i, "function": _probe_call(words)} for i in ids]
+        if letter == "t":
+            message["tool_call_id"] = ids.pop(0)
+        messages.append(message)
     parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "d"}}, "required": ["a"]}
     described = [{"name": next(words), "description": "d", "parameters": parameters} for _ in range(tools)]
-    return Conversation(messages, [{"type": "function", "function": own} for own in described] or None)
+    return Conversation(messages, [{"type": "function", "function": function} for function in described] or None)
+
+
+def _probe_call(words: Iterator[str]) -> dict[str, Any]:
+    return {"name": next(words), "arguments": {"a": next(words), "b": [1, 2]}}
 
 
 def _values(conversation: Conversation, style: Style) -> Iterator[tuple[str, bool, str]]:
@@ -159,16 +154,21 @@ def _values(conversation: Conversation, style: Style) -> Iterator[tuple[str, boo
     system = [("system", False, message["content"]) for message in messages[:1] if message["role"] == "system"]
     shown = [tool if style.shows_tool_types else tool["function"] for tool in conversation.tools or ()]
     tools = [("tool", False, json.dumps(tool, indent=style.tool_indent)) for tool in shown]
-    yield from (
-        tools * (style.tools == "first") + system * (style.system == "first") + tools * (style.tools == "after_system")
-    )
+    if style.tools == "first":
+        yield from tools
+    if style.system == "first":
+        yield from system
+    if style.tools == "after_system":
+        yield from tools
     for i, message in list(enumerate(messages))[len(system) :]:
-        if i == question:
-            yield from tools * (style.tools == "last") + system * (style.system == "last" and i == len(messages) - 1)
-        yield from ((kind, i > question, text) for kind, text in _of_a_message(message, style, i > question))
+        if i == question and style.tools == "last":
+            yield from tools
+        if i == question == len(messages) - 1 and style.system == "last":
+            yield from system
+        yield from ((kind, i > question, text) for kind, text in _message_values(message, style, i > question))
 
 
-def _of_a_message(message: Message, style: Style, is_recent: bool) -> Iterator[tuple[str, str]]:
+def _message_values(message: Message, style: Style, is_recent: bool) -> Iterator[tuple[str, str]]:
     content, calls = message["content"], message.get("tool_calls", ())
     if "reasoning_content" in message and (style.reasoning == "all" or is_recent):
         yield "reasoning", message["reasoning_content"]
@@ -177,8 +177,8 @@ def _of_a_message(message: Message, style: Style, is_recent: bool) -> Iterator[t
         yield from style.with_id([result], [("result_id", message["tool_call_id"])])
     elif not calls:
         yield message["role"], content
-    elif content and style.shows_remarks:
-        yield "remark", content
+    elif content and style.shows_content_with_calls:
+        yield "content", content
     for call in calls:
         yield "name", call["function"]["name"]
         yield from style.with_id([("arguments", json.dumps(call["function"]["arguments"]))], [("call_id", call["id"])])

@@ -34,8 +34,8 @@ def said(role, content, **more):
 
 def calling(*arguments, content="", **more):
     calls = [
-        {"id": f"call{i:05d}", "type": "function", "function": {"name": "tide", "arguments": own}}
-        for i, own in enumerate(arguments)
+        {"id": f"call{i:05d}", "type": "function", "function": {"name": "tide", "arguments": given}}
+        for i, given in enumerate(arguments)
     ]
     return said("assistant", content, tool_calls=calls, **more)
 
@@ -76,18 +76,19 @@ WITH_CALLS = [
 def built_in(name):
     tokenizer = train_bpe([], 300)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
-    tokenizer.chat_template = TEMPLATES[name]
+    tokenizer.chat_template = TEMPLATES["chatml"] + "{# by a user #}" if name == "edited" else TEMPLATES[name]
     return tokenizer
 
 
 @needs_ollama
-@pytest.mark.parametrize("name", [*TEMPLATES, "llama3", "mistral", "gemma", "qwen3", "with_tools"])
+@pytest.mark.parametrize("name", [*TEMPLATES, "edited", "llama3", "mistral", "gemma", "qwen3", "with_tools"])
 def test_ollama_renders_a_conversation_as_the_chat_template_does(name, ollama, tmp_path):
-    tokenizer = built_in(name) if name in TEMPLATES else getattr(templates, name)()
+    is_ours = name in (*TEMPLATES, "edited")
+    tokenizer = built_in(name) if is_ours else getattr(templates, name)()
     save_family(tmp_path / "model", "llama", vocab_size=len(tokenizer))
     tokenizer.save_pretrained(tmp_path / "model")
     model, chat = created(ollama, "model", tmp_path), ChatFormat(tokenizer)
-    with_calls = WITH_CALLS * (name == "with_tools" or name in TEMPLATES)
+    with_calls = WITH_CALLS if is_ours or name == "with_tools" else []
     cases = [(messages, None) for messages in CHATS + with_calls[1:]]  # without its tool, arguments lose their order
     for messages, tools in cases + [(messages, TOOLS) for messages in CHATS + with_calls if chat.shows_tools]:
         given = [message | {"thinking": message.get("reasoning_content")} for message in messages]
@@ -100,6 +101,9 @@ def test_ollama_renders_a_conversation_as_the_chat_template_does(name, ollama, t
     # As Ollama leaves a conversation that it has shortened.
     assert ollama.prompt(model, [result("1"), ASKED]) == ollama.prompt(model, [ASKED])
     assert (ANSWERED["content"].strip() in ollama.prompt(model, [ANSWERED, ASKED])) == (name != "mistral")
+    assert ollama.prompt(model, [calling({}), result("1"), ASKED]) == ollama.prompt(model, [ASKED])
+    assert ollama.prompt(model, [ASKED, ANSWERED]) == ollama.prompt(model, [ASKED]) + ANSWERED["content"]
+    assert ("$after" in (tmp_path / "out/Modelfile").read_text()) == (name not in TEMPLATES)
 
 
 def test_a_template_that_ollama_cannot_have_is_refused_before_anything_is_written(tmp_path):
@@ -114,13 +118,13 @@ def test_a_template_that_ollama_cannot_have_is_refused_before_anything_is_writte
 def check_answers(server, run, conversations, **options):
     generator = Generator(run)
     lengths = [
-        len(generator.chat.tokenizer.apply_chat_template(own, add_generation_prompt=True).input_ids)
-        for own in conversations
+        len(generator.chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids)
+        for messages in conversations
     ]
     expected = [
-        (own.text, "stop", length) for own, length in zip(generator.generate(conversations), lengths, strict=True)
+        (answer.text, "stop", length) for answer, length in zip(generator.generate(conversations), lengths, strict=True)
     ]
-    assert [server.chat(own, max_tokens=40, **options) for own in conversations] == expected
+    assert [server.chat(messages, max_tokens=40, **options) for messages in conversations] == expected
     return expected
 
 
