@@ -96,12 +96,12 @@ class Batch:
             if example.media:
                 nodes[i] = first + np.arange(len(example.tokens))
                 first += len(example.tokens)
-        pairs = [own[e.label_positions] << 32 | e.targets for own, e in zip(nodes, examples, strict=True)]
+        pairs = [path[e.label_positions] << 32 | e.targets for path, e in zip(nodes, examples, strict=True)]
         labels = np.concatenate([np.zeros(0, np.int64), *pairs])
         merged, places, weights = np.unique(labels, return_inverse=True, return_counts=True)
         merged, weights = (np.pad(x, (0, -len(x) % _STEP)) for x in (merged, weights))
         return cls(
-            label_counts=torch.tensor([len(own) for own in pairs], dtype=torch.long),
+            label_counts=torch.tensor([len(pair) for pair in pairs], dtype=torch.long),
             size=size,
             tokens=torch.from_numpy(tokens),
             positions=torch.from_numpy(positions),
@@ -175,8 +175,8 @@ class Batch:
         if device == self.tokens.device:
             return self
         host = self._in_buckets() if hardware.is_gpu(device) and not self.host_copy else self
-        values = {own.name: getattr(host, own.name) for own in fields(host)}
-        moved: Any = {name: hardware.placed(own, device) for name, own in values.items() if isinstance(own, Tensor)}
+        values = {part.name: getattr(host, part.name) for part in fields(host)}
+        moved: Any = {name: hardware.placed(x, device) for name, x in values.items() if isinstance(x, Tensor)}
         return replace(host, **moved, host_copy=host.on_host)
 
     def _in_buckets(self) -> Self:
@@ -194,7 +194,7 @@ class Batch:
             label_nodes=filled(self.label_nodes + shift * (self.label_nodes >= len(self.tokens)), labels),
             targets=filled(self.targets, labels),
             weights=filled(self.weights, labels),
-            example_nodes=tuple(own + shift * (own >= len(self.tokens)) for own in self.example_nodes),
+            example_nodes=tuple(path + shift * (path >= len(self.tokens)) for path in self.example_nodes),
         )
 
 
@@ -213,7 +213,7 @@ def bucket(size: int) -> int:
     """The next of 128, 256, 384, 512, 640, 768, 1,024, 1,280, 1,536, 2,048 and so on: three for each doubling."""
     blocks = -(-size // _GPU_STEP)
     power = 1 << max(blocks - 1, 0).bit_length()
-    return _GPU_STEP * next(own for own in (power * 5 // 8, power * 3 // 4, power) if own >= max(blocks, 1))
+    return _GPU_STEP * next(count for count in (power * 5 // 8, power * 3 // 4, power) if count >= max(blocks, 1))
 
 
 def labels_in_a_chunk(vocab_size: int, device: torch.device) -> int:

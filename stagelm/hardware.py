@@ -72,12 +72,13 @@ def free_bytes(device: torch.device) -> int:
 
     held, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
     for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
-        free += [
-            int(text) - held.rss for text in (limit.read_text().split() if limit.exists() else ()) if text.isdigit()
-        ]
+        text = limit.read_text().strip() if limit.exists() else ""
+        if text.isdigit():
+            free.append(int(text) - held.rss)
     for kind, used in ((resource.RLIMIT_AS, held.vms), (resource.RLIMIT_DATA, getattr(held, "data", held.rss))):
         most = resource.getrlimit(kind)[0]
-        free += [] if most == resource.RLIM_INFINITY else [most - used]
+        if most != resource.RLIM_INFINITY:
+            free.append(most - used)
     return min(free)
 
 

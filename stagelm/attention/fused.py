@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagelm import simd
 from stagelm.attention.mask import TILE, Tiles
-from stagelm.simd import LANES, Array, copy, exp, load, maximum, multiply, scratch, splat, store, where_less
+from stagelm.simd.launch import inner, kernel, threads
+from stagelm.simd.matrices import copy, exp, multiply, scratch, transpose
+from stagelm.simd.vectors import LANES, Array, load, maximum, splat, store, where_less
 
 _MOST_SPLITS = 8  # each holds its own gradients of the keys and values
 
@@ -26,28 +27,27 @@ class _Attend(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, window: int | None) -> Tensor:
         mixed = query.new_empty(*query.shape[:2], value.shape[2])
         ctx.tree = (tiles.keys, tiles.bounds, tiles.places, tiles.most_keys, window or len(query))
-        _forward(key.shape[1] * simd.threads(), query, key, value, mixed, *ctx.tree)
+        _forward(key.shape[1] * threads(), query, key, value, mixed, *ctx.tree)
         ctx.save_for_backward(query, key, value)
         return mixed
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value = ctx.saved_tensors
-        splits = _splits(key.shape[1], simd.threads())
-        of_query = query.new_empty(query.shape)
-        of_key, of_value = (x.new_zeros(splits, *x.shape, dtype=torch.float32) for x in (key, value))
-        _backward(
-            key.shape[1] * splits, query, key, value, gradient.contiguous(), of_query, of_key, of_value, *ctx.tree
-        )
-        return of_query, *(own[0] if splits == 1 else own.sum(0) for own in (of_key, of_value)), None, None
+        splits = _splits(key.shape[1], threads())
+        grad_query = query.new_empty(query.shape)
+        grad_key, grad_value = (x.new_zeros(splits, *x.shape, dtype=torch.float32) for x in (key, value))
+        tasks = key.shape[1] * splits
+        _backward(tasks, query, key, value, gradient.contiguous(), grad_query, grad_key, grad_value, *ctx.tree)
+        return grad_query, *(grad[0] if splits == 1 else grad.sum(0) for grad in (grad_key, grad_value)), None, None
 
 
-def _splits(heads: int, threads: int) -> int:
+def _splits(heads: int, workers: int) -> int:
     """Into how many tasks the tiles of a head go, so that all threads have about equally many."""
-    return 1 if heads >= 4 * threads else min(threads // math.gcd(threads, heads), _MOST_SPLITS)
+    return 1 if heads >= 4 * workers else min(workers // math.gcd(workers, heads), _MOST_SPLITS)
 
 
-@simd.kernel
+@kernel
 def _forward(
     task: int,
     tasks: int,
@@ -61,7 +61,7 @@ def _forward(
     most_keys: int,
     window: int,
 ) -> None:
-    """A task has one head of the keys, and every so-manieth tile."""
+    """A task has one head of the keys, and every n-th tile."""
     split, head = divmod(task, key.shape[1])
     sharing = query.shape[1] // key.shape[1]
     keys, values = scratch(most_keys, key.shape[2]), scratch(most_keys, value.shape[2])
@@ -71,14 +71,14 @@ def _forward(
         _gather(keys, key[:, head], nodes)
         _gather(values, value[:, head], nodes)
         probabilities = scores[: len(nodes)]
-        for own in range(head * sharing, (head + 1) * sharing):
-            _take(queries, turned, query[start:, own])
+        for query_head in range(head * sharing, (head + 1) * sharing):
+            _take(queries, turned, query[start:, query_head])
             multiply(probabilities, keys, turned, 0)
             _softmax(probabilities, nodes, start, places, window)
-            multiply(mixed[start : start + TILE, own], probabilities.T, values, 0)
+            multiply(mixed[start : start + TILE, query_head], probabilities.T, values, 0)
 
 
-@simd.kernel
+@kernel
 def _backward(
     task: int,
     tasks: int,
@@ -86,9 +86,9 @@ def _backward(
     key: Array,
     value: Array,
     gradient: Array,
-    of_query: Array,
-    of_key: Array,
-    of_value: Array,
+    grad_query: Array,
+    grad_key: Array,
+    grad_value: Array,
     seen: Array,
     bounds: Array,
     places: Array,
@@ -98,61 +98,61 @@ def _backward(
     split, head = divmod(task, key.shape[1])
     sharing = query.shape[1] // key.shape[1]
     keys, values = scratch(most_keys, key.shape[2]), scratch(most_keys, value.shape[2])
-    of_keys, of_values = scratch(most_keys, key.shape[2]), scratch(most_keys, value.shape[2])
+    grad_keys, grad_values = scratch(most_keys, key.shape[2]), scratch(most_keys, value.shape[2])
     queries, turned, scores = scratch(TILE, key.shape[2]), scratch(key.shape[2], TILE), scratch(most_keys, TILE)
-    given, given_turned = scratch(TILE, value.shape[2]), scratch(value.shape[2], TILE)
+    grad_mixed, grad_turned = scratch(TILE, value.shape[2]), scratch(value.shape[2], TILE)
     more_scores = scratch(most_keys, TILE)
     for tile in range(split, len(bounds) - 1, tasks // key.shape[1]):
         start, nodes = tile * TILE, seen[bounds[tile] : bounds[tile + 1]]
         _gather(keys, key[:, head], nodes)
         _gather(values, value[:, head], nodes)
-        probabilities, of_scores = scores[: len(nodes)], more_scores[: len(nodes)]
+        probabilities, grad_scores = scores[: len(nodes)], more_scores[: len(nodes)]
         for place in range(sharing):
-            own = head * sharing + place
-            _take(queries, turned, query[start:, own])
-            _take(given, given_turned, gradient[start:, own])
+            query_head = head * sharing + place
+            _take(queries, turned, query[start:, query_head])
+            _take(grad_mixed, grad_turned, gradient[start:, query_head])
             multiply(probabilities, keys, turned, 0)
             _softmax(probabilities, nodes, start, places, window)
-            multiply(of_scores, values, given_turned, 0)
-            _through_softmax(of_scores, probabilities)
-            multiply(of_values[: len(nodes)], probabilities, given, place)
-            multiply(of_keys[: len(nodes)], of_scores, queries, place)
-            multiply(of_query[start : start + TILE, own], of_scores.T, keys, 0)
-        _scatter_add(of_key[split, :, head], of_keys, nodes)
-        _scatter_add(of_value[split, :, head], of_values, nodes)
+            multiply(grad_scores, values, grad_turned, 0)
+            _through_softmax(grad_scores, probabilities)
+            multiply(grad_values[: len(nodes)], probabilities, grad_mixed, place)
+            multiply(grad_keys[: len(nodes)], grad_scores, queries, place)
+            multiply(grad_query[start : start + TILE, query_head], grad_scores.T, keys, 0)
+        _scatter_add(grad_key[split, :, head], grad_keys, nodes)
+        _scatter_add(grad_value[split, :, head], grad_values, nodes)
 
 
-@simd.inner
+@inner
 def _gather(target: Array, source: Array, nodes: Array) -> None:
     for i in range(len(nodes)):
         copy(target, i, source, nodes[i])
 
 
-@simd.inner
+@inner
 def _scatter_add(target: Array, source: Array, nodes: Array) -> None:
     for i in range(len(nodes)):
         for j in range(0, target.shape[1], LANES):
             store(target, nodes[i], j, load(target, nodes[i], j) + load(source, i, j))
 
 
-@simd.inner
+@inner
 def _take(rows: Array, turned: Array, source: Array) -> None:
     """The first rows of `source`, as they are and transposed."""
     for i in range(TILE):
         copy(rows, i, source, i)
-    simd.transpose(turned, rows)
+    transpose(turned, rows)
 
 
-@simd.inner
+@inner
 def _softmax(scores: Array, nodes: Array, start: int, places: Array, window: int) -> None:
     """In place, over the keys that are a query's ancestors within its window."""
     hidden = splat(-np.inf)
     for j in range(0, TILE, LANES):
-        own, too_early = load(places, 0, start + j), load(places, 2, start + j) - window
+        query, too_early = load(places, 0, start + j), load(places, 2, start + j) - window
         top, total = hidden, splat(0)
         for i in range(len(nodes)):
             node, score = np.uint64(nodes[i]), load(scores, i, j)  # an unsigned index needs no check for being negative
-            score = where_less(own, places[0, node], hidden, where_less(own, places[1, node], score, hidden))
+            score = where_less(query, places[0, node], hidden, where_less(query, places[1, node], score, hidden))
             score = where_less(too_early, places[2, node], score, hidden)
             store(scores, i, j, score)
             top = maximum(top, score)
@@ -165,7 +165,7 @@ def _softmax(scores: Array, nodes: Array, start: int, places: Array, window: int
             store(scores, i, j, load(scores, i, j) * inverse)
 
 
-@simd.inner
+@inner
 def _through_softmax(gradient: Array, probabilities: Array) -> None:
     for j in range(0, TILE, LANES):
         mean = splat(0)

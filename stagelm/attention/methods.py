@@ -9,12 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from stagelm import hardware, ranks, simd
+from stagelm import hardware, ranks
 from stagelm.attention import flex, fused
 from stagelm.attention.mask import TreeMask
 from stagelm.attention.visibility import FLEX_BLOCK, Visibility
 from stagelm.batch import Batch, Example
 from stagelm.errors import is_out_of_memory, printable
+from stagelm.simd.vectors import ACTIVATION_TYPES
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ def attend(
 ) -> Tensor:
     """All are [nodes, heads, head size], as is the result. The queries are scaled already."""
     tree.is_used = True
-    if query.is_cpu and query.dtype in simd.TYPES and not dropout and not cap:
+    if query.is_cpu and query.dtype in ACTIVATION_TYPES and not dropout and not cap:
         return fused.attend(query, key, value, tree.tiles, window)
     return attend_visible(query, key, value, tree.visibility(window), dropout, cap)
 
@@ -87,16 +88,16 @@ def _in_blocks(
     places = torch.arange(len(query), device=query.device).view(-1, visibility.width)
     keys, sees = visibility.block_keys, visibility.sees
 
-    def of_blocks(own: Tensor, key: Tensor, value: Tensor, places: Tensor, keys: Tensor) -> Tensor:
+    def attend_blocks(query: Tensor, key: Tensor, value: Tensor, places: Tensor, keys: Tensor) -> Tensor:
         is_seen = sees(places[:, None, :, None], keys[:, None, None, :])
-        bias = torch.zeros_like(is_seen, dtype=own.dtype).masked_fill_(~is_seen, -torch.inf)
+        bias = torch.zeros_like(is_seen, dtype=query.dtype).masked_fill_(~is_seen, -torch.inf)
         key, value = (x.index_select(0, keys.flatten()).unflatten(0, keys.shape).transpose(1, 2) for x in (key, value))
-        return attend_group(own.transpose(1, 2), key, value, bias, dropout, cap).transpose(1, 2).flatten(0, 1)
+        return attend_group(query.transpose(1, 2), key, value, bias, dropout, cap).transpose(1, 2).flatten(0, 1)
 
     size = max(_SCORES_AT_ONCE // (visibility.width * keys.shape[1] * query.shape[1]), 1)
     groups = list(zip(query.unflatten(0, places.shape).split(size), places.split(size), keys.split(size), strict=True))
-    run = of_blocks if len(groups) == 1 else partial(checkpoint, of_blocks, use_reentrant=False)
-    return torch.cat([run(own, key, value, *where) for own, *where in groups])
+    run = attend_blocks if len(groups) == 1 else partial(checkpoint, attend_blocks, use_reentrant=False)
+    return torch.cat([run(queries, key, value, *where) for queries, *where in groups])
 
 
 def attend_group(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropout: float, cap: float | None) -> Tensor:

@@ -37,7 +37,7 @@ class Visibility:
     def sees(self) -> Callable[[Tensor, Tensor], Tensor]:
         """Takes the places of queries and of keys."""
         depths, first, stop, least, too_deep = (
-            placed(own.astype(np.int32), self._device) for own in (self._depths, *self._ranges)
+            placed(array.astype(np.int32), self._device) for array in (self._depths, *self._ranges)
         )
 
         def sees(query: Tensor, key: Tensor) -> Tensor:

@@ -11,12 +11,12 @@ from transformers.models.mistral.modeling_mistral import MistralDecoderLayer
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
-from stagelm import simd
 from stagelm.attention import TreeMask, attend, window_of
 from stagelm.batch import Batch, Example
 from stagelm.kernels.elementwise import gated, rms_norm, rotate
 from stagelm.kernels.projections import can_project, project
 from stagelm.kernels.replacing import Kernel
+from stagelm.simd.vectors import ACTIVATION_TYPES
 
 # These compute the same but for biases, a window, and Qwen3's norms on queries and keys.
 _BLOCKS = (LlamaDecoderLayer, MistralDecoderLayer, Qwen2DecoderLayer, Qwen3DecoderLayer)
@@ -29,7 +29,7 @@ def _fits(block: Any) -> bool:
 
 def _forward(block: Any, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
     tree: Any = options.get("tree_mask")
-    is_ours = tree and hidden.is_cpu and hidden.dtype in simd.TYPES and tree.dtype in simd.TYPES
+    is_ours = tree and hidden.is_cpu and hidden.dtype in ACTIVATION_TYPES and tree.dtype in ACTIVATION_TYPES
     if not (is_ours and all(map(can_project, linear_layers(block)))):
         return type(block).forward(block, hidden, *args, **options)
     if block.gradient_checkpointing and block.training:  # Transformers does this within the `forward` that we replace
@@ -39,15 +39,8 @@ def _forward(block: Any, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
 
 def linear_layers(block: Any) -> list[Any]:
     attention, mlp = block.self_attn, block.mlp
-    return [
-        attention.q_proj,
-        attention.k_proj,
-        attention.v_proj,
-        attention.o_proj,
-        mlp.gate_proj,
-        mlp.up_proj,
-        mlp.down_proj,
-    ]
+    in_attention = [attention.q_proj, attention.k_proj, attention.v_proj, attention.o_proj]
+    return [*in_attention, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
 
 
 def _on_tree(block: Any, hidden: Tensor, tree: TreeMask, angles: tuple[Tensor, Tensor]) -> Tensor:

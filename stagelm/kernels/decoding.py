@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 from transformers import LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
 
-from stagelm import simd
 from stagelm.attention import window_of
 from stagelm.kernels import block as blocks
 from stagelm.kernels.elementwise import Call, bind_gated, bind_rms_norm, bind_rotate
 from stagelm.kernels.matmul import FEW_ROWS, bind_few_rows
 from stagelm.kernels.packed import Float16Linear, Int8Linear
 from stagelm.kernels.projections import project
-from stagelm.simd import LANES, Array, copy, exp, load, load_or, scratch, share, splat, store, total
+from stagelm.simd.launch import kernel, threads
+from stagelm.simd.matrices import copy, exp, scratch, share
+from stagelm.simd.vectors import ACTIVATION_TYPES, LANES, Array, load, load_or, splat, store, total
 
 _MODELS = (LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM)
 
@@ -28,7 +29,7 @@ def fits(model: Any) -> bool:
     return (
         type(model) in _MODELS
         and all(weight.is_cpu for weight in model.parameters())
-        and model.dtype in simd.TYPES
+        and model.dtype in ACTIVATION_TYPES
         and all(blocks.KERNEL.fits(block) and not window_of(block.self_attn) for block in model.model.layers)
     )
 
@@ -83,7 +84,7 @@ class Step:
         yield _norm(x, block.input_layernorm, normed)
         for layer, out in zip(layers, (query, key, value), strict=False):
             yield from _linear(normed, layer, out)
-        query, key, value, heads = (own.unflatten(1, (-1, attention.head_dim)) for own in (query, key, value, mixed))
+        query, key, value, heads = (y.unflatten(1, (-1, attention.head_dim)) for y in (query, key, value, mixed))
         if hasattr(attention, "q_norm"):
             yield _norm(query.flatten(0, 1), attention.q_norm, query.flatten(0, 1))
             yield _norm(key.flatten(0, 1), attention.k_norm, key.flatten(0, 1))
@@ -91,7 +92,7 @@ class Step:
         yield bind_rotate(query, cos, sin, attention.scaling, query)
         yield bind_rotate(key, cos, sin, 1.0, key)
         yield _append.bind(1, key, value, keys, values, self._spans)
-        yield _attend.bind(2 * simd.threads(), query, keys, values, self._spans, heads)
+        yield _attend.bind(2 * threads(), query, keys, values, self._spans, heads)
         yield from _linear(mixed, layers[3], x, adds=True)
         yield _norm(x, block.post_attention_layernorm, normed)
         yield from _linear(normed, layers[4], gate)
@@ -114,7 +115,7 @@ def _linear(x: Tensor, layer: Any, out: Tensor, adds: bool = False) -> Iterator[
         yield partial(out.add_, layer.bias)
 
 
-@simd.kernel
+@kernel
 def _append(task: int, tasks: int, key: Array, value: Array, keys: Array, values: Array, spans: Array) -> None:
     for i in range(len(key)):
         row = i // (len(key) // len(keys))
@@ -123,19 +124,19 @@ def _append(task: int, tasks: int, key: Array, value: Array, keys: Array, values
             copy(values[row, head], spans[i, 1] - 1, value[i], head)
 
 
-@simd.kernel
+@kernel
 def _attend(task: int, tasks: int, query: Array, keys: Array, values: Array, spans: Array, mixed: Array) -> None:
     count, heads, size = query.shape
     room = scratch(1, keys.shape[2])
     for place in range(*share(task, tasks, count * heads)):
         i, head = divmod(place, heads)
         row, shared, start, stop = i // (count // len(keys)), head // (heads // keys.shape[1]), spans[i, 0], spans[i, 1]
-        own, seen, passed = query[i], keys[row, shared, start:stop], values[row, shared, start:stop]
+        queries, seen, passed = query[i], keys[row, shared, start:stop], values[row, shared, start:stop]
         scores, top, sums = room[:, : stop - start], np.float32(-np.inf), splat(0)
         for k in range(len(seen)):
             products = splat(0)
             for j in range(0, size, LANES):
-                products += load(own, head, j) * load(seen, k, j)
+                products += load(queries, head, j) * load(seen, k, j)
             scores[0, k] = total(products)
             top = max(top, scores[0, k])
         for k in range(0, len(seen), LANES):

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagelm import simd
-from stagelm.simd import LANES, Array, exp, load, share, splat, store, total
+from stagelm.simd.launch import inner, kernel, threads
+from stagelm.simd.matrices import exp, share
+from stagelm.simd.vectors import LANES, Array, load, splat, store, total
 
 Call = Callable[[], None]
 
@@ -16,7 +17,7 @@ _FEW_VALUES = 1 << 14  # too few to be worth a second thread
 
 
 def tasks_for(x: Tensor) -> int:
-    return 1 if x.numel() < _FEW_VALUES else simd.threads()
+    return 1 if x.numel() < _FEW_VALUES else threads()
 
 
 def rms_norm(x: Tensor, norm: Any, dtype: torch.dtype) -> Tensor:
@@ -39,12 +40,13 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        of_x, of_weight = torch.empty_like(x), x.new_zeros(tasks_for(x), len(weight), dtype=torch.float32)
-        _rms_norm_backward(len(of_weight), x, weight.float()[None], ctx.epsilon, gradient.contiguous(), of_x, of_weight)
-        return of_x, of_weight.sum(0) if ctx.needs_input_grad[1] else None, None, None
+        tasks = tasks_for(x)
+        grad_x, grad_weight = torch.empty_like(x), x.new_zeros(tasks, len(weight), dtype=torch.float32)
+        _rms_norm_backward(tasks, x, weight.float()[None], ctx.epsilon, gradient.contiguous(), grad_x, grad_weight)
+        return grad_x, grad_weight.sum(0) if ctx.needs_input_grad[1] else None, None, None
 
 
-@simd.inner
+@inner
 def _inverse_rms(x: Array, i: int, epsilon: float) -> Any:
     squares = splat(0)
     for j in range(0, x.shape[1], LANES):
@@ -52,7 +54,7 @@ def _inverse_rms(x: Array, i: int, epsilon: float) -> Any:
     return splat(1 / np.sqrt(total(squares) / x.shape[1] + epsilon))
 
 
-@simd.kernel
+@kernel
 def _rms_norm(task: int, tasks: int, x: Array, weight: Array, epsilon: float, out: Array) -> None:
     for i in range(*share(task, tasks, len(x))):
         scale = _inverse_rms(x, i, epsilon)
@@ -60,19 +62,19 @@ def _rms_norm(task: int, tasks: int, x: Array, weight: Array, epsilon: float, ou
             store(out, i, j, load(x, i, j) * scale * load(weight, 0, j))
 
 
-@simd.kernel
+@kernel
 def _rms_norm_backward(
-    task: int, tasks: int, x: Array, weight: Array, epsilon: float, gradient: Array, of_x: Array, of_weight: Array
+    task: int, tasks: int, x: Array, weight: Array, epsilon: float, gradient: Array, grad_x: Array, grad_weight: Array
 ) -> None:
     for i in range(*share(task, tasks, len(x))):
         scale, along = _inverse_rms(x, i, epsilon), splat(0)
         for j in range(0, x.shape[1], LANES):
             product = load(gradient, i, j) * load(x, i, j) * scale
-            store(of_weight, task, j, load(of_weight, task, j) + product)
+            store(grad_weight, task, j, load(grad_weight, task, j) + product)
             along += product * load(weight, 0, j)
         lengthening = scale * (total(along) / x.shape[1])  # the part that would only change the length
         for j in range(0, x.shape[1], LANES):
-            store(of_x, i, j, (load(gradient, i, j) * load(weight, 0, j) - load(x, i, j) * lengthening) * scale)
+            store(grad_x, i, j, (load(gradient, i, j) * load(weight, 0, j) - load(x, i, j) * lengthening) * scale)
 
 
 def gated(gate: Tensor, up: Tensor) -> Tensor:
@@ -94,12 +96,12 @@ class _Gated(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        of_gate, of_up = torch.empty_like(gate), torch.empty_like(up)
-        _gated_backward(tasks_for(gate), gate, up, gradient.contiguous(), of_gate, of_up)
-        return of_gate, of_up
+        grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
+        _gated_backward(tasks_for(gate), gate, up, gradient.contiguous(), grad_gate, grad_up)
+        return grad_gate, grad_up
 
 
-@simd.kernel
+@kernel
 def _gated(task: int, tasks: int, gate: Array, up: Array, out: Array) -> None:
     for i in range(*share(task, tasks, len(gate))):
         for j in range(0, gate.shape[1], LANES):
@@ -107,17 +109,17 @@ def _gated(task: int, tasks: int, gate: Array, up: Array, out: Array) -> None:
             store(out, i, j, x * load(up, i, j) / (1 + exp(0 - x)))
 
 
-@simd.kernel
+@kernel
 def _gated_backward(
-    task: int, tasks: int, gate: Array, up: Array, gradient: Array, of_gate: Array, of_up: Array
+    task: int, tasks: int, gate: Array, up: Array, gradient: Array, grad_gate: Array, grad_up: Array
 ) -> None:
     for i in range(*share(task, tasks, len(gate))):
         for j in range(0, gate.shape[1], LANES):
             x = load(gate, i, j)
             sigmoid = 1 / (1 + exp(0 - x))
             passed = load(gradient, i, j) * sigmoid
-            store(of_gate, i, j, passed * load(up, i, j) * (1 + x - x * sigmoid))
-            store(of_up, i, j, passed * x)
+            store(grad_gate, i, j, passed * load(up, i, j) * (1 + x - x * sigmoid))
+            store(grad_up, i, j, passed * x)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, factor: float) -> Tensor:
@@ -140,12 +142,12 @@ class _Rotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        of_x, (cos, sin) = gradient.new_empty(gradient.shape), ctx.saved_tensors
-        bind_rotate(gradient.contiguous(), cos, sin, ctx.factor, of_x, direction=-1)()
-        return of_x, None, None, None
+        grad_x, (cos, sin) = gradient.new_empty(gradient.shape), ctx.saved_tensors
+        bind_rotate(gradient.contiguous(), cos, sin, ctx.factor, grad_x, direction=-1)()
+        return grad_x, None, None, None
 
 
-@simd.kernel
+@kernel
 def _rotate(task: int, tasks: int, x: Array, cos: Array, sin: Array, factor: float, direction: int, out: Array) -> None:
     heads, half = len(x) // len(cos), x.shape[1] // 2
     first, second, out_first, out_second = x[:, :half], x[:, half:], out[:, :half], out[:, half:]

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from stagelm import simd
 from stagelm.kernels.matmul import matmul
 from stagelm.kernels.timing import seconds_of
-from stagelm.simd import LANES, Array, copy, hadamard, largest, load, maximum, scratch, share, splat, store
+from stagelm.simd.launch import kernel, threads
+from stagelm.simd.matrices import copy, nearest, scratch, share
+from stagelm.simd.vectors import LANES, Array, hadamard, largest, load, maximum, splat, store, total
 
 _CLEARLY = 1.15
 _packed = WeakIdKeyDictionary()  # for a matrix of weights, oneDNN's copies of it and of its transpose
@@ -36,7 +37,7 @@ def rounded(
     thousands of values that are each too small for int8, and that together weigh as much as the large ones.
     """
     values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
-    _round(simd.threads(), x, _as_row(factors), rotates, carries, float(levels), values, scales)
+    _round(threads(), x, _as_row(factors), rotates, carries, float(levels), values, scales)
     return Rounded(values, scales)
 
 
@@ -44,7 +45,7 @@ def restore(
     values: Tensor, scales: Tensor, out: Tensor, *, rotates: bool, factors: Tensor | None, adds: bool
 ) -> Tensor:
     """The way back: each row times its scale, and rotated or multiplied by a factor for each column."""
-    _restore(simd.threads(), values, scales.float(), _as_row(factors), rotates, adds, out)
+    _restore(threads(), values, scales.float(), _as_row(factors), rotates, adds, out)
     return out
 
 
@@ -52,7 +53,7 @@ def _as_row(factors: Tensor | None) -> Tensor:
     return torch.empty(0, 0, dtype=torch.float32) if factors is None else factors.float()[None]
 
 
-@simd.kernel
+@kernel
 def _round(
     task: int,
     tasks: int,
@@ -75,16 +76,16 @@ def _round(
             value = load(row, 0, j)
             sizes = maximum(sizes, maximum(value, 0 - value))
             nothing += value * 0  # unless a value is not finite, which the scale must then pass on
-        scales[i] = (largest(sizes) + simd.total(nothing)) / (levels - 0.5 * carries)
+        scales[i] = (largest(sizes) + total(nothing)) / (levels - 0.5 if carries else levels)
         inverse, carried = splat(1 / scales[i]), splat(0)
         for j in range(0, x.shape[1], LANES):
             value = load(row, 0, j) * inverse + carried
             store(values, i, j, value)
             if carries:
-                carried = value - simd.nearest(value)
+                carried = value - nearest(value)
 
 
-@simd.kernel
+@kernel
 def _restore(
     task: int, tasks: int, values: Array, scales: Array, factors: Array, rotates: int, adds: int, out: Array
 ) -> None:

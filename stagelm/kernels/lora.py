@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagelm import simd
-from stagelm.simd import LANES, Array, copy, load, multiply, scratch, share, store
+from stagelm.simd.launch import inner, kernel, threads
+from stagelm.simd.matrices import copy, multiply, scratch, share, transpose
+from stagelm.simd.vectors import LANES, Array, load, store
 
 _ROWS = 32
 
@@ -32,21 +33,21 @@ def _series(length: int, dropout_p: float) -> Tensor:
 def add(output: Tensor, x: Tensor, kept: Tensor, down: Tensor, up: Tensor, scale: float) -> Tensor:
     """Add the adapter's part to `output`. Returns [rows, rank]: what lies between its two matmuls."""
     narrow = x.new_empty(len(x), len(down), dtype=torch.float32)
-    _forward(simd.threads(), x, kept, down.float().contiguous(), up.float().contiguous(), float(scale), narrow, output)
+    _forward(threads(), x, kept, down.float().contiguous(), up.float().contiguous(), float(scale), narrow, output)
     return narrow
 
 
 def gradients(
-    gradient: Tensor, x: Tensor, kept: Tensor, down: Tensor, up: Tensor, scale: float, narrow: Tensor, of_x: Tensor
+    gradient: Tensor, x: Tensor, kept: Tensor, down: Tensor, up: Tensor, scale: float, narrow: Tensor, grad_x: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Those of `down` and `up`. That of `x` is added to `of_x`, unless this has no rows."""
-    tasks, weights = simd.threads(), (down.float().contiguous(), up.float().contiguous())
-    of_down, of_up = narrow.new_zeros(tasks, *down.shape), narrow.new_zeros(tasks, *up.T.shape)
-    _backward(tasks, gradient, x, kept, *weights, float(scale), narrow, of_x, of_down, of_up)
-    return of_down.sum(0), of_up.sum(0).T
+    """The gradients of `down` and `up`. That of `x` is added to `grad_x`, unless this has no rows."""
+    tasks, weights = threads(), (down.float().contiguous(), up.float().contiguous())
+    grad_down, grad_up = narrow.new_zeros(tasks, *down.shape), narrow.new_zeros(tasks, *up.T.shape)
+    _backward(tasks, gradient, x, kept, *weights, float(scale), narrow, grad_x, grad_down, grad_up)
+    return grad_down.sum(0), grad_up.sum(0).T
 
 
-@simd.inner
+@inner
 def _take(rows: Array, x: Array, kept: Array, start: int) -> None:
     for i in range(len(rows)):
         for j in range(0, x.shape[1], LANES):
@@ -54,17 +55,17 @@ def _take(rows: Array, x: Array, kept: Array, start: int) -> None:
             store(rows, i, j, value * load(kept, start + i, j) if len(kept) else value)
 
 
-@simd.inner
+@inner
 def _scaled_transpose(x: Array, scale: float) -> Array:
     turned = scratch(x.shape[1], len(x))
-    simd.transpose(turned, x)
+    transpose(turned, x)
     for i in range(len(turned)):
         for j in range(0, len(x), LANES):
             store(turned, i, j, load(turned, i, j) * scale)
     return turned
 
 
-@simd.kernel
+@kernel
 def _forward(
     task: int, tasks: int, x: Array, kept: Array, down: Array, up: Array, scale: float, narrow: Array, output: Array
 ) -> None:
@@ -77,7 +78,7 @@ def _forward(
         multiply(output[start:stop], narrow[start:stop], widening, 1)
 
 
-@simd.kernel
+@kernel
 def _backward(
     task: int,
     tasks: int,
@@ -88,27 +89,27 @@ def _backward(
     up: Array,
     scale: float,
     narrow: Array,
-    of_x: Array,
-    of_down: Array,
-    of_up: Array,
+    grad_x: Array,
+    grad_down: Array,
+    grad_up: Array,
 ) -> None:
     first, last = share(task, tasks, len(x))
-    wide, given, between = scratch(_ROWS, x.shape[1]), scratch(_ROWS, len(up)), scratch(_ROWS, len(down))
+    wide, grad_output, between = scratch(_ROWS, x.shape[1]), scratch(_ROWS, len(up)), scratch(_ROWS, len(down))
     for start in range(first, last, _ROWS):
         count = min(_ROWS, last - start)
-        inputs, of_narrow = wide[:count], between[:count]
+        inputs, grad_narrow = wide[:count], between[:count]
         for i in range(count):
-            copy(given, i, gradient, start + i)
-        multiply(of_up[task], narrow[start : start + count].T, given, 1)
-        multiply(of_narrow, given, up, 0)
+            copy(grad_output, i, gradient, start + i)
+        multiply(grad_up[task], narrow[start : start + count].T, grad_output, 1)
+        multiply(grad_narrow, grad_output, up, 0)
         for i in range(count):
             for j in range(0, len(down), LANES):
-                store(of_narrow, i, j, load(of_narrow, i, j) * scale)
+                store(grad_narrow, i, j, load(grad_narrow, i, j) * scale)
         _take(inputs, x, kept, start)
-        multiply(of_down[task], of_narrow.T, inputs, 1)
-        if len(of_x):
-            multiply(inputs, of_narrow, down, 0)
+        multiply(grad_down[task], grad_narrow.T, inputs, 1)
+        if len(grad_x):
+            multiply(inputs, grad_narrow, down, 0)
             for i in range(count):
                 for j in range(0, x.shape[1], LANES):
                     part = load(inputs, i, j) * load(kept, start + i, j) if len(kept) else load(inputs, i, j)
-                    store(of_x, start + i, j, load(of_x, start + i, j) + part)
+                    store(grad_x, start + i, j, load(grad_x, start + i, j) + part)

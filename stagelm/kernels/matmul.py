@@ -5,10 +5,11 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from stagelm import simd
 from stagelm.kernels.elementwise import Call
 from stagelm.kernels.timing import seconds_of
-from stagelm.simd import LANES, Array, copy, hadamard, load, multiply, scratch, share, splat, store, total
+from stagelm.simd.launch import kernel, threads
+from stagelm.simd.matrices import copy, multiply, scratch, share
+from stagelm.simd.vectors import LANES, Array, hadamard, load, splat, store, total
 
 FEW_ROWS = 8  # up to here, a matmul takes as long as its weights take to come from memory
 _SMALL = 1 << 22  # multiplications; for fewer, oneDNN takes longer to start than to work
@@ -22,7 +23,7 @@ def matmul(a: Tensor, b: Tensor, added: Tensor | None = None) -> Tensor:
         return a @ b if added is None else added.addmm_(a, b)
     if a.stride(1) != 1 and b.stride(1) == 1 and added is None:  # oneDNN would first copy `a`
         out = a.new_empty(len(a), b.shape[1])
-        _over_rows(simd.threads(), a, b, out)
+        _over_rows(threads(), a, b, out)
         return out
     if added is None:
         return _by_onednn(a, b)
@@ -42,27 +43,27 @@ def _mkl_is_slow() -> bool:
     return seconds["MKL"] > _CLEARLY * seconds["oneDNN"]
 
 
-@simd.kernel
+@kernel
 def _over_rows(task: int, tasks: int, a: Array, b: Array, out: Array) -> None:
     """For a weight's gradient, where `a` is transposed. A few rows of `b` at a time stay in the cache."""
     start, stop = share(task, tasks, len(out))
-    of_a, of_b = scratch(_DEPTH, stop - start), scratch(_DEPTH, b.shape[1])
-    own = a[start:stop].T
+    a_rows, b_rows = scratch(_DEPTH, stop - start), scratch(_DEPTH, b.shape[1])
+    a_part = a[start:stop].T
     for first in range(0, len(b), _DEPTH):
         count = min(_DEPTH, len(b) - first)
         for i in range(count):
-            copy(of_a, i, own, first + i)
-            copy(of_b, i, b, first + i)
-        multiply(out[start:stop], of_a[:count].T, of_b, first)
+            copy(a_rows, i, a_part, first + i)
+            copy(b_rows, i, b, first + i)
+        multiply(out[start:stop], a_rows[:count].T, b_rows, first)
 
 
 def bind_few_rows(x: Tensor, weight: Tensor, scales: Tensor | None, out: Tensor, adds: bool = False) -> Call:
     """`x @ weight.T`, in one pass over the weights. With `scales`, those are in int8, and rotated."""
     factors = x.new_empty(0, dtype=torch.float32) if scales is None else scales.float()
-    return _few_rows.bind(simd.threads(), x, weight, factors, out, adds)
+    return _few_rows.bind(threads(), x, weight, factors, out, adds)
 
 
-@simd.kernel
+@kernel
 def _few_rows(task: int, tasks: int, x: Array, weight: Array, scales: Array, out: Array, adds: int) -> None:
     start, stop = share(task, tasks, len(weight))
     inputs, sums = scratch(len(x), x.shape[1]), scratch(len(x), stop - start)
@@ -83,7 +84,7 @@ def _few_rows(task: int, tasks: int, x: Array, weight: Array, scales: Array, out
                 d += value * load(weight, n3, j)
             for row, products in ((n, a), (n1, b), (n2, c), (n3, d)):
                 sums[i, row - start] = total(products) * (scales[row] if len(scales) else 1)
-    own = out[:, start:stop]
+    out_part = out[:, start:stop]
     for i in range(len(x)):
         for j in range(0, stop - start, LANES):
-            store(own, i, j, load(sums, i, j) + load(own, i, j) if adds else load(sums, i, j))
+            store(out_part, i, j, load(sums, i, j) + load(out_part, i, j) if adds else load(sums, i, j))

@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
-from stagelm import simd
 from stagelm.errors import StagelmError
 from stagelm.hardware import compute_dtype
 from stagelm.kernels import int8
 from stagelm.patching import replaced
-from stagelm.simd.vectors import HADAMARD_BLOCK
+from stagelm.simd.vectors import ACTIVATION_TYPES, HADAMARD_BLOCK
 
 
 class PackedLinear(nn.Module):
@@ -129,12 +128,12 @@ class Int8Linear(PackedLinear):
         super().__init__(layer, dtype)
 
     def pack(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        source = weight.cpu() if weight.dtype in simd.TYPES else weight.cpu().float()
+        source = weight.cpu() if weight.dtype in ACTIVATION_TYPES else weight.cpu().float()
         values, scales = int8.rounded(source, rotates=True, levels=int8.weight_levels(self.product))
         return values.to(weight.device), scales.to(weight.device)
 
     def unpack(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        if values.is_cpu and dtype in simd.TYPES:
+        if values.is_cpu and dtype in ACTIVATION_TYPES:
             out = torch.empty_like(values, dtype=dtype)
             return int8.restore(values, self.scales, out, rotates=True, factors=None, adds=False)
         return _rotated(values * self.scales[:, None].float()).to(dtype)

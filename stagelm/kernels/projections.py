@@ -11,12 +11,12 @@ import torch
 from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
-from stagelm import simd
 from stagelm.hardware import compute_dtype
 from stagelm.kernels import int8, lora
 from stagelm.kernels.matmul import FEW_ROWS, bind_few_rows, matmul
 from stagelm.kernels.packed import Float16Linear, Int8Linear, PackedLinear
 from stagelm.kernels.replacing import Kernel
+from stagelm.simd.vectors import ACTIVATION_TYPES
 
 _ADAPTER = "default"
 
@@ -41,7 +41,7 @@ def can_project(layer: Any) -> bool:
 
 def forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     dtype = compute_dtype("cpu", x.dtype)
-    if not (x.is_cpu and x.numel() and dtype in simd.TYPES and can_project(layer)) or args or kwargs:
+    if not (x.is_cpu and x.numel() and dtype in ACTIVATION_TYPES and can_project(layer)) or args or kwargs:
         return type(layer).forward(layer, x, *args, **kwargs)
     [output] = project(x.reshape(-1, x.shape[-1]).to(dtype), [layer])
     return output.view(*x.shape[:-1], -1)
@@ -97,15 +97,15 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, settings: list[_Settings], *weights: Any) -> tuple[Tensor, ...]:
         outputs, saved = [], [x]
-        is_rounded = len(x) > FEW_ROWS and any(own.int8 and own.int8.product for own in settings)
+        is_rounded = len(x) > FEW_ROWS and any(setting.int8 and setting.int8.product for setting in settings)
         rounded = int8.rounded(x, rotates=True) if is_rounded else None
-        for i, own in enumerate(settings):
+        for i, setting in enumerate(settings):
             weight, bias, down, up = weights[4 * i : 4 * i + 4]
-            weight = weight if own.packed else weight.to(x.dtype)
-            output = _times_weight(x, rounded, weight, own)
+            weight = weight if setting.packed else weight.to(x.dtype)
+            output = _times_weight(x, rounded, weight, setting)
             outputs.append(output if bias is None else output.add_(bias))
-            kept: Any = None if down is None else lora.draw_kept(x, own.dropout_p)
-            narrow: Any = None if down is None else lora.add(output, x, kept, down, up, own.scale)
+            kept: Any = None if down is None else lora.draw_kept(x, setting.dropout_p)
+            narrow: Any = None if down is None else lora.add(output, x, kept, down, up, setting.scale)
             saved += [weight, down, up, narrow, kept]
         ctx.settings = settings
         ctx.save_for_backward(*saved)
@@ -114,39 +114,40 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
-        of_x: Tensor | None = None
-        of_weights: list[Tensor | None] = []
-        for i, (given, own) in enumerate(zip(gradients, ctx.settings, strict=True)):
+        grad_x: Tensor | None = None
+        grad_weights: list[Tensor | None] = []
+        for i, (given, setting) in enumerate(zip(gradients, ctx.settings, strict=True)):
             gradient, (weight, down, up, narrow, kept) = given.contiguous(), saved[5 * i : 5 * i + 5]
             needs_weight, needs_bias = ctx.needs_input_grad[2 + 4 * i : 4 + 4 * i]
-            of_weights += [matmul(gradient.T, x) if needs_weight else None, gradient.sum(0) if needs_bias else None]
-            of_x = _back_through_weight(gradient, weight, own, of_x) if ctx.needs_input_grad[0] else None
+            grad_weights += [matmul(gradient.T, x) if needs_weight else None, gradient.sum(0) if needs_bias else None]
+            grad_x = _back_through_weight(gradient, weight, setting, grad_x) if ctx.needs_input_grad[0] else None
             if down is None:
-                of_weights += [None, None]
+                grad_weights += [None, None]
             else:
-                wanted = x[:0] if of_x is None else of_x
-                of_weights += lora.gradients(gradient, x, kept, down, up, own.scale, narrow, wanted)
-        return of_x, None, *of_weights
+                wanted = x[:0] if grad_x is None else grad_x
+                grad_weights += lora.gradients(gradient, x, kept, down, up, setting.scale, narrow, wanted)
+        return grad_x, None, *grad_weights
 
 
-def _times_weight(x: Tensor, rounded: int8.Rounded | None, weight: Tensor, own: _Settings) -> Tensor:
-    layer = own.int8
+def _times_weight(x: Tensor, rounded: int8.Rounded | None, weight: Tensor, setting: _Settings) -> Tensor:
+    layer = setting.int8
     if layer and layer.product and rounded:
         sums, output = layer.product(rounded.values, weight, False), x.new_empty(len(x), len(weight))
         return int8.restore(sums, rounded.scales, output, rotates=False, factors=layer.scales, adds=False)
     if len(x) > FEW_ROWS:
-        return matmul(x, own.unpacked(weight, x.dtype).T)
-    weight = weight if layer or isinstance(own.packed, Float16Linear) else own.unpacked(weight, x.dtype).contiguous()
+        return matmul(x, setting.unpacked(weight, x.dtype).T)
+    if not isinstance(setting.packed, Int8Linear | Float16Linear):  # which the kernel reads as they are
+        weight = setting.unpacked(weight, x.dtype).contiguous()
     output = x.new_empty(len(x), len(weight))
     bind_few_rows(x, weight, layer.scales if layer else None, output)()
     return output
 
 
-def _back_through_weight(gradient: Tensor, weight: Tensor, own: _Settings, added: Tensor | None) -> Tensor:
-    layer = own.int8
+def _back_through_weight(gradient: Tensor, weight: Tensor, setting: _Settings, added: Tensor | None) -> Tensor:
+    layer = setting.int8
     if not (layer and layer.product):
-        return matmul(gradient, own.unpacked(weight, gradient.dtype), added)
+        return matmul(gradient, setting.unpacked(weight, gradient.dtype), added)
     values, scales = int8.rounded(gradient, rotates=False, factors=layer.scales, carries=layer.is_head)
     sums = layer.product(values, weight, True)
-    of_x = torch.empty_like(sums, dtype=gradient.dtype) if added is None else added
-    return int8.restore(sums, scales, of_x, rotates=True, factors=None, adds=added is not None)
+    grad_x = torch.empty_like(sums, dtype=gradient.dtype) if added is None else added
+    return int8.restore(sums, scales, grad_x, rotates=True, factors=None, adds=added is not None)

@@ -6,9 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagelm import simd
 from stagelm.hardware import fast_paths_are_on
-from stagelm.simd import LANES, Array, exp, largest, load, load_or, maximum, scratch, share, splat, store, total
+from stagelm.simd.launch import kernel, threads
+from stagelm.simd.matrices import exp, scratch, share
+from stagelm.simd.vectors import ACTIVATION_TYPES, LANES, Array, largest, load, load_or, maximum, splat, store, total
 
 
 class Scored(NamedTuple):
@@ -20,13 +21,13 @@ class Scored(NamedTuple):
 @torch.no_grad()
 def score(logits: Tensor, targets: Tensor, weights: Tensor | None, temperature: float = 1.0) -> Scored:
     """`logits` are [labels, vocabulary]."""
-    if len(targets) and logits.is_cpu and logits.dtype in simd.TYPES and fast_paths_are_on():
+    if len(targets) and logits.is_cpu and logits.dtype in ACTIVATION_TYPES and fast_paths_are_on():
         if not 0 <= int(targets.min()) <= int(targets.max()) < logits.shape[1]:
             raise IndexError(f"A target lies outside the vocabulary of {logits.shape[1]:,} tokens.")
         log_probs, behind = logits.new_empty(2, len(logits), dtype=torch.float32)
         gradient = logits.new_empty(0 if weights is None else len(logits), logits.shape[1])
         factors = log_probs if weights is None else weights.float() / temperature
-        _score(simd.threads(), logits.contiguous(), targets, factors, 1 / temperature, log_probs, behind, gradient)
+        _score(threads(), logits.contiguous(), targets, factors, 1 / temperature, log_probs, behind, gradient)
         return Scored(log_probs, behind == 0, gradient)
     scores, places = logits.float() if temperature == 1 else logits.float() / temperature, targets[:, None]
     probabilities = scores.softmax(-1)
@@ -35,12 +36,11 @@ def score(logits: Tensor, targets: Tensor, weights: Tensor | None, temperature: 
     if weights is None:
         return Scored(log_probs, behind == 0, logits[:0])
     factors = weights[:, None].float() / temperature
-    return Scored(
-        log_probs, behind == 0, probabilities.mul_(factors).scatter_add_(1, places, -factors).to(logits.dtype)
-    )
+    gradient = probabilities.mul_(factors).scatter_add_(1, places, -factors)
+    return Scored(log_probs, behind == 0, gradient.to(logits.dtype))
 
 
-@simd.kernel
+@kernel
 def _score(
     task: int,
     tasks: int,

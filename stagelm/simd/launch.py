@@ -4,7 +4,6 @@ Numba's own threads would be a second pool, which competes for the cores with th
 """
 
 import ctypes
-import hashlib
 import struct
 from collections.abc import Callable
 from functools import cache, partial
@@ -91,7 +90,8 @@ def _compiled(function: Any, kinds: tuple[Kind, ...]) -> tuple[Any, struct.Struc
     entry = FunctionType(_entry.__code__, {"__name__": __name__, "_run_next_task": _task_runner(function, kinds)})
     key = files.digest([_sources(), function.__module__, str(kinds)])
     entry.__name__ = entry.__qualname__ = f"{function.__name__}_{key[:16]}"
-    layout = "".join("q" * (1 + 2 * kind[1]) if isinstance(kind, tuple) else "qd"[kind is float] for kind in kinds)
+    scalars = {int: "q", bool: "q", float: "d"}
+    layout = "".join("q" * (1 + 2 * kind[1]) if isinstance(kind, tuple) else scalars[kind] for kind in kinds)
     try:
         compiled = numba.cfunc("void(voidptr)", cache=True)(entry)
     except (OSError, RuntimeError):  # there is nowhere to keep it
@@ -104,7 +104,7 @@ def _sources() -> str:
     """Numba would notice a change to this file alone."""
     root = Path(__file__).parents[1]
     paths = sorted(path for folder in ("simd", "attention", "kernels") for path in (root / folder).glob("*.py"))
-    return hashlib.sha256(b"".join(text for text in map(Path.read_bytes, paths) if b"simd" in text)).hexdigest()
+    return files.digest([files.sha256(path) for path in paths])
 
 
 _run_next_task: Any = None

@@ -86,16 +86,16 @@ def _tile(vectors: int) -> Any:
         columns = [builder.add(j, index(LANES * vector)) for vector in range(vectors)]
         zero = code.vector(index(0), types.intp)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
-        places = [(c.at(row, at), own[v]) for row, own in zip(rows, sums, strict=True) for v, at in enumerate(columns)]
+        places = [(c.at(row, at), sums[r][v]) for r, row in enumerate(rows) for v, at in enumerate(columns)]
         with builder.if_then(builder.icmp_signed("!=", adds, index(0))):
             for pointer, total in places:
                 builder.store(code.read(pointer, c.dtype, mask), total)
         with cgutils.for_range(builder, a.columns) as loop:
-            of_b = [code.read(b.at(loop.index, column), b.dtype, mask) for column in columns]
-            for row, own in zip(rows, sums, strict=True):
-                of_a = code.spread(builder.load(a.at(row, loop.index, is_dense=False)))
-                for vector, total in zip(of_b, own, strict=True):
-                    builder.store(code.multiply_add(of_a, vector, builder.load(total)), total)
+            b_vectors = [code.read(b.at(loop.index, column), b.dtype, mask) for column in columns]
+            for row, row_sums in zip(rows, sums, strict=True):
+                a_value = code.spread(builder.load(a.at(row, loop.index, is_dense=False)))
+                for vector, total in zip(b_vectors, row_sums, strict=True):
+                    builder.store(code.multiply_add(a_value, vector, builder.load(total)), total)
         for pointer, total in places:
             code.write(pointer, c.dtype, builder.load(total), mask)
 
@@ -124,6 +124,6 @@ def _transpose_square(code: Code, target: Matrix, source: Matrix, i: Any, j: Any
     halves = [INTS([first + lane // 2 + LANES * (lane % 2) for lane in range(LANES)]) for first in (0, half)]
     rows = [code.read(source.at(builder.add(i, i.type(row)), j), source.dtype) for row in range(LANES)]
     for _ in range(half.bit_length()):
-        rows = [builder.shuffle_vector(rows[row], rows[row + half], own) for row in range(half) for own in halves]
+        rows = [builder.shuffle_vector(rows[row], rows[row + half], lanes) for row in range(half) for lanes in halves]
     for row, value in enumerate(rows):
         code.write(target.at(builder.add(j, j.type(row)), i), target.dtype, value)

@@ -14,7 +14,7 @@ from numba.core import cgutils, config
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 Array = Any  # a tensor as a kernel sees it: a NumPy array, in which bf16 is uint16 and float16 is int16
-TYPES = (torch.float32, torch.bfloat16)  # of the activations that kernels take
+ACTIVATION_TYPES = (torch.float32, torch.bfloat16)  # that kernels take
 
 LANES = 16 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 8
 HADAMARD_BLOCK = 64
