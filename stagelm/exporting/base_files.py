@@ -16,7 +16,6 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedModel, TokenizersBackend
-from transformers.utils import cached_file
 
 from stagelm import files
 from stagelm.encoding import storage
@@ -54,20 +53,23 @@ class BaseFiles:
             if file and _shape(adapter.load_config().to_dict()) == _shape(model.config.to_dict()):
                 self._config = files.read_json(file)
         except StagelmError as error:
-            log.warning(f"The base's own config and tokenizer files are not passed on. {error}")
+            log.warning(
+                f"The export gets config and tokenizer files as Transformers saves them, not the base's. {error}"
+            )
 
     def _file(self, name: str) -> Path | None:
         with suppress(OSError, ValueError):
-            return Path(str(cached_file(self._base.name, name, revision=self._base.revision)))
+            return self._base.file(name)
         return None
 
     def unused_weights(self) -> dict[str, Tensor]:
         """Such as the layers that predict several tokens, which the config names."""
         ignored = self._model._keys_to_ignore_on_load_unexpected or ()
-        pattern, weights = "|".join(own for own in ignored if re.search("mtp|layers", own)), dict[str, Tensor]()
-        for path in (
-            self._base.weight_files() if pattern and self._config and "quantization_config" not in self._config else ()
-        ):
+        pattern = "|".join(names for names in ignored if re.search("mtp|layers", names))
+        if not pattern or not self._config or "quantization_config" in self._config:
+            return {}
+        weights: dict[str, Tensor] = {}
+        for path in self._base.weight_files():
             with safe_open(path, "pt") as stored:
                 weights |= {name: stored.get_tensor(name) for name in filter(re.compile(pattern).search, stored.keys())}
         return {name: weights[name] for name in weights.keys() - self._model.state_dict().keys()}
@@ -88,11 +90,8 @@ class BaseFiles:
         else:  # for the programs that read tokenizer.model, or go by the name of the class
             added, original = tokenizer.added_tokens_decoder, self._file(settings.name)
             files.write_json(folder / "added_tokens.json", {token.content: i for i, token in added.items()})
-            named = (
-                {key: own for key, own in files.read_json(original).items() if key == "tokenizer_class"}
-                if original
-                else {}
-            )
+            stored = files.read_json(original) if original else {}
+            named = {key: value for key, value in stored.items() if key == "tokenizer_class"}
             listed = {"added_tokens_decoder": {str(i): token.__getstate__() for i, token in added.items()}}
             files.write_json(settings, files.read_json(settings) | named | listed)
         _put_template(settings, tokenizer.chat_template)
@@ -107,7 +106,7 @@ class BaseFiles:
         """The base's, with the type of the weights and the size of the vocabulary as they are now."""
         config, dtype = deepcopy(self._config), files.read_json(path)["dtype"]
         config.pop("quantization_config", None)
-        for part in (config, *(own for own in config.values() if isinstance(own, dict))):
+        for part in (config, *(value for value in config.values() if isinstance(value, dict))):
             part |= {name: dtype for name in ("dtype", "torch_dtype") if name in part}
         sizes = vars(self._model.config.get_text_config()).items()
         config.get("text_config", config).update({name: size for name, size in sizes if name.startswith("vocab_size")})
@@ -115,8 +114,8 @@ class BaseFiles:
 
 
 def _shape(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: own for name, own in config.items() if not _MAY_DIFFER.match(str(name))}
-    return {name: _shape(own) if isinstance(own, dict) else own for name, own in kept.items()}
+    kept = {name: value for name, value in config.items() if not _MAY_DIFFER.match(str(name))}
+    return {name: _shape(value) if isinstance(value, dict) else value for name, value in kept.items()}
 
 
 def _pipeline(tokenizer: TokenizersBackend) -> list[Any]:
@@ -131,10 +130,7 @@ def _additions(tokenizer: TokenizersBackend) -> list[Any]:
 def _put_template(path: Path, template: Any) -> None:
     """llama.cpp prefers the one in this file to chat_template.jinja."""
     settings = files.read_json(path)
-    named = (
-        [{"name": name, "template": text} for name, text in template.items()]
-        if isinstance(template, dict)
-        else template
-    )
-    if settings.get("chat_template", named) != named:
-        files.write_json(path, settings | {"chat_template": named})
+    if isinstance(template, dict):
+        template = [{"name": name, "template": text} for name, text in template.items()]
+    if settings.get("chat_template", template) != template:
+        files.write_json(path, settings | {"chat_template": template})

@@ -9,7 +9,7 @@ import torch
 from stagelm import files
 from stagelm.decisions.readout import READOUT_FILE
 from stagelm.exporting.base_files import BaseFiles
-from stagelm.models import checksums, folders, loading, weights
+from stagelm.models import checksums, dtypes, folders, weights
 from stagelm.models.bases import MissingBaseError
 from stagelm.models.folders import LORA_BASE, LORA_CONFIG
 from stagelm.models.source import ModelSource
@@ -21,12 +21,13 @@ def copy(source: ModelSource, output: Path) -> None:
     """An adapter's copy names its base where that is now, since PEFT would not look for it."""
     assert source.folder
     checksums.verify(source.folder, weights=True)
-    config = files.read_json(source.folder / LORA_CONFIG, "object") if source.lora_folder else {}
-    place = {}
-    try:
-        place = {LORA_BASE: source.base.name, "revision": source.base.revision} if source.lora_folder else {}
-    except MissingBaseError as error:
-        log.warning(f"The copy cannot be used as it is. {error}")
+    config, place = {}, {}
+    if source.lora_folder:
+        config = files.read_json(source.lora_folder / LORA_CONFIG, "object")
+        try:
+            place = {LORA_BASE: source.base.name, "revision": source.base.revision}
+        except MissingBaseError as error:
+            log.warning(f"The copy cannot be used as it is. {error}")
     with files.atomic(output) as partial:
         shutil.copytree(source.folder, partial)
         if config | place != config:
@@ -40,7 +41,7 @@ def merge(source: ModelSource, output: Path, dtype: torch.dtype) -> None:
     """The adapter is folded in at fp32, whatever type the sum is then stored in."""
     assert source.folder
     model = weights.for_inference(source, "cpu")
-    loading.cast(model, model.parameters(), dtype)
+    dtypes.cast(model, model.parameters(), dtype)
     with folders.writing(output, source.record) as partial:
         source.adapter.save_processor(partial)
         if "decider" in source.record:  # which no other program runs

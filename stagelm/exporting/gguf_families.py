@@ -81,7 +81,8 @@ class Family:
         """By llama.cpp's names. A tied head is left out, and llama.cpp then ties it too."""
         named = {f"model.{name}": weight for name, weight in decoder.named_parameters()}
         head = model.get_output_embeddings().weight
-        named |= {} if head is model.get_input_embeddings().weight else {"lm_head.weight": head}
+        if head is not model.get_input_embeddings().weight:
+            named["lm_head.weight"] = head
         for name, weight in named.items():
             yield str(self._names.get_name(name, try_suffixes=(".weight", ".bias"))), weight.detach()
 
@@ -135,7 +136,7 @@ class SmolLM3(Llama):
     rope_types = Family.rope_types
 
     def departures(self) -> dict[str, bool]:
-        rotates = [bool(own) for own in self.config.no_rope_layers[: self.config.num_hidden_layers]]
+        rotates = [bool(flag) for flag in self.config.no_rope_layers[: self.config.num_hidden_layers]]
         usual = [number % 4 != 0 for number in range(1, len(rotates) + 1)]
         return super().departures() | {"its choice of layers without rotation": rotates != usual}
 
@@ -154,7 +155,7 @@ class Phi3(Family):
 
     def rope_factors(self, decoder: Any) -> dict[str, Tensor]:
         lengths = ("long", "short") if self.rope["rope_type"] == "longrope" else ()
-        return {f"rope_factors_{own}.weight": torch.tensor(self.rope[f"{own}_factor"]).float() for own in lengths}
+        return {f"rope_factors_{size}.weight": torch.tensor(self.rope[f"{size}_factor"]).float() for size in lengths}
 
 
 class Gemma2(Family):
@@ -168,13 +169,13 @@ class Gemma2(Family):
     def departures(self) -> dict[str, bool]:
         config = self.config
         usual = [f"{'sliding' if (i + 1) % self.period else 'full'}_attention" for i in range(config.num_hidden_layers)]
+        has_caps = config.attn_logit_softcapping and config.final_logit_softcapping
         is_gemma2 = self.architecture == gguf.MODEL_ARCH.GEMMA2
         return super().departures() | {
             "its choice of layers with a window": config.layer_types != usual,
             "biases in its attention": config.attention_bias,
-            "a head of its own": is_gemma2 and not config.tie_word_embeddings,
-            "scores without a cap": is_gemma2
-            and not (config.attn_logit_softcapping and config.final_logit_softcapping),
+            "its untied head": is_gemma2 and not config.tie_word_embeddings,
+            "its scores without a cap": is_gemma2 and not has_caps,
         }
 
     def add_window(self, writer: gguf.GGUFWriter) -> None:
@@ -224,11 +225,11 @@ _BY_TYPE |= {"gemma2": Gemma2, "gemma3": Gemma3, "gemma3_text": Gemma3, "smollm3
 
 def family_of(config: Any) -> Family:
     if config.model_type not in _BY_TYPE:
-        raise NotCoveredError(f"GGUF is written here for {FAMILIES}, and this is {config.model_type}.")
+        raise NotCoveredError(f"stagelm writes GGUF for {FAMILIES}, but this model is {config.model_type}.")
     family = _BY_TYPE[config.model_type](config.get_text_config())
     found = [name for name, is_so in family.departures().items() if is_so]
     if found:
-        raise NotCoveredError(f"This GGUF writer does not cover {' or '.join(found)}.")
+        raise NotCoveredError(f"stagelm cannot write this model as GGUF, because of {' and '.join(found)}.")
     if config is not family.config:
         log.warning("The GGUF holds the language model alone, and takes no images.")
     return family

@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+from contextlib import closing
+from itertools import chain
 from pathlib import Path
 
 import gguf
@@ -31,7 +33,7 @@ class GgufModel:
         if dtype not in gguf_types.WRITTEN_HERE and not shutil.which(_QUANTIZE):
             raise StagelmError(
                 f"--dtype {dtype} needs llama.cpp's {_QUANTIZE} on the PATH: conda install -c conda-forge llama.cpp, "
-                f"or brew install llama.cpp. Without it, there are {', '.join(gguf_types.WRITTEN_HERE)}."
+                f"or brew install llama.cpp. Without it, --dtype can be {', '.join(gguf_types.WRITTEN_HERE)}."
             )
         self.is_for_chats = source.record.get("answers", True)
         self.chat, self.model = ChatFormat(source.tokenizer), for_inference(source, "cpu")
@@ -63,16 +65,14 @@ class GgufModel:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         family.add_shape(writer, self._decoder)
         add_tokenizer(writer, name, self.chat, family.config.vocab_size, self.is_for_chats)
-        for key, weight in [*family.weights(self.model, self._decoder), *family.rope_factors(self._decoder).items()]:
-            stored = weight if key.startswith("rope_") else family.stored(key, weight)
+        weights = ((key, family.stored(key, weight)) for key, weight in family.weights(self.model, self._decoder))
+        for key, stored in chain(weights, family.rope_factors(self._decoder).items()):
             kind = _storage(stored, dtype)
             writer.add_tensor(key, gguf.quantize(stored.contiguous().numpy(), kind), raw_dtype=kind)
-        try:
+        with closing(writer):
             writer.write_header_to_file(path)
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
-        finally:
-            writer.close()
 
     def read_back(self, path: Path) -> None:
         """Give `model` the matrices of a file that was written from it, as they are after rounding."""

@@ -7,11 +7,9 @@ to one that gives the same ids.
 import json
 import logging
 import re
-from functools import partial
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
-from transformers import TokenizersBackend
 
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.decoding import BYTE_TOKEN, bytes_of
@@ -49,11 +47,11 @@ _SPLITTERS = {
 _KEEPING = {False: "Isolated", True: "Removed"}  # the two ways to say that each match is a piece
 _UNSPLIT_BY_BLOOM = re.compile(r" ?[^(\s|.,!?…。，、।۔،)\ufffd]+| ?\ufffd")
 # GGUF has no list of stop tokens. llama.cpp ends an answer on EOS, and on the token of each of these roles.
-_STOP_KEYS = [f"tokenizer.ggml.{role}_token_id" for role in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")]
+_STOP_ROLES = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _SPACE = "▁"  # llama.cpp's SentencePiece always writes a space so
 _SPELLING = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _STRIPS_AFTER_MARKERS = re.compile("(phi)(-?3)", re.IGNORECASE)  # llama.cpp goes by the model's name
-_OF_PHI3 = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # and then needs these
+_PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # and then needs these
 
 
 def add_tokenizer(writer: GGUFWriter, name: str, chat: ChatFormat, rows: int, is_for_chats: bool) -> None:
@@ -84,12 +82,12 @@ def add_tokenizer(writer: GGUFWriter, name: str, chat: ChatFormat, rows: int, is
         raise _not_reproducible("a vocabulary that is neither byte-level nor falls back to bytes")
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    _add_roles(writer, tokenizer, chat)
+    _add_roles(writer, chat)
 
 
 def _add_name(writer: GGUFWriter, name: str, added: list[Any]) -> None:
-    strips = {token.rstrip for token in added if token.content not in _OF_PHI3}
-    is_phi3 = {token.content for token in added} >= _OF_PHI3 and strips == {True}
+    strips = {token.rstrip for token in added if token.content not in _PHI3_TOKENS}
+    is_phi3 = {token.content for token in added} >= _PHI3_TOKENS and strips == {True}
     writer.add_name(f"{name} (Phi-3)" if is_phi3 else _STRIPS_AFTER_MARKERS.sub(r"\1 \2", name))
     for token in (token for token in added if token.lstrip or (token.rstrip and not is_phi3)):
         log.warning(f"llama.cpp does not strip the whitespace beside {token.content}, as the tokenizer does.")
@@ -118,7 +116,8 @@ def _add_byte_level(writer: GGUFWriter, model: dict[str, Any], steps: list[dict[
     splits = []
     for step in steps:
         if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-            splits += ["gpt-2"] * step["use_regex"]
+            if step["use_regex"]:
+                splits.append("gpt-2")
         elif step["type"] == "Digits" and step["individual_digits"]:
             splits.append("digits")
         elif step["type"] == "Split" and "Regex" in step["pattern"] and step["behavior"] == _KEEPING[step["invert"]]:
@@ -146,9 +145,8 @@ def _add_sentencepiece(
 ) -> None:
     """Renames tokens and sets their kinds in place."""
     for step in steps:
-        splits_on_spaces = step["type"] == "Split" and step["pattern"] == {
-            "String": " "
-        }  # Gemma's, which has none left
+        # Gemma's, which finds no space left to split on.
+        splits_on_spaces = step["type"] == "Split" and step["pattern"] == {"String": " "}
         is_known = step["type"] == "Prepend" or (step["type"] == "Metaspace" and not step["split"]) or step == _SPELLING
         if not (is_known or (splits_on_spaces and steps[0] == _SPELLING)):
             raise _not_reproducible(f"its step {printable(json.dumps(step), 200)}")
@@ -167,23 +165,17 @@ def _add_sentencepiece(
     writer.add_token_scores([-float(ranks.get(token, len(model["merges"]))) for token in tokens])
 
 
-def _add_roles(writer: GGUFWriter, tokenizer: TokenizersBackend, chat: ChatFormat) -> None:
-    ids: dict[Any, Any] = {
-        writer.add_bos_token_id: chat.text_start()[0],
-        writer.add_eos_token_id: tokenizer.eos_token_id,
-        writer.add_unk_token_id: tokenizer.unk_token_id,
-        writer.add_pad_token_id: tokenizer.pad_token_id,
-    }
+def _add_roles(writer: GGUFWriter, chat: ChatFormat) -> None:
+    tokenizer = chat.tokenizer
     others = sorted(chat.stop_ids - {tokenizer.eos_token_id}, key=lambda token: token != chat.end_id)
-    ids |= {partial(writer.add_uint32, key): token for key, token in zip(_STOP_KEYS, others, strict=False)}
+    for name in tokenizer.convert_ids_to_tokens(others[len(_STOP_ROLES) :]):
+        log.warning(f"llama.cpp has no room for the stop token {name}. Pass it as `stop`.")
     writer.add_array("tokenizer.ggml.eos_token_ids", sorted(chat.stop_ids))  # for Ollama's own engine
-    for token in others[len(_STOP_KEYS) :]:
-        log.warning(
-            f"llama.cpp has no room for the stop token {tokenizer.convert_ids_to_tokens(token)}. Pass it as `stop`."
-        )
-    for add, token in ids.items():
+    ids: dict[str, Any] = {"bos": chat.text_start()[0], "eos": tokenizer.eos_token_id}
+    ids |= {"unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
+    for role, token in [*ids.items(), *zip(_STOP_ROLES, others, strict=False)]:
         if token is not None:
-            add(token)
+            writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
     writer.add_add_bos_token(adds_bos(chat))
     writer.add_add_eos_token(False)
     writer.add_chat_template(tokenizer.get_chat_template())

@@ -19,7 +19,7 @@ def describe_change(exported: GgufModel, path: Path, prompts: Sequence[list[int]
     model = exported.model
     context = context_window(model.config) or max(map(len, prompts)) + _NEW_TOKENS
     requests = [Request(prompt, max(min(_NEW_TOKENS, context - len(prompt)), 1)) for prompt in prompts]
-    answers = [own.tokens for own in complete(model, requests, exported.chat.stop_ids)]
+    answers = [completion.tokens for completion in complete(model, requests, exported.chat.stop_ids)]
 
     def log_probs(prompt: list[int], answer: list[int]) -> Tensor:
         row = torch.tensor([prompt + answer[:-1]])
@@ -32,7 +32,7 @@ def describe_change(exported: GgufModel, path: Path, prompts: Sequence[list[int]
         agreeing.append(exact.argmax(-1) == rounded.argmax(-1))
         divergences.append((exact.exp() * (exact - rounded)).sum(-1))
     return (
-        f"{sum(bool(own.all()) for own in agreeing)} of {len(prompts)} greedy answers stay the same over their first "
+        f"{sum(bool(same.all()) for same in agreeing)} of {len(prompts)} greedy answers stay the same over their first "
         f"{_NEW_TOKENS} tokens; so do {torch.cat(agreeing).float().mean():.1%} of the next tokens; the KL "
         f"divergence is {torch.cat(divergences).mean().clamp(min=0):.4f} nats a token"
     )

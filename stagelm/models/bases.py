@@ -1,4 +1,4 @@
-"""Whether a model is the one that a result was trained on, and where that lies now."""
+"""A whole model as files: whether it is the one that a result was trained on, and where it lies now."""
 
 import hashlib
 import logging
@@ -10,14 +10,16 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from stagelm import files, migrations
 from stagelm.errors import StagelmError, printable
 from stagelm.load_errors import explained
-from stagelm.models import folders, loading
+from stagelm.models import folders
 
 log = logging.getLogger(__name__)
 
+_CONFIGS = ("config.json", "tokenizer_config.json", "processor_config.json", "preprocessor_config.json")
 _POINT_AT_IT = "--base PATH (for fit and test: --model.base PATH; in Python: base=PATH)"
 
 
@@ -41,14 +43,46 @@ class Base:
     name: str
     revision: str | None = None
 
+    def file(self, name: str) -> Path:
+        """From the hub, it is downloaded first."""
+        return Path(str(cached_file(self.name, name, revision=self.revision)))
+
+    def read_json(self, name: str) -> Any:
+        """Empty if the model has no such file."""
+        file = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
+        return files.read_json(Path(file)) if file else {}
+
+    def commit(self) -> str:
+        """The one that a revision on the hub stands for now. The download cache names its folders so."""
+        with explained("model", self.name):
+            return self.file("config.json").parent.name
+
+    def remote_code(self) -> list[str]:
+        """The classes that Transformers would take from the model's Python files, or from another repository's."""
+        with explained("model", self.name):
+            return sorted({name for config in _CONFIGS for name in _code_named_in(self.read_json(config))})
+
     def weight_files(self) -> list[Path]:
-        return loading.weight_files(self.name, self.revision)
+        with explained("model", self.name):
+            index = self.read_json(SAFE_WEIGHTS_INDEX_NAME)
+            names = sorted(set(index["weight_map"].values())) if index else [SAFE_WEIGHTS_NAME]
+            return [self.file(name) for name in names]
 
     def fingerprint(self) -> str | None:
-        """None if its weights cannot be read, as when a backbone adapter keeps them in a way of its own."""
+        """None if its weights cannot be read, as when a backbone adapter keeps them in some other way."""
         with suppress(StagelmError):
             return fingerprint(self.weight_files())
         return None
+
+
+def _code_named_in(value: Any, is_code: bool = False) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from _code_named_in(item, is_code or key == "auto_map" or "attn_implementation" in key)
+    elif isinstance(value, list):
+        yield from (name for item in value for name in _code_named_in(item, is_code))
+    elif is_code and isinstance(value, str) and ("." in value or "/" in value):
+        yield value
 
 
 def find(stored: Base, expected: str | None, result: Path, given: Base | None) -> Base:

@@ -1,7 +1,7 @@
 """The types in which frozen weights can be held, and the packing of a model's linear layers into them."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, Literal, get_args
@@ -15,7 +15,6 @@ from stagelm import hardware, ranks
 from stagelm.errors import StagelmError, printable
 from stagelm.kernels import int8, projections
 from stagelm.kernels.packed import Float16Linear, Int8Linear, Nf4Linear, PackedLinear, bitsandbytes
-from stagelm.models import loading
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +79,7 @@ class Frozen:
         for block in blocks:
             self.pack(block)
         self.pack_head(model)
-        loading.cast(model, iter(plain_weights(model)), self.dtype)
+        cast(model, plain_weights(model), self.dtype)
 
     def merge_and_pack(self, block: nn.Module) -> None:
         """Fold in its LoRA layers, in fp32, of which no more than one layer is held at a time."""
@@ -95,7 +94,9 @@ class Frozen:
 
     def pack(self, block: nn.Module) -> None:
         """Replace its frozen linear layers, those under an adapter among them."""
-        for parent, name, layer in list(_frozen_layers(block)) if self.is_packed else ():
+        if not self.is_packed:
+            return
+        for parent, name, layer in list(_frozen_layers(block)):
             setattr(parent, name, self._packed(layer))
             if isinstance(parent, LoraLayer):
                 parent.merge = _refuse_to_merge  # type: ignore[method-assign]
@@ -145,6 +146,15 @@ def _frozen_layers(module: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
             yield from _frozen_layers(child)
 
 
+def cast(model: nn.Module, weights: Iterable[nn.Parameter], dtype: torch.dtype) -> None:
+    """Cast stored weights as loading would have: buffers, and weights that the model wants in fp32, stay."""
+    wide = tuple(getattr(model, "_keep_in_fp32_modules_strict", None) or ())
+    exempt = {id(weight) for name, weight in model.named_parameters() if any(part in name for part in wide)}
+    for weight in weights:
+        if weight.is_floating_point() and weight.dtype != dtype and id(weight) not in exempt:
+            weight.data = weight.data.to(dtype)
+
+
 def plain_weights(module: nn.Module) -> list[nn.Parameter]:
     packed = {id(layer.values) for layer in module.modules() if isinstance(layer, PackedLinear)}
     return [weight for weight in module.parameters() if id(weight) not in packed]
@@ -153,6 +163,5 @@ def plain_weights(module: nn.Module) -> list[nn.Parameter]:
 def count_parameters(module: nn.Module) -> int:
     """As if nothing were packed."""
     packed = [layer for layer in module.modules() if isinstance(layer, PackedLinear) and not layer.is_a_copy]
-    return sum(weight.numel() for weight in plain_weights(module)) + sum(
-        layer.in_features * layer.out_features for layer in packed
-    )
+    plain = sum(weight.numel() for weight in plain_weights(module))
+    return plain + sum(layer.in_features * layer.out_features for layer in packed)

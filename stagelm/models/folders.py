@@ -55,9 +55,8 @@ def writing(folder: Path, record: Record) -> Iterator[Path]:
         if record:
             checksums = {name: files.sha256(partial / name) for name in sorted(_needed_files(partial))}
             write_record(partial, {"format": FORMAT, "stagelm": __version__, **record, "checksums": checksums})
-            files.write_text(
-                partial / "README.md", _model_card(record, "peft" if has_lora(partial) else "transformers")
-            )
+            library = "peft" if has_lora(partial) else "transformers"
+            files.write_text(partial / "README.md", _model_card(record, library))
 
 
 def write_record(folder: Path, record: Record) -> None:
@@ -66,7 +65,7 @@ def write_record(folder: Path, record: Record) -> None:
 
 def _needed_files(folder: Path) -> Iterator[str]:
     """Beside an adapter, a copy of its base is for plain Transformers alone."""
-    spare = ["README.md", *(["config.json", "model*.safetensors*"] if has_lora(folder) else [])]
+    spare = ["README.md", "config.json", "model*.safetensors*"] if has_lora(folder) else ["README.md"]
     return (file.name for file in folder.iterdir() if file.is_file() and not any(map(file.match, spare)))
 
 

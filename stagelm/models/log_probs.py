@@ -1,6 +1,7 @@
 """The log-probs that a model gives to a batch's loss-bearing tokens, example after example."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -29,7 +30,8 @@ def _through_a_frozen_head(adapter: BackboneAdapter, model: Any, batch: Batch, t
         logits = adapter.logits(model, states.requires_grad_(learning))
         scored = softmax.score(logits, targets, torch.ones_like(targets) if learning else None, temperature)
         values.append(scored.log_probs)
-        gradients += torch.autograd.grad(logits, states, scored.gradient) if learning else ()
+        if learning:
+            gradients += torch.autograd.grad(logits, states, scored.gradient)
     zero = ((labelled - labelled.detach()).float() * torch.cat(gradients)).sum(1) if learning else 0  # with a gradient
     return (torch.cat(values) - zero).index_select(0, batch.label_places)
 
@@ -51,7 +53,7 @@ def _at_labels(
 ) -> Tensor:
     """`pick` takes the log-probs of the whole vocabulary, and the targets. A label that examples share is done once."""
 
-    def of_chunk(states: Tensor, targets: Tensor) -> Tensor:
+    def score_chunk(states: Tensor, targets: Tensor) -> Tensor:
         logits = adapter.logits(model, states).float()
         return pick((logits if temperature == 1 else logits / temperature).log_softmax(-1), targets[:, None])
 
@@ -59,10 +61,8 @@ def _at_labels(
     size = _chunk_size(model, batch)
     chunks = list(zip(labelled.split(size), batch.targets.split(size), strict=True))
     # The logits of several chunks are not kept for the backward pass, but computed again.
-    parts = [
-        checkpoint(of_chunk, *chunk, use_reentrant=False) if len(chunks) > 1 else of_chunk(*chunk) for chunk in chunks
-    ]
-    return torch.cat(parts).index_select(0, batch.label_places)
+    run = score_chunk if len(chunks) == 1 else partial(checkpoint, score_chunk, use_reentrant=False)
+    return torch.cat([run(*chunk) for chunk in chunks]).index_select(0, batch.label_places)
 
 
 def _chunk_size(model: Any, batch: Batch) -> int:

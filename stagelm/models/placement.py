@@ -39,7 +39,7 @@ class Spread:
             )
         if max_memory is not None and (not isinstance(max_memory, Mapping) or isinstance(device_map, Mapping)):
             raise StagelmError(
-                "max_memory is as in '{0: 20GiB, cpu: 60GiB}', and for a device_map that names no modules."
+                "max_memory is as in '{0: 20GiB, cpu: 60GiB}'. Leave it out if device_map names the modules."
             )
         return cls(device_map, max_memory)
 
@@ -65,8 +65,8 @@ class Spread:
 
 def _check_embedding(model: Any, places: dict[str, Any]) -> None:
     """Inputs go to the model's first weight, which therefore cannot be one that is only fetched when it is needed."""
-    name = next(name for name, own in model.named_modules() if own is model.get_input_embeddings())
-    device = next((own for part, own in places.items() if not part or f"{name}.".startswith(f"{part}.")), None)
+    name = next(name for name, module in model.named_modules() if module is model.get_input_embeddings())
+    device = next((place for part, place in places.items() if not part or f"{name}.".startswith(f"{part}.")), None)
     has_gpus = bool(set(places.values()) - {"cpu", "disk"})
     if device == "disk" or (device == "cpu" and has_gpus):
         raise ValueError(f"{name} must be on a device that computes, but would be on {device}")

@@ -18,12 +18,12 @@ from transformers.pytorch_utils import Conv1D
 from stagelm import ranks
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.training import Corpus
-from stagelm.errors import StagelmError, at_least
+from stagelm.errors import StagelmError, at_least, printable
 from stagelm.kernels.packed import import_bitsandbytes
 from stagelm.media import TYPES
-from stagelm.models import dtypes, folders, loading, stopping
+from stagelm.models import dtypes, folders, stopping
 from stagelm.models.adapters import choosing, probes, vocabulary
-from stagelm.models.adapters.base import BackboneAdapter
+from stagelm.models.adapters.base import BackboneAdapter, is_loaded_as_causal_lm
 from stagelm.models.adapters.encoder import is_encoder
 from stagelm.models.backbone import Backbone
 from stagelm.models.bases import OtherBaseError
@@ -114,7 +114,7 @@ class Pretrained(Backbone):
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def open_base(self) -> ModelSource:
-        """Anew, and so with a tokenizer and an adapter of its own. All ranks call this together."""
+        """Anew, and so with a separate tokenizer and adapter. All ranks call this together."""
         source = self._open(self.backbone_adapter)
         if is_encoder(source.adapter.load_config()):
             raise StagelmError(f"{self.base} is an encoder, which writes no text. Use it with the recipe classifier.")
@@ -159,17 +159,10 @@ class Pretrained(Backbone):
 
         The probes run on the CPU, so an attention that needs a GPU is set only after them.
         """
-        needs_a_gpu = self.attention not in (None, "eager", "sdpa")
-        network = self._build(None if needs_a_gpu else self.attention)
-        if needs_a_gpu:
-            loading.set_attention(self.causal_lm(network), str(self.attention))
-        return network
-
-    def _build(self, attention: str | None) -> nn.Module:
-        assert self.tokenizer is not None
         source, adapter = self.source, self.adapter
-        model: Any = ranks.first_then_rest(lambda: load_base(source, attention=attention))
-        self._expect(ranks.on_first(source.base_fingerprint))
+        needs_a_gpu = self.attention not in (None, "eager", "sdpa")
+        model: Any = ranks.first_then_rest(lambda: load_base(source, attention=None if needs_a_gpu else self.attention))
+        self._expect(ranks.on_first(adapter.stored.fingerprint))
         self.capabilities = adapter.probe(model, try_trees=self.attention is None)
         self._probe_routers(model)
         self._is_built, self.is_outdated = True, False
@@ -177,13 +170,21 @@ class Pretrained(Backbone):
             stopping.as_ids(model.generation_config.eos_token_id if model.can_generate() else None),
             model.get_input_embeddings().weight.shape[0],
         )
-        known = len(self.tokenizer) - len(self._new_ids)
         if self.activation_checkpointing:
             model.activation_checkpointing_enable({"use_reentrant": False})
+        network = self._made_trainable(model)
+        if needs_a_gpu:
+            _set_attention(self.causal_lm(network), str(self.attention))
+        return network
+
+    def _made_trainable(self, model: Any) -> nn.Module:
+        """With the LoRA weights of the base, with new ones, or with none."""
+        assert self.tokenizer is not None
+        source, adapter, known = self.source, self.adapter, len(self.tokenizer) - len(self._new_ids)
         if source.lora_folder and self.lora_rank:
             return self._continued(attach_lora(source, model, known, trainable=True))
         if source.lora_folder:
-            loading.cast(model, model.parameters(), torch.float32)
+            dtypes.cast(model, model.parameters(), torch.float32)
             model = attach_lora(source, model, known).merge_and_unload()
         tables = adapter.make_room(model, self._new_ids, known)
         self._prepare_markers(model)
@@ -230,7 +231,7 @@ class Pretrained(Backbone):
 
     def _with_new_lora(self, model: PreTrainedModel, tables: list[str]) -> nn.Module:
         config = LoraConfig(
-            task_type="CAUSAL_LM" if loading.is_loaded_as_causal_lm(model) else None,
+            task_type="CAUSAL_LM" if is_loaded_as_causal_lm(model) else None,
             r=self.lora_rank,
             lora_alpha=self.lora_alpha,  # type: ignore[arg-type]
             lora_dropout=self.lora_dropout,
@@ -242,7 +243,7 @@ class Pretrained(Backbone):
         )
         import_bitsandbytes()
         lora = get_peft_model(model, config, revision=self.adapter.revision)
-        vocabulary.keep_tables_own_forward(lora)
+        vocabulary.keep_forward_of_tables(lora)
         return lora
 
     def _continued(self, lora: PeftModel) -> PeftModel:
@@ -285,8 +286,8 @@ class Pretrained(Backbone):
         else:
             frozen.pack(block)
         weights = dtypes.plain_weights(block)
-        loading.cast(model, (weight for weight in weights if weight.requires_grad), torch.float32)
-        loading.cast(model, (weight for weight in weights if not weight.requires_grad), frozen.dtype)
+        dtypes.cast(model, (weight for weight in weights if weight.requires_grad), torch.float32)
+        dtypes.cast(model, (weight for weight in weights if not weight.requires_grad), frozen.dtype)
 
     def lr_factors(self, network: nn.Module) -> dict[nn.Parameter, float]:
         """LoRA+ (Hayou et al., 2024)."""
@@ -296,12 +297,13 @@ class Pretrained(Backbone):
     # Checkpoints and the result
 
     def state(self) -> dict[str, Any]:
-        ids = {"new_ids": self._new_ids, "marker_ids": self._marker_ids or []}
         return {
             "base": self.adapter.base,
             "revision": self.adapter.revision,
             "base_fingerprint": self._fingerprint,
-        } | ids
+            "new_ids": self._new_ids,
+            "marker_ids": self._marker_ids or [],
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
         base = Path(self.base)
@@ -335,7 +337,7 @@ class Pretrained(Backbone):
         }
 
     def save(self, folder: Path, network: nn.Module, weights: dict[str, Tensor], extras: dict[str, Tensor]) -> None:
-        self.adapter.save_processor(folder)  # first, since it writes a tokenizer of its own
+        self.adapter.save_processor(folder)  # first, since it writes the processor's tokenizer
         if isinstance(network, PeftModel):
             config = network.peft_config["default"]  # that of a continued adapter names its base as it once lay
             config.base_model_name_or_path, config.revision = self.adapter.base, self.adapter.revision
@@ -356,3 +358,13 @@ class Pretrained(Backbone):
             if tokens > base_tokens:
                 base.resize_token_embeddings(tokens, mean_resizing=False)
             base.save_pretrained(folder)
+
+
+def _set_attention(model: PreTrainedModel, name: str) -> None:
+    try:
+        model.set_attn_implementation(name)
+    except (ImportError, ValueError, OSError) as error:
+        cause = printable(str(error).strip().split("\n")[0], 300)
+        raise StagelmError(f"The attention {name} cannot be used: {cause} Leave attention out.") from error
+    if model.config.get_text_config()._attn_implementation in ("eager", "sdpa"):
+        raise StagelmError(f"{type(model).__name__} cannot take the attention {name}. Leave attention out.")

@@ -1,4 +1,8 @@
-"""From a run, a folder or a hub name to all of a model but its weights, which `weights` then loads."""
+"""From a run, a folder or a hub name to all of a model but its weights.
+
+The way to a loaded model is: `ModelSource` finds the base and chooses a `BackboneAdapter`, whose `load_model` calls
+Transformers; `weights` then adds any LoRA weights, and gives the model its type and its device.
+"""
 
 import os
 import re
@@ -17,13 +21,15 @@ from transformers import PreTrainedConfig, TokenizersBackend
 from stagelm import files, ranks, user_code
 from stagelm.encoding import storage
 from stagelm.errors import StagelmError, UntrustedCodeError, printable
-from stagelm.models import bases, checksums, folders, loading
+from stagelm.models import bases, checksums, folders
 from stagelm.models.adapters.base import BackboneAdapter, context_window
 from stagelm.models.adapters.choosing import make_adapter
 from stagelm.models.bases import Base
 from stagelm.models.folders import LORA_BASE, LORA_CONFIG, LORA_WEIGHTS
 
 Model = str | os.PathLike[str] | torch.nn.Module
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 def absolute_name(name: str | os.PathLike[str], revision: str | None = None) -> str:
@@ -59,9 +65,8 @@ class ModelSource:
         self.record = folders.read_record(self.folder) if self.folder else {}
         self.lora_folder = self.folder if self.folder and folders.has_lora(self.folder) else None
         self._name, self._revision, self._trust, self._given_base = str(name), revision, trust_remote_code, base
-        self._adapter_name = (
-            self.record.get("backbone_adapter", "auto") if backbone_adapter == "auto" else backbone_adapter
-        )
+        is_chosen = backbone_adapter != "auto"
+        self._adapter_name = backbone_adapter if is_chosen else self.record.get("backbone_adapter", "auto")
         if base and not self.lora_folder:
             raise StagelmError(f"{name} holds a whole model, and no adapter, so it takes no base.")
         with self.guarded() as guard:
@@ -78,17 +83,13 @@ class ModelSource:
         if isinstance(model, cls):
             return model
         if not isinstance(model, torch.nn.Module):
-            is_a_name = isinstance(model, str) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", model)
-            return cls(
-                model if is_a_name and not Path(model).parent.exists() else Path(model), None, adapter, trust, base
-            )
+            is_a_name = isinstance(model, str) and _HUB_NAME.fullmatch(model) and not Path(model).parent.exists()
+            return cls(model if is_a_name else Path(model), None, adapter, trust, base)
         module: Any = model
         if not hasattr(module, "network"):
             raise StagelmError(f"The {type(module).__name__} has no weights yet. Fit it, or use load_from_checkpoint.")
-        folder = tempfile.TemporaryDirectory()
-        module.save_model(
-            Path(folder.name, "model"), module.history.step, module.history.valid_loss_at(module.history.step)
-        )
+        folder, step = tempfile.TemporaryDirectory(), module.history.step
+        module.save_model(Path(folder.name, "model"), step, module.history.valid_loss_at(step))
         source = cls(Path(folder.name), None, adapter, trust or module.hparams.get("trust_remote_code"), base)
         weakref.finalize(source, folder.cleanup)
         return source
@@ -129,13 +130,13 @@ class ModelSource:
 
     def _may_run_code(self, model: Base) -> bool:
         """Where a run's stored settings ask for it, the user must have agreed to that very code before."""
-        classes = loading.remote_code(model.name, model.revision) if self._trust else []
+        classes = model.remote_code() if self._trust else []
         with self.guarded() as guard:
             is_granted = guard.is_granted(self._trust)
         if not classes:
             return self._trust and is_granted
         folder = Path(model.name) if Path(model.name).is_dir() else None
-        commit = None if folder else loading.commit_of(model.name, model.revision)
+        commit = None if folder else model.commit()
         code = [classes, list(map(user_code.identity, sorted(folder.rglob("*.py")))) if folder else model.name, commit]
         if is_granted:
             user_code.accept(code)
@@ -148,7 +149,7 @@ class ModelSource:
         """Hold a base on the hub at one commit, since a branch may move during a run. All ranks call this together."""
         adapter = ranks.first_then_rest(lambda: self.adapter)
         if not Path(adapter.base).is_dir():
-            adapter.revision = ranks.on_first(lambda: loading.commit_of(adapter.base, commit or adapter.revision))
+            adapter.revision = ranks.on_first(Base(adapter.base, commit or adapter.revision).commit)
         return adapter.revision
 
     @cached_property
@@ -178,12 +179,9 @@ class ModelSource:
             text.vocab_size = max(text.vocab_size, len(self.tokenizer))
         return config
 
-    def base_fingerprint(self) -> str | None:
-        return Base(self.adapter.base, self.adapter.revision).fingerprint()
-
     def fingerprint(self) -> str:
         """Of the base and any LoRA weights together."""
-        paths = loading.weight_files(self.adapter.base, self.adapter.revision)
+        paths = self.adapter.stored.weight_files()
         if not self.lora_folder:
             return bases.fingerprint(paths)
         lora = files.read_json(self.lora_folder / LORA_CONFIG)

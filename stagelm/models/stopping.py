@@ -22,17 +22,17 @@ _FAR_LIKELIER = 100
 
 def declared_stop_ids(model: PreTrainedModel) -> set[int]:
     """Its generation config and its config often differ."""
-    return as_ids(model.generation_config.eos_token_id) | as_ids(
-        getattr(model.config.get_text_config(), "eos_token_id", None)
-    )
+    in_config = getattr(model.config.get_text_config(), "eos_token_id", None)
+    return as_ids(model.generation_config.eos_token_id) | as_ids(in_config)
 
 
 def as_ids(declared: int | list[int] | None) -> set[int]:
-    ids = declared if isinstance(declared, list | tuple) else [] if declared is None else [declared]
-    if not all(isinstance(own, int) for own in ids):
-        raise StagelmError(
-            f"The model's eos_token_id is {printable(str(declared), 60)}. Mend its generation_config.json."
-        )
+    if declared is None:
+        return set()
+    ids = declared if isinstance(declared, list | tuple) else [declared]
+    if not all(isinstance(token, int) for token in ids):
+        shown = printable(str(declared), 60)
+        raise StagelmError(f"The model's eos_token_id is {shown}, not token ids. Fix its generation_config.json.")
     return set(ids)
 
 
@@ -68,7 +68,7 @@ def _after_an_answer(model: Any, chat: ChatFormat) -> tuple[list[int], Tensor]:
     conversation = Conversation(_EXCHANGE)
     prompt = chat.prompt_text(conversation.before(1))
     texts = [(prompt, Place.START), (chat.answer_text(conversation, prompt), chat.answer_place(prompt))]
-    ids = [token for own in chat.segmenter.encode(texts) for token in own]
+    ids = [token for part in chat.segmenter.encode(texts) for token in part]
     row = ids[-(context_window(model.config) or len(ids)) : -1]
     return ids, model(input_ids=torch.tensor([row], device=model.device)).logits[0, -1].float().log_softmax(-1)
 

@@ -12,7 +12,7 @@ from stagelm.errors import StagelmError, printable
 from stagelm.kernels.packed import import_bitsandbytes
 from stagelm.load_errors import explained
 from stagelm.models import checksums, dtypes
-from stagelm.models.adapters.vocabulary import keep_tables_own_forward
+from stagelm.models.adapters.vocabulary import keep_forward_of_tables
 from stagelm.models.folders import LORA_WEIGHTS
 from stagelm.models.placement import Spread
 from stagelm.models.source import ModelSource
@@ -48,8 +48,9 @@ def for_inference(
         lora: Any = attach_lora(source, model, len(source.tokenizer))
         # In 16 bits, much of a small change would be rounded away as it is added.
         with explained("adapter", source.lora_folder):
-            for block in source.adapter.blocks(model.requires_grad_(False)) if dtype != "auto" else ():
-                frozen.merge_and_pack(block)
+            if dtype != "auto":
+                for block in source.adapter.blocks(model.requires_grad_(False)):
+                    frozen.merge_and_pack(block)
             is_merged = model.dtype == torch.float32 or dtype != "auto"
             model = lora.merge_and_unload() if is_merged else lora.get_base_model()
     if dtype != "auto":
@@ -88,7 +89,7 @@ def attach_lora(source: ModelSource, model: Any, tokens: int, trainable: bool = 
         except (RuntimeError, ValueError) as error:
             cause = printable(str(error), 300)
             raise StagelmError(f"The adapter in {folder} does not fit its base: {cause}") from error
-    keep_tables_own_forward(lora)
+    keep_forward_of_tables(lora)
     if (folder / "generation_config.json").is_file():
         with explained("generation config of", folder):
             base_ids, model.generation_config = declared_stop_ids(model), GenerationConfig.from_pretrained(folder)

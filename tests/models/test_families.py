@@ -63,7 +63,7 @@ def test_a_family_trains_validates_answers_and_exports(family, base, tmp_path, c
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
     reloaded = PeftModel.from_pretrained(plain(family, folder), tmp_path / "model")
-    [batch] = data.batches(data._splits[0].train, data._stages[0], False)
+    [batch] = data.batches(data._splits[0].train, data.stage_files[0], False)
     expected, _ = summed_loss(reloaded, batch.examples)
     assert model.eval()(batch).loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert (logits(reloaded) - logits(plain(family, folder))).abs().max() > 0.01

@@ -9,24 +9,24 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import (
-    AutoModelForCausalLM,
-    PreTrainedConfig,
-    PreTrainedModel,
-    TokenizersBackend,
-)
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel, TokenizersBackend
+from transformers.models.auto import modeling_auto as auto
 
 from stagelm import attention
 from stagelm.batch import Batch, Ids
 from stagelm.encoding.storage import load_tokenizer
-from stagelm.errors import BadRowError, StagelmError, at_least
+from stagelm.errors import BadRowError, StagelmError, UntrustedCodeError, at_least, printable
+from stagelm.load_errors import explained
 from stagelm.media import TYPES, Media
-from stagelm.models import loading
 from stagelm.models.adapters import experts, probes, targets, vocabulary
 from stagelm.models.adapters.families import FAMILIES, Options
 from stagelm.models.adapters.processing import MediaInputs, MediaProcessor
+from stagelm.models.bases import Base
 
 log = logging.getLogger(__name__)
+
+_CAUSAL, _COMPOSITE = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
+_UNPACKED = ("fp8", "mxfp4", "compressed-tensors")  # Transformers can turn these into ordinary weights as it loads
 
 
 @dataclass(frozen=True)
@@ -69,14 +69,38 @@ class BackboneAdapter:
     )
 
     max_media_questions: ClassVar[int | None] = None  # that a decision record with media may ask; None for any number
+    _unused_part = ""  # of the model, whose weights may be missing
 
     def __init__(self, base: str, revision: str | None = None, trust_remote_code: bool = False) -> None:
         at_least(1, max_media_questions=self.max_media_questions)
         self.base, self.revision, self.trust_remote_code = base, revision, trust_remote_code
         self.media_options: Options = {}
 
+    @property
+    def stored(self) -> Base:
+        """The model's files."""
+        return Base(self.base, self.revision)
+
     def load_config(self) -> PreTrainedConfig:
-        return loading.load_config(self.base, self.revision, self.trust_remote_code)
+        base, path = self.base, Path(self.base)
+        if (path.exists() or path.is_absolute()) and not (path / "config.json").is_file():
+            raise StagelmError(f"{base} is neither a model folder nor a finished run.")
+        with explained("model", base):
+            config = AutoConfig.from_pretrained(base, revision=self.revision, trust_remote_code=self.trust_remote_code)
+        kernel = str(config._attn_implementation)
+        if "/" in kernel and not self.trust_remote_code:
+            raise UntrustedCodeError(printable(f"{base} asks for the kernel {kernel} from the hub."))
+        if getattr(config, "is_encoder_decoder", False):
+            raise StagelmError(
+                f"{base} is an encoder-decoder ({config.model_type}). stagelm trains decoder-only models."
+            )
+        quantization = getattr(config, "quantization_config", None)
+        if quantization:
+            method = quantization.get("quant_method")
+            if method not in _UNPACKED:
+                raise StagelmError(f"{base} is quantised with {method}. Use its unquantised release, or an FP8 one.")
+            quantization["dequantize"] = True
+        return config
 
     def load_tokenizer(self) -> TokenizersBackend:
         return load_tokenizer(self.base, self.revision, self.trust_remote_code)
@@ -85,15 +109,28 @@ class BackboneAdapter:
         self, dtype: torch.dtype | None = None, attention: str | None = None, device_map: Any = None
     ) -> PreTrainedModel:
         """With `dtype` None, the weights keep the type in which they are stored."""
-        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
         config = self.load_config()
+        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
         options |= {"dtype": dtype or "auto", "attn_implementation": attention}
-        factory = AutoModelForCausalLM if self.is_text_only(config) else loading.composite_class(config)
-        return loading.load_model(self.base, config, factory, **options)
+        with explained("model", self.base):
+            model, report = self._auto_class(config).from_pretrained(
+                self.base, config=config, use_safetensors=True, output_loading_info=True, **options
+            )
+        missing = sorted(name for name in report["missing_keys"] if name.partition(".")[0] != self._unused_part)
+        if missing:
+            listed = ", ".join(missing[:3])
+            raise StagelmError(f"{self.base} is not a whole language model: it has no weights for {listed}.")
+        return model
 
     def is_text_only(self, config: PreTrainedConfig) -> bool:
-        """Whether to load the model as a causal language model, or else with all of its parts."""
-        return loading.is_causal_lm(config)
+        """Whether to load the model as a causal language model, or else with all of its parts, as some must be."""
+        return config.model_type in _CAUSAL or config.model_type not in _COMPOSITE
+
+    def _auto_class(self, config: PreTrainedConfig) -> Any:
+        """A composite model that brings its code names the older of the two classes for those."""
+        if self.is_text_only(config):
+            return auto.AutoModelForCausalLM
+        return auto.AutoModelForMultimodalLM if config.model_type in _COMPOSITE else auto.AutoModelForImageTextToText
 
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         """The part that turns token ids into hidden states; of a composite model, its language model."""
@@ -191,6 +228,12 @@ class TextOnlyAdapter(BackboneAdapter):
 
     def placeholder(self, kind: str) -> str:
         raise BadRowError(f"it has {kind}, but the model takes text alone")
+
+
+def is_loaded_as_causal_lm(model: PreTrainedModel) -> bool:
+    """Whether `AutoModelForCausalLM` would give this class again."""
+    kind = model.config.model_type
+    return model.can_generate() and (kind not in _COMPOSITE or _CAUSAL.get(kind) == type(model).__name__)
 
 
 def context_window(config: PreTrainedConfig) -> int | None:

@@ -20,7 +20,6 @@ from stagelm.batch import Batch, Ids, up_to_tokens
 from stagelm.encoding.storage import open_tokenizer
 from stagelm.errors import BadRowError
 from stagelm.hardware import compute_dtype, fast_paths_are_on, placed
-from stagelm.models import loading
 from stagelm.models.adapters import probes
 from stagelm.models.adapters.base import BackboneAdapter, Capabilities, context_window
 from stagelm.models.adapters.pooling import Pooling, PoolingMode
@@ -54,8 +53,9 @@ class _Rows:
     @classmethod
     def of(cls, texts: Sequence[Ids], packed: bool, device: torch.device) -> Self:
         """The longest text first, each into the first row that has room."""
-        longest = max(map(len, texts))
-        width = longest + -longest % _STEP * packed
+        width = max(map(len, texts))
+        if packed:
+            width += -width % _STEP
         table, used = np.zeros((3, len(texts), width), np.int64), np.zeros(len(texts), np.int64)
         table[2] = len(texts)
         for owner in sorted(range(len(texts)), key=lambda i: -len(texts[i])):
@@ -66,7 +66,7 @@ class _Rows:
         return cls(*placed(np.ascontiguousarray(table[:, used > 0]), device))
 
     def split(self, size: int) -> list["_Rows"]:
-        return list(map(_Rows, *(own.split(size) for own in (self.tokens, self.positions, self.owners))))
+        return list(map(_Rows, *(table.split(size) for table in (self.tokens, self.positions, self.owners))))
 
 
 class EncoderAdapter(BackboneAdapter):
@@ -75,11 +75,12 @@ class EncoderAdapter(BackboneAdapter):
     pooling: Pooling
     unpooled_tokens = 0  # at the start of a window
     _packs = False
+    _unused_part = "pooler"
 
     def declared_pooling(self, mode: PoolingMode | None) -> Pooling:
         config = self.load_config()
         context = (context_window(config) or 512) - _first_position(config)
-        return Pooling.declared(self.base, self.revision, config, context, mode)
+        return Pooling.declared(self.stored, config, context, mode)
 
     def load_tokenizer(self) -> TokenizersBackend:
         tokenizer = open_tokenizer(self.base, self.revision, self.trust_remote_code)
@@ -90,15 +91,16 @@ class EncoderAdapter(BackboneAdapter):
         self, dtype: torch.dtype | None = None, attention: str | None = None, device_map: Any = None
     ) -> PreTrainedModel:
         """Without the pooler of next-sentence prediction, and without dropout."""
-        options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
-        options |= {"dtype": dtype or "auto", "attn_implementation": attention}
-        model: Any = loading.load_model(self.base, self.load_config(), AutoModel, unused="pooler", **options)
+        model: Any = super().load_model(dtype, attention, device_map)
         if hasattr(model, "pooler"):
             model.pooler = None
         for layer in model.modules():
             if isinstance(layer, nn.Dropout):
                 layer.p = 0.0
         return model
+
+    def _auto_class(self, config: PreTrainedConfig) -> Any:
+        return AutoModel
 
     def decoder(self, model: PreTrainedModel) -> nn.Module:
         return model
@@ -128,7 +130,7 @@ class EncoderAdapter(BackboneAdapter):
             self._packs = False
         model.config._attn_implementation = self._attention
         if not self._packs:
-            log.info(f"{self.base} gets plain padded rows")
+            log.info(f"{self.base} gets plain padded rows, not several texts packed into a row")
         return Capabilities()
 
     def hidden_states(self, model: PreTrainedModel, batch: Batch) -> Tensor:
@@ -141,7 +143,7 @@ class EncoderAdapter(BackboneAdapter):
             (i, text[start : start + size]) for i, text in enumerate(texts) for start in range(0, len(text), size)
         ]
         rows = _Rows.of([window for _, window in windows] or [np.zeros(1, np.int64)], self._packs, device)
-        is_whole = torch.is_grad_enabled() or ranks.is_distributed()  # ranks must make equally many passes
+        is_whole = torch.is_grad_enabled() or ranks.is_distributed()  # ranks must make equally many forward passes
         parts = [rows] if is_whole else rows.split(max(_TOKENS_AT_ONCE // rows.tokens.shape[1], 1))
         states = torch.cat([self._states(model, part) for part in parts]).flatten(0, 1).float()
         text_of_window = placed([*(i for i, _ in windows), len(texts), len(texts)], device)

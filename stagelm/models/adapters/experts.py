@@ -37,7 +37,7 @@ def mixtures(decoder: nn.Module) -> dict[int, tuple[nn.Module, Any]]:
 
 
 class Routing:
-    """What the routers do in one pass of the decoder."""
+    """What the routers do in one forward pass of the decoder."""
 
     def __init__(self, layers: int) -> None:
         self._layers = layers
@@ -64,13 +64,13 @@ class Routing:
 
     def balancing_losses(self, rows: Sequence[Ids]) -> Tensor:
         """That of Switch Transformer (Fedus et al., 2021), over all layers, for each of these sets of tokens."""
-        probabilities = torch.stack([own.float().softmax(-1) for own in self._logits.values()]).mean(0)
+        probabilities = torch.stack([logits.float().softmax(-1) for logits in self._logits.values()]).mean(0)
         chosen = torch.cat(list(self._chosen.values()), 1)
         shares = torch.zeros_like(probabilities).scatter_add(1, chosen, probabilities.new_ones(chosen.shape))
         both, lengths = torch.stack([probabilities, shares / len(self._chosen)], 1), np.array(list(map(len, rows)))
         tokens, owners, sizes = (
-            placed(own, both.device)
-            for own in (np.concatenate(rows), np.arange(len(rows)).repeat(lengths), lengths.clip(1))
+            placed(array, both.device)
+            for array in (np.concatenate(rows), np.arange(len(rows)).repeat(lengths), lengths.clip(1))
         )
         means = both.new_zeros(len(rows), *both.shape[1:]).index_add(0, owners, both[tokens]) / sizes[:, None, None]
         return (means[:, 0] * means[:, 1]).sum(1) * both.shape[2]
@@ -79,8 +79,9 @@ class Routing:
         self._logits[number] = (output[0] if isinstance(output, tuple) else output).flatten(0, -2)
 
     def _note_choice(self, number: int, experts: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        for own in (own for own in inputs if not own.is_floating_point()):
-            self._chosen[number] = own.flatten(0, -2)
+        for tensor in inputs:
+            if not tensor.is_floating_point():
+                self._chosen[number] = tensor.flatten(0, -2)
 
 
 class _Replay(TorchFunctionMode):
@@ -128,9 +129,8 @@ def collecting_losses() -> Iterator[dict[Example, Tensor]]:
 
 def following_batch(decoder: Any, batch: Batch) -> AbstractContextManager[None]:
     """Around the pass over a batch's text: replays the experts that its examples hold, and collects their losses."""
-    nodes = {
-        example: own for example, own in zip(batch.examples, batch.example_nodes, strict=True) if not example.media
-    }
+    examples = zip(batch.examples, batch.example_nodes, strict=True)
+    nodes = {example: path for example, path in examples if not example.media}
     if not _is_wanted(list(nodes)):
         return nullcontext()
     in_order = torch.arange(len(batch.tokens))
@@ -168,4 +168,4 @@ def _following(decoder: Any, nodes: dict[Example, Ids], nodes_of_rows: Ids, rows
         yield
     losses = _losses.get()
     if losses is not None and torch.is_grad_enabled():
-        losses |= zip(nodes, routing.balancing_losses([rows_of_nodes[own] for own in nodes.values()]), strict=True)
+        losses |= zip(nodes, routing.balancing_losses([rows_of_nodes[path] for path in nodes.values()]), strict=True)

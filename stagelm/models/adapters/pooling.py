@@ -7,11 +7,10 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Literal, Self, get_args
 
 from transformers import PreTrainedConfig
-from transformers.utils import cached_file
 
-from stagelm import files
 from stagelm.errors import StagelmError, printable
 from stagelm.load_errors import explained
+from stagelm.models.bases import Base
 
 log = logging.getLogger(__name__)
 
@@ -31,28 +30,22 @@ class Pooling:
     lower_case: bool = False
 
     @classmethod
-    def declared(
-        cls, base: str, revision: str | None, config: PreTrainedConfig, context: int, mode: PoolingMode | None
-    ) -> Self:
+    def declared(cls, base: Base, config: PreTrainedConfig, context: int, mode: PoolingMode | None) -> Self:
         """In the files of Sentence Transformers, where the base has them. A `mode` that is given stands."""
-
-        def read(name: str) -> Any:
-            file = cached_file(base, name, revision=revision, _raise_exceptions_for_missing_entries=False)
-            return files.read_json(Path(file)) if file else {}
-
-        with explained("pooling of", base):
+        read = base.read_json
+        with explained("pooling of", base.name):
             modules = {module["type"].rpartition(".")[2]: module["path"] for module in read("modules.json")}
             pooling = read(str(PurePosixPath(modules["Pooling"], "config.json"))) if "Pooling" in modules else {}
             prompts, text = read("config_sentence_transformers.json"), read("sentence_bert_config.json")
             declared = cls(
                 min(text.get("max_seq_length") or context, context),
-                mode or _mode(base, pooling, getattr(config, "classifier_pooling", "mean")),
-                _prefix(base, prompts.get("prompts") or {}, prompts.get("default_prompt_name")),
+                mode or _mode(base.name, pooling, getattr(config, "classifier_pooling", "mean")),
+                _prefix(base.name, prompts.get("prompts") or {}, prompts.get("default_prompt_name")),
                 pooling.get("include_prompt", True),
                 text.get("do_lower_case", False),
             )
         for name in modules.keys() - _REPLACED_BY_THE_HEAD:
-            log.info(printable(f"The classification head takes the place of the {name} layer of {base}"))
+            log.info(printable(f"The classification head takes the place of the {name} layer of {base.name}"))
         return declared
 
 
@@ -69,5 +62,5 @@ def _mode(base: str, pooling: dict[str, Any], usual: str) -> Any:
 
 def _prefix(base: str, prompts: dict[str, str], default: str | None) -> str:
     by_name = {name.lower(): prompt for name, prompt in prompts.items()}
-    of_e5 = "query: " if _E5.search(Path(base).name) else ""
-    return by_name.get("classification") or prompts.get(default or "") or of_e5
+    e5_prefix = "query: " if _E5.search(Path(base).name) else ""
+    return by_name.get("classification") or prompts.get(default or "") or e5_prefix

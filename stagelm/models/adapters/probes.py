@@ -25,8 +25,11 @@ def layer_kinds(decoder: Any) -> set[str]:
     config = decoder.config
     windowed = getattr(config, "sliding_window", None) or "local" in getattr(config, "attention_layers", ())
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention" if windowed else "full_attention"])
-    kinds |= {"cross_attention"} if getattr(config, "cross_attention_layers", None) else set()
-    return kinds | {"linear_attention"} if any(map(is_recurrent, decoder.modules())) else kinds
+    if getattr(config, "cross_attention_layers", None):
+        kinds.add("cross_attention")
+    if any(map(is_recurrent, decoder.modules())):
+        kinds.add("linear_attention")
+    return kinds
 
 
 def is_spread(model: nn.Module) -> bool:
@@ -104,10 +107,9 @@ def balancing_weight(model: Any, decoder: nn.Module) -> float | None:
     tokens = torch.arange(5, 13, device=model.device)[None] % _vocab_size(model)
     with experts.Routing.of(decoder) as routing:
         theirs = getattr(model(input_ids=tokens, use_cache=False, output_router_logits=True), "aux_loss", None)
-    is_ours = isinstance(theirs, Tensor) and is_close(
-        routing.balancing_losses([np.arange(8)])[0].to(model.dtype), theirs
-    )
-    return weight if is_ours else None
+    if not isinstance(theirs, Tensor):
+        return None
+    return weight if is_close(routing.balancing_losses([np.arange(8)])[0].to(model.dtype), theirs) else None
 
 
 @torch.no_grad()

@@ -34,12 +34,8 @@ class MediaInputs:
         return self.tensors["input_ids"].shape[1]
 
     def on(self, model: Any) -> dict[str, Tensor]:
-        return {
-            name: value.to(
-                model.device, model.dtype if name.startswith("pixel_values") or name == "input_features" else None
-            )
-            for name, value in self.tensors.items()
-        }
+        cast = [name for name in self.tensors if name.startswith("pixel_values") or name == "input_features"]
+        return {name: x.to(model.device, model.dtype if name in cast else None) for name, x in self.tensors.items()}
 
 
 class MediaProcessor:

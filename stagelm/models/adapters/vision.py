@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.utils._pytree import tree_leaves, tree_map_only
 from transformers import AutoProcessor, PreTrainedConfig, PreTrainedModel, TokenizersBackend
-from transformers.utils import cached_file
 
 from stagelm import ranks
 from stagelm.batch import Batch, Example
@@ -86,7 +85,7 @@ class VisionAdapter(BackboneAdapter):
         except StagelmError:  # without the vision extra, its files can still be passed on
             for name in _PROCESSOR_FILES:
                 with suppress(OSError):
-                    shutil.copyfile(str(cached_file(self.base, name, revision=self.revision)), folder / name)
+                    shutil.copyfile(self.stored.file(name), folder / name)
 
     def _cross_attention(self, model: PreTrainedModel) -> list[nn.Module]:
         return [layer for layer in super().blocks(model) if type(layer).__name__ == self._family.cross_attention]
@@ -100,14 +99,14 @@ class VisionAdapter(BackboneAdapter):
         return replace(super().probe(model, try_trees), media_types=self.media_types)
 
     def hidden_states(self, model: PreTrainedModel, batch: Batch) -> Tensor:
-        """The tree holds the examples of text alone. Each of the others takes a pass of its own."""
+        """The tree holds the examples of text alone. Each of the others takes a separate forward pass."""
         decoder, rows = self.decoder(model), [example for example in batch.examples if example.media]
         is_sharded = any(isinstance(block, FSDPModule) for block in self.blocks(model))
-        passes = ranks.largest(len(rows)) if is_sharded else len(rows)
+        most_rows = ranks.largest(len(rows)) if is_sharded else len(rows)
         hidden = torch.cat([super().hidden_states(model, batch), *(self._states(model, row) for row in rows)])
         # Every rank must run each sharded block equally often, and give each trained weight a gradient.
         idle = [w.sum() for layer in self._cross_attention(model) for w in layer.parameters() if w.requires_grad]
-        for _ in range(passes - len(rows)):
+        for _ in range(most_rows - len(rows)):
             idle.append(decoder(input_ids=batch.tokens[None, :1], use_cache=False).last_hidden_state.sum())
         return hidden + (0 * torch.stack(idle).sum()).to(hidden.dtype) if idle else hidden
 
@@ -149,7 +148,7 @@ class _Features:
                 delattr(model, name)
 
     def _get(self, key: Any, compute: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        device = next(own for own in (*args, *kwargs.values()) if isinstance(own, Tensor)).device
+        device = next(value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)).device
         if self._is_computing:  # some models get a video's features by way of those of images
             return compute(*args, **kwargs)
         if key not in self._kept:

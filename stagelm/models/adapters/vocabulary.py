@@ -40,10 +40,10 @@ def make_room(model: Any, decoder: nn.Module, new_ids: Sequence[int], known_toke
     return [name for name, module in model.named_modules() if any(module is table for table in tables)]
 
 
-def keep_tables_own_forward(model: nn.Module) -> None:
+def keep_forward_of_tables(model: nn.Module) -> None:
     """PEFT looks trained rows up by itself, and so skips what a table does beyond scaling, such as Muse's norm.
 
-    It also waits for a GPU as it copies their ids there, in each pass.
+    It also waits for a GPU as it copies their ids there, in each forward pass.
     """
 
     def merged_weights(layer: Any, adapters: Sequence[str]) -> Tensor:
