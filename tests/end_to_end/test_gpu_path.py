@@ -60,8 +60,8 @@ def inputs_for(batch):
 def as_the_kernel_sees(mask, queries, keys):
     def dense(counts, blocks):
         chosen = torch.zeros(blocks.shape[-2:], dtype=torch.bool)
-        for row, count, own in zip(chosen, counts[0, 0], blocks[0, 0], strict=True):
-            row[own[:count]] = True
+        for row, count, indices in zip(chosen, counts[0, 0], blocks[0, 0], strict=True):
+            row[indices[:count]] = True
         return chosen.repeat_interleave(128, 0).repeat_interleave(128, 1)
 
     in_part, whole = dense(mask.kv_num_blocks, mask.kv_indices), dense(mask.full_kv_num_blocks, mask.full_kv_indices)
@@ -91,6 +91,7 @@ def test_the_block_mask_of_a_draft_hides_nothing_that_its_rule_shows(step):
         )
 
 
+@mock.patch("torch._inductor.config.cpp.vec_isa_ok", True)  # or it starts a Python to try each instruction set
 def test_the_compiled_kernel_gives_plain_attention_and_is_compiled_once_for_a_bucket():
     for lengths, window in (((400, 300), 150), ((290, 40, 250), None)):
         batch = forked(*lengths)
@@ -177,7 +178,7 @@ def test_a_card_without_bf16_gets_float16_or_is_told_why_not(monkeypatch, caplog
     assert chosen == ["16-mixed", "32-true", "32-true"] and "loss scaling" in caplog.text and "in fp32" in caplog.text
 
 
-def test_float16_with_loss_scaling_follows_fp32_through_several_passes(tmp_path):
+def test_float16_with_loss_scaling_follows_fp32_through_several_micro_batches(tmp_path):
     def change(**options):
         model = TinyLM(**TINY, optimizer=torch.optim.SGD, tokens_per_pass=64)
         _, recorder, _ = fit(

@@ -96,7 +96,7 @@ def as_gemma():
 def as_phi3():
     tokenizer = templates.mistral()
     markers = [
-        AddedToken(own, rstrip=True, normalized=False, special=True) for own in ("[INST]", "[/INST]", "<|user|>")
+        AddedToken(text, rstrip=True, normalized=False, special=True) for text in ("[INST]", "[/INST]", "<|user|>")
     ]
     tokenizer.add_tokens(["<unk>", "<|endoftext|>", *markers], special_tokens=True)
     return tokenizer

@@ -1,6 +1,7 @@
 """Exports in a real Ollama and llama-server: the prompts of training, and the answers of `generate`."""
 
 import json
+from functools import partial
 
 import pytest
 from openai import DefaultHttpxClient, OpenAI
@@ -115,17 +116,18 @@ def test_a_template_that_ollama_cannot_have_is_refused_before_anything_is_writte
     assert [path.name for path in tmp_path.iterdir()] == ["model"]
 
 
-def check_answers(server, run, conversations, **options):
+def expected_answers(run, conversations):
+    """As `Server.chat` gives them."""
     generator = Generator(run)
-    lengths = [
-        len(generator.chat.tokenizer.apply_chat_template(messages, add_generation_prompt=True).input_ids)
-        for messages in conversations
+    render = partial(generator.chat.tokenizer.apply_chat_template, add_generation_prompt=True)
+    return [
+        (response.text, "stop", len(render(messages).input_ids))
+        for messages, response in zip(conversations, generator.generate(conversations), strict=True)
     ]
-    expected = [
-        (answer.text, "stop", length) for answer, length in zip(generator.generate(conversations), lengths, strict=True)
-    ]
-    assert [server.chat(messages, max_tokens=40, **options) for messages in conversations] == expected
-    return expected
+
+
+def answers(server, conversations, **options):
+    return [server.chat(messages, max_tokens=40, **options) for messages in conversations]
 
 
 @needs_llama_cpp
@@ -133,16 +135,17 @@ def check_answers(server, run, conversations, **options):
 @pytest.mark.parametrize("dtype", ["f32", "q8_0"])
 def test_a_tiny_model_answers_the_same_in_both(trained, ollama, tmp_path, dtype):
     asked = [[said("user", row["prompt"])] for row in read_jsonl((trained / "test.jsonl").read_text())]
-    check_answers(ollama, trained / "run", asked, model=created(ollama, trained / "run", tmp_path, dtype))
+    expected = expected_answers(trained / "run", asked)
+    assert answers(ollama, asked, model=created(ollama, trained / "run", tmp_path, dtype)) == expected
     with serving(tmp_path / "out/model.gguf") as server:
-        check_answers(server, trained / "run", asked)
+        assert answers(server, asked) == expected
 
 
 @needs_llama_cpp
 @needs_ollama
 def test_a_lora_on_smollm2_answers_the_same_in_both(ollama, tmp_path):
     write_jsonl(tmp_path / "t.jsonl", [{"prompt": "Who are you?", "answer": "I am Zorblax."}])
-    flags = ["--model.base", hub.available(hub.SMOL), "--data.train=t.jsonl", "--data.epochs=12", "--data.lr=1e-3"]
+    flags = ["--model.base", hub.available(hub.SMOL), "--data.train=t.jsonl", "--data.epochs=8", "--data.lr=2e-3"]
     flags += ["--model.lora_dropout=0", "--sample_answers.count=0"]
     stagelm("fit", "--config=lora", *flags, "--trainer.enable_checkpointing=false", cwd=tmp_path).ok()
     asking, run = said("user", "Who are you?"), tmp_path / "runs/lora"
@@ -150,12 +153,13 @@ def test_a_lora_on_smollm2_answers_the_same_in_both(ollama, tmp_path):
         [asking],
         [said("system", "Be kind."), said("user", "Hi,  it's 2024!"), said("assistant", "Hello."), asking],
     ]
-    [(answer, _, _), _] = check_answers(ollama, run, asked, model=created(ollama, run, tmp_path, "f16"))
+    expected = expected_answers(run, asked)
+    assert answers(ollama, asked, model=created(ollama, run, tmp_path, "f16")) == expected
     with serving(tmp_path / "out/model.gguf") as server:
-        check_answers(server, run, asked)
+        assert answers(server, asked) == expected
         text = "Hello,  it's 2024!\n\n\t日本語 🙂"
         assert server("tokenize", content=text)["tokens"] == AutoTokenizer.from_pretrained(hub.SMOL).encode(text)
-    assert answer == "I am Zorblax."
+    assert expected[0][0] == "I am Zorblax."
 
 
 @needs_llama_cpp

@@ -106,7 +106,7 @@ def test_several_threads_give_the_gradients_of_one():
             torch.set_num_threads(threads)
             loss = next_token_loss(hidden_states(model.model, batch), model.lm_head, [], 11, batch)[0]
             results.append(
-                torch.cat([own.flatten() for own in torch.autograd.grad(loss, list(model.model.parameters()))])
+                torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, list(model.model.parameters()))])
             )
     finally:
         torch.set_num_threads(1)
@@ -167,6 +167,6 @@ def test_one_switch_turns_the_fast_paths_off_and_changes_no_result(tmp_path, mon
     fast = train()
     monkeypatch.setenv("STAGELM_FAST_PATHS", "0")
     plain = train()
-    assert [any("forward" in vars(part) for part in own.modules()) for own in (fast, plain)] == [True, False]
-    assert [own.backbone.capabilities.tree_batches for own in (fast, plain)] == [True, False]
+    assert [any("forward" in vars(part) for part in module.modules()) for module in (fast, plain)] == [True, False]
+    assert [module.backbone.capabilities.tree_batches for module in (fast, plain)] == [True, False]
     assert largest_difference(fast.state_dict(), plain.state_dict()) < 1e-6

@@ -92,7 +92,7 @@ def test_each_way_to_hold_audio_in_a_row_gives_the_same_samples(tmp_path):
 def plain_inputs(family, processor, text, clips):
     if family != "voxtral":
         return processor(text=[text], audio=clips, add_special_tokens=False, return_tensors="pt")
-    options = {name: own for name, own in processor.audio_kwargs.items() if name != "max_source_positions"}
+    options = {name: value for name, value in processor.audio_kwargs.items() if name != "max_source_positions"}
     first, second, rest = text.split("[AUDIO]")  # mistral-common gives each 30 seconds 375 tokens
     ids = processor.tokenizer.encode(
         first + "[AUDIO]" * 375 + second + "[AUDIO]" * 750 + rest, add_special_tokens=False
@@ -106,13 +106,15 @@ def plain_inputs(family, processor, text, clips):
 @pytest.mark.parametrize("family", AUDIO_FAMILIES)
 def test_a_chat_has_the_loss_and_the_answer_of_plain_transformers(family, tmp_path):
     base, seconds = save_audio_family(tmp_path / "base", family), (0.5, 31 if family == "voxtral" else 1.3)
-    files = [write_tone(tmp_path / f"{i}.wav", 440 * (i + 1), own, codec="pcm_f32le") for i, own in enumerate(seconds)]
+    files = [
+        write_tone(tmp_path / f"{i}.wav", 440 * (i + 1), length, codec="pcm_f32le") for i, length in enumerate(seconds)
+    ]
     row = {"prompt": "Hear <audio> and <audio>. Well?", "answer": "Fine.", "audios": [files[0], data_url(files[1])]}
     data = SupervisedData(write_jsonl(tmp_path / "t.jsonl", [row]), holdout=0, epochs=1, lr=0, max_length=2000)
     model, recorder, _ = fit(tmp_path, data, SaveResult(), model=LoraLM(base, lora_rank=2))
     stock, processor = AutoModelForMultimodalLM.from_pretrained(base), AutoProcessor.from_pretrained(tmp_path / "model")
-    [example], clips = recorder.steps[0][2], [tone(440 * (i + 1), own) for i, own in enumerate(seconds)]
-    prompt, whole = (model.tokenizer.decode(own) for own in (example.tokens[: example.prompt_length], example.tokens))
+    [example], clips = recorder.steps[0][2], [tone(440 * (i + 1), length) for i, length in enumerate(seconds)]
+    prompt, whole = (model.tokenizer.decode(ids) for ids in (example.tokens[: example.prompt_length], example.tokens))
     beginnings = {
         "qwen2_audio": "user\nHear Audio 1: <|audio_bos|>",
         "voxtral": "<s>[INST]Hear [BEGIN_AUDIO][AUDIO] and",

@@ -2,6 +2,7 @@
 
 import copy
 import json
+from functools import cache
 
 import pytest
 import torch
@@ -19,7 +20,7 @@ from stagelm.datamodules import DecisionData, PreferenceData, PromptData, Superv
 from stagelm.generation import Generator, Sampling
 from stagelm.generation.stepping import Stepper
 from stagelm.kernels import int8, projections
-from stagelm.kernels.packed import Int8Linear, PackedLinear
+from stagelm.kernels.packed import Int8Linear, PackedLinear, bitsandbytes
 from stagelm.lightning_modules import GRPO, Decider, Distiller, Eagle3Draft, LoraLM, PreferenceLM
 from stagelm.models import dtypes
 from stagelm.models.dtypes import Frozen
@@ -61,8 +62,8 @@ def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(prod
     layer, direction = Int8Linear(plain, torch.float32, product), torch.randn(rows, 100)
     outputs = [*projections.project(x.requires_grad_(), [layer]), layer(x), plain(x)]
     gradients = [torch.autograd.grad(output, x, direction)[0] for output in outputs]
-    assert max(error(own, outputs[2]) for own in outputs[:2]) < 0.09  # it is 0.13 without the rotation
-    assert max(error(own, gradients[2]) for own in gradients[:2]) < 0.025
+    assert max(error(output, outputs[2]) for output in outputs[:2]) < 0.09  # it is 0.13 without the rotation
+    assert max(error(gradient, gradients[2]) for gradient in gradients[:2]) < 0.025
     torch.testing.assert_close(layer.unpack(layer.values, torch.float64).float(), layer.weight)  # as on a GPU
 
 
@@ -84,16 +85,25 @@ def test_where_int8_is_no_faster_it_says_so_and_still_saves_memory(base, tmp_pat
     assert {(layer.values.dtype, layer.product) for layer in packed_layers(model)} == {(torch.int8, None)}
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("int8", 0.1), ("nf4", 0.5), ("float16", 0.005)])
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_a_step_is_close_to_that_in_fp32(tmp_path, family, dtype, tolerance):
-    def step(dtype):
+@pytest.fixture(scope="module")
+def step(tmp_path_factory):
+    """The module after one step, and what that made of its adapter."""
+
+    @cache
+    def step(family, dtype):
+        folder = tmp_path_factory.mktemp(family)
+        base = save_family(folder / "base", family, initializer_range=0.05)
         model = LoraLM(base, lora_dropout=0, dtype=dtype, optimizer=torch.optim.SGD)
-        fit(tmp_path, SupervisedData(pairs(8), holdout=0, epochs=1), model=model)
+        fit(folder, SupervisedData(pairs(8), holdout=0, epochs=1), model=model)
         return model, torch.cat([value.flatten() for name, value in model.state_dict().items() if "lora_B" in name])
 
-    base = save_family(tmp_path / "base", family, initializer_range=0.05)
-    (plain, expected), (packed, actual) = step("float32"), step(dtype)
+    return step
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("int8", 0.1), ("nf4", 0.5), ("float16", 0.005)])
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_a_step_is_close_to_that_in_fp32(step, family, dtype, tolerance):
+    (plain, expected), (packed, actual) = step(family, "float32"), step(family, dtype)
     assert 0 < error(actual, expected) < tolerance
     assert len(packed_layers(packed)) == {"llama": 14, "gpt2": 8}[family] + (dtype == "int8")
     assert packed.describe()["parameters"] == plain.describe()["parameters"]
@@ -118,20 +128,21 @@ def test_a_run_resumes_exactly_and_its_adapter_merges_into_the_original_weights(
     assert largest_difference(merged, {name: state[name] for name in merged}) < 1e-6
 
 
-@pytest.mark.parametrize(("dtype", "strategy"), [("int8", "fsdp"), ("nf4", "fsdp"), ("int8", "ddp")])
-def test_two_ranks_train_what_one_does(base, tmp_path, dtype, strategy):
+@pytest.mark.parametrize(("dtype", "strategies"), [("int8", ["fsdp", "ddp"]), ("nf4", ["fsdp"])])
+def test_two_ranks_train_what_one_does(base, tmp_path, dtype, strategies):
     write_jsonl(tmp_path / "rows.jsonl", pairs(16))
     flags = ["--config=lora", "--model.base", base, "--model.dtype", dtype, "--data.train=rows.jsonl"]
     flags += ["--model.lora_dropout=0", "--trainer.precision=32-true", "--optimizer=SGD", "--data.lr=0.1"]
     stagelm("fit", *flags, "--run_dir=one", cwd=tmp_path).ok()
-    devices = ["--trainer.devices=2", "--trainer.strategy", strategy]
-    stagelm("fit", *flags, *devices, "--run_dir=two", cwd=tmp_path, ranks=2).ok()
-    assert largest_difference(result_weights(tmp_path / "one"), result_weights(tmp_path / "two")) < 2e-4
+    for strategy in strategies:
+        devices = ["--trainer.devices=2", "--trainer.strategy", strategy]
+        stagelm("fit", *flags, *devices, "--run_dir", strategy, cwd=tmp_path, ranks=2).ok()
+        assert largest_difference(result_weights(tmp_path / "one"), result_weights(tmp_path / strategy)) < 2e-4
 
 
 @pytest.mark.parametrize("dtype", PACKED)
-def test_every_module_on_a_base_takes_it(tmp_path, dtype):
-    base = save_family(tmp_path / "base", "llama", num_hidden_layers=8)
+def test_every_module_on_a_base_takes_it(base, tmp_path, dtype):
+    deep = save_family(tmp_path / "deep", "llama", num_hidden_layers=8)
     rows, small = pairs(4), {"holdout": 0, "epochs": 1}
     cases = [
         (
@@ -143,7 +154,7 @@ def test_every_module_on_a_base_takes_it(tmp_path, dtype):
             PreferenceData([r | {"chosen": "a", "rejected": "b"} for r in rows], **small),
         ),
         (Distiller(base, base, dtype=dtype, max_new_tokens=3), PromptData(rows, **small)),
-        (Eagle3Draft(base, dtype=dtype, steps=2), SupervisedData(rows, **small)),
+        (Eagle3Draft(deep, dtype=dtype, steps=2), SupervisedData(rows, **small)),
     ]
     for module, data in cases:
         fit(tmp_path, data, model=module)
@@ -185,12 +196,20 @@ def test_a_model_that_computes_otherwise_is_decoded_by_transformers(base, monkey
     assert not Stepper.suits(model) and "its logits differ" in caplog.text
 
 
+@pytest.fixture(scope="module")
+def tuned(base, tmp_path_factory):
+    """An adapter's folder, and the module that trained it."""
+    folder = tmp_path_factory.mktemp("tuned")
+    model, *_ = fit(folder, SupervisedData(pairs(8), holdout=0, epochs=20, lr=0.01), model=LoraLM(base))
+    model.save_model(folder / "model", 1, None)
+    return folder / "model", model.eval()
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.03), ("float16", 0.03), ("int8", 0.05), ("nf4", 0.4)])
-def test_a_generator_merges_its_adapter_and_packs_the_weights(base, tmp_path, dtype, tolerance):
-    model, *_ = fit(tmp_path, SupervisedData(pairs(8), holdout=0, epochs=20, lr=0.01), model=LoraLM(base))
-    model.save_model(tmp_path / "model", 1, None)
-    tokens, packed = torch.arange(5, 25)[None], Generator(tmp_path / "model", dtype=dtype)
-    expected = model.eval().network(tokens).logits
+def test_a_generator_merges_its_adapter_and_packs_the_weights(base, tuned, dtype, tolerance):
+    folder, model = tuned
+    tokens, packed = torch.arange(5, 25)[None], Generator(folder, dtype=dtype)
+    expected = model.network(tokens).logits
     assert error(Generator(base).model(tokens).logits, expected) > 2 * tolerance
     assert error(packed.model(tokens).logits, expected) < tolerance and Stepper.suits(packed.model)
     assert bool(packed_layers(packed.model)) == (dtype != "bfloat16")
@@ -212,7 +231,7 @@ def test_the_commands_take_a_dtype(trained, tmp_path):
 
 @pytest.mark.parametrize("settings", [{}, {"dtype": "int8"}, {"use_dora": True, "use_rslora": True}, {"lora_rank": 0}])
 def test_a_samplers_copy_is_the_policy_merged(base, tmp_path, settings):
-    model, *_ = fit(tmp_path, SupervisedData(pairs(8), holdout=0, epochs=10, lr=0.02), model=LoraLM(base, **settings))
+    model, *_ = fit(tmp_path, SupervisedData(pairs(8), holdout=0, epochs=3, lr=0.07), model=LoraLM(base, **settings))
     tokens, before = torch.arange(5, 10)[None], copy.deepcopy(model.state_dict())
     merged = packed_copy(model.eval().causal_lm, model.adapter, Frozen("float32", False))
     assert error(merged(tokens).logits, model.network(tokens).logits) < (0.02 if "dtype" in settings else 1e-4)
@@ -220,11 +239,35 @@ def test_a_samplers_copy_is_the_policy_merged(base, tmp_path, settings):
     assert largest_difference(before, model.state_dict()) == 0
 
 
-def test_grpo_weighs_the_tokens_of_a_packed_sampler(base, tmp_path):
+def in_nf4(model):
+    """A copy whose blocks' matrices have been through bitsandbytes and back."""
+    rounded, library = copy.deepcopy(model), bitsandbytes()
+    for weight in (weight for weight in rounded.model.layers.parameters() if weight.ndim == 2):
+        weight.data = library.dequantize_4bit(*library.quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
+    return rounded
+
+
+def response_log_probs(model, sample):
+    tokens = torch.tensor(sample.tokens)
+    every = model(tokens[None, :-1]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])
+    return every[-sample.response_length :, 0].detach()
+
+
+@pytest.mark.parametrize(("dtype", "cap"), [(None, None), ("nf4", 2)])
+def test_grpo_weighs_the_tokens_of_a_packed_sampler(base, tmp_path, monkeypatch, dtype, cap):
+    monkeypatch.setattr("stagelm.hardware.has_native_bf16", lambda _: False)
     options = {"rewards": "support.policies:uneven", "reward_key": "score", "group_size": 4, "max_new_tokens": 5}
-    gaps = {}
-    for dtype in (None, "nf4"):
-        model = GRPO(base, sampler_dtype=dtype, **options)
-        *_, trainer = fit(tmp_path, PromptData(pairs(4), holdout=0, epochs=2, lr=0.01), model=model)
-        gaps[dtype] = float(trainer.callback_metrics["train/rollout_gap"]), model.objective.importance_cap
-    assert gaps[None] == (pytest.approx(0, abs=1e-5), None) and gaps["nf4"] == (pytest.approx(0.1, abs=0.095), 2)
+    model = GRPO(base, sampler_dtype=dtype, **options)
+    _, recorder, trainer = fit(tmp_path, PromptData(pairs(4), holdout=0, epochs=2, lr=0.01), model=model)
+    model.load_state_dict(recorder.starts[-1])  # the weights that made the last rollout
+    model.save_model(tmp_path / "model", 1, None)
+    policy = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(base), tmp_path / "model"
+    ).merge_and_unload()
+    sampler, samples = in_nf4(policy) if dtype else policy, model.rollout.samples
+    exact, sampled = (torch.cat([response_log_probs(m, sample) for sample in samples]) for m in (policy, sampler))
+    reported = torch.tensor([value for sample in samples for value in sample.rollout_log_probs])
+    torch.testing.assert_close(reported, sampled, atol=1e-5, rtol=0)
+    gap = float((exact - sampled).abs().mean())
+    assert float(trainer.callback_metrics["train/rollout_gap"]) == pytest.approx(gap, abs=1e-5)
+    assert (gap > 0.005) == bool(dtype) and model.objective.importance_cap == cap

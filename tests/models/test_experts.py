@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import sglang
 from support.command import stagelm
-from support.data import largest_difference, pairs, write_jsonl
+from support.data import checkpoint, largest_difference, pairs, write_jsonl
 from support.families import save_family
 from support.training import fit, summed_loss
 from support.trees import example
@@ -78,13 +78,13 @@ def test_replay_gives_the_states_and_gradients_of_a_router_that_chose_so_itself(
     model.train().activation_checkpointing_enable({"use_reentrant": False})
     torch.testing.assert_close(results(states(examples)), expected, atol=1e-3, rtol=1e-3)
     assert all(gradient.any() for gradient in expected[1])
-    others = [replace(own, routed_experts=(own.routed_experts + 4) % 8) for own in examples]
+    others = [replace(item, routed_experts=(item.routed_experts + 4) % 8) for item in examples]
     recomputed, weights = results(states(others)), []
     model.activation_checkpointing_disable()
-    for _, own in experts.mixtures(decoder).values():
-        own.register_forward_pre_hook(lambda _, inputs: weights.append(inputs[2]))
+    for _, layer in experts.mixtures(decoder).values():
+        layer.register_forward_pre_hook(lambda _, inputs: weights.append(inputs[2]))
     torch.testing.assert_close(results(states(others)), recomputed)
-    assert not torch.allclose(recomputed[0], expected[0], atol=1e-2) and all((own > 0).all() for own in weights)
+    assert not torch.allclose(recomputed[0], expected[0], atol=1e-2) and all((weight > 0).all() for weight in weights)
 
 
 @pytest.mark.parametrize(
@@ -96,15 +96,15 @@ def test_the_balancing_loss_is_transformers_own_for_each_example_however_they_ar
     _, recorder, trainer = fit(tmp_path, data, model=module, gradient_clip_val=0)
     stock, [(_, lr, examples)] = AutoModelForCausalLM.from_pretrained(base), recorder.steps
     loss, count = summed_loss(stock, examples)
-    rows = [(torch.from_numpy(own.tokens[None, :-1]), own.loss_mask.sum()) for own in examples]
+    rows = [(torch.from_numpy(item.tokens[None, :-1]), item.loss_mask.sum()) for item in examples]
     balancing = sum(stock(tokens, output_router_logits=True).aux_loss * labels for tokens, labels in rows)
     ((loss + 0.5 * balancing) / count).backward()
     assert trainer.callback_metrics["train/router_loss"] == pytest.approx(balancing.item() / count, rel=1e-5)
-    expected = {f"network.{name}": own - lr * own.grad for name, own in stock.named_parameters()}
+    expected = {f"network.{name}": weight.detach() - lr * weight.grad for name, weight in stock.named_parameters()}
     assert largest_difference(recorder.ends[0], expected) < 1e-5
 
 
-def test_pairs_get_the_same_balancing_loss_in_one_pass_or_several(base, tmp_path):
+def test_pairs_get_the_same_balancing_loss_in_one_micro_batch_or_several(base, tmp_path):
     rows = [{"prompt": f"q{i}", "chosen": "a" * (i + 1), "rejected": "bc"} for i in range(4)]
 
     def weights(**options):
@@ -151,7 +151,9 @@ def test_a_server_is_asked_for_its_experts_and_a_teacher_routes_by_itself(base, 
 
     with sglang.serving("abort") as server:
         module, _, trainer = run(server)
-        assert all(own.rollout_routed_experts.shape == (len(own.tokens) - 1, 2, 2) for own in module.rollout.samples)
+        assert all(
+            sample.rollout_routed_experts.shape == (len(sample.tokens) - 1, 2, 2) for sample in module.rollout.samples
+        )
         assert trainer.callback_metrics["train/rollout_gap"] < 1e-5
         server.returns_experts = False
         with pytest.raises(StagelmError, match="--enable-return-routed-experts"):
@@ -166,16 +168,18 @@ def test_prompts_with_images_are_replayed_and_balanced_too(tmp_path):
     assert metrics["train/rollout_gap"] < 1e-4 and 2 <= metrics["train/router_loss"] <= 4
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_two_ranks_replay_and_balance_as_one_process_does(strategy, base, tmp_path):
+def test_two_ranks_replay_and_balance_as_one_process_does(base, tmp_path):
     flags = ["fit", "--config=grpo", "--model.base", base, "--data.train", write_jsonl(tmp_path / "t.jsonl", pairs(5))]
     flags += ["--model.replay_routing=true", "--model.router_loss_weight=auto", "--model.rewards=regex:[a-m]"]
     flags += ["--model.max_new_tokens=4", "--data.batch_size=4", "--data.holdout=0", "--trainer.precision=32-true"]
     flags += ["--optimizer=torch.optim.SGD", "--data.lr=0.05"]
     stagelm(*flags, "--run_dir=one", cwd=tmp_path).ok()
-    stagelm(
-        *flags, "--run_dir=two", f"--trainer.strategy={strategy}", "--trainer.devices=2", cwd=tmp_path, ranks=2
-    ).ok()
-    one, two = (torch.load(tmp_path / run / "checkpoints/last.ckpt")["state_dict"] for run in ("one", "two"))
-    start = {f"network.{name}": own for name, own in AutoModelForCausalLM.from_pretrained(base).state_dict().items()}
-    assert largest_difference(one, two) < 1e-5 < largest_difference(one, start)
+    one = checkpoint(tmp_path / "one")["state_dict"]
+    start = {
+        f"network.{name}": weight for name, weight in AutoModelForCausalLM.from_pretrained(base).state_dict().items()
+    }
+    for strategy in ("ddp", "fsdp"):
+        devices = ["--trainer.strategy", strategy, "--trainer.devices=2"]
+        stagelm(*flags, *devices, "--run_dir", strategy, cwd=tmp_path, ranks=2).ok()
+        two = checkpoint(tmp_path / strategy)["state_dict"]
+        assert largest_difference(one, two) < 1e-5 < largest_difference(one, start)

@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from stagelm import StagelmError
 from stagelm.backbones import BackboneAdapter, Capabilities
+from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult, ScoreAnswers
 from stagelm.datamodules import SupervisedData
 from stagelm.exporting import folders
@@ -48,32 +49,31 @@ def logits(model, tokens=TOKENS):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_trains_validates_answers_and_exports(family, base, tmp_path, caplog):
-    folder, data = (
-        base(family),
-        SupervisedData(pairs(6), [{"prompt": "q" * n, "answer": "a"} for n in (1, 9)], epochs=2, lr=0.1),
-    )
+    folder, valid = base(family), [{"prompt": "q" * n, "answer": "a"} for n in (1, 9)]
+    data, model = SupervisedData(pairs(6), valid, epochs=1, batch_size=3, lr=0.1), LoraLM(folder, lora_rank=2)
     with caplog.at_level(logging.INFO, "stagelm"):
-        model, _, _ = fit(tmp_path, data, SaveResult(), ScoreAnswers("chrf"), model=LoraLM(folder, lora_rank=2))
-    for answer, example in zip(model.eval().answer(data.sample_examples(2)), data.sample_examples(2), strict=True):
-        [own] = Generator(tmp_path).generate(
-            ["q" * model.tokenizer.decode(example.tokens).count("q")], max_new_tokens=12
-        )
-        assert own.text == answer.generated
+        _, recorder, _ = fit(tmp_path, data, SaveResult(), ScoreAnswers("chrf"), model=model, num_sanity_val_steps=0)
+    examples = data.sample_examples(2)
+    prompts = ["q" * model.tokenizer.decode(example.tokens).count("q") for example in examples]
+    responses = Generator(tmp_path).generate(prompts, max_new_tokens=12)
+    assert [response.text for response in responses] == [answer.generated for answer in model.eval().answer(examples)]
     assert model.backbone.capabilities.tree_batches == FAMILIES[family][1] == ("plain padded rows" not in caplog.text)
     assert all(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
 
-    reloaded = PeftModel.from_pretrained(plain(family, folder), tmp_path / "model")
-    [batch] = data.batches(data._splits[0].train, data.stage_files[0], False)
+    stock = plain(family, folder)
+    untrained = logits(stock)
+    reloaded = PeftModel.from_pretrained(stock, tmp_path / "model")
+    batch = Batch.from_examples([example for *_, examples in recorder.steps for example in examples])
     expected, _ = summed_loss(reloaded, batch.examples)
     assert model.eval()(batch).loss.item() == pytest.approx(expected.item(), rel=1e-5)
-    assert (logits(reloaded) - logits(plain(family, folder))).abs().max() > 0.01
+    assert (logits(reloaded) - untrained).abs().max() > 0.01
 
     folders.merge(ModelSource(tmp_path / "model"), tmp_path / "merged", torch.float32)
     torch.testing.assert_close(logits(plain(family, tmp_path / "merged")), logits(reloaded), atol=1e-4, rtol=1e-4)
 
     merged = for_inference(ModelSource(tmp_path / "merged"), "cpu")
     requests = [Request(TOKENS[0, :length].tolist(), new) for length, new in ((9, 2), (3, 7), (6, 5))]
-    for request, output in zip(requests, [own.tokens for own in complete(merged, requests, ())], strict=True):
+    for request, output in zip(requests, [done.tokens for done in complete(merged, requests, ())], strict=True):
         sequence = torch.tensor([[*request.prompt, *output]])
         assert output == logits(merged, sequence)[0, len(request.prompt) - 1 : -1].argmax(-1).tolist()
 
@@ -122,7 +122,7 @@ def test_new_tokens_start_at_the_mean_and_only_their_rows_are_trained(base, tmp_
     train = write_jsonl(tmp_path / "t.jsonl", [{"prompt": "q", "answer": "a"}])
     data = SupervisedData(train, train, epochs=30, lr=0.03, chat_template=str(tmp_path / "t.jinja"))
     model = LoraLM(folder, lora_rank=2, special_tokens=["<|a|>", "<|end|>", "<mask>"])
-    _, recorder, _ = fit(tmp_path, data, SaveResult(), model=model)
+    _, recorder, _ = fit(tmp_path, data, SaveResult(), model=model, check_val_every_n_epoch=10)
     original = plain(family, folder)
     means = [w[:VOCABULARY].mean(0) for name, w in original.named_parameters() if "embed" in name or "lm_head" in name]
     first = {w.data_ptr(): w for name, w in recorder.starts[0].items() if "trainable_tokens" in name}.values()

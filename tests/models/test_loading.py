@@ -22,7 +22,7 @@ from stagelm.generation import Generator
 from stagelm.lightning_modules import Decider, LoraLM, TinyLM
 from stagelm.models.source import ModelSource
 
-CAMEL = "helloWorld"  # one piece by the faulty regex, and two by the mended one
+CAMEL = "helloWorld"  # one piece by the faulty regex, and two by the fixed one
 
 
 def save_early_mistral(folder, markers=("[INST]",)):
@@ -39,9 +39,9 @@ def save_early_mistral(folder, markers=("[INST]",)):
     return str(folder)
 
 
-def test_mistrals_regex_is_mended_but_for_runs_that_were_trained_without(tmp_path, monkeypatch):
+def test_mistrals_regex_is_fixed_but_for_runs_that_were_trained_without(tmp_path, monkeypatch):
     base = save_early_mistral(tmp_path / "base")
-    faulty, mended = (AutoTokenizer.from_pretrained(base, fix_mistral_regex=own).encode(CAMEL) for own in (False, True))
+    faulty, fixed = (AutoTokenizer.from_pretrained(base, fix_mistral_regex=fix).encode(CAMEL) for fix in (False, True))
     train = write_jsonl(tmp_path / "t.jsonl", [{"prompt": f"{i}", "answer": CAMEL} for i in range(4)])
     flags = [
         "fit",
@@ -60,14 +60,14 @@ def test_mistrals_regex_is_mended_but_for_runs_that_were_trained_without(tmp_pat
         stagelm(*flags, "--run_dir=old", "--trainer.max_steps=1", cwd=tmp_path).ok()
     with pytest.raises(StagelmError, match="trained without fix_mistral_regex"):
         fit(tmp_path, SupervisedData(train), model=LoraLM(base), ckpt_path=tmp_path / "old/checkpoints/last.ckpt")
-    for run, expected in {"old": faulty, "new": mended}.items():
+    for run, expected in {"old": faulty, "new": fixed}.items():
         stagelm(*flags, f"--run_dir={run}", cwd=tmp_path).ok()
         stagelm("export", run, "--format=merged", f"--output={run}-merged", cwd=tmp_path).ok()
         for folder in (tmp_path / run / "model", tmp_path / f"{run}-merged"):
             assert ModelSource(folder).tokenizer.encode(CAMEL) == expected
             assert AutoTokenizer.from_pretrained(folder).encode(CAMEL) == expected
     old, unbroken = (torch.load(tmp_path / run / "checkpoints/last.ckpt")["state_dict"] for run in ("old", "unbroken"))
-    assert faulty != mended and largest_difference(old, unbroken) == 0
+    assert faulty != fixed and largest_difference(old, unbroken) == 0
 
 
 def test_another_tokenizer_on_a_mistral_is_left_as_it_is(tmp_path):
@@ -92,7 +92,9 @@ def test_a_model_with_a_prefix_space_answers_without_it(tmp_path):
     rows = [{"prompt": "one", "answer": '{"a": 1}'}, {"prompt": "two", "answer": "[two]"}]
     module = TinyLM(**TINY | {"tokenizer": "bpe", "add_prefix_space": True})
     fit(tmp_path, SupervisedData(rows, holdout=0, epochs=200, lr=0.01), SaveResult(), model=module)
-    assert [own.text for own in Generator(tmp_path).generate(["one", "two"])] == [row["answer"] for row in rows]
+    assert [response.text for response in Generator(tmp_path).generate(["one", "two"])] == [
+        row["answer"] for row in rows
+    ]
     assert Generator(tmp_path, json_schema={"type": "object"}).generate(["one"])[0].text == '{"a": 1}'
     (tmp_path / "a.txt").write_text("two\n" * 3)
     flags = ["tokenizer", "--input=a.txt", "--output=own", "--add_prefix_space"]
@@ -115,13 +117,15 @@ def test_a_model_that_is_partly_on_disk_answers_as_a_whole_one(spread, tmp_path)
         prompts, max_new_tokens=9
     )
     flags = [f"--{name}={json.dumps(value)}" for name, value in spread.items()]
-    for name, own in {"whole": [], "spread": flags}.items():
-        stagelm("evaluate", "lm", "--input", train, "--metrics=loss", f"--output={name}", *own, cwd=tmp_path).ok()
+    for name, placing in {"whole": [], "spread": flags}.items():
+        stagelm("evaluate", "lm", "--input", train, "--metrics=loss", f"--output={name}", *placing, cwd=tmp_path).ok()
     [whole], [parted] = (json.loads((tmp_path / name / "scores.json").read_text()) for name in ("whole", "spread"))
     assert parted["value"] == pytest.approx(whole["value"], rel=1e-5)
     table = [{"text": text, "label": text} for text in "ab"]
     fit(tmp_path / "decider", DecisionData(table, holdout=0, lr=0.01), SaveResult(), model=Decider(base))
-    [[parted], [whole]] = (Predictor(tmp_path / "decider", **own).decide(["a"])[0].values() for own in (spread, {}))
+    [[parted], [whole]] = (
+        Predictor(tmp_path / "decider", **placing).decide(["a"])[0].values() for placing in (spread, {})
+    )
     assert parted["probabilities"] == pytest.approx(whole["probabilities"], abs=1e-5)
 
 

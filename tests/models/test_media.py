@@ -11,7 +11,7 @@ import torch
 from PIL import Image
 from support.audio import AUDIO_FAMILIES, data_url, save_audio_family, write_tone
 from support.command import stagelm
-from support.data import largest_difference, read_jsonl, write_jsonl
+from support.data import checkpoint, largest_difference, read_jsonl, write_jsonl
 from support.families import save_family
 from support.training import fit
 from support.vision import VISION_FAMILIES, save_vision_family, write_image, write_video
@@ -31,6 +31,7 @@ from stagelm.lightning_modules import GRPO, Decider, LoraLM, TinyLM
 from stagelm.media import Media, load_image, load_video
 from stagelm.models.adapters.families import FAMILIES
 from stagelm.rollouts import write_samples
+from stagelm.rollouts.sample import Status
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +68,8 @@ def test_a_family_trains_sees_its_media_and_reloads(family, base, folder, tmp_pa
         files += [["0.mp4"], ["1.mp4"], ["1.mp4", "0.png" if FAMILIES[family].mixes else "0.mp4"]]
     train = write_jsonl(folder / f"{family}.jsonl", [record(*names) for names in files])
     data = DecisionData(train, train, epochs=1, lr=0.05, max_bad_share=0)
-    model, recorder, _ = fit(tmp_path, data, SaveResult(), model=Decider(base(family), lora_rank=2))
+    module = Decider(base(family), lora_rank=2)
+    model, recorder, _ = fit(tmp_path, data, SaveResult(), model=module, num_sanity_val_steps=0)
     moved = [name for name, weight in recorder.ends[0].items() if not torch.equal(weight, recorder.starts[0][name])]
     assert any("lora_B" in name for name in moved)
     assert all(re.search("language_model|text_model|lm_head|readout", name) for name in moved)
@@ -145,7 +147,7 @@ def test_media_is_turned_upright_and_transparency_is_white(tmp_path):
     assert load_image(Media("image", str(tmp_path / "clear.png"))).getpixel((0, 0)) == (255, 255, 255)
 
 
-def test_bad_media_is_named_with_its_line_until_it_is_mended(base, folder, tmp_path, monkeypatch):
+def test_bad_media_is_named_with_its_line_until_it_is_fixed(base, folder, tmp_path, monkeypatch):
     monkeypatch.setattr(media, "_MOST_PIXELS", 10_000)
     for name in ("0.png", "0.mp4"):
         shutil.copy(folder / name, tmp_path)
@@ -210,26 +212,25 @@ def test_a_model_without_a_media_adapter_says_how_to_supply_one(base, folder, tm
         Mine(base("qwen3_5")).placeholder("image")
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
-def test_ranks_with_and_without_images_train_cross_attention_as_one_process_does(strategy, base, folder):
+def test_ranks_with_and_without_images_train_cross_attention_as_one_process_does(base, folder):
     rows = [record("0.png"), record("1.png", label="b"), *(record(state=str(i)) for i in range(7))]
     train = write_jsonl(folder / "mixed.jsonl", rows)
     flags = ["fit", "--config=decider", "--model.base", base("mllama"), "--data.train", train, "--data.valid", train]
     flags += ["--data.batch_size=2", "--data.epochs=1", "--model.lora_dropout=0", "--trainer.precision=32-true"]
     stagelm(*flags, "--run_dir=auto", cwd=folder).ok()
-    stagelm(
-        *flags, f"--run_dir={strategy}", f"--trainer.strategy={strategy}", "--trainer.devices=2", cwd=folder, ranks=2
-    ).ok()
-    one, two = (torch.load(folder / run / "checkpoints/last.ckpt")["state_dict"] for run in ("auto", strategy))
+    one = checkpoint(folder / "auto")["state_dict"]
     assert any("cross_attn" in name and "lora_B" in name and weight.any() for name, weight in one.items())
-    assert largest_difference(one, two) < 1e-4
+    for strategy in ("ddp", "fsdp"):
+        devices = ["--trainer.strategy", strategy, "--trainer.devices=2"]
+        stagelm(*flags, *devices, "--run_dir", strategy, cwd=folder, ranks=2).ok()
+        assert largest_difference(one, checkpoint(folder / strategy)["state_dict"]) < 1e-4
 
 
 def test_generate_and_a_merged_export_take_images_beside_the_input_file(base, folder, tmp_path):
     rows = [{"prompt": "<image>", "answer": word, "images": [f"{i}.png"]} for i, word in enumerate(("no", "yes"))]
     train = write_jsonl(folder / "words.jsonl", rows)
     flags = ["--model.base", base("idefics3"), "--data.train", train, "--data.test", train, "--data.holdout=0"]
-    flags += ["--data.epochs=40", "--data.lr=0.02", "--model.lora_rank=0", "--trainer.enable_checkpointing=false"]
+    flags += ["--data.epochs=25", "--data.lr=0.02", "--model.lora_rank=0", "--trainer.enable_checkpointing=false"]
     assert "exact_match: 100.00%" in stagelm("fit", "--config=lora", *flags, cwd=tmp_path).ok().out
     stagelm("export", "runs/lora", "--format=merged", "--output=merged", cwd=tmp_path).ok()
     answers = stagelm("generate", "merged", "--input", train, cwd=tmp_path).ok().out
@@ -264,7 +265,7 @@ def test_a_clip_that_was_cut_out_at_a_key_frame_is_read_to_its_end(tmp_path):
 def test_a_file_is_decoded_once_for_its_check_and_all_epochs(base, folder, tmp_path, monkeypatch):
     opened = []
     monkeypatch.setattr(
-        "stagelm.models.adapters.processing.load_image", lambda own: opened.append(own) or load_image(own)
+        "stagelm.models.adapters.processing.load_image", lambda item: opened.append(item) or load_image(item)
     )
     rows = [record(write_image(tmp_path / f"{i}.png", i)) for i in range(3)]
     fit(tmp_path, DecisionData(rows, rows, epochs=2), model=Decider(base("idefics3")))
@@ -273,9 +274,9 @@ def test_a_file_is_decoded_once_for_its_check_and_all_epochs(base, folder, tmp_p
 
 def test_an_image_or_a_video_in_a_data_url_is_that_of_its_file(folder):
     image, video = Media("image", str(folder / "0.png")), Media("video", str(folder / "1.mp4"))
-    inline = [Media(own.type, data_url(own.uri)) for own in (image, video)]
+    inline = [Media(item.type, data_url(item.uri)) for item in (image, video)]
     assert load_image(inline[0]) == load_image(image)
-    assert np.array_equal(*(load_video(own, lambda _: [0, 2])[0] for own in (video, inline[1])))
+    assert np.array_equal(*(load_video(item, lambda _: [0, 2])[0] for item in (video, inline[1])))
 
 
 class OneQuestion(VisionAdapter):
@@ -307,7 +308,7 @@ def test_each_kind_is_tuned_by_lora_then_asked_scored_and_rewarded(kind, tmp_pat
     module = LoraLM(base, lora_dropout=0, media_options={"video": {"num_frames": 2}})
     fit(
         tmp_path / "run",
-        SupervisedData(train, holdout=0, epochs=60, lr=0.005, max_length=999),
+        SupervisedData(train, holdout=0, epochs=30, lr=0.01, max_length=999),
         SaveResult(),
         model=module,
     )
@@ -315,18 +316,21 @@ def test_each_kind_is_tuned_by_lora_then_asked_scored_and_rewarded(kind, tmp_pat
     assert [row["response"] for row in answers] == ["n", "y"]
     stagelm("evaluate", base, "run", "--input", train, "--max_new_tokens=3", "--output=eval", cwd=tmp_path).ok()
     scores = {
-        (own["model"], own["metric"]): own["value"] for own in json.loads((tmp_path / "eval/scores.json").read_text())
+        (score["model"], score["metric"]): score["value"]
+        for score in json.loads((tmp_path / "eval/scores.json").read_text())
     }
     assert (scores[base, "exact_match"], scores["run", "exact_match"]) == (0, 1)
     assert scores["run", "loss"] < scores[base, "loss"] / 2
-    policy = GRPO(str(tmp_path / "run"), rewards="support.policies:uneven", reward_key="score", max_new_tokens=3)
+    policy = GRPO(
+        str(tmp_path / "run"), rewards="support.policies:uneven", reward_key="score", group_size=4, max_new_tokens=3
+    )
     _, recorder, trainer = fit(tmp_path / "grpo", PromptData(train, holdout=0, lr=1e-3), model=policy)
     assert (
         trainer.callback_metrics["train/rollout_gap"] < 1e-4 < largest_difference(recorder.starts[0], recorder.ends[0])
     )
     write_samples(tmp_path / "saved.jsonl", policy.rollout.samples)
     shown = stagelm("inspect", "saved.jsonl", "--tokenizer=run", "--json", cwd=tmp_path).ok().out
-    assert len(read_jsonl(shown)) == sum(
-        own.is_usable and max(own.tokens) < len(policy.tokenizer) for own in policy.rollout.samples
-    )
+    # A sample with an id past the tokenizer's is learned as text, unless it was cut off.
+    usable, size = [sample for sample in policy.rollout.samples if sample.is_usable], len(policy.tokenizer)
+    assert len(read_jsonl(shown)) == sum(max(s.tokens) < size or s.status == Status.COMPLETED for s in usable)
     assert policy.rollout.samples[0].multimodal_inputs.keys() == {f"{kind}s"}

@@ -73,10 +73,9 @@ def serving(path, *flags, context=256):
 class Ollama(Server):
     def __init__(self, home):
         super().__init__()
-        own = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": self.address}
-        self._env = (
-            os.environ | own | {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1", "NO_PROXY": "127.0.0.1"}
-        )
+        places = {"HOME": str(home), "OLLAMA_MODELS": str(home / "models"), "OLLAMA_HOST": self.address}
+        options = {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1", "NO_PROXY": "127.0.0.1"}
+        self._env = os.environ | places | options
 
     def serving(self):
         return self.running(["ollama", "serve"], "api/version", self._env)
