@@ -37,7 +37,9 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with one at the end."""
-    slowest = [f"test_{name}.py" for name in ("strategies", "lora", "policies", "fit", "media", "resume")]
+    slowest = [
+        f"test_{name}.py" for name in ("strategies", "lora", "export", "fit", "policies", "media", "dtypes", "resume")
+    ]
     items.sort(key=lambda item: slowest.index(item.path.name) if item.path.name in slowest else len(slowest))
 
 

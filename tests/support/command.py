@@ -23,6 +23,7 @@ from stagelm import progress
 from stagelm.cli import main
 
 progress.LINE_SECONDS = math.inf  # or what a command prints would depend on how busy the machine is
+os.fsync = lambda descriptor: None  # only a power cut could tell
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["support.warm"])

@@ -15,11 +15,11 @@ import pytest
 
 from support.command import free_port
 
-_TO_GET_THEM = "`make test-programs` installs it with micromamba, where `make test` finds it"
+_MISSING = "llama.cpp or Ollama is missing (run `make test-programs`, which needs micromamba)"
 
 
 def _needs(program):
-    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not on the PATH; {_TO_GET_THEM}")
+    return pytest.mark.skipif(not shutil.which(program), reason=_MISSING)
 
 
 needs_llama_cpp, needs_ollama = _needs("llama-server"), _needs("ollama")
