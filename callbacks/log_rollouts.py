@@ -20,7 +20,7 @@ class LogRollouts(Callback):
     """Show a group of samples on TensorBoard's Text tab at each logged step, and save rollouts if asked.
 
     Args:
-        save_every: Write every n-th rollout to `rollouts/step-N.jsonl`. Left out: none.
+        save_every: Write every n-th rollout to `rollouts/step-N.jsonl`. By default, none is written.
     """
 
     def __init__(self, save_every: int | None = None) -> None:

@@ -47,7 +47,7 @@ class StagedDataModule(LightningDataModule):
         test: The same to test on, and to predict.
         keys: How rows are read. The subclass gives these.
         stages: The stages, in order. Left out, there is one.
-        epochs: For every stage that sets none. Left out: the datamodule's default, as for the next three.
+        epochs: For every stage that sets none. This and the next three default to the class's `defaults`.
         lr: The peak learning rate, for every stage that sets none.
         batch_size: Rows in a batch, over all devices.
         max_length: Tokens in an example.

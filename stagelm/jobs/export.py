@@ -53,7 +53,7 @@ def export(
         format: A Transformers or PEFT folder; one with the adapter merged; a file for llama.cpp; or a folder with
             that file and a Modelfile for Ollama.
         dtype: For merged: float32, bfloat16 or float16. For gguf and ollama: f16, bf16, f32, q8_0, or with
-            llama-quantize on the PATH one such as q4_k_m. Left out: the first of those.
+            llama-quantize on the PATH one such as q4_k_m. The first of each list is the default.
         ckpt_path: A checkpoint to export in place of the result: a path, or a name such as last.
         base: For an adapter: where its base is now, if the two have been moved apart.
         trust_remote_code: Run the code that comes with the model or the run.

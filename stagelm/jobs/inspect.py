@@ -107,7 +107,7 @@ def inspect(
         valid: Validation data, to check for overlap.
         examples: How many to show.
         batch_size: For the estimate of what common prefixes save.
-        preferences: Read the rows as `PreferenceData` does. Left out: if they have a rejected answer.
+        preferences: Read the rows as `PreferenceData` does. By default, those with a rejected answer are.
         **keys: `prompt_key`, `answer_key`, `text_key`, `prompt_template` and `answer_template`.
     """
     at_least(0, examples=examples)

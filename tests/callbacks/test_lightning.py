@@ -22,6 +22,8 @@ from stagelm.decisions import Predictor
 from stagelm.generation import Generator
 from stagelm.lightning_modules import GRPO, Decider, LoraLM, Outcome, TinyLM
 
+pytestmark = pytest.mark.filterwarnings("ignore:`max_epochs` was not set")  # the data sets the epochs
+
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):

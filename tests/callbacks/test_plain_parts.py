@@ -23,6 +23,14 @@ from stagelm.datamodules import DecisionData, PromptData, SupervisedData
 from stagelm.lightning_modules import GRPO, Decider, Eagle3Draft, LoraLM, TinyLM
 from stagelm.training import padded
 
+# Lightning remarks on the bare modules and Trainers that these tests are about.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning",
+    "ignore:Trying to infer",
+    "ignore:Checkpoint directory",
+)
+
+
 SGD = partial(torch.optim.SGD, momentum=0)
 
 

@@ -14,13 +14,16 @@ import time
 import warnings
 from contextlib import ExitStack, chdir, contextmanager
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
 import torch
+from filelock import FileLock
 
 from stagelm import progress
 from stagelm.cli import main
+from stagelm.simd import launch
 
 progress.LINE_SECONDS = math.inf  # or what a command prints would depend on how busy the machine is
 os.fsync = lambda descriptor: None  # only a power cut could tell
@@ -29,6 +32,16 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(["support.warm"])
 _TESTS = str(Path(__file__).parents[1])
 _LOGGERS = ["stagelm", "lightning", "lightning.pytorch", "lightning.fabric", "transformers"]
+
+
+@cache
+def _compiled_once(function, kinds, compiled=launch._compiled):
+    """With a cold cache, one process compiles a kernel while the others leave it the CPU."""
+    with FileLock(Path(tempfile.gettempdir(), f"stagelm-tests-{os.getuid()}-{function.__name__}.lock")):
+        return compiled(function, kinds)
+
+
+launch._compiled = _compiled_once
 
 
 @dataclass

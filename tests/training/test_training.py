@@ -217,12 +217,14 @@ def fit_regression(folder, model, *callbacks, ckpt_path=None, epochs=4):
     return trainer
 
 
+@pytest.mark.filterwarnings("ignore:The number of training batches")
 def test_callbacks_serve_a_module_that_is_not_ours(tmp_path):
     fit_regression(tmp_path, Regression(), WarmupCosine(), BestCheckpoint("error"), recorder := Recorder())
     assert [lr for _, lr, _ in recorder.steps] == pytest.approx([0.01 * schedule(step, 20) for step in range(1, 21)])
     assert checkpoint(tmp_path, "stage1-best")["global_step"] == 20
 
 
+@pytest.mark.filterwarnings("ignore:The number of training batches")
 def test_optimizer_state_follows_names_and_a_mismatch_is_an_error(tmp_path):
     def run(model, **options):
         return fit_regression(tmp_path, model, FullOptimizerState(), LastCheckpoint(), **options)
