@@ -69,7 +69,7 @@ class _Dumper(yaml.SafeDumper):
 
 
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d_]+[eE][-+]?\d+$"), list("-+.0123456789"))
-_dump = partial(yaml.dump, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+_dump: Callable[[Any], Any] = partial(yaml.dump, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 set_dumper("yaml", _dump)  # the parser reads its own output again
 
 
