@@ -20,9 +20,9 @@ settings = {"model": {"base": base}, "data": {"train": frame.drop(test.index)}}
 
 print(stagelm.estimate("lora", **settings))
 run = stagelm.fit("lora", **settings, run_dir="runs/frame")
-print(pd.DataFrame(run.history))
+print(pd.DataFrame(run.history)[["epoch", "train_loss", "valid_loss"]])
 
 result = stagelm.evaluate([base, run], input=test, output="eval", max_new_tokens=96)
-print(pd.DataFrame(result.scores))
+print(result)
 
 print(stagelm.export(run, format="gguf", output="frame.gguf"))
