@@ -41,7 +41,7 @@ class DecisionData(StagedDataModule):
         instructions: For a table: the question that each text is asked.
         options: For a table: its labels, as a list or each with a description. Left out: those in the training files.
         multi_label: For a table: a row has any number of labels, in a list or separated by commas, semicolons or bars.
-        label_columns: For a table with a column of flags or weights for each label: those columns, if not all.
+        label_columns: For a table with a column for each label: those columns. By default, those of flags or weights.
         holdout_by_class: Each class gives its share of the held-out rows, and keeps at least one.
     """
 

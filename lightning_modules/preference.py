@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from stagelm import ranks
 from stagelm.batch import Batch, Example
-from stagelm.errors import StagelmError, at_least
+from stagelm.errors import StagelmError, at_least, one_of
 from stagelm.hardware import placed
 from stagelm.lightning_modules.lora import LoraLM
 from stagelm.lightning_modules.reference import Reference
@@ -67,8 +67,7 @@ class PreferenceLM(LoraLM):
         lora_dropout: float = 0.0,
         **kwargs: Any,
     ) -> None:
-        if loss not in get_args(Loss):
-            raise StagelmError(f"loss is {loss}; it can be {', '.join(get_args(Loss))}.")
+        one_of(get_args(Loss), loss=loss)
         if not 0 <= label_smoothing < 0.5 or (label_smoothing and loss not in ("dpo", "simpo")):
             raise StagelmError(
                 f"label_smoothing is {label_smoothing}, with the loss {loss}. It must be from 0 to below 0.5, and only "

@@ -77,7 +77,7 @@ def at_least(minimum: float, **settings: float | None) -> None:
 def one_of(choices: Collection[str], **settings: object) -> None:
     for name, value in settings.items():
         if value not in choices:
-            raise StagelmError(f"{name} is {printable(str(value), 100)}; it can be {', '.join(choices)}.")
+            raise StagelmError(f"{name} is {printable(str(value), 40)}; it can be {', '.join(choices)}.")
 
 
 def check_format(stored: Any, supported: int, source: object) -> None:

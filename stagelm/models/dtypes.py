@@ -12,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stagelm import hardware, ranks
-from stagelm.errors import StagelmError, printable
+from stagelm.errors import StagelmError, one_of
 from stagelm.kernels import int8, projections
 from stagelm.kernels.packed import Float16Linear, Int8Linear, Nf4Linear, PackedLinear, bitsandbytes
 
@@ -24,8 +24,7 @@ _PACKED: dict[str, type[PackedLinear]] = {"float16": Float16Linear, "int8": Int8
 
 
 def check(setting: str, name: str = "dtype") -> None:
-    if setting not in get_args(FrozenType):
-        raise StagelmError(f"{name} is {printable(str(setting), 40)}; it can be {', '.join(get_args(FrozenType))}.")
+    one_of(get_args(FrozenType), **{name: setting})
     if setting == "nf4":
         bitsandbytes()
 
