@@ -50,7 +50,9 @@ class ChatData(StagedDataModule):
 
     def describe(self) -> dict[str, Any]:
         """With how the model expects to be prompted."""
+        systems = {file.summary.system for file in self._splits[self._stage_index()].train.pool.files} - {None}
         return super().describe() | {
+            "system": systems.pop() or None if len(systems) == 1 else None,
             "prompt_template": vars(self.stage_files[self._stage_index()].keys)["prompt_template"],
             "multi_turn": any(file.summary.multi_turn for splits in self._splits for file in splits.train.pool.files),
         }

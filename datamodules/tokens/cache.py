@@ -41,7 +41,7 @@ from stagelm.reading.sources import Source
 
 log = logging.getLogger(__name__)
 
-FORMAT = 3  # part of each folder's name; raise it whenever the same input would give other tokens
+FORMAT = 4  # part of each folder's name; raise it whenever the same input would give other tokens
 _LOSS_BIT = np.uint32(1 << 31)
 _WRITE_TOKENS = 200_000
 _MAPPED_BYTES = 1 << 20  # smaller arrays are read outright, since each map holds a file descriptor
@@ -180,6 +180,7 @@ def _count(summary: Summary, row: Encoded) -> None:
         summary.lines += content.text.count("\n") if content.spans_lines else 0
     else:
         summary.shapes[row.sample.shape] += 1
+        summary.note_system(content.messages)
         summary.multi_turn += len(content.messages) > 2 and len(content.exchange_starts()) > 1
     if row.sample.ignored_keys:
         summary.note_unused(row.sample.ignored_keys)

@@ -16,6 +16,7 @@ from stagelm.errors import StagelmError
 from stagelm.media import Media
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.reading import unused_keys
+from stagelm.reading.conversation import Message
 from stagelm.reading.rows import Notice, Row
 from stagelm.reading.shapes import Parsed
 
@@ -44,8 +45,13 @@ class Summary:
     lines: int = 0  # of plain text, where a line is what can be bad
     needed: int = 0  # the `max_length` for the longest conversation
     lost_prompts: int = 0
+    system: str | None = None  # the system prompt that all its conversations share; empty if they share none
     unused_prose: dict[str, str] = field(default_factory=dict)  # by key, the beginning of one of its values
     remedy: str = ""  # the setting that would use those keys
+
+    def note_system(self, messages: Sequence[Message]) -> None:
+        system = messages[0]["content"] if messages[0]["role"] == "system" else ""
+        self.system = system if self.system in (None, system) else ""
 
     def note_unused(self, keys: Sequence[str]) -> None:
         for key in keys:

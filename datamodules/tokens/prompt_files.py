@@ -85,6 +85,9 @@ class PromptFile(HeldFile):
         for message in whole.messages:
             self._chat.segmenter.refuse_if_longer(message["content"], self._max_length)
         tokens = self._chat.prompt_ids(self._chat.guard(whole))
+        self.summary.note_system(
+            parsed.content.messages if isinstance(parsed.content, Conversation) else whole.messages
+        )
         self.summary.multi_turn += len(whole.exchange_starts()) > 1
         metadata |= {"tools": whole.tools} if whole.tools else {}
         metadata |= {"chat_template_kwargs": whole.template_kwargs} if whole.template_kwargs else {}

@@ -200,7 +200,8 @@ def _decoding(parser: ArgumentParser) -> None:
     flag("--draft", str, "the run of an EAGLE-3 draft for this model: the same answers, sooner")
     flag("--draft_steps", int, "tokens that the draft guesses at a time (default: 2 on a CPU, else 3)")
     flag("--json_schema", str, _SCHEMA, metavar="FILE")
-    flag("--system", str, "a system prompt, for prompts that have none")
+    flag("--system", str, "a system prompt, for prompts that have none (default: the one that it was trained with)")
+    flag("--stop", str, "end an answer before this text; repeat it for several", action="append", metavar="TEXT")
     flag("--max_new_tokens", int, "the longest answer (default: 1,024, or what the context leaves)")
     flag("--temperature", float, "0 is greedy (default: 0, or 1 with --top_k or --top_p)")
     flag("--top_k", int, "sample among this many of the likeliest tokens")
@@ -244,7 +245,8 @@ def _evaluate(parser: ArgumentParser) -> None:
     flag("--metrics", str, f"{metrics} (default: those that suit the answers)", nargs="+", metavar="METRIC")
     flag("--output", str, "a folder for scores.json, rows.jsonl and report.html", metavar="DIR")
     flag("--json_schema", str, _SCHEMA, metavar="FILE")
-    flag("--system", str, "a system prompt, for prompts that have none")
+    flag("--system", str, "a system prompt, for prompts that have none (default: the one that it was trained with)")
+    flag("--stop", str, "end an answer before this text; repeat it for several", action="append", metavar="TEXT")
     flag("--max_new_tokens", int, "the longest answer (default: twice the longest expected one, and at least 256)")
     flag(
         "--max_length",

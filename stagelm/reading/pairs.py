@@ -165,7 +165,7 @@ def _first_answer(value: Any, unused: Fields) -> Any:
     if any(text != texts[0] for text in texts):
         if not marks and any(map(_MARKS_THE_RIGHT_ONE.search, unused)):
             raise BadRowError('its "answers" may be options to choose from; set prompt_template and answer_key')
-        unused["answers (after the first)"] = True
+        unused["answers (after the first)"] = [text for text in texts[1:] if isinstance(text, str)]
     return texts[0] if texts else None
 
 

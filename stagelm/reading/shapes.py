@@ -62,6 +62,7 @@ class Parsed:
     answer_key: str | None = None
     doubt: str | None = None  # why it may not be meant as it was read
     is_rejected: bool = False  # of a preference
+    references: tuple[str, ...] = ()  # other answers that are as right as the one in `content`
 
     def prompt(self, folder: Path) -> Conversation | str:
         """What a model is to continue. `folder` is where the row's media lie."""
@@ -120,7 +121,9 @@ def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
         raise _unknown_shape(fields, keys)
     conversation = _conversation(fields, read.messages)
     doubt = (_take_verdict(fields) if answered and fields else None) or read.doubt
-    return Parsed(row, read.shape, conversation, _unused(fields), None, read.prompt_keys, read.answer_key, doubt)
+    parsed = Parsed(row, read.shape, conversation, (), None, read.prompt_keys, read.answer_key, doubt)
+    references = tuple(fields.pop("answers (after the first)", ()))
+    return replace(parsed, ignored_keys=_unused(fields), references=references)
 
 
 def inner_rows(row: Row, keys: Keys) -> list[Row]:
