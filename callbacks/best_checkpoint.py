@@ -9,15 +9,13 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from stagelm import files, ranks
-from stagelm.errors import StagelmError, counted, did_you_mean
+from stagelm.errors import StagelmError, did_you_mean
 from stagelm.runs.run import Run
 from stagelm.training import checkpoints
 from stagelm.training.interfaces import VALID_LOSS
-from stagelm.training.trainers import is_dry_run, is_fitting, plan_of, stage_number
+from stagelm.training.trainers import is_dry_run, is_fitting, stage_number, validation_examples
 
 log = logging.getLogger(__name__)
-
-_ENOUGH = 30  # validation examples
 
 
 @dataclass(frozen=True)
@@ -33,21 +31,28 @@ class BestCheckpoint(Checkpoint):
     Args:
         monitor: The logged metric to go by. `valid/loss` is the mean over all loss-bearing validation tokens.
         mode: Whether its lowest or its highest value is the best.
+        min_examples: On fewer validation examples chance would choose, so the stage's last weights stand, and the
+            file holds those that were validated last. A run that is resumed keeps the number that it began with.
     """
 
-    def __init__(self, monitor: str = VALID_LOSS, mode: Literal["min", "max"] = "min") -> None:
+    def __init__(self, monitor: str = VALID_LOSS, mode: Literal["min", "max"] = "min", min_examples: int = 30) -> None:
         if mode not in ("min", "max"):
             raise StagelmError(f"BestCheckpoint's mode is {mode}; it can be min or max.")
-        self.monitor, self.mode = monitor, mode
+        self.monitor, self.mode, self.min_examples = monitor, mode, min_examples
         self._sign = 1 if mode == "min" else -1
         self._run = Run(Path(), must_exist=False)
         self._scores: dict[int, tuple[int, float]] = {}  # by stage: the step, and the metric times the sign
+        self._undecided: set[int] = set()  # the stages with too few examples
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self | None:
         return next((callback for callback in trainer.checkpoint_callbacks if isinstance(callback, cls)), None)
 
     def best(self, stage: int) -> Best | None:
+        """None if nothing was chosen."""
+        return None if stage in self._undecided else self.kept(stage)
+
+    def kept(self, stage: int) -> Best | None:
         if stage not in self._scores:
             return None
         step, score = self._scores[stage]
@@ -67,14 +72,6 @@ class BestCheckpoint(Checkpoint):
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._drop_missing(trainer)
-        plan = plan_of(trainer)
-        sizes = [stage.valid_examples for stage in plan.stages if 0 < stage.valid_examples < _ENOUGH] if plan else []
-        if sizes and trainer.is_global_zero:
-            log.warning(
-                "The validation set is too small to choose the best checkpoint on: with "
-                f"{counted(min(sizes), 'example')}, chance will decide. Give it {_ENOUGH} or more, with data.valid or "
-                "a larger data.holdout"
-            )
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.strategy.restore_checkpoint_after_setup:  # then there were no scores yet at the fit's start
@@ -111,15 +108,26 @@ class BestCheckpoint(Checkpoint):
             )
         stage = stage_number(trainer)
         score = self._sign * ranks.gather(float(trainer.callback_metrics[self.monitor]))[0]
-        if math.isfinite(score) and score <= self._scores.get(stage, (0, math.inf))[1]:  # of equals, the later
+        examples = validation_examples(trainer)
+        if examples is not None and examples < self.min_examples and stage not in self._undecided:
+            self._undecided.add(stage)
+            if trainer.is_global_zero:
+                log.info(
+                    f"Stage {stage} ends on its last weights: to choose the best takes {self.min_examples} validation "
+                    f"examples, and it has {examples}"
+                )
+        is_best = score <= self._scores.get(stage, (0, math.inf))[1]  # of equals, the later
+        if math.isfinite(score) and (is_best or stage in self._undecided):
             self._scores[stage] = (trainer.global_step, score)
             checkpoints.save(trainer, self._path(stage))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"scores": dict(self._scores), "monitor": [self.monitor, self.mode]}
+        choosing = {"min_examples": self.min_examples, "undecided": sorted(self._undecided)}
+        return {"scores": dict(self._scores), "monitor": [self.monitor, self.mode]} | choosing
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         stored = state_dict["monitor"]
+        self.min_examples, self._undecided = state_dict["min_examples"], set(state_dict["undecided"])
         self._scores = dict(state_dict["scores"]) if stored == [self.monitor, self.mode] else {}
         if state_dict["scores"] and not self._scores and ranks.is_first():
             log.warning(f"The best checkpoints so far went by {stored[0]}; from here on they go by {self.monitor}")

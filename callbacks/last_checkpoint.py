@@ -9,10 +9,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from stagelm import ranks
+from stagelm.callbacks.save_result import SaveResult
+from stagelm.callbacks.stage_switch import StageSwitch
 from stagelm.errors import at_least
 from stagelm.runs.run import Run
 from stagelm.training import checkpoints
-from stagelm.training.trainers import is_dry_run, stop_broadcasting_sigterm
+from stagelm.training.trainers import callbacks_of, is_dry_run, stop_broadcasting_sigterm
 
 log = logging.getLogger(__name__)
 
@@ -25,15 +27,21 @@ class LastCheckpoint(Checkpoint):
     It saves at each epoch's end, at intervals, and on SIGTERM or Ctrl-C: then the step is finished and saved, and
     the process exits with 128 plus the signal's number. A second Ctrl-C stops at once.
 
+    Once `SaveResult` has finished a run of stages, `previous.ckpt` goes, and the others lose their optimizer state.
+
     Args:
         every_n_steps: Also save after each this many optimizer steps.
         every_n_seconds: Also save when this long has passed since the last save.
+        keep_all: Leave a finished run's checkpoints as they are.
     """
 
-    def __init__(self, every_n_steps: int | None = None, every_n_seconds: float | None = 600) -> None:
+    def __init__(
+        self, every_n_steps: int | None = None, every_n_seconds: float | None = 600, keep_all: bool = False
+    ) -> None:
         at_least(1, every_n_steps=every_n_steps)
         at_least(0, every_n_seconds=every_n_seconds)
         self._every_n_steps, self._every_n_seconds = every_n_steps, every_n_seconds
+        self._keep_all = keep_all
         self._signal = 0
         self._saved_step, self._saved_at = 0, time.monotonic()
         self._position: tuple[int, int] | None = None
@@ -87,6 +95,12 @@ class LastCheckpoint(Checkpoint):
                 name = signal.Signals(number).name
                 log.warning(f"Stopped by {name}. Step {trainer.global_step} is saved in {last}, to be resumed")
             raise SystemExit(128 + number)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Lightning calls this after that of `SaveResult`, as for any `Checkpoint`."""
+        run, has_stages = Run.of(trainer), callbacks_of(trainer, StageSwitch) and callbacks_of(trainer, SaveResult)
+        if has_stages and not self._keep_all and not is_dry_run(trainer):
+            ranks.on_first(run.compact)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._position:

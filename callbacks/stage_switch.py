@@ -74,7 +74,7 @@ class StageSwitch(Callback):
             best = keeper.best(stage.number - 1)
             if best:
                 checkpoints.load_weights(trainer, best.path)
-            elif trainer.is_global_zero:
+            elif trainer.is_global_zero and not keeper.kept(stage.number - 1):
                 log.warning(
                     f"Stage {stage.number - 1} has no best checkpoint; stage {stage.number} goes on from its last"
                 )

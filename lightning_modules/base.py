@@ -18,12 +18,13 @@ from stagelm.encoding import storage
 from stagelm.errors import StagelmError, at_least
 from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, answer_examples, generation_config, prompts_of
+from stagelm.kernels import timing
 from stagelm.models import Backbone, dtypes, folders
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.models.log_probs import log_probs
 from stagelm.models.next_token import next_token_loss
 from stagelm.plan import global_seed
-from stagelm.training import building, checkpoints, optimizers, padded, trainers
+from stagelm.training import building, checkpoints, compacting, optimizers, padded, trainers
 from stagelm.training.history import History
 from stagelm.training.interfaces import VALID_LOSS, BatchType
 from stagelm.training.micro_batches import is_additive
@@ -278,6 +279,7 @@ class BaseModule(LightningModule):
             "module": self.kind,
             "ledger": asdict(self.history),
             "inputs": self._describe_inputs(),
+            "kernels": timing.state(),
             "tokenizer": self.tokenizer and storage.to_texts(self.tokenizer),
         }
 
@@ -286,6 +288,8 @@ class BaseModule(LightningModule):
         if state.get("module") != self.kind:
             raise StagelmError(f"The checkpoint was not saved by a {self.kind}. Open it with the class that saved it.")
         self.history, self._inputs = History.from_dict(state["ledger"]), state["inputs"]
+        if self._trainer and self.trainer.state.fn == "fit":
+            compacting.check_resumable(checkpoint, trainers.plan_of(self.trainer))
         if "loops" in checkpoint:
             checkpoints.place_loops(checkpoint, self.history.epoch, self.history.batch)
         self.restore(checkpoint)
@@ -296,7 +300,8 @@ class BaseModule(LightningModule):
         state, self._is_restored = migrations.checkpoint(checkpoint, "The checkpoint")[checkpoints.STATE], True
         self.backbone.restore_tokenizer(state["tokenizer"])
         self.backbone.restore(state)
-        if self.backbone.is_outdated:
+        is_packed_otherwise = timing.restore(state.get("kernels")) and self.hparams.get("dtype") == "int8"
+        if self.backbone.is_outdated or (is_packed_otherwise and hasattr(self, "network")):
             del self.network
 
     def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:

@@ -13,6 +13,7 @@ from stagelm.batch import Batch
 from stagelm.errors import StagelmError, at_least, printable
 from stagelm.lightning_modules.grpo import GRPO
 from stagelm.models import folders
+from stagelm.models.fingerprints import Expected, Fingerprint, described
 from stagelm.models.source import ModelSource, absolute_name
 from stagelm.rollouts.objective import Tokens
 from stagelm.rollouts.prompts import Prompt
@@ -63,12 +64,13 @@ class Distiller(GRPO):
             self.monitor = VALID_LOSS, "min"
         self._teacher_commit = teacher_revision
         self._teacher_vocab_size = sys.maxsize
-        self._teacher_fingerprint: str | None = None
+        self._expected_teacher = Expected()
 
     def setup(self, stage: str) -> None:
         name, stored = self.hparams["teacher"], self.backbone.result_record.get("teacher")
         if stored:
-            self._teacher_commit, self._teacher_fingerprint = stored["revision"], stored["fingerprint"]
+            self._teacher_commit = stored["revision"]
+            self._expect_teacher(stored["fingerprint"])
         teacher = ModelSource(name, self._teacher_commit, "auto", self.backbone.trust_remote_code)
         if not teacher.folder:
             self._teacher_commit = teacher.pin_revision()
@@ -82,17 +84,17 @@ class Distiller(GRPO):
             )
         super().setup(stage)
         self.scorers["teacher"] = self.load_scorer(teacher)
-        self._expect_teacher(ranks.on_first(teacher.fingerprint))
+        ranks.first_then_rest(lambda: self._expect_teacher(teacher.fingerprint()))
         self.backbone.context_limit = teacher.context or sys.maxsize
         self._teacher_vocab_size = teacher.config().get_text_config().vocab_size
 
-    def _expect_teacher(self, fingerprint: str | None) -> None:
-        if fingerprint and self._teacher_fingerprint not in (None, fingerprint):
+    def _expect_teacher(self, seen: Fingerprint | str | None) -> None:
+        if differences := self._expected_teacher.differences(seen):
             raise StagelmError(
-                f"The student learned from other weights than its teacher {self.hparams['teacher']} has now. If you "
-                "still have the earlier teacher, point at it with --model.teacher PATH. If not, begin a new run."
+                f"The student learned from {described(differences)} than its teacher {self.hparams['teacher']} has "
+                "now. If you still have the earlier teacher, point at it with --model.teacher PATH. If not, begin a "
+                "new run."
             )
-        self._teacher_fingerprint = fingerprint or self._teacher_fingerprint
 
     def reward(self, sample: Sample) -> None:
         """Two models with one tokenizer may pad their tables to different sizes."""
@@ -124,7 +126,7 @@ class Distiller(GRPO):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         checkpoint[checkpoints.STATE]["teacher_revision"] = self._teacher_commit
-        checkpoint[checkpoints.STATE]["teacher_fingerprint"] = self._teacher_fingerprint
+        checkpoint[checkpoints.STATE]["teacher_fingerprint"] = self._expected_teacher.text
 
     def restore(self, checkpoint: dict[str, Any]) -> None:
         super().restore(checkpoint)
@@ -136,5 +138,6 @@ class Distiller(GRPO):
 
     def describe(self) -> folders.Record:
         teacher = {"name": self.hparams["teacher"], "revision": self._teacher_commit}
-        known = {"teacher": teacher | {"fingerprint": self._teacher_fingerprint}} if self._teacher_fingerprint else {}
+        fingerprint = self._expected_teacher.text
+        known = {"teacher": teacher | {"fingerprint": fingerprint}} if fingerprint else {}
         return super().describe() | known

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from torch import Tensor
@@ -118,7 +118,7 @@ class GRPO(LoraLM):
                 "With a server_url the server samples, in the dtype that it was started with. Leave sampler_dtype out."
             )
         super().__init__(base, lora_dropout=lora_dropout, **kwargs)
-        self.backbone.replays_routing = replay_routing
+        self.backbone.replays_routing, self.backbone.is_the_reference = replay_routing, bool(kl_weight)
         self.backbone.trains_markers = False  # the reference is the base as it is, and a rollout ends on any stop id
         self.backbone.reserved_tokens = 1  # a response needs room
         is_rounded_otherwise = sampler_dtype or self.backbone.dtype == "int8"
@@ -126,6 +126,12 @@ class GRPO(LoraLM):
         self.rollout: Rollout | None = None
         self.scorers: dict[str, Scorer] = {}  # whose log-probs the loss needs, beside those of the weights as they are
         self._health = Health()
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """It may be anyone's, so prompts go only to a server that the caller names."""
+        stored_server = {} if kwargs.get("trust_remote_code") else {"server_url": None}
+        return super().load_from_checkpoint(checkpoint_path, *args, **stored_server | kwargs)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)

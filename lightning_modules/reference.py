@@ -14,6 +14,7 @@ from stagelm.errors import StagelmError
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.models import Pretrained
 from stagelm.models.dtypes import Frozen
+from stagelm.models.fingerprints import described
 from stagelm.models.scoring import Scorer, evaluating, load_scorer, score_examples, without_lora
 from stagelm.models.source import ModelSource
 from stagelm.preferences.reference import ReferenceLogProbs
@@ -39,7 +40,7 @@ class Reference:
         return backbone.result_record.get("reference") or {
             "name": self._name,
             "revision": backbone.revision,
-            "fingerprint": ranks.on_first(backbone.source.fingerprint),
+            "fingerprint": ranks.on_first(lambda: backbone.source.fingerprint().text),
             "is_base": bool(backbone.lora_rank) and not backbone.source.lora_folder,
         }
 
@@ -65,13 +66,13 @@ class Reference:
         backbone, record = self._backbone, self.record
         try:
             source = ModelSource(self._name, record["revision"], backbone.backbone_adapter, backbone.trust_remote_code)
-            is_the_same = source.fingerprint() == record["fingerprint"]
+            differences = source.fingerprint().differences(record["fingerprint"])
         except StagelmError as error:
             raise StagelmError(f"The run's reference is needed. Point at it with --model.base PATH. {error}") from error
-        if not is_the_same:
+        if differences:
             raise StagelmError(
-                f"The run's reference had other weights than {self._name} has now. If you still have those, point at "
-                "them with --model.base PATH."
+                f"The run's reference had {described(differences)} than {self._name} has now. If you still have the "
+                "earlier one, point at it with --model.base PATH."
             )
         source.adapter.media_options = backbone.adapter.media_options
         return load_scorer(source, self._module.device, self._frozen(trainer))

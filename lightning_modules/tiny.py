@@ -13,7 +13,7 @@ from stagelm.encoding import storage, training
 from stagelm.encoding.training import Corpus, Normalization
 from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.base import BaseModule
-from stagelm.models import Backbone, folders
+from stagelm.models import Backbone, checksums, folders
 
 _CONTEXT_ON_A_LOADER = 2048
 
@@ -119,6 +119,8 @@ class _Llama(Backbone):
         def make() -> dict[str, str]:
             if corpus and name in training.KINDS:
                 return storage.to_texts(training.train_on(corpus, name, self.vocab_size, **self.bpe_options))
+            for folder in (Path(name), Path(name, "model")):
+                checksums.verify(folder, weights=False)
             return storage.to_texts(storage.load_tokenizer(name))
 
         return storage.from_texts(ranks.on_first(make))

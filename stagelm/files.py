@@ -4,12 +4,14 @@ import hashlib
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import xxhash
 import yaml
 from filelock import FileLock
 from jsonschema import Draft202012Validator
@@ -18,6 +20,13 @@ from platformdirs import user_cache_dir
 from stagelm.errors import StagelmError, printable
 
 RECORD = "stagelm.json"  # in a model's folder, says how it was trained
+
+T = TypeVar("T")
+
+_CHECKSUMS = "checksums.json"  # in a folder that is sealed
+_WORTH_REMEMBERING = 1 << 20  # bytes
+_SETTLED_SECONDS = 2  # within one tick of a file system's clock, a second change would not show in a file's times
+_CACHED_KINDS = ("tokens", "tokenizers", "features", "reference", "media", "timings", "accepted-code", "remembered")
 
 
 def remove(path: Path) -> None:
@@ -125,27 +134,113 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def fast_hash(data: Any) -> str:
+    """Of a buffer. It shows damage at the speed of memory, but would not stop a forger."""
+    return xxhash.xxh3_128_hexdigest(data)
+
+
+def checksum(path: Path) -> str:
+    def read() -> str:
+        with path.open("rb") as file:
+            return f"xxh3:{hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()}"  # type: ignore[arg-type]
+
+    return until_changed(path, "checksum", read)
+
+
+def seal(folder: Path) -> None:
+    write_json(folder / _CHECKSUMS, _checksums(folder))
+
+
+def is_sealed(folder: Path) -> bool:
+    return (folder / _CHECKSUMS).exists()
+
+
+def is_cached(folder: Path) -> bool:
+    """Whether it is there, and as it was sealed."""
+    try:
+        return read_json(folder / _CHECKSUMS) == _checksums(folder)
+    except (OSError, StagelmError):
+        return False
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    held = (file for file in folder.rglob("*") if file.is_file() and file != folder / _CHECKSUMS)
+    return {file.relative_to(folder).as_posix(): checksum(file) for file in held}
+
+
+# The cache, which holds CACHE/KIND/KEY
+
+
 def default_cache_dir() -> Path:
     return Path(os.environ.get("STAGELM_CACHE") or user_cache_dir("stagelm", appauthor=False))
 
 
+def make_private(kind: Path) -> Path:
+    """Make a cache's folder for one kind of entry. Tokens spell out the data, so the cache is closed to other users.
+
+    The cache's own folder stays as it is if it holds anything else, as one that a user names may.
+    """
+    root = kind.parent
+    with _writing_to_cache(root):
+        root.mkdir(0o700, parents=True, exist_ok=True)
+        kind.mkdir(0o700, exist_ok=True)
+    with suppress(OSError):  # it is another user's
+        ours = {kind, *(root / name for name in _CACHED_KINDS if any((root / name).glob("[0-9a-f]" * 32)))}
+        is_all_ours = all(path in ours or path.name in _CACHED_KINDS for path in root.iterdir())
+        for folder in ours | {root} if is_all_ours else ours:
+            if folder.stat().st_mode & 0o077:
+                folder.chmod(0o700)
+    return kind
+
+
+@contextmanager
+def _writing_to_cache(root: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StagelmError(
+            f"The cache in {root} cannot be written: {error.strerror}. Set the environment variable STAGELM_CACHE, "
+            "or for one run --data.cache_dir, to a folder that you can write to."
+        ) from error
+
+
 def cached(folder: Path, build: Callable[[Path], None]) -> Path:
-    """Return `folder`, which `build` fills unless an earlier call left it whole. One process builds; others wait."""
-    if not is_cached(folder):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_name(f".{folder.name}.lock")):
-            if not is_cached(folder):
-                with atomic(folder) as partial:
-                    partial.mkdir()
-                    build(partial)
-                    sizes = {file.name: file.stat().st_size for file in partial.iterdir()}
-                    (partial / "sizes.json").write_text(json.dumps(sizes))
+    """Return `folder`, which `build` fills unless an earlier call left it intact. One process builds; others wait."""
+    make_private(folder.parent)
+    if is_cached(folder):
+        return folder
+    with ExitStack() as stack:
+        with _writing_to_cache(folder.parent.parent):
+            stack.enter_context(FileLock(folder.with_name(f".{folder.name}.lock"), mode=0o600))
+        if not is_cached(folder):
+            with atomic(folder) as partial:
+                with _writing_to_cache(folder.parent.parent):
+                    partial.mkdir(0o700)
+                build(partial)
+                seal(partial)
+                for file in filter(Path.is_file, partial.rglob("*")):
+                    file.chmod(0o600)
     return folder
 
 
-def is_cached(folder: Path) -> bool:
-    try:
-        sizes = json.loads((folder / "sizes.json").read_text())
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
-    except (OSError, ValueError):
-        return False
+def remembered(key: Any, compute: Callable[[], T]) -> T:
+    """A small JSON value that `key` decides. Where the user's cache cannot be written, it is computed each time."""
+    note = default_cache_dir() / "remembered" / digest(key)
+    with suppress(OSError, ValueError, TypeError):
+        value, proof = json.loads(note.read_bytes())
+        if proof == digest([key, value]):
+            return value
+    value = compute()
+    with suppress(OSError, StagelmError):
+        make_private(note.parent)
+        note.touch(0o600)
+        note.write_text(json.dumps([value, digest([key, value])]))
+    return value
+
+
+def until_changed(path: Path, what: str, compute: Callable[[], T]) -> T:
+    """What follows from a large file's content is remembered by its inode, its size and its times."""
+    stat = path.stat()
+    if stat.st_size < _WORTH_REMEMBERING or time.time() - max(stat.st_ctime, stat.st_mtime) < _SETTLED_SECONDS:
+        return compute()
+    return remembered([what, stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns], compute)

@@ -5,16 +5,21 @@ would change an earlier run, the value that keeps the run as it was belongs here
 """
 
 import glob
+import hashlib
 import io
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors import safe_open
+
 from stagelm import files
 from stagelm.errors import StagelmError, check_format
+from stagelm.load_errors import explained
 from stagelm.reading import tables
 from stagelm.reading.finding import find_files
 from stagelm.reading.sources import Source
@@ -66,6 +71,7 @@ def checkpoint(stored: Json, source: object) -> Json:
         for callback in stored.get("callbacks", {}).values():
             if "scores" in callback:  # BestCheckpoint's were of a loss, which for a policy was minus its reward
                 callback.setdefault("monitor", monitor)
+                callback |= {"min_examples": 0, "undecided": []}  # it chose on any number of examples
         hparams = stored.get("hyper_parameters", {})
         upgraded = config(
             {"model.normalize_answers": False} | {f"model.{name}": value for name, value in hparams.items()}
@@ -123,6 +129,41 @@ def base_checksum(result: Path) -> str | None:
         settings = files.read_json(result.parent / "run.json")["settings"]
         return settings.get("checksums", settings)["model.base"]
     return None
+
+
+def is_checksum_of(stored: Any, model: Path) -> bool:
+    """The settings of 0.1 knew a base or a teacher by the bytes of its files."""
+    if not (str(stored).startswith("SHA-256 ") and model.is_dir()):
+        return False
+    return stored == f"SHA-256 {files.digest([_sha256(file) for file in sorted(model.glob('*.safetensors'))])[:12]}"
+
+
+def checksum_like(stored: str, file: Path) -> str:
+    """The results of 0.1 had a bare SHA-256 of each file."""
+    return files.checksum(file) if ":" in stored else _sha256(file)
+
+
+def _sha256(file: Path) -> str:
+    return files.until_changed(file, "sha256", lambda: files.sha256(file))
+
+
+def sampled_fingerprint(paths: Sequence[Path], more: Sequence[str]) -> str:
+    """That of 0.1: three rows of each weight, at bf16's precision."""
+    digests = list(more)
+    for path in paths:
+        with explained("weights", path), safe_open(path, "pt") as stored:
+            for weight in map(stored.get_slice, stored.keys()):
+                shape = weight.get_shape()
+                if shape and all(shape):
+                    some = (0, shape[0] // 2, shape[0] - 1)
+                    rows = torch.cat([weight[:]] if len(shape) == 1 else [weight[i : i + 1] for i in some])
+                    digests.append(hashlib.sha256(rows.bfloat16().view(torch.int16).numpy().tobytes()).hexdigest())
+    return files.digest(sorted(digests))
+
+
+def is_outdated_card(text: str) -> bool:
+    """As 0.1 wrote it, and unedited. It named no licence, and offered a decision model to pipelines."""
+    return bool(re.fullmatch(r"---\n(.+\n){1,3}---\n\n# A .* stagelm 0\.1\S*\n\n(- .*\n){7}\n(\|.*\n)+", text))
 
 
 def keep_files(reader: int, stages: list[Any]) -> None:

@@ -53,6 +53,8 @@ model:  # RUN/model/stagelm.json
     base_fingerprint: *text_or_null
     revision: *text_or_null
     prompt_template: *text_or_null
+    system: *text_or_null
+    lineage: {type: object, required: [base_model], additionalProperties: *text}
     media_options: *object
     checksums: *object
     data: {type: array, items: {type: object, required: [stage, use, name, sha256]}}

@@ -40,15 +40,21 @@ def is_installed(file: Path) -> bool:
     return any(file.resolve().is_relative_to(folder) for folder in (*libraries, *ours))
 
 
+def is_from_a_library(class_path: str) -> bool:
+    """Of a class that has been imported."""
+    file = getattr(sys.modules.get(class_path.rpartition(".")[0]), "__file__", None)
+    return bool(file and is_installed(Path(file)))
+
+
 def accept(code: Any) -> None:
     """Remember that the user has agreed to run what this JSON value stands for."""
-    with suppress(OSError):  # then they are asked again
-        _receipt(code).parent.mkdir(parents=True, exist_ok=True)
-        _receipt(code).touch()
+    with suppress(OSError, StagelmError):  # then they are asked again
+        files.make_private(_receipt(code).parent)
+        _receipt(code).touch(0o600)
 
 
 def is_accepted(code: Any) -> bool:
-    return _receipt(code).exists()
+    return os.path.exists(_receipt(code))  # noqa: PTH110 - the cache may be closed to us
 
 
 def _receipt(code: Any) -> Path:
@@ -61,6 +67,7 @@ def identity(file: Path) -> list[str]:
 
 def accept_imported(folder: Path) -> None:
     """For a run that is trained in the very folder where the user keeps code."""
+    accept(str(folder.resolve()))
     origins = [getattr(vars(module).get("__spec__"), "origin", None) for module in _modules()]
     inside = f"{folder.resolve()}{os.sep}"
     for file in (Path(origin) for origin in origins if isinstance(origin, str) and origin.startswith(inside)):
@@ -89,6 +96,14 @@ class Guard(MetaPathFinder):
         folder = folder.resolve()
         run = next((above for above in folder.parents[:2] if _is_inside_a_run(folder, above)), folder)
         self._folders[run] = self._folders.get(run, False) or self.is_granted(trust_remote_code)
+
+    def watch_working_directory(self) -> None:
+        """If it lies in a run that the user has not trained there. Libraries try for many modules that they lack."""
+        here = Path.cwd()
+        for folder in (here, *here.parents[:2]):
+            is_a_run = any(os.path.isfile(folder / name) for name in ("run.json", files.RECORD))  # noqa: PTH113
+            if is_a_run and not is_accepted(str(folder)):
+                self.watch(folder)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> None:
         spec = PathFinder.find_spec(name, path) if self._folders else None

@@ -4,10 +4,25 @@ import gc
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from importlib import import_module
 
-from stagelm.cli.arguments import TRAINER_COMMANDS, build_parser, evaluation_help
+from stagelm.cli.arguments import ACCEPT, TRAINER_COMMANDS, TRUST, build_parser, evaluation_help
 from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging
 from stagelm.errors import as_mistake
+
+
+@contextmanager
+def _as_asked(argv: list[str]) -> Iterator[None]:
+    from stagelm import user_code
+
+    accepting = import_module("stagelm.models").accept_changes() if ACCEPT in argv else nullcontext()
+    sys.path.append(os.curdir)  # last, so that a setting can name the user's classes but shadow nothing
+    with user_code.guarded() as guard, accepting:
+        if TRUST not in argv:
+            guard.watch_working_directory()
+        yield
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -24,11 +39,12 @@ def main(argv: list[str] | None = None) -> None:
         command = commands.load(argv[0])
         gc.freeze()
         gc.enable()
-        sys.path.append(os.curdir)  # last, so that a setting can name the user's classes but shadow nothing
-        if arguments.pop("command", None):
-            command(**arguments)
-        else:
-            command(argv[0], argv[1:], time.monotonic() - began)
+        with _as_asked(argv):
+            if arguments.pop("command", None):
+                arguments.pop(ACCEPT.lstrip("-"), None)
+                command(**arguments)
+            else:
+                command(argv[0], [word for word in argv[1:] if word != ACCEPT], time.monotonic() - began)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -20,7 +20,7 @@ TRAINER_COMMANDS = {
     "validate": "report a run's validation loss",
     "test": "report a run's loss, and exact match or calibration, on --data.test",
 }
-TRUST = "--trust_remote_code"
+TRUST, ACCEPT = "--trust_remote_code", "--accept_changes"
 _SCHEMA = "a JSON schema, under which every finished answer is then valid"
 _ANY_MODEL = "a run folder, a model folder or a hub name"
 
@@ -161,6 +161,7 @@ def _model(parser: ArgumentParser, name: str = "run", text: str = "a run folder,
 
 def _trust(parser: ArgumentParser) -> None:
     parser.add_argument(TRUST, action="store_true", help="run the code that comes with the model or the run")
+    parser.add_argument(ACCEPT, action="store_true", help="open a result although you have edited its files")
 
 
 def _devices(parser: ArgumentParser) -> None:
@@ -293,6 +294,8 @@ def _export(parser: ArgumentParser) -> None:
     )
     types += f"and with llama-quantize on the PATH, {', '.join(gguf_types.BY_LLAMA_QUANTIZE)}"
     flag("--dtype", str.lower, types, choices=["float32", "bfloat16", "float16", *gguf_types.ALL], metavar="TYPE")
+    inexact = "for gguf and ollama: write it although llama.cpp would give some texts other tokens"
+    parser.add_argument("--inexact", action="store_true", help=inexact)
 
 
 def _draft_config(parser: ArgumentParser) -> None:

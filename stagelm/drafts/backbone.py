@@ -21,6 +21,7 @@ from stagelm.models import Backbone, folders
 from stagelm.models.adapters.base import Capabilities
 from stagelm.models.backbone import count_activations
 from stagelm.models.dtypes import Frozen
+from stagelm.models.fingerprints import Expected, Fingerprint, described
 from stagelm.models.source import ModelSource, absolute_name
 
 
@@ -48,7 +49,7 @@ class DraftBackbone(Backbone):
         self.targets_template: Any = None
         self.stored: storage.StoredDraft | None = None
         self._config: configs.Config = {}
-        self._fingerprint = ""
+        self._expected = Expected()
 
     def _open_target(self) -> ModelSource:
         source = ModelSource(self.base, self.revision, self.backbone_adapter, self.trust_remote_code)
@@ -74,13 +75,12 @@ class DraftBackbone(Backbone):
             return configs.from_file(self.draft_config, source.config(), self.target_layers)
         return configs.derive(source.config(), self.draft_template, self.draft_vocab_size, self.target_layers)
 
-    def _expect(self, fingerprint: str) -> None:
-        if self._fingerprint not in ("", fingerprint):
+    def _expect(self, seen: Fingerprint | str) -> None:
+        if differences := self._expected.differences(seen):
             raise StagelmError(
-                f"The draft was made for other weights than {self.base} has now. If you still have the earlier "
-                "target, point at it with --model.base PATH. If not, train a new draft, in another run_dir."
+                f"The draft was made for {described(differences)} than {self.base} has now. If you still have the "
+                "earlier target, point at it with --model.base PATH. If not, train a new draft, in another run_dir."
             )
-        self._fingerprint = fingerprint
 
     def build(self, max_length: int | None) -> nn.Module:
         return self.stored.load() if self.stored else Draft(self._config)
@@ -103,7 +103,7 @@ class DraftBackbone(Backbone):
     # Checkpoints and the result
 
     def state(self) -> dict[str, Any]:
-        return {"revision": self.revision, "draft_config": json.dumps(self._config), "target": self._fingerprint}
+        return {"revision": self.revision, "draft_config": json.dumps(self._config), "target": self._expected.text}
 
     def restore(self, state: dict[str, Any]) -> None:
         self.revision, self._config = state["revision"], json.loads(state["draft_config"])
@@ -120,7 +120,7 @@ class DraftBackbone(Backbone):
             "tokenizer": self.describe_tokenizer(self.base),
             "base": self.base,
             "revision": self.revision,
-            "draft": {"target": self._fingerprint},
+            "draft": {"target": self._expected.text},
             "backbone_adapter": self.backbone_adapter,
         }
 

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from stagelm import files
@@ -44,7 +44,7 @@ class Target:
         self._adapter, self.context, self.fingerprint = source.adapter, source.context, source.fingerprint()
         # With a packed dtype alone, so that a run that resumes in another precision keeps its answers.
         packing = frozen.setting if frozen.is_packed else None
-        self.key = files.digest([FORMAT, self.fingerprint, source.config().to_json_string(), packing])
+        self.key = files.digest([FORMAT, self.fingerprint.text, source.config().to_json_string(), packing])
         blocks = self._adapter.blocks(self.model)
         self._layers, self._blocks = list(layers), [blocks[layer] for layer in layers]
         self._folder: Path | None = None
@@ -61,8 +61,10 @@ class Target:
 
     def cache_states(self, cache_dir: Path) -> Path:
         """From now on keep each example's states in a file. Returns their folder."""
-        self._folder = cache_dir / "features" / files.digest([self.key, self._layers, self._frozen.name])
-        self._folder.mkdir(parents=True, exist_ok=True)
+        self._folder = files.make_private(cache_dir / "features") / files.digest(
+            [self.key, self._layers, self._frozen.name]
+        )
+        self._folder.mkdir(0o700, exist_ok=True)
         return self._folder
 
     @torch.no_grad()
@@ -103,16 +105,23 @@ def _file_name(tokens: Ids) -> str:
 
 
 def _read(path: Path) -> Tensor | None:
-    with suppress(FileNotFoundError, SafetensorError):
-        return load_file(path)["states"]
+    """None if it is missing or damaged."""
+    with suppress(FileNotFoundError, SafetensorError), safe_open(path, "pt") as stored:
+        states = stored.get_tensor("states")
+        return states if stored.metadata() == _checksum(states) else None
     return None
+
+
+def _checksum(states: Tensor) -> dict[str, str]:
+    values = states.cpu().contiguous().view(torch.uint8).numpy()
+    return {"checksum": f"{states.dtype} {list(states.shape)} {files.fast_hash(values)}"}
 
 
 def _write(path: Path, states: Tensor) -> None:
     """Two ranks may hold equal examples, so each writes under a name of its own."""
     partial = path.with_suffix(f".{os.urandom(4).hex()}")
     try:
-        save_file({"states": states}, partial)
+        save_file({"states": states}, partial, _checksum(states))
         partial.replace(path)
     except (OSError, SafetensorError) as error:
         partial.unlink(missing_ok=True)

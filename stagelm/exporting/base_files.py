@@ -20,15 +20,15 @@ from transformers import PreTrainedModel, TokenizersBackend
 from stagelm import files
 from stagelm.encoding import storage
 from stagelm.errors import StagelmError
-from stagelm.models import folders
-from stagelm.models.bases import Base
+from stagelm.models.adapters.base import USUAL_OUTPUTS
+from stagelm.models.lineage import LICENCE_FILES, first_base
 from stagelm.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
 _VOCABULARY = ("tokenizer.model", "vocab.json", "merges.txt")
 _SETTINGS = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
-_OTHERS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE", "preprocessor_config.json", "processor_config.json")
+_OTHERS = (*LICENCE_FILES, "NOTICE", "preprocessor_config.json", "processor_config.json")
 _MAY_DIFFER = re.compile(r"_|(torch_)?dtype|transformers_version|quantization_config|vocab_size|use_cache")
 
 
@@ -39,12 +39,7 @@ class BaseFiles:
     """
 
     def __init__(self, source: ModelSource, model: PreTrainedModel) -> None:
-        self._source, self._model, self._base = source, model, source.base
-        seen = set[Base]()
-        while self._base not in seen and Path(self._base.name).is_dir():
-            seen.add(self._base)
-            record = folders.read_record(Path(self._base.name))
-            self._base = Base(record["base"], record.get("revision")) if record.get("base") else self._base
+        self._source, self._model, self._base = source, model, first_base(source.base)
         self._config: dict[str, Any] = {}
         self._tokenizer: TokenizersBackend | None = None
         adapter = type(source.adapter)(self._base.name, self._base.revision, source.adapter.trust_remote_code)
@@ -108,6 +103,7 @@ class BaseFiles:
         config.pop("quantization_config", None)
         for part in (config, *(value for value in config.values() if isinstance(value, dict))):
             part |= {name: dtype for name in ("dtype", "torch_dtype") if name in part}
+            part |= {name: value for name, value in USUAL_OUTPUTS.items() if name in part}
         sizes = vars(self._model.config.get_text_config()).items()
         config.get("text_config", config).update({name: size for name, size in sizes if name.startswith("vocab_size")})
         files.write_json(path, config)

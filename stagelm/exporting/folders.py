@@ -1,40 +1,60 @@
 """Transformers and PEFT folders."""
 
-import logging
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import torch
 
-from stagelm import files
+from stagelm import files, migrations
 from stagelm.decisions.readout import READOUT_FILE
+from stagelm.exporting import private_paths
 from stagelm.exporting.base_files import BaseFiles
 from stagelm.models import checksums, dtypes, folders, weights
-from stagelm.models.bases import MissingBaseError
-from stagelm.models.folders import LORA_BASE, LORA_CONFIG
+from stagelm.models.bases import MissingBaseError, is_local
+from stagelm.models.folders import CARD, LORA_BASE, LORA_CONFIG
+from stagelm.models.lineage import with_lineage
 from stagelm.models.source import ModelSource
 
-log = logging.getLogger(__name__)
+
+@contextmanager
+def _publishing(output: Path, record: folders.Record) -> Iterator[Path]:
+    with folders.writing(output, private_paths.public_record(record)) as partial:
+        yield partial
+        private_paths.clear(partial)
 
 
 def copy(source: ModelSource, output: Path) -> None:
-    """An adapter's copy names its base where that is now, since PEFT would not look for it."""
     assert source.folder
-    checksums.verify(source.folder, weights=True)
-    config, place = {}, {}
-    if source.lora_folder:
-        config = files.read_json(source.lora_folder / LORA_CONFIG, "object")
-        try:
-            place = {LORA_BASE: source.base.name, "revision": source.base.revision}
-        except MissingBaseError as error:
-            log.warning(f"The copy cannot be used as it is. {error}")
-    with files.atomic(output) as partial:
-        shutil.copytree(source.folder, partial)
-        if config | place != config:
-            files.write_json(partial / LORA_CONFIG, config | place)
-            if "checksums" in source.record:
-                source.record["checksums"][LORA_CONFIG] = files.sha256(partial / LORA_CONFIG)
-                folders.write_record(partial, source.record)
+    for are_weights in (False, True):
+        checksums.verify(source.folder, are_weights, spare=True)
+    record, base = source.record, None
+    with suppress(MissingBaseError):
+        base = source.base if source.lora_folder else None
+    if base and record and not record.get("base_fingerprint") and (fingerprint := base.fingerprint()):
+        record = record | {"base_fingerprint": fingerprint.text}
+    with _publishing(output, with_lineage(record, base)) as partial:
+        _copy_files(source.folder, partial, record)
+        config = files.read_json(partial / LORA_CONFIG, "object") if source.lora_folder else {}
+        if base and is_local(config.get(LORA_BASE) or "."):  # it may have another name by now
+            files.write_json(partial / LORA_CONFIG, config | {LORA_BASE: base.name, "revision": base.revision})
+        if (partial / CARD).exists():
+            card = (partial / CARD).read_text(encoding="utf-8", errors="replace")
+            (partial / CARD).unlink()
+            if not (record and migrations.is_outdated_card(card)):
+                public = private_paths.public_text(card, record or {"base": config.get(LORA_BASE)})
+                files.write_text(partial / CARD, public)
+
+
+def _copy_files(folder: Path, output: Path, record: folders.Record) -> None:
+    """Without hidden ones, such as a clone's history. A link that training did not write may lead to any file."""
+    for file in filter(Path.is_file, folder.rglob("*")):
+        name = file.relative_to(folder)
+        is_stray = "checksums" in record and file.is_symlink() and str(name) not in record["checksums"]
+        if not (is_stray or str(name) == files.RECORD or any(part.startswith(".") for part in name.parts)):
+            (output / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, output / name)
 
 
 def merge(source: ModelSource, output: Path, dtype: torch.dtype) -> None:
@@ -42,7 +62,7 @@ def merge(source: ModelSource, output: Path, dtype: torch.dtype) -> None:
     assert source.folder
     model = weights.for_inference(source, "cpu")
     dtypes.cast(model, model.parameters(), dtype)
-    with folders.writing(output, source.record) as partial:
+    with _publishing(output, with_lineage(source.record, source.base if source.lora_folder else None)) as partial:
         source.adapter.save_processor(partial)
         if "decider" in source.record:  # which no other program runs
             folders.save_pretrained(partial, model, source.tokenizer)

@@ -39,6 +39,14 @@ class Family:
     def rope(self) -> dict[str, Any]:
         return self.config.rope_parameters
 
+    @property
+    def context(self) -> int:
+        """As far as llama.cpp answers as Transformers does. It ignores the sliding window of most families."""
+        config = self.config
+        is_used = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        window = getattr(config, "sliding_window", None) if is_used else None
+        return min(window or config.max_position_embeddings, config.max_position_embeddings)
+
     def departures(self) -> dict[str, bool]:
         activation = getattr(self.config, "hidden_activation", None) or self.config.hidden_act
         usual = {"rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"}
@@ -51,7 +59,7 @@ class Family:
     def add_shape(self, writer: gguf.GGUFWriter, decoder: Any) -> None:
         config = self.config
         writer.add_vocab_size(config.vocab_size)
-        writer.add_context_length(config.max_position_embeddings)
+        writer.add_context_length(self.context)
         writer.add_embedding_length(config.hidden_size)
         writer.add_block_count(config.num_hidden_layers)
         writer.add_feed_forward_length(config.intermediate_size)
@@ -67,15 +75,6 @@ class Family:
             writer.add_rope_scaling_factor(self.rope["factor"])
         if self.rope["rope_type"] in ("yarn", "longrope"):
             writer.add_rope_scaling_orig_ctx_len(self.rope["original_max_position_embeddings"])
-        self.add_window(writer)
-
-    def add_window(self, writer: gguf.GGUFWriter) -> None:
-        window = getattr(self.config, "sliding_window", None)
-        is_used = "sliding_attention" in (getattr(self.config, "layer_types", None) or ["sliding_attention"])
-        if is_used and window and window < self.config.max_position_embeddings:
-            log.warning(
-                f"llama.cpp ignores this family's sliding window, so past {window:,} tokens its answers differ."
-            )
 
     def weights(self, model: Any, decoder: Any) -> Iterator[tuple[str, Tensor]]:
         """By llama.cpp's names. A tied head is left out, and llama.cpp then ties it too."""
@@ -145,17 +144,21 @@ class Phi3(Family):
     architecture = gguf.MODEL_ARCH.PHI3
     rope_types = ("default", "longrope")
 
+    @property
+    def context(self) -> int:
+        """Transformers picks LongRoPE's factors by a text's length, and llama.cpp by the size of its context."""
+        is_long = self.rope["rope_type"] == "longrope"
+        return min(super().context, self.rope["original_max_position_embeddings"]) if is_long else super().context
+
     def add_shape(self, writer: gguf.GGUFWriter, decoder: Any) -> None:
         super().add_shape(writer, decoder)
         writer.add_sliding_window(0)
         if self.rope["rope_type"] == "longrope":
             writer.add_rope_scaling_attn_factors(decoder.rotary_emb.attention_scaling)
-            short = self.rope["original_max_position_embeddings"]
-            log.warning(f"With a context over {short:,}, llama.cpp rotates even a short text as it would a long one.")
 
     def rope_factors(self, decoder: Any) -> dict[str, Tensor]:
         lengths = ("long", "short") if self.rope["rope_type"] == "longrope" else ()
-        return {f"rope_factors_{size}.weight": torch.tensor(self.rope[f"{size}_factor"]).float() for size in lengths}
+        return {f"rope_factors_{size}.weight": torch.tensor(self.rope["short_factor"]).float() for size in lengths}
 
 
 class Gemma2(Family):
@@ -178,11 +181,13 @@ class Gemma2(Family):
             "its scores without a cap": is_gemma2 and not has_caps,
         }
 
-    def add_window(self, writer: gguf.GGUFWriter) -> None:
-        writer.add_sliding_window(self.config.sliding_window)
+    @property
+    def context(self) -> int:
+        return self.config.max_position_embeddings
 
     def add_shape(self, writer: gguf.GGUFWriter, decoder: Any) -> None:
         super().add_shape(writer, decoder)
+        writer.add_sliding_window(self.config.sliding_window)
         if self.config.final_logit_softcapping:
             writer.add_final_logit_softcapping(self.config.final_logit_softcapping)
         if self.architecture == gguf.MODEL_ARCH.GEMMA2:
@@ -232,4 +237,6 @@ def family_of(config: Any) -> Family:
         raise NotCoveredError(f"stagelm cannot write this model as GGUF, because of {' and '.join(found)}.")
     if config is not family.config:
         log.warning("The GGUF holds the language model alone, and takes no images.")
+    if family.context < family.config.max_position_embeddings:
+        log.info(f"The GGUF's context is {family.context:,} tokens, since past those llama.cpp would answer otherwise")
     return family

@@ -1,5 +1,6 @@
 """A model as one GGUF file, for llama.cpp and Ollama."""
 
+import json
 import shutil
 import subprocess
 from contextlib import closing
@@ -15,7 +16,9 @@ from stagelm.encoding.chat import ChatFormat
 from stagelm.errors import StagelmError, printable
 from stagelm.exporting import gguf_types
 from stagelm.exporting.gguf_families import family_of
-from stagelm.exporting.gguf_tokenizer import add_tokenizer
+from stagelm.exporting.gguf_tokenizer import add_tokenizer, differences
+from stagelm.models.cards import on_the_hub
+from stagelm.models.lineage import lineage_of, with_lineage
 from stagelm.models.source import ModelSource
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.models.weights import for_inference
@@ -24,9 +27,9 @@ _QUANTIZE = "llama-quantize"
 
 
 class GgufModel:
-    """Whatever stands in the way shows before the weights are loaded."""
+    """With `inexact`, it is written although llama.cpp would give some texts other tokens."""
 
-    def __init__(self, source: ModelSource, dtype: str) -> None:
+    def __init__(self, source: ModelSource, dtype: str, inexact: bool = False) -> None:
         if "decider" in source.record:
             raise StagelmError("llama.cpp cannot run a decision model's readout. Use --format hf or merged.")
         self._family, self._dtype = family_of(source.config()), dtype
@@ -39,12 +42,21 @@ class GgufModel:
         self.chat, self.model = ChatFormat(source.tokenizer), for_inference(source, "cpu")
         self.chat.stop_ids |= declared_stop_ids(self.model)
         self._decoder = source.adapter.decoder(self.model)
+        self.system: str | None = source.record.get("system") if self.is_for_chats else None
+        record = with_lineage(source.record, source.base if source.lora_folder else None)
+        self._lineage = record.get("lineage", {}) if record else lineage_of(source.base)
+        found = "" if inexact else ", and ".join(list(differences(self.chat, self.is_for_chats))[:3])
+        if found:
+            raise StagelmError(
+                printable(f"llama.cpp would answer otherwise than this model, since {found}. ")
+                + "Use --format merged, or add --inexact to write the GGUF all the same."
+            )
 
     @property
     def short_context(self) -> int | None:
-        """With LongRoPE, the longest in which llama.cpp rotates a short text as Transformers does."""
-        rope = self._family.rope
-        return rope["original_max_position_embeddings"] if rope["rope_type"] == "longrope" else None
+        """The file's, if that is less than the model's."""
+        family = self._family
+        return family.context if family.context < family.config.max_position_embeddings else None
 
     def write(self, output: Path, name: str) -> None:
         with files.atomic(output) as partial:
@@ -65,6 +77,8 @@ class GgufModel:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         family.add_shape(writer, self._decoder)
         add_tokenizer(writer, name, self.chat, family.config.vocab_size, self.is_for_chats)
+        writer.add_chat_template(_with_system(self.chat.tokenizer.get_chat_template(), self.system))
+        _add_lineage(writer, self._lineage)
         weights = ((key, family.stored(key, weight)) for key, weight in family.weights(self.model, self._decoder))
         for key, stored in chain(weights, family.rope_factors(self._decoder).items()):
             kind = _storage(stored, dtype)
@@ -81,6 +95,26 @@ class GgufModel:
             if weight.ndim == 2:
                 values = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
                 weight.copy_(self._family.restored(name, values))
+
+
+def _with_system(template: str, system: str | None) -> str:
+    """The run's system prompt is the default, as in `generate`."""
+    if not system:
+        return template
+    first = f"{{'role': 'system', 'content': {json.dumps(system, ensure_ascii=False)}}}"
+    lacks_one = "messages and messages[0]['role'] != 'system'"
+    return f"{{% if {lacks_one} %}}{{% set messages = [{first}] + messages %}}{{% endif %}}{template}"
+
+
+def _add_lineage(writer: gguf.GGUFWriter, lineage: dict[str, str]) -> None:
+    if lineage:
+        base = lineage["base_model"]
+        writer.add_base_model_count(1)
+        writer.add_base_model_name(0, base.removeprefix("./"))
+        if on_the_hub(base):
+            writer.add_base_model_repo_url(0, f"https://huggingface.co/{base}")
+    for key in sorted(lineage.keys() & {"license", "license_name", "license_link"}):
+        getattr(writer, f"add_{key}")(lineage[key])
 
 
 def _storage(tensor: Tensor, dtype: str) -> gguf.GGMLQuantizationType:

@@ -7,6 +7,7 @@ to one that gives the same ids.
 import json
 import logging
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
@@ -15,6 +16,7 @@ from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.decoding import BYTE_TOKEN, bytes_of
 from stagelm.encoding.rendering import ASKING
 from stagelm.encoding.segments import UNICODE_FORMS, pipeline_steps
+from stagelm.encoding.storage import user_tokens
 from stagelm.encoding.training import WHITESPACE_ONLY
 from stagelm.errors import StagelmError, printable
 from stagelm.reading.conversation import Conversation
@@ -54,14 +56,36 @@ _STRIPS_AFTER_MARKERS = re.compile("(phi)(-?3)", re.IGNORECASE)  # llama.cpp goe
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>"}  # and then needs these
 
 
+def differences(chat: ChatFormat, is_for_chats: bool) -> Iterator[str]:
+    """What llama.cpp would do otherwise with ordinary text. NFC changes none but text with separate accents."""
+    tokenizer = chat.tokenizer
+    steps = _steps(json.loads(tokenizer.backend_tokenizer.to_str()))
+    for form in sorted({step["type"] for step in steps} & {*UNICODE_FORMS} - {"NFC"}):
+        yield f"it does not apply the tokenizer's {form} normalization"
+    added = list(tokenizer.added_tokens_decoder.values())
+    prompt = chat.prompt_text(Conversation([ASKING, {"role": "assistant", "content": "a"}, ASKING]))
+    in_use = "".join([prompt, chat.source] if is_for_chats else []) + "".join(user_tokens(tokenizer))
+    for token in added:
+        if (token.lstrip or (token.rstrip and not _is_phi3(added))) and (token.content in in_use or not token.special):
+            yield f"it does not strip the whitespace beside {token.content}"
+    if "first" in _space_schemes(steps) and _adds_space(steps, chat, is_for_chats) and is_for_chats:
+        yield "it puts a space after each special token"
+    for name in tokenizer.convert_ids_to_tokens(_other_stops(chat)[len(_STOP_ROLES) :]):
+        yield f"it has no room for the stop token {name}"
+
+
+def _steps(spec: dict[str, Any]) -> list[dict[str, Any]]:
+    return pipeline_steps(spec["normalizer"]) + pipeline_steps(spec["pre_tokenizer"])
+
+
 def add_tokenizer(writer: GGUFWriter, name: str, chat: ChatFormat, rows: int, is_for_chats: bool) -> None:
     tokenizer = chat.tokenizer
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
-    model, steps = spec["model"], pipeline_steps(spec["normalizer"]) + pipeline_steps(spec["pre_tokenizer"])
+    model, steps = spec["model"], _steps(spec)
     if model["type"] != "BPE":
         raise _not_reproducible(f"its {model['type']} model")
-    for form in (step["type"] for step in steps if step["type"] in UNICODE_FORMS):
-        log.warning(f"llama.cpp does not apply the tokenizer's {form} normalization. Give it text that is in {form}.")
+    if any(step["type"] == "NFC" for step in steps):
+        log.info("llama.cpp applies no NFC normalization, so give it accents as part of their letters, as is usual")
     steps = [step for step in steps if step["type"] not in UNICODE_FORMS]
     by_id = {i: token for token, i in tokenizer.get_vocab().items()}
     tokens = [by_id.get(i, f"[PAD{i}]") for i in range(rows)]
@@ -72,7 +96,7 @@ def add_tokenizer(writer: GGUFWriter, name: str, chat: ChatFormat, rows: int, is
             kinds[i] = TokenType.CONTROL
         elif not (model.get("byte_fallback") and token.content.replace(_SPACE, " ").isspace()):  # merges make those
             kinds[i] = TokenType.USER_DEFINED
-    _add_name(writer, name, list(added.values()))
+    writer.add_name(f"{name} (Phi-3)" if _is_phi3(list(added.values())) else _STRIPS_AFTER_MARKERS.sub(r"\1 \2", name))
     if any(step["type"] == "ByteLevel" for step in steps):
         _add_byte_level(writer, model, steps)
     elif model.get("byte_fallback"):
@@ -85,24 +109,20 @@ def add_tokenizer(writer: GGUFWriter, name: str, chat: ChatFormat, rows: int, is
     _add_roles(writer, chat)
 
 
-def _add_name(writer: GGUFWriter, name: str, added: list[Any]) -> None:
+def _is_phi3(added: list[Any]) -> bool:
     strips = {token.rstrip for token in added if token.content not in _PHI3_TOKENS}
-    is_phi3 = {token.content for token in added} >= _PHI3_TOKENS and strips == {True}
-    writer.add_name(f"{name} (Phi-3)" if is_phi3 else _STRIPS_AFTER_MARKERS.sub(r"\1 \2", name))
-    for token in (token for token in added if token.lstrip or (token.rstrip and not is_phi3)):
-        log.warning(f"llama.cpp does not strip the whitespace beside {token.content}, as the tokenizer does.")
+    return {token.content for token in added} >= _PHI3_TOKENS and strips == {True}
+
+
+def _space_schemes(steps: list[dict[str, Any]]) -> set[str]:
+    return {step.get("prepend_scheme", "always") for step in steps if step["type"] in ("Prepend", "Metaspace")}
 
 
 def _adds_space(steps: list[dict[str, Any]], chat: ChatFormat, is_for_chats: bool) -> bool:
     """llama.cpp puts one at a text's start and after every special token, or nowhere. Some want only the first."""
-    schemes = {step.get("prepend_scheme", "always") for step in steps if step["type"] in ("Prepend", "Metaspace")}
-    if "first" not in schemes:
-        return "always" in schemes
-    if is_for_chats and chat.segmenter.pattern.match(chat.prompt_text(Conversation([ASKING]))):
-        log.warning("In llama.cpp a chat gets the tokenizer's ids. Plain text does if you put a space before it.")
-        return False
-    log.warning("llama.cpp puts a space after each special token, which this tokenizer does not.")
-    return True
+    if "first" not in _space_schemes(steps):
+        return "always" in _space_schemes(steps)
+    return not (is_for_chats and chat.segmenter.pattern.match(chat.prompt_text(Conversation([ASKING]))))
 
 
 def _not_reproducible(setting: str) -> StagelmError:
@@ -165,11 +185,12 @@ def _add_sentencepiece(
     writer.add_token_scores([-float(ranks.get(token, len(model["merges"]))) for token in tokens])
 
 
+def _other_stops(chat: ChatFormat) -> list[int]:
+    return sorted(chat.stop_ids - {chat.tokenizer.eos_token_id}, key=lambda token: token != chat.end_id)
+
+
 def _add_roles(writer: GGUFWriter, chat: ChatFormat) -> None:
-    tokenizer = chat.tokenizer
-    others = sorted(chat.stop_ids - {tokenizer.eos_token_id}, key=lambda token: token != chat.end_id)
-    for name in tokenizer.convert_ids_to_tokens(others[len(_STOP_ROLES) :]):
-        log.warning(f"llama.cpp has no room for the stop token {name}. Pass it as `stop`.")
+    tokenizer, others = chat.tokenizer, _other_stops(chat)
     writer.add_array("tokenizer.ggml.eos_token_ids", sorted(chat.stop_ids))  # for Ollama's own engine
     ids: dict[str, Any] = {"bos": chat.text_start()[0], "eos": tokenizer.eos_token_id}
     ids |= {"unknown": tokenizer.unk_token_id, "padding": tokenizer.pad_token_id}
@@ -178,7 +199,6 @@ def _add_roles(writer: GGUFWriter, chat: ChatFormat) -> None:
             writer.add_uint32(f"tokenizer.ggml.{role}_token_id", token)
     writer.add_add_bos_token(adds_bos(chat))
     writer.add_add_eos_token(False)
-    writer.add_chat_template(tokenizer.get_chat_template())
 
 
 def adds_bos(chat: ChatFormat) -> bool:

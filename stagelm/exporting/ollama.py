@@ -7,7 +7,7 @@ from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.templates import TEMPLATES
 from stagelm.errors import StagelmError
 from stagelm.exporting.gguf_tokenizer import adds_bos
-from stagelm.exporting.ollama_template import GoTemplate, from_built_in
+from stagelm.exporting.ollama_template import GoTemplate, from_built_in, with_default_system
 from stagelm.exporting.template_parts import TemplateParts
 
 log = logging.getLogger(__name__)
@@ -18,14 +18,24 @@ _REFUSED = "Ollama will refuse {}, since it cannot write them as this chat templ
 _STOP = re.compile(r"[!#-~]+")  # a Modelfile has no escapes; the GGUF knows every stop token anyway
 
 
-def modelfile(chat: ChatFormat, is_for_chats: bool, context: int | None) -> str:
+def modelfile(chat: ChatFormat, is_for_chats: bool, context: int | None, system: str | None) -> str:
     """Greedy, as `generate` is. By default Ollama would sample, and would punish any token that comes again."""
     stops = filter(_STOP.fullmatch, chat.tokenizer.convert_ids_to_tokens(sorted(chat.stop_ids)))
     lines = [f"FROM ./{WEIGHTS}", "PARAMETER temperature 0", "PARAMETER repeat_penalty 1"]
     if context:
         lines.append(f"PARAMETER num_ctx {context}")
     lines += [f'PARAMETER stop "{token}"' for token in stops]
-    return "\n".join([*lines, f'TEMPLATE """{_template(chat) if is_for_chats else "{{ .Prompt }}"}"""', ""])
+    template = _template(chat) if is_for_chats else "{{ .Prompt }}"
+    if system and "/no_think" in chat.source and re.search("/(no_)?think", system):
+        raise StagelmError(
+            "Ollama would take the /think or /no_think in this run's system prompt for text. Use --format gguf with "
+            "llama-server, which runs the chat template as it is."
+        )
+    if system and '"""' not in system and re.sub("[\n\t]", "", system).isprintable():
+        lines.append(f'SYSTEM """{system}"""')
+    elif system:  # Ollama would drop some of its characters from a Modelfile
+        template = with_default_system(template, system)
+    return "\n".join([*lines, f'TEMPLATE """{template}"""', ""])
 
 
 def _template(chat: ChatFormat) -> str:

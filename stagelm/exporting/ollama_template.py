@@ -35,6 +35,11 @@ def from_built_in(chat: ChatFormat, added_by_ollama: str) -> str:
     return "\n\n".join(["\n".join(lines), turns, "\n".join(_define_tool(Style())), _file("spaced")])
 
 
+def with_default_system(template: str, system: str) -> str:
+    [default] = _act(f"$default := or $.System {_literal(system)}")
+    return default + "\n" + re.sub(r"\$?\.System\b", "$default", template)
+
+
 class GoTemplate:
     """For any template that `TemplateParts` explains."""
 

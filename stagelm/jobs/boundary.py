@@ -7,15 +7,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 from lightning.pytorch.utilities.seed import isolate_rng
-from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled, log_levels
 
 from stagelm import user_code
 from stagelm.errors import as_mistake, at_least
+from stagelm.kernels import timing
+from stagelm.models.quiet import quiet_transformers
 
 _LEVELS = dict.fromkeys(("lightning", "lightning.pytorch", "lightning.fabric"), logging.WARNING)
 _LEVELS["lightning.pytorch.profilers"] = logging.INFO  # where `trainer.profiler` reports
-_LEVELS["transformers"] = log_levels.get(os.environ.get("TRANSFORMERS_VERBOSITY", "error"), logging.ERROR)
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 
 
@@ -27,9 +28,11 @@ def job() -> Iterator[user_code.Guard]:
         undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         undo.enter_context(isolate_rng(include_cuda=False))
         undo.enter_context(restoring_environment(_SEED_VARIABLES))
-        if is_progress_bar_enabled():
-            disable_progress_bar()
-            undo.callback(enable_progress_bar)
+        undo.enter_context(timing.choosing_anew())
+        undo.enter_context(quiet_transformers())
+        if not are_progress_bars_disabled():
+            disable_progress_bars()
+            undo.callback(enable_progress_bars)
         for name, level in _LEVELS.items():
             undo.callback(logging.getLogger(name).setLevel, logging.getLogger(name).level)
             logging.getLogger(name).setLevel(level)

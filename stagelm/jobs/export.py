@@ -44,6 +44,7 @@ def export(
     ckpt_path: str | os.PathLike[str] | None = None,
     base: str | None = None,
     trust_remote_code: bool = False,
+    inexact: bool = False,
 ) -> Path:
     """Write a model for use elsewhere, and return `output`. Nothing is ever overwritten.
 
@@ -57,6 +58,7 @@ def export(
         ckpt_path: A checkpoint to export in place of the result: a path, or a name such as last.
         base: For an adapter: where its base is now, if the two have been moved apart.
         trust_remote_code: Run the code that comes with the model or the run.
+        inexact: For gguf and ollama: write it although llama.cpp would give some texts other tokens.
     """
     one_of(_DTYPES, format=format)
     if ckpt_path and isinstance(run, torch.nn.Module):
@@ -80,7 +82,7 @@ def export(
             folders.merge(source, place, getattr(torch, dtype))
         else:
             try:
-                exported = GgufModel(source, dtype)
+                exported = GgufModel(source, dtype, inexact)
             except NotCoveredError as error:
                 given = {"--ckpt_path": ckpt_path, "--base": base}
                 flags = [str(part) for flag, value in given.items() if value for part in (flag, value)]
@@ -100,7 +102,7 @@ def _write_gguf(exported: GgufModel, output: Path, with_modelfile: bool) -> Path
     if not with_modelfile:
         exported.write(output, output.stem)
         return output
-    modelfile = ollama.modelfile(exported.chat, exported.is_for_chats, exported.short_context)
+    modelfile = ollama.modelfile(exported.chat, exported.is_for_chats, exported.short_context, exported.system)
     with files.atomic(output) as partial:
         files.write_text(partial / "Modelfile", modelfile)
         exported.write(partial / ollama.WEIGHTS, output.name)

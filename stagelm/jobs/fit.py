@@ -151,7 +151,7 @@ def _how_to_go_on(session: Session) -> str:
 def _log_hyperparameters(session: Session, last_stage: int) -> None:
     """TensorBoard's HParams tab needs a result to show beside them, and so gets them only now."""
     keeper = BestCheckpoint.of(session.trainer)
-    best = keeper.best(last_stage) if keeper else None
+    best = keeper.kept(last_stage) if keeper else None
     given = {
         name: value for name, value in {**session.model.hparams, **session.data.hparams}.items() if value is not None
     }

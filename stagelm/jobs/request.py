@@ -48,6 +48,7 @@ class Request:
         self.given: set[str] = set()  # what the user has set, unlike a recipe or a run's config
         self.recipes: list[str] = []
         self.origin: Run | None = None  # the run whose config is among the parts
+        self.stored: Config = {}  # that config, but for what the user has set in its place
         self._guard, self._is_measuring = guard, is_measuring
         self._parts = [part for part in (*as_list(parts), settings or None) if part is not None]
         for part in self._parts:
@@ -67,18 +68,21 @@ class Request:
                 return self._add({name: None if part.text == "null" else part.text})
             is_a_section = str(part.text).endswith((".yaml", ".yml", ".json", "}")) and "." not in name
             self.given.add(f"{name}." if is_a_section else ".".join(name.rstrip("+").split(".")[:2]))
+            self.stored.pop(name, None)
             self.asked.pop(name, None)
             self.asked[name] = part.text
             return self.layers.append(part)
         path = None if isinstance(part, Mapping) else Path(part).expanduser()
         if path and (run := _run_at(path, part)):
             layer = self._stored(run)
+            self.stored = dict(layer)
         elif path and not (path.exists() and not path.is_dir()):
             layer = configs.read_recipe(str(part))
             self.recipes.append(str(part))
         else:
             layer = migrations.config(configs.read(path) if path else configs.flattened(part))
             self.given |= {name.rstrip("+") for name in layer}
+            self.stored = {name: value for name, value in self.stored.items() if name not in layer}
         if layer.get("optimizer") in torch.optim.__all__:  # bitsandbytes has optimizers of the same names
             layer["optimizer"] = f"torch.optim.{layer['optimizer']}"
         self.asked = {name: value for name, value in self.asked.items() if name not in layer} | layer
@@ -87,7 +91,8 @@ class Request:
     def _stored(self, run: Run) -> Config:
         self.origin, self._guard.settings_are_stored = run, True
         self._guard.watch(run.path)
-        return run.config
+        config = {name: value for name, value in run.config.items() if name != "config"}  # which would name another
+        return config | {"run_dir": str(run.path)}
 
     def trusts_code(self) -> bool:
         """Whether the user has said so in a flag. A config that says so may be the run's."""
@@ -123,7 +128,8 @@ class Request:
 def _run_at(path: Path, part: Any) -> Run | None:
     """A run is named by itself, its folder or its config."""
     if path.is_file():
-        return Run.around(path)
+        run = Run(path.parent, must_exist=False)  # its config may be a link
+        return run if path.name == run.config_file.name and run.exists() else Run.around(path)
     run = Run(path, must_exist=False)
     return run if isinstance(part, Run) or (run.exists() and part not in configs.recipes()) else None
 

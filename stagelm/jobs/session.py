@@ -28,7 +28,7 @@ from stagelm.jobs.request import Parts, Request
 from stagelm.jobs.trainer import make_trainer
 from stagelm.lightning_modules import BaseModule
 from stagelm.reading.in_memory import RowsInMemory
-from stagelm.runs import classes
+from stagelm.runs import classes, reach
 from stagelm.runs import config as configs
 from stagelm.runs.run import Run
 from stagelm.runs.settings import DECIDED, IN_CHECKPOINT, Settings, completed
@@ -37,6 +37,8 @@ from stagelm.training import checkpoints
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+
+_NOT_FOR_MEASURING = ("trainer.logger", "trainer.profiler", "trainer.callbacks", "model.server_url")
 
 
 class Session:
@@ -62,6 +64,8 @@ class Session:
         self.given = {name for name in self.config if self._is_given(name)}
         if request.origin and not guard.trusts_all:
             stored_classes.check(self.config, request.origin)
+        if request.origin:
+            self._limit_reach(request.origin)
         if guard.trusts_all and "model.trust_remote_code" in self.config:
             self._set("model.trust_remote_code", True)
         if command != "estimate":
@@ -86,6 +90,29 @@ class Session:
         if key != "optimizer":  # which is made from the config
             self._parsed[f"{key}.init_args.{setting}" if key in configs.CLASSES else name] = value
 
+    def _limit_reach(self, origin: Run) -> None:
+        """A measurement does without such a logger or callback of the run's. All else is refused."""
+        stored = [name for name, value in self.request.stored.items() if value]
+        own = {name for name in self.given if not any(key.startswith(name) for key in stored)}
+        found = [setting for setting in reach.reaching(self.config) if setting[0] not in own]
+        if self.command == "fit" and self.run.path.resolve() == origin.path.resolve():
+            found += reach.links_out(origin.path)
+        for name, value in found:
+            if self._guard.trusts_all:
+                reach.accept(origin.path, (name, value))
+            elif self.command in ("test", "validate") and name in _NOT_FOR_MEASURING:
+                if not reach.is_accepted(origin.path, (name, value)):
+                    self._leave_out(name, value)
+            else:
+                stored_classes.check_reach(origin, (name, value))
+
+    def _leave_out(self, name: str, value: Any) -> None:
+        listed = self.config[name]
+        if name != "trainer.callbacks" or not isinstance(listed, list):
+            return self._set(name, None)
+        del self._parsed[name][listed.index(value)]
+        return listed.remove(value)
+
     def _stored_settings(self) -> Settings | None:
         record = self.run.record() if self.run.has_work() else None
         stored = checkpoints.read(self.checkpoint).get(IN_CHECKPOINT) if self.checkpoint and not record else None
@@ -101,6 +128,8 @@ class Session:
         if changed and not self._guard.trusts_all:
             self._guard.watch(self.run.path)
             stored_classes.check(kept, self.run)
+            for setting in reach.reaching(kept):
+                stored_classes.check_reach(self.run, setting)
         if changed:
             log.info(printable(f"The run keeps the settings that it began with: {', '.join(changed)}"))
         if stored and "optimizer" in kept:
@@ -183,6 +212,7 @@ def run_job(
     with job() as guard, ExitStack() as cleanup:
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`")
+        guard.trusts_all = trust_remote_code
         request = Request(config, settings, guard, is_measuring=command in ("test", "validate"))
         guard.trusts_all = trust_remote_code or request.trusts_code()
         try:

@@ -19,6 +19,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from stagelm import lightning_modules, user_code
 from stagelm.errors import UntrustedCodeError, printable
 from stagelm.lightning_modules import BaseModule
+from stagelm.runs import reach
 from stagelm.runs.config import Config, nested
 from stagelm.runs.run import Run
 
@@ -39,6 +40,16 @@ def check(config: Config, run: Run) -> None:
     attention = str(config.get("model.attention"))
     if "/" in attention:
         raise UntrustedCodeError(printable(f"{run.config_file} asks for the kernel {attention} from the hub.", 400))
+
+
+def check_reach(run: Run, setting: reach.Setting) -> None:
+    name, value = setting
+    if not reach.is_accepted(run.path, setting):
+        shown = printable(str(value.get("class_path", value) if isinstance(value, dict) else value), 200)
+        raise UntrustedCodeError(
+            printable(f"The run in {run} has {name} ({shown}), by which it could write outside its folder or send ")
+            + "your data elsewhere. To do without that, take it out of the run."
+        )
 
 
 def _class_paths(value: Any) -> Iterator[str]:

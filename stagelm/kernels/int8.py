@@ -6,7 +6,7 @@ rounded as it is, so that one copy of the weights serves both passes.
 """
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stagelm.kernels.matmul import matmul
-from stagelm.kernels.timing import seconds_of
+from stagelm.kernels.timing import chosen, seconds_of
 from stagelm.simd.launch import kernel, threads
 from stagelm.simd.matrices import copy, nearest, scratch, share
 from stagelm.simd.vectors import LANES, Array, hadamard, largest, load, maximum, splat, store, total
@@ -126,17 +126,29 @@ def weight_levels(product: Product | None) -> int:
     return 63 if product is _unsigned else 127
 
 
-@cache
 def fastest_product(dtype: torch.dtype) -> Product | None:
     """None if no way is both exact and clearly faster than a matmul in `dtype`."""
+    return _exact_products().get(chosen(f"int8 in place of {dtype}", lambda: _time_products(dtype)))
+
+
+def _factors() -> tuple[Tensor, Tensor]:
+    """Inputs at their largest, and the signs of weights."""
     draws = torch.Generator().manual_seed(0)
     x, signs = (torch.randint(2, (256, 512), generator=draws, dtype=torch.int8) * 2 - 1 for _ in range(2))
-    x, floats = x * 127, (x.to(dtype), signs.to(dtype).T)
-    weights = {product: signs * weight_levels(product) for product in (_signed, _unsigned)}
-    exact = [product for product, weight in weights.items() if _is_exact(product, x[:32], weight)]
-    ways = {product.__name__: lambda product=product: product(x, weights[product], False) for product in exact}
-    seconds = seconds_of(ways | {str(dtype): lambda: matmul(*floats)})
-    return next((product for product in exact if _CLEARLY * seconds[product.__name__] < seconds[str(dtype)]), None)
+    return x * 127, signs
+
+
+@cache
+def _exact_products() -> dict[str, Product]:
+    x, signs = _factors()
+    return {way.__name__: way for way in (_signed, _unsigned) if _is_exact(way, x[:32], signs * weight_levels(way))}
+
+
+def _time_products(dtype: torch.dtype) -> str | None:
+    (x, signs), exact = _factors(), _exact_products()
+    ways = {name: partial(product, x, signs * weight_levels(product), False) for name, product in exact.items()}
+    seconds = seconds_of(ways | {str(dtype): partial(matmul, x.to(dtype), signs.to(dtype).T)})
+    return next((name for name in exact if _CLEARLY * seconds[name] < seconds[str(dtype)]), None)
 
 
 def _is_exact(product: Product, x: Tensor, weight: Tensor) -> bool:

@@ -1,12 +1,10 @@
 """Matmuls of floats on a CPU. In fp32, PyTorch calls MKL, which on some CPUs is half as fast as oneDNN."""
 
-from functools import cache
-
 import torch
 from torch import Tensor
 
 from stagelm.kernels.elementwise import Call
-from stagelm.kernels.timing import seconds_of
+from stagelm.kernels.timing import chosen, seconds_of
 from stagelm.simd.launch import kernel, threads
 from stagelm.simd.matrices import copy, multiply, scratch, share
 from stagelm.simd.vectors import LANES, Array, hadamard, load, splat, store, total
@@ -34,10 +32,12 @@ def _by_onednn(a: Tensor, b: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(a, b.T, None, "none", [], "")
 
 
-@cache
 def _mkl_is_slow() -> bool:
-    if not (torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()):
-        return False
+    has_both = torch.backends.mkldnn.is_available() and torch.backends.mkl.is_available()
+    return has_both and chosen("MKL is slow", _time_mkl)
+
+
+def _time_mkl() -> bool:
     a, b = torch.ones(256, 512, dtype=torch.float32), torch.ones(512, 512, dtype=torch.float32).T
     seconds = seconds_of({"MKL": lambda: a @ b, "oneDNN": lambda: _by_onednn(a, b)})
     return seconds["MKL"] > _CLEARLY * seconds["oneDNN"]

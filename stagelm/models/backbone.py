@@ -19,6 +19,7 @@ from stagelm.errors import StagelmError
 from stagelm.kernels.packed import PackedLinear
 from stagelm.models import folders
 from stagelm.models.adapters.base import BackboneAdapter, Capabilities, TextOnlyAdapter
+from stagelm.models.lineage import with_lineage
 from stagelm.models.source import ModelSource
 from stagelm.models.stopping import declared_stop_ids
 from stagelm.models.weights import for_inference
@@ -155,7 +156,7 @@ class Backbone:
         """`state` is the whole module's, gathered from all ranks."""
         weights = {name.removeprefix("network."): value for name, value in state.items() if name.startswith("network.")}
         extras = {name: value for name, value in state.items() if not name.startswith("network.")}
-        with folders.writing(folder, record) as partial:
+        with folders.writing(folder, with_lineage(record)) as partial:
             self.save(partial, network, weights, extras)
             if extras:
                 save_file(extras, partial / _EXTRAS)

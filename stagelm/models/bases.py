@@ -1,21 +1,20 @@
 """A whole model as files: whether it is the one that a result was trained on, and where it lies now."""
 
-import hashlib
 import logging
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import safe_open
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from stagelm import files, migrations
 from stagelm.errors import StagelmError, printable
 from stagelm.load_errors import explained
 from stagelm.models import folders
+from stagelm.models.fingerprints import Fingerprint, described
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +27,12 @@ class MissingBaseError(StagelmError):
 
 
 class OtherBaseError(StagelmError):
-    def __init__(self, result: object, name: str) -> None:
+    def __init__(self, result: object, name: str, differences: Sequence[str] = ("weights",)) -> None:
         super().__init__(
-            printable(f"{result} was trained on other weights than its base {name} has now, ")
+            printable(f"{result} was trained on {described(differences)} than its base {name} has now, ")
             + f"and would answer wrongly. If you still have the earlier base, point at it with {_POINT_AT_IT}. "
             "If not, train again on the new one, in another run_dir."
+            + ("" if is_local(name) else " If the download is damaged, take it out of the hub's cache.")
         )
 
 
@@ -52,10 +52,14 @@ class Base:
         file = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return files.read_json(Path(file)) if file else {}
 
+    def folder(self) -> Path:
+        """From the hub, it holds what has been downloaded so far."""
+        with explained("model", self.name):
+            return self.file("config.json").parent
+
     def commit(self) -> str:
         """The one that a revision on the hub stands for now. The download cache names its folders so."""
-        with explained("model", self.name):
-            return self.file("config.json").parent.name
+        return self.folder().name
 
     def remote_code(self) -> list[str]:
         """The classes that Transformers would take from the model's Python files, or from another repository's."""
@@ -68,10 +72,10 @@ class Base:
             names = sorted(set(index["weight_map"].values())) if index else [SAFE_WEIGHTS_NAME]
             return [self.file(name) for name in names]
 
-    def fingerprint(self) -> str | None:
+    def fingerprint(self) -> Fingerprint | None:
         """None if its weights cannot be read, as when a backbone adapter keeps them in some other way."""
         with suppress(StagelmError):
-            return fingerprint(self.weight_files())
+            return Fingerprint(self.weight_files(), self.folder(), (self.name, self.revision), self.folder())
         return None
 
 
@@ -85,28 +89,35 @@ def _code_named_in(value: Any, is_code: bool = False) -> Iterator[str]:
         yield value
 
 
+def is_local(name: str) -> bool:
+    """An export names a local base as ./NAME, which says that it is not on the hub, but not where it lies."""
+    return Path(name).is_absolute() or name.startswith(".") or Path(name).exists()
+
+
 def find(stored: Base, expected: str | None, result: Path, given: Base | None) -> Base:
     """The base of `result`: the one `given`, or as `stored`, or where it has moved along with the result."""
-    is_on_the_hub = not (Path(stored.name).is_absolute() or Path(stored.name).exists())
-    if given and (given.name != stored.name or not is_on_the_hub):
-        if expected and given.fingerprint() != expected:
-            given.weight_files()  # which says why, if it is no model at all
-            raise OtherBaseError(result, given.name)
-        return given
+    if given and (given.name != stored.name or is_local(stored.name)):
+        if expected and not given.fingerprint():
+            given.weight_files()  # which says why it is no model at all
+        return _checked(given, expected, result)
+    if not is_local(stored.name):
+        return _checked(stored, expected, result)
     is_there = Path(stored.name, "config.json").is_file()
-    if is_on_the_hub or (is_there and (not expected or stored.fingerprint() == expected)):
-        return stored
+    if is_there and (not expected or stored.fingerprint() == expected):
+        return Base(str(Path(stored.name).absolute()))
     places = [
         place
-        for place in files.places_near(Path(stored.name), result)
-        if (place / "config.json").is_file() and not folders.has_lora(place)
+        for place in _places(Path(stored.name), result)
+        if os.path.isfile(place / "config.json") and not folders.has_lora(place)  # noqa: PTH113 - it may be closed to us
     ]
     for place in places:
-        if _is_same(place, expected, result):
+        if _is_same(place, expected, result, stored):
             log.info(printable(f"The base of {result} has moved to {place}"))
             return Base(str(place))
     if is_there or (places and expected):
-        raise OtherBaseError(result, stored.name if is_there else str(places[0]))
+        nearest = stored if is_there else Base(str(places[0]))
+        nearest.weight_files()
+        return _checked(nearest, expected, result)
     if not expected and Path(stored.name).is_dir():
         return stored
     raise MissingBaseError(
@@ -114,29 +125,24 @@ def find(stored: Base, expected: str | None, result: Path, given: Base | None) -
     )
 
 
-def _is_same(place: Path, expected: str | None, result: Path) -> bool:
+def _checked(base: Base, expected: str | None, result: Path) -> Base:
+    fingerprint = base.fingerprint() if expected else None
+    differences = fingerprint.differences(expected) if fingerprint and expected else []
+    if differences:
+        raise OtherBaseError(result, base.name, differences)
+    return base
+
+
+def _places(path: Path, result: Path) -> Iterator[Path]:
+    if path.is_absolute():
+        yield from files.places_near(path, result)
+        return
+    above = [*result.resolve().parents[:2], Path.cwd()]
+    for folder in (*above, *(folder / "runs" for folder in above)):
+        yield from (folder / path, folder / path / "model")
+
+
+def _is_same(place: Path, expected: str | None, result: Path, stored: Base) -> bool:
     if expected:
         return Base(str(place)).fingerprint() == expected
-    return migrations.base_checksum(result) == by_content(place)
-
-
-def by_content(folder: Path, pattern: str = "*.safetensors") -> str:
-    """How a run's settings name a model or a tokenizer."""
-    stored = sorted(file for file in folder.iterdir() if file.match(pattern))
-    return f"SHA-256 {files.digest([files.sha256(file) for file in stored])[:12]}"
-
-
-def fingerprint(paths: Sequence[Path], *more: str) -> str:
-    """Tells models apart by a few rows of each stored weight, however those are named and split into files."""
-    return files.digest(sorted([*more, *(digest for path in paths for digest in _digests(path))]))
-
-
-def _digests(path: Path) -> Iterator[str]:
-    """At bf16's precision, so that a copy in a wider type is the same model."""
-    with explained("weights", path), safe_open(path, "pt") as stored:
-        for name in stored.keys():  # noqa: SIM118
-            weight: Any = stored.get_slice(name)
-            shape = weight.get_shape()
-            if shape and all(shape):
-                rows = [weight[:]] if len(shape) == 1 else [weight[i : i + 1] for i in (0, shape[0] // 2, shape[0] - 1)]
-                yield hashlib.sha256(torch.cat(rows).bfloat16().view(torch.int16).numpy().tobytes()).hexdigest()
+    return not Path(stored.name).is_absolute() or migrations.is_checksum_of(migrations.base_checksum(result), place)

@@ -1,31 +1,42 @@
-"""Whether a result's files are as training wrote them. A change may be meant, so it is reported and not refused."""
+"""Whether a result's files are as training wrote them."""
 
-import logging
-from functools import lru_cache
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from stagelm import files, ranks
+from stagelm import migrations
 from stagelm.errors import StagelmError, printable
 from stagelm.models import folders
 
-log = logging.getLogger(__name__)
+_ACCEPTING = "STAGELM_ACCEPT_CHANGES"  # in the environment, where the other ranks find it too
+_REMEDY = (
+    "Copy the model again. If the change was meant, add --accept_changes; in Python, open the model within "
+    "`with stagelm.models.accept_changes():`."
+)
 
-_IF_MEANT = 'If that is meant, take it out of "checksums" in stagelm.json'
+
+@contextmanager
+def accept_changes() -> Iterator[None]:
+    """Within it, a result opens although you have edited its files. An export of it then opens anywhere."""
+    before = os.environ.get(_ACCEPTING)
+    os.environ[_ACCEPTING] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[_ACCEPTING]
 
 
-def verify(folder: Path, weights: bool) -> None:
-    """Either the weights, which takes a while, or all the other files."""
-    for name, checksum in folders.read_record(folder).get("checksums", {}).items():
+def verify(folder: Path, weights: bool, spare: bool = False) -> None:
+    """Either the weights, or all the other files. With `spare`, also any that only other programs read."""
+    if os.environ.get(_ACCEPTING) == "1":
+        return
+    for name, stored in folders.read_record(folder).get("checksums", {}).items():
         file = folder / Path(name).name
-        if name.endswith(".safetensors") != weights:
+        if name.endswith(".safetensors") != weights or (folders.is_spare(file) and not (spare and file.exists())):
             continue
         if not file.is_file() or not file.stat().st_size:
-            raise StagelmError(printable(f"{file} is missing or empty. {_IF_MEANT}; if not, copy the model again."))
-        _compare(file, str(checksum), file.resolve(), file.stat().st_ctime_ns)
-
-
-@lru_cache(maxsize=256)
-def _compare(file: Path, checksum: str, *stamp: object) -> None:
-    """A command may open a model several times, but reads and reports each file once."""
-    if ranks.is_first() and files.sha256(file) != checksum:
-        log.warning(printable(f"WARNING: {file} is damaged or was changed after training. {_IF_MEANT}"))
+            raise StagelmError(printable(f"{file} is missing or empty. ") + _REMEDY)
+        if migrations.checksum_like(str(stored), file) != stored:
+            raise StagelmError(printable(f"{file} is damaged, or was changed after training. ") + _REMEDY)

@@ -1,7 +1,7 @@
 """`RUN/model`: a folder that plain Transformers or PEFT opens, with a record of where its weights came from."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +10,10 @@ from transformers import TokenizersBackend
 
 from stagelm import __version__, files
 from stagelm.errors import StagelmError, check_format, printable
+from stagelm.models.cards import model_card
 
 FORMAT = 1
+CARD = "README.md"
 LORA_CONFIG, LORA_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 LORA_BASE = "base_model_name_or_path"  # a key of that config
 
@@ -53,50 +55,27 @@ def writing(folder: Path, record: Record) -> Iterator[Path]:
         except SafetensorError as error:  # how it reports a full disk
             raise OSError(str(error)) from error
         if record:
-            checksums = {name: files.sha256(partial / name) for name in sorted(_needed_files(partial))}
-            write_record(partial, {"format": FORMAT, "stagelm": __version__, **record, "checksums": checksums})
-            library = "peft" if has_lora(partial) else "transformers"
-            files.write_text(partial / "README.md", _model_card(record, library))
+            held = sorted(file for file in partial.iterdir() if file.is_file() and file.name != CARD)
+            checksums = {file.name: files.checksum(file) for file in held}
+            stored = {"format": FORMAT, "stagelm": __version__, **record, "checksums": checksums}
+            files.write_json(partial / files.RECORD, stored)
+            if not (partial / CARD).exists():
+                files.write_text(partial / CARD, model_card(stored, has_lora(partial)))
+        for file in filter(Path.is_file, partial.rglob("*")):  # safetensors ignores the umask, which the folder shows
+            with suppress(OSError):  # some file systems have no modes
+                file.chmod(partial.stat().st_mode & 0o666)
 
 
-def write_record(folder: Path, record: Record) -> None:
-    files.write_json(folder / files.RECORD, record)
-
-
-def _needed_files(folder: Path) -> Iterator[str]:
+def is_spare(file: Path) -> bool:
     """Beside an adapter, a copy of its base is for plain Transformers alone."""
-    spare = ["README.md", "config.json", "model*.safetensors*"] if has_lora(folder) else ["README.md"]
-    return (file.name for file in folder.iterdir() if file.is_file() and not any(map(file.match, spare)))
+    return has_lora(file.parent) and (file.name == "config.json" or file.match("model*.safetensors*"))
 
 
 def save_pretrained(folder: Path, model: Any, tokenizer: TokenizersBackend | None, **options: Any) -> None:
     """Of a Transformers or a PEFT model."""
     model.save_pretrained(folder, **options)
+    (folder / CARD).unlink(missing_ok=True)  # PEFT's is a blank form, with the base's path
     if model.can_generate():
         model.generation_config.save_pretrained(folder)  # PEFT leaves it out
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
-
-
-def _model_card(record: Record, library: str) -> str:
-    weights, tokenizer = record["weights"], record["tokenizer"]
-    loss = "" if weights["valid_loss"] is None else f", validation loss {weights['valid_loss']:.4f}"
-    facts = {
-        "Origin": record["origin"],
-        "Parameters": f"{record['parameters']:,}, of which {record['trained_parameters']:,} were trained",
-        "Tokenizer": f"{tokenizer['source']}, {tokenizer['size']:,} tokens" if tokenizer else "none",
-        "Weights": f"stage {weights['stage']}, step {weights['step']:,}{loss}",
-        "Seed": record["seed"],
-        "Tokens processed in the run": f"{record['processed_tokens']:,}",
-        "Of which bore loss": f"{record['loss_tokens']:,}",
-    }
-    kind, task = ("decision", "text-classification") if "decider" in record else ("language", "text-generation")
-    header = [f"library_name: {library}", f"pipeline_tag: {task}", "tags: [stagelm]"]
-    if "draft" in record:  # no library on the hub loads it
-        kind, header = "draft", ["tags: [stagelm, eagle3]"]
-    lines = ["---", *header, "---", ""]
-    lines += [f"# A {kind} model trained with stagelm {__version__}", ""]
-    lines += [f"- {name}: {value}" for name, value in facts.items()]
-    lines += ["", "| Stage | Use | File | SHA-256 |", "|---|---|---|---|"]
-    lines += [f"| {file['stage']} | {file['use']} | {file['name']} | `{file['sha256']}` |" for file in record["data"]]
-    return "\n".join(lines) + "\n"

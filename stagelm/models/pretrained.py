@@ -28,6 +28,7 @@ from stagelm.models.adapters.encoder import is_encoder
 from stagelm.models.backbone import Backbone
 from stagelm.models.bases import OtherBaseError
 from stagelm.models.dtypes import Frozen, FrozenType
+from stagelm.models.fingerprints import Expected, Fingerprint
 from stagelm.models.source import ModelSource, absolute_name
 from stagelm.models.weights import attach_lora, load_base
 
@@ -105,9 +106,9 @@ class Pretrained(Backbone):
         self._marker_ids: list[int] | None = None  # those of the chat template that the base never learned
         self._is_result = self._is_built = False
         self._moved_base: str | None = None  # of a result that is read
-        self._fingerprint: str | None = None  # of the base that the LoRA weights belong to
+        self._expected = Expected()  # the base
         self.writes_text = self.trains_markers = True
-        self.replays_routing = False
+        self.replays_routing = self.is_the_reference = False
         self.routing_shape: tuple[int, int, int] | None = None  # layers, experts a token, and experts
 
     def settings(self) -> dict[str, Any]:
@@ -162,7 +163,7 @@ class Pretrained(Backbone):
         source, adapter = self.source, self.adapter
         needs_a_gpu = self.attention not in (None, "eager", "sdpa")
         model: Any = ranks.first_then_rest(lambda: load_base(source, attention=None if needs_a_gpu else self.attention))
-        self._expect(ranks.on_first(adapter.stored.fingerprint))
+        ranks.first_then_rest(lambda: self._expect(adapter.stored.fingerprint()))
         self.capabilities = adapter.probe(model, try_trees=self.attention is None)
         self._probe_routers(model)
         self._is_built, self.is_outdated = True, False
@@ -208,11 +209,12 @@ class Pretrained(Backbone):
         if self.replays_routing and not self.routing_shape:
             raise StagelmError(f"{self.base} has no routers whose choice can be replayed. Leave replay_routing out.")
 
-    def _expect(self, fingerprint: str | None) -> None:
-        """A checkpoint and the base may come in either order."""
-        if self.lora_rank and fingerprint and self._fingerprint not in (None, fingerprint):
-            raise OtherBaseError("The checkpoint", self.base)
-        self._fingerprint = fingerprint or self._fingerprint
+    def _expect(self, seen: Fingerprint | str | None) -> None:
+        """Without an adapter, a checkpoint holds all the weights that it trains."""
+        needs_weights = self.lora_rank or self.is_the_reference
+        differences = [part for part in self._expected.differences(seen) if needs_weights or part != "weights"]
+        if differences:
+            raise OtherBaseError("The checkpoint", self.base, differences)
 
     @cached_property
     def _chat(self) -> ChatFormat | None:
@@ -300,7 +302,7 @@ class Pretrained(Backbone):
         return {
             "base": self.adapter.base,
             "revision": self.adapter.revision,
-            "base_fingerprint": self._fingerprint,
+            "base_fingerprint": self._expected.text,
             "new_ids": self._new_ids,
             "marker_ids": self._marker_ids or [],
         }
@@ -331,7 +333,7 @@ class Pretrained(Backbone):
             "tokenizer": self.describe_tokenizer(base),
             "base": base,
             "revision": revision,
-            "base_fingerprint": self._fingerprint,
+            "base_fingerprint": self._expected.text,
             "backbone_adapter": choosing.name_of(self.adapter),
             "media_options": self.adapter.media_options,
         }

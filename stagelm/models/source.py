@@ -10,6 +10,7 @@ import shlex
 import tempfile
 import weakref
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -25,6 +26,7 @@ from stagelm.models import bases, checksums, folders
 from stagelm.models.adapters.base import BackboneAdapter, context_window
 from stagelm.models.adapters.choosing import make_adapter
 from stagelm.models.bases import Base
+from stagelm.models.fingerprints import Fingerprint
 from stagelm.models.folders import LORA_BASE, LORA_CONFIG, LORA_WEIGHTS
 
 Model = str | os.PathLike[str] | torch.nn.Module
@@ -179,14 +181,17 @@ class ModelSource:
             text.vocab_size = max(text.vocab_size, len(self.tokenizer))
         return config
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> Fingerprint:
         """Of the base and any LoRA weights together."""
-        paths = self.adapter.stored.weight_files()
-        if not self.lora_folder:
-            return bases.fingerprint(paths)
-        lora = files.read_json(self.lora_folder / LORA_CONFIG)
+        base, folder = self.adapter.stored, self.lora_folder
+        whole = Fingerprint(base.weight_files(), base.folder(), (base.name, base.revision), base.folder())
+        if not folder:
+            return whole
+        lora = files.read_json(folder / LORA_CONFIG)
         scale = files.digest([lora.get(name) for name in ("lora_alpha", "alpha_pattern", "use_rslora")])
-        return bases.fingerprint([*paths, self.lora_folder / LORA_WEIGHTS], scale)
+        if (folder / "tokenizer.json").exists():
+            whole = replace(whole, tokenizer=(str(folder), None), tokenizer_folder=folder)
+        return replace(whole, weight_files=[*whole.weight_files, folder / LORA_WEIGHTS], more=[scale])
 
 
 def _is_for_a_composite(folder: Path) -> bool:

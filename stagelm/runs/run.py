@@ -18,9 +18,10 @@ from stagelm.errors import StagelmError, printable
 from stagelm.evaluation.results import Scores
 from stagelm.reading.in_memory import RowsInMemory
 from stagelm.runs import config as configs
+from stagelm.runs import reach
 from stagelm.runs.config import Config
 from stagelm.runs.settings import Settings
-from stagelm.training import checkpoints
+from stagelm.training import checkpoints, compacting
 
 log = logging.getLogger(__name__)
 
@@ -113,7 +114,11 @@ class Run:
         """All its settings, by the names of their flags, with paths that hold here and now."""
         if not self.config_file.is_file():
             raise StagelmError(f"{self.path} is not a run folder: it has no config.yaml.")
-        return self.moved_along(migrations.config(configs.read(self.config_file)))
+        config = self.moved_along(migrations.config(configs.read(self.config_file)))
+        cache = reach.CACHE_DIR, config.get(reach.CACHE_DIR)
+        with user_code.guarded() as guard:  # its author's cache is no place of this user's, and any other will do
+            is_foreign = cache[1] and not (guard.trusts_all or reach.is_accepted(self.path, cache))
+        return config | {reach.CACHE_DIR: None} if is_foreign else config
 
     def record(self) -> Record | None:
         if not self._record_file.exists():
@@ -163,7 +168,9 @@ class Run:
 
         def step_of(path: Path, verify: bool) -> int | None:
             try:
-                return checkpoints.read(path, verify)["global_step"]
+                checkpoint = checkpoints.read(path, verify)
+                is_spent = compacting.is_compact(checkpoint) and path.stem.endswith("-best")
+                return None if is_spent else checkpoint["global_step"]
             except checkpoints.DamagedCheckpointError as error:
                 log.warning(f"{error} It is set aside as {path.name}.damaged")
                 if ranks.is_first():
@@ -175,6 +182,12 @@ class Run:
         steps = {path: step for path, step in found.items() if step is not None}
         newest_first = sorted(steps, key=lambda path: -steps[path])
         return next((path for path in newest_first if step_of(path, verify=True) is not None), None)
+
+    def compact(self) -> None:
+        """Once it has finished, it keeps only what added stages and exports need."""
+        if self.finished and self.checkpoint("last").exists():
+            compacting.compact(self.checkpoint("last"), sorted(self.checkpoints.glob("stage*-best.ckpt")))
+            files.remove(self.checkpoint("previous"))
 
     def has_work(self) -> bool:
         return self.model.exists() or any(self.checkpoints.glob("*.ckpt")) or self.finished
@@ -204,6 +217,8 @@ class Run:
         self._write(replace(earlier, settings=settings, path=str(self.path.resolve()), finished=False))
         files.write_text(self.config_file, configs.as_yaml(config | {"run_dir": ".", "ckpt_path": None}))
         user_code.accept_imported(self.path)
+        for setting in (*reach.reaching(config), *reach.links_out(self.path)):
+            reach.accept(self.path, setting)
 
     def finish(self) -> None:
         if record := self.record():
@@ -214,16 +229,18 @@ class Run:
 
     def store_rows(self, rows: RowsInMemory, name: str) -> Path:
         """Rows that were given in memory become a file, so that the run can be resumed and measured without them."""
-
-        def write(folder: Path) -> None:
-            folder.chmod(0o700)
-            with (folder / f"{name}.jsonl").open("wb") as file:
-                file.writelines(rows.lines())
-            is_inside = self.path.resolve().is_relative_to(Path.cwd())  # then the two are moved together
-            media_folder = os.path.relpath(Path.cwd(), folder.resolve()) if is_inside else Path.cwd()
-            (folder / media.FOLDER_FILE).write_bytes(os.fsencode(media_folder))
-
-        return files.cached(self._rows / f"{name}-{rows.sha256()[:12]}", write) / f"{name}.jsonl"
+        folder = self._rows / f"{name}-{rows.sha256()[:12]}"
+        path, media_file = folder / f"{name}.jsonl", folder / media.FOLDER_FILE
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        with FileLock(folder.with_name(f".{folder.name}.lock")):
+            if not path.is_file() or files.sha256(path) != rows.sha256():
+                with files.atomic(path) as partial, partial.open("wb") as file:
+                    file.writelines(rows.lines())
+            if not media_file.exists():
+                is_inside = self.path.resolve().is_relative_to(Path.cwd())  # then the two are moved together
+                media_folder = os.path.relpath(Path.cwd(), folder.resolve()) if is_inside else Path.cwd()
+                media_file.write_bytes(os.fsencode(media_folder))
+        return path
 
     @contextmanager
     def offered_rows(self, rows: RowsInMemory, name: str) -> Iterator[Path]:

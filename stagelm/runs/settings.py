@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from stagelm import files
+from stagelm import files, migrations
 from stagelm.encoding.training import KINDS
 from stagelm.errors import StagelmError, printable
-from stagelm.models.bases import by_content
+from stagelm.models.fingerprints import of_weights
 from stagelm.models.folders import model_folder
 from stagelm.runs.config import CLASSES, Config
 from stagelm.training.interfaces import StagedData
@@ -34,7 +34,7 @@ _OF_A_COMMAND |= {"data.test", "data.cache_dir"}
 # A run keeps these, but the user may change them.
 _CHANGEABLE = {"model.dtype", "model.sampler_dtype", "model.tokens_per_pass", "model.feature_cache_gb"}
 _CHANGEABLE |= {"data", "data.max_bad_share", "data.stages"}
-_FOLDERS = {"model.tokenizer": "tokenizer.json", "model.base": "*.safetensors", "model.teacher": "*.safetensors"}
+_FOLDERS = ("model.tokenizer", "model.base", "model.teacher")
 _FILES = ("model.draft_template", "model.draft_config")
 
 
@@ -83,6 +83,9 @@ class Settings:
     def changes(self, now: "Settings", only: str = "") -> list[Change]:
         """A setting that the run has never heard of differs only if the user has set it."""
         before, after = dict(self._compared(now, only)), dict(now._compared(self, only))
+        for name in (name for name in _FOLDERS if (0, name) in after and before.get((0, name)) != after[0, name]):
+            if migrations.is_checksum_of(before.get((0, name)), _folder(Path(str(now.values.get(name))))):
+                before[0, name] = after[0, name]
         return [
             Change(
                 name,
@@ -145,13 +148,23 @@ def _model_checksums(config: Config) -> dict[str, str | None]:
         if name in _FILES and path.is_file():
             checksums[name] = f"SHA-256 {files.sha256(path)[:12]}"
         elif name in _FOLDERS and path.is_dir() and config[name] not in KINDS:
-            checksums[name] = by_content(model_folder(path) if (path / "run.json").exists() else path, _FOLDERS[name])
+            checksums[name] = _by_content(name, _folder(path))
         elif name in _FOLDERS and path.is_absolute():
             raise StagelmError(
                 f"{name}: {printable(str(path), 300)} is neither a run folder nor a model folder. If it has moved, "
                 f"point at it with --{name} PATH."
             )
     return checksums
+
+
+def _folder(path: Path) -> Path:
+    return model_folder(path) if (path / "run.json").exists() else path
+
+
+def _by_content(name: str, folder: Path) -> str:
+    if name == "model.tokenizer":
+        return f"SHA-256 {files.digest([files.sha256(file) for file in folder.glob('tokenizer.json')])[:12]}"
+    return f"weights {of_weights(sorted(folder.glob('*.safetensors')))[:12]}"
 
 
 def advice(config: Config, changes: Collection[Change]) -> str:

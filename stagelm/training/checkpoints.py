@@ -43,6 +43,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
                 raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
     def load_checkpoint(self, path: str | Path, map_location: Any = "cpu", weights_only: bool | None = None) -> Any:
+        refuse_if_damaged(path)
         return super().load_checkpoint(path, map_location, weights_only is not False)
 
 
@@ -69,6 +70,8 @@ def save(trainer: Trainer, path: Path, keep_as: Path | None = None) -> None:
         ) from error
 
     def publish() -> None:
+        if staged.is_dir():
+            files.seal(staged)
         if keep_as and path.exists():
             files.publish(path, keep_as)
         files.publish(staged, path)
@@ -83,10 +86,7 @@ def read(path: Path, verify: bool = False) -> dict[str, Any]:
     file = path / _SHARDED_METADATA if path.is_dir() else path
     try:
         if verify:
-            with zipfile.ZipFile(file) as archive:
-                member = archive.testzip()
-                if member:
-                    raise zipfile.BadZipFile(f"wrong checksum in {member}")
+            _verify(path, file)
         checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
         if path.is_dir():
             shards.check(path)
@@ -99,8 +99,29 @@ def read(path: Path, verify: bool = False) -> dict[str, Any]:
     return migrations.checkpoint(checkpoint, path)
 
 
+def _verify(path: Path, archive: Path) -> None:
+    def damaged_member() -> str | None:
+        with zipfile.ZipFile(archive) as opened:
+            return opened.testzip()
+
+    if member := files.until_changed(archive, "damaged member", damaged_member):
+        raise zipfile.BadZipFile(f"wrong checksum in {member}")
+    if path.is_dir() and files.is_sealed(path) and not files.is_cached(path):
+        raise ValueError("wrong checksum in a shard")
+
+
+def refuse_if_damaged(path: Any) -> None:
+    """Before Lightning reads it, which would take wrong numbers in silence."""
+    if isinstance(path, str | Path) and zipfile.is_zipfile(path):
+        try:
+            _verify(Path(path), Path(path))
+        except zipfile.BadZipFile as error:
+            raise DamagedCheckpointError(f"{path} is damaged ({error}). Use another checkpoint.") from error
+
+
 def upgraded(path: Any) -> Any:
     """For Lightning, which takes a module's arguments out of the file itself: an earlier release's is rewritten."""
+    refuse_if_damaged(path)
     with suppress(Exception):  # Lightning says what is wrong with it
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
         if checkpoint[STATE]["format"] != migrations.CHECKPOINT_FORMAT:

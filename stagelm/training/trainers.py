@@ -1,6 +1,7 @@
 """What a `Trainer` holds, and where its fit stands. All reads of attributes that Lightning leaves untyped are here."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +72,16 @@ def validation_tags(trainer: Trainer, dataloader_idx: int) -> list[str]:
     if not (isinstance(loaders, list) and len(loaders) > 1):
         return ["valid/{}"]
     return ["valid/{}", "valid/{}/" + str(getattr(loaders[dataloader_idx], "name", dataloader_idx))]
+
+
+def validation_examples(trainer: Trainer) -> int | None:
+    """Those that a validation sees, under `limit_val_batches`. None if a loader does not tell."""
+    plan, loaders = plan_of(trainer), trainer.val_dataloaders
+    listed: Any = loaders if isinstance(loaders, list) else [loaders]
+    with suppress(TypeError, AttributeError, ZeroDivisionError):
+        whole = plan.stage_at(trainer.current_epoch).valid_examples if plan else sum(len(own.dataset) for own in listed)
+        return round(whole * min(sum(trainer.num_val_batches) / sum(map(len, listed)), 1))
+    return None
 
 
 def timer_of(trainer: Trainer) -> Timer | None:

@@ -78,7 +78,7 @@ def test_a_heads_gradient_keeps_the_weight_of_its_many_small_values():
 
 def test_where_int8_is_no_faster_it_says_so_and_still_saves_memory(base, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(int8, "seconds_of", lambda ways: dict.fromkeys(ways, 1.0))
-    monkeypatch.setattr(int8, "fastest_product", int8.fastest_product.__wrapped__)
+    monkeypatch.setattr("stagelm.kernels.timing._choices", {})
     dtypes._say_that_int8_is_not_faster.cache_clear()
     model, *_ = fit(tmp_path, SupervisedData(pairs(4), holdout=0, epochs=1), model=LoraLM(base, dtype="int8"))
     assert caplog.text.count("saves memory alone") == 1

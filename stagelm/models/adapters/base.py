@@ -22,11 +22,16 @@ from stagelm.models.adapters import experts, probes, targets, vocabulary
 from stagelm.models.adapters.families import FAMILIES, Options
 from stagelm.models.adapters.processing import MediaInputs, MediaProcessor
 from stagelm.models.bases import Base
+from stagelm.models.quiet import quiet_transformers
 
 log = logging.getLogger(__name__)
 
 _CAUSAL, _COMPOSITE = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES
 _UNPACKED = ("fp8", "mxfp4", "compressed-tensors")  # Transformers can turn these into ordinary weights as it loads
+# A config may ask each pass for more, or for another form. With the routers' logits, decoding from a cache fails.
+USUAL_OUTPUTS = {"return_dict": True} | dict.fromkeys(
+    ("output_router_logits", "output_attentions", "output_hidden_states"), False
+)
 
 
 @dataclass(frozen=True)
@@ -87,6 +92,8 @@ class BackboneAdapter:
             raise StagelmError(f"{base} is neither a model folder nor a finished run.")
         with explained("model", base):
             config = AutoConfig.from_pretrained(base, revision=self.revision, trust_remote_code=self.trust_remote_code)
+        for part in (config, config.get_text_config()):
+            part.update({name: value for name, value in USUAL_OUTPUTS.items() if hasattr(part, name)})
         kernel = str(config._attn_implementation)
         if "/" in kernel and not self.trust_remote_code:
             raise UntrustedCodeError(printable(f"{base} asks for the kernel {kernel} from the hub."))
@@ -112,7 +119,7 @@ class BackboneAdapter:
         config = self.load_config()
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
         options |= {"dtype": dtype or "auto", "attn_implementation": attention}
-        with explained("model", self.base):
+        with explained("model", self.base), quiet_transformers():  # what it would report is judged below
             model, report = self._auto_class(config).from_pretrained(
                 self.base, config=config, use_safetensors=True, output_loading_info=True, **options
             )
