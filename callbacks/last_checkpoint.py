@@ -98,9 +98,9 @@ class LastCheckpoint(Checkpoint):
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning calls this after that of `SaveResult`, as for any `Checkpoint`."""
-        run, has_stages = Run.of(trainer), callbacks_of(trainer, StageSwitch) and callbacks_of(trainer, SaveResult)
+        has_stages = all(callbacks_of(trainer, kind) for kind in (StageSwitch, SaveResult))
         if has_stages and not self._keep_all and not is_dry_run(trainer):
-            ranks.on_first(run.compact)
+            ranks.on_first(Run.of(trainer).compact)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._position:

@@ -5,7 +5,6 @@ import sys
 
 if not sys.flags.safe_path and sys.path[0] == os.getcwd() != os.path.dirname(os.path.dirname(__file__)):  # noqa: PTH109, PTH120
     del sys.path[0]
-    os.environ["PYTHONSAFEPATH"] = "1"  # for the other ranks, and any Python that a library starts
 
 from stagelm.cli import main
 

@@ -142,7 +142,7 @@ def fast_hash(data: Any) -> str:
 def checksum(path: Path) -> str:
     def read() -> str:
         with path.open("rb") as file:
-            return f"xxh3:{hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()}"  # type: ignore[arg-type]
+            return f"xxh3:{hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()}"
 
     return until_changed(path, "checksum", read)
 

@@ -104,6 +104,7 @@ class Guard(MetaPathFinder):
             is_a_run = any(os.path.isfile(folder / name) for name in ("run.json", files.RECORD))  # noqa: PTH113
             if is_a_run and not is_accepted(str(folder)):
                 self.watch(folder)
+                os.environ["PYTHONSAFEPATH"] = "1"  # for any Python that a library starts
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> None:
         spec = PathFinder.find_spec(name, path) if self._folders else None

@@ -18,8 +18,8 @@ from stagelm.encoding.storage import open_tokenizer
 from stagelm.errors import StagelmError
 from stagelm.load_errors import explained
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt")
-_TOKENIZER_FILES += ("merges.txt", "added_tokens.json", "special_tokens_map.json")
+_TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "vocab.txt"]
+_TOKENIZER_FILES += ["merges.txt", "added_tokens.json", "special_tokens_map.json"]
 _NO_WEIGHT = re.compile(r"(\.(attn|attention)\.(masked_)?bias|position_ids|inv_freq)$")  # older versions saved these
 _PLACE = re.compile(r"\.\d+\..*(?=\.)|\.\d+\.")  # versions differ in a name's first parts, and in its last
 _CHANGES_NO_ANSWER = re.compile(

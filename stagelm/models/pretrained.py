@@ -272,10 +272,11 @@ class Pretrained(Backbone):
         for layer in layers:
             layer.lora_dropout["default"] = nn.Dropout(config.lora_dropout)
         chat = self._chat if self.trains_markers and not self._is_result else None
+        chat = chat if self._marker_ids is None else None  # a run that is resumed goes on as it began
         if chat and not config.trainable_token_indices and stopping.untrained_markers(lora.get_base_model(), chat):
-            log.warning(
+            raise StagelmError(
                 f"Neither {self.base} nor its base has learned to end an answer with {chat.end}, and an adapter cannot "
-                "gain that token's rows, so answers may not end. Use `stagelm export --format merged` as the base."
+                "gain that token's rows, so answers would not end. Use `stagelm export --format merged` as the base."
             )
         if not self._is_result:
             log.info(f"Training the adapter in {self.base} further: lora_rank {config.r}, on {len(layers)} layers")

@@ -16,8 +16,8 @@ CACHE_DIR = "data.cache_dir"
 _REACHING = (CACHE_DIR, "model.server_url", "model.slime_args", "trainer.model_registry", "trainer.default_root_dir")
 _OBJECTS = ("trainer.callbacks", "trainer.plugins", "trainer.strategy", "trainer.accelerator")
 _USUAL = {"trainer.logger": (None, True, False), "trainer.profiler": (None, "simple", "advanced")}
-_NAME_NO_PLACE = ("monitor", "mode", "metrics", "interval", "logging_interval", "duration", "timeout", "precision")
-_NAME_NO_PLACE += ("device", "process_group_backend", "start_method", "annealing_strategy")
+_NAME_NO_PLACE = {"monitor", "mode", "metrics", "interval", "logging_interval", "duration", "timeout", "precision"}
+_NAME_NO_PLACE |= {"device", "process_group_backend", "start_method", "annealing_strategy"}
 _OURS = ("stagelm.", "lightning.")
 
 

@@ -112,6 +112,7 @@ def test_the_command_shows_what_a_module_logs_and_the_profilers_report(tmp_path)
     from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
 
     staged_project(tmp_path)
+    write_jsonl(tmp_path / "valid.jsonl", pairs(30, seed=3))
     (tmp_path / "own.py").write_text(OWN)
     flags = ["fit", "--config=config.yaml", "--model=own.Chatty", "--best_checkpoint.monitor=lateness"]
     stagelm(*flags, cwd=tmp_path).refused("Set best_checkpoint.mode")
@@ -130,7 +131,7 @@ def test_the_command_shows_what_a_module_logs_and_the_profilers_report(tmp_path)
 
 def test_best_checkpoint_takes_the_highest_if_told_to_and_names_a_metric_that_is_missing(tmp_path):
     def fit_by(monitor):
-        best, data = BestCheckpoint(monitor, "max"), SupervisedData(pairs(8), pairs(4, seed=1), epochs=3, lr=1e-2)
+        best, data = BestCheckpoint(monitor, "max", 4), SupervisedData(pairs(8), pairs(4, seed=1), epochs=3, lr=1e-2)
         Trainer(**QUIET | {"enable_checkpointing": True}, default_root_dir=tmp_path, callbacks=[best]).fit(
             module := TinyLM(**TINY), datamodule=data
         )

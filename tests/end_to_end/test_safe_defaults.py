@@ -159,6 +159,19 @@ def test_a_damaged_cache_is_rebuilt(project, tmp_path):
     assert largest_difference(result_weights(project / "first"), result_weights(project / "second")) == 0
 
 
+def test_damaged_states_of_a_drafts_target_are_computed_again_and_a_changed_target_is_refused(project, tmp_path):
+    save_family(project / "target", "llama", num_hidden_layers=4)
+    flags = ["--model.base=target", "--data.train=train.jsonl", "--data.holdout=0", "--data.epochs=1", *QUICK]
+    fit = ["fit", "--config=eagle3", *flags, "--model.own_answers=false", "--model.steps=2"]
+    stagelm(*fit, "--run_dir=first", cwd=project).ok()
+    for path in tmp_path.glob("cache/features/*/*"):
+        zero(path, 4096)
+    stagelm(*fit, "--run_dir=second", cwd=project).ok()
+    assert largest_difference(result_weights(project / "first"), result_weights(project / "second")) == 0
+    CHANGES["config"](project / "target")
+    stagelm("generate", "target", "--draft=first", *ASK, cwd=project).refused("was made for")
+
+
 def test_an_int8_run_resumes_with_its_kernel_whatever_a_new_timing_says(project, tmp_path, monkeypatch):
     from stagelm.kernels import int8, timing
 

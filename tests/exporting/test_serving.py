@@ -143,6 +143,25 @@ def test_a_tiny_model_answers_the_same_in_both(trained, ollama, tmp_path, dtype)
 
 @needs_llama_cpp
 @needs_ollama
+@pytest.mark.parametrize("system", ['Say "aye",\n{{ no }} more: "', 'A """\nb\u00a0\\n é 🙂'])
+@pytest.mark.parametrize("name", ["chatml", "edited"])
+def test_the_runs_system_prompt_is_the_default_in_both(trained, ollama, tmp_path, name, system):
+    tokenizer = built_in(name)
+    save_family(tmp_path / "model", "llama", vocab_size=len(tokenizer))
+    tokenizer.save_pretrained(tmp_path / "model")
+    record = json.loads((trained / "run/model/stagelm.json").read_text()) | {"system": system, "checksums": {}}
+    (tmp_path / "model/stagelm.json").write_text(json.dumps(record))
+    model, asked = created(ollama, "model", tmp_path), said("user", "a")
+    with serving(tmp_path / "out/model.gguf") as server:
+        for given in ([], [said("system", "Other.")]):
+            whole = [*(given or [said("system", system)]), asked]
+            expected = tokenizer.apply_chat_template(whole, add_generation_prompt=True, tokenize=False)
+            assert ollama.prompt(model, [*given, asked]) == expected.removeprefix("<s>")
+            assert server("apply-template", messages=[*given, asked])["prompt"] == expected.removeprefix("<s>")
+
+
+@needs_llama_cpp
+@needs_ollama
 def test_a_lora_on_smollm2_answers_the_same_in_both(ollama, tmp_path):
     write_jsonl(tmp_path / "t.jsonl", [{"prompt": "Who are you?", "answer": "I am Zorblax."}])
     flags = ["--model.base", hub.available(hub.SMOL), "--data.train=t.jsonl", "--data.epochs=8", "--data.lr=2e-3"]

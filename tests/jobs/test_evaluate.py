@@ -118,7 +118,9 @@ def test_a_metric_of_generated_answers_picks_the_best_checkpoint_under_any_strat
     (project / "mine.py").write_text(METRIC)
     fit = ["fit", "--config=config.yaml", "--best_checkpoint.monitor=valid/chrf", "--trainer.max_epochs=2"]
     fit += ["--score_answers.metrics=[accuracy, mine:of_a_sample]", "--data.stages=[{train: first.jsonl, lr: 3.0e-2}]"]
-    assert "too small to choose the best checkpoint on: with 5 examples" in stagelm(*fit, cwd=project).ok().err
+    fit += ["--trainer.callbacks+={class_path: BestCheckpoint, init_args: {monitor: valid/chrf, mode: max}}"]
+    fit += ["--trainer.callbacks.min_examples=5"]
+    stagelm(*fit, cwd=project).ok()
     stagelm(*fit, "--run_dir=fsdp", "--trainer.devices=2", "--trainer.strategy=fsdp", cwd=project, ranks=2).ok()
     alone, sharded = curves(project / "run"), curves(project / "fsdp")
     for tag in ("valid/chrf", "valid/answer_accuracy", "valid/mine:of_a_sample"):

@@ -42,7 +42,7 @@ def test_the_run_folder_has_what_the_docs_list(trained):
     names = {path.name for path in (trained / "run").iterdir()} - {".lock"}
     assert names == {"checkpoints", "config.yaml", "history.json", "model", "run.json", "skipped.jsonl", "tensorboard"}
     saved = {path.name for path in (trained / "run/checkpoints").iterdir()}
-    assert saved == {"last.ckpt", "previous.ckpt", "stage1-best.ckpt", "stage2-best.ckpt"}
+    assert saved == {"last.ckpt", "stage1-best.ckpt", "stage2-best.ckpt"}
     assert figure((trained / "fit.out").read_text(), "test/exact_match") >= 90
     progress = (trained / "fit.err").read_text()
     assert re.findall(r"step (\d+)/230", progress) == ["50", "100", "150", "200"] and "\r" not in progress

@@ -12,7 +12,6 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from support import command
 from support.data import TINY, checkpoint, history, largest_difference, pairs, result_weights, write_jsonl
 from support.training import fit as fit_in_a_trainer
@@ -127,7 +126,7 @@ def test_a_run_of_a_users_trainer_is_tested_and_evaluated_and_its_module_answers
 @pytest.mark.parametrize("name", ["inspect", "evaluate", "export", "draft-config"])
 def test_a_commands_flags_are_its_functions_arguments(name):
     [commands] = [action.choices for action in build_parser()._actions if isinstance(action.choices, dict)]
-    flags = {action.dest for action in commands[name]._actions} - {"help", "as_json"}
+    flags = {action.dest for action in commands[name]._actions} - {"help", "as_json", "accept_changes"}
     arguments = set(inspect.signature(getattr(stagelm, name.replace("-", "_"))).parameters)
     if "options" in arguments:
         arguments |= set(inspect.signature(Options).parameters)
@@ -171,7 +170,7 @@ def test_text_that_looks_like_a_number_stays_text(tmp_path, monkeypatch):
 def test_a_trainer_that_is_refused_leaves_a_finished_runs_record(run, tmp_path):
     copy = Run(shutil.copytree(run.path, tmp_path / "run"))
     other = SupervisedData(pairs(9, seed=4), epochs=1, holdout=0)
-    with pytest.raises(MisconfigurationException):
+    with pytest.raises(stagelm.StagelmError, match="optimizer state"):
         fit_in_a_trainer(copy.path, other, SaveResult(), ckpt_path=copy.checkpoint("last"))
     assert copy.finished and copy.config_file.read_text() == run.config_file.read_text()
 

@@ -63,6 +63,16 @@ def test_the_earlier_result_stays_until_the_new_one_is_whole(project):
     stagelm(*FIT, cwd=project).refused("stage 1 lr")
 
 
+def test_a_finished_runs_checkpoint_is_not_resumed_within_a_stage(project):
+    fit = [*FIT, "--data.stages=[{train: first.jsonl, epochs: 2}]", "--trainer.val_check_interval=2"]
+    for name, keep in {"small": "false", "whole": "true"}.items():
+        stagelm(*fit, f"--run_dir={name}", f"--last_checkpoint.keep_all={keep}", cwd=project).ok()
+    again = [*fit, "--run_dir=again", "--ckpt_path"]
+    stagelm(*again, "small/checkpoints/stage1-best.ckpt", cwd=project).refused("optimizer state", "keep_all")
+    stagelm(*again, "whole/checkpoints/stage1-best.ckpt", cwd=project).ok()
+    assert_same(project, "again", "small")
+
+
 def test_what_an_added_stage_cannot_make_up_for_is_said(project):
     first = ["--data.valid=null", "--data.holdout=0.1"]
     stagelm(*FIT, *first, "--data.stages=[{train: first.jsonl, epochs: 1}]", cwd=project).ok()
@@ -120,7 +130,7 @@ def test_an_estimate_counts_the_steps_and_the_disk_and_writes_no_run(project, qu
     assert (
         guess["steps"] == 16 and guess["seconds"] > 0 and guess["peak_bytes"] > 1e8 and not (project / "run").exists()
     )
-    stagelm(*FIT, cwd=project).ok()
+    stagelm(*FIT, "--last_checkpoint.keep_all=true", cwd=project).ok()
     written = sum(path.stat().st_size for path in (project / "run").rglob("*") if path.is_file())
     assert guess["disk_bytes"] == pytest.approx(written, rel=0.3)
     assert "for 4 steps" in stagelm(*estimate, "--trainer.max_steps=4", cwd=project).ok().out

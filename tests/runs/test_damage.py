@@ -4,6 +4,7 @@ import json
 import os
 import random
 import shutil
+import time
 
 import pytest
 import yaml
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 from support.command import stagelm
 from support.projects import FIT, lora_project
 
-from stagelm import StagelmError
+from stagelm import StagelmError, files
 from stagelm.reading.keys import Keys
 from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Source
@@ -142,3 +143,18 @@ def test_damaged_rollouts_templates_and_numbers_give_a_result_or_a_message(tmp_p
             assert str(error)
     text = edited(rb"so \boxed{\frac{1,000}{2}} or $-3.5e2$", edits).decode(errors="replace")
     assert numbers.final(text) == numbers.final(f"It is {text}")
+
+
+def test_a_large_file_is_read_once_until_it_changes_and_a_damaged_note_is_not_believed(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGELM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(files, "_SETTLED_SECONDS", 0)
+    (path := tmp_path / "large").write_bytes(bytes(1 << 20))
+    first, stat = files.checksum(path), path.stat()
+    assert files.until_changed(path, "checksum", pytest.fail) == first
+    [note] = (tmp_path / "cache/remembered").iterdir()
+    note.write_text(note.read_text().replace("xxh3:", "xxh3:0"))
+    assert files.checksum(path) == first
+    time.sleep(0.02)
+    path.write_bytes(b"a" * (1 << 20))
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert files.checksum(path) != first

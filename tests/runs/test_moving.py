@@ -63,10 +63,10 @@ def test_a_base_that_moved_apart_is_pointed_at(original, project, tmp_path, use)
     assert out == original[1].get(use, out)
 
 
-def test_an_export_names_the_base_where_it_is_now(project):
+def test_an_export_names_the_base_without_its_place_and_finds_it(project):
     assert "WARNING" not in stagelm("export", "runs/lora", "--output=out", cwd=project).ok().err
     config = json.loads((project / "out/adapter_config.json").read_text())
-    assert config["base_model_name_or_path"] == str(project / "runs/tiny/model")
+    assert config["base_model_name_or_path"] == "./tiny"
     assert stagelm("generate", "out", *ASK, cwd=project).ok().err.count("WARNING") == 0
 
 

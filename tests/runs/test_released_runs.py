@@ -25,6 +25,7 @@ from stagelm.runs import config as configs
 RECIPES = {"tiny": "scan-fast", "added": "tiny", "int8": "lora"}
 KINDS = ["tiny", "added", "int8", "dpo", "grpo", "classifier", "decider"]
 ROUNDING = 1e-4  # Adam at a rate of 0.1 divides the rounding of another CPU's kernels by gradients near zero
+CHOOSING = "--trainer.callbacks+={class_path: BestCheckpoint, init_args: {min_examples: 0}}"  # as the release did
 
 
 @pytest.fixture
@@ -85,7 +86,8 @@ def test_an_unfinished_run_resumes_to_the_released_weights_whatever_the_defaults
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "added"])
 def test_a_new_run_with_the_released_settings_ends_on_the_released_weights(stored, kind):
-    stagelm("fit", f"--config=finished/{kind}/config.yaml", "--run_dir=new", cwd=stored).ok()
+    choosing = CHOOSING.replace("0}", "0, monitor: valid/reward, mode: max}") if kind == "grpo" else CHOOSING
+    stagelm("fit", f"--config=finished/{kind}/config.yaml", "--run_dir=new", choosing, cwd=stored).ok()
     assert_ends_as_the_release(stored / "new", stored / "finished" / kind)
 
 
@@ -96,7 +98,7 @@ def test_the_changed_defaults_would_have_changed_a_new_run(stored, monkeypatch):
 
 
 def test_a_run_of_today_resumes_on_its_settings_and_refuses_one_that_the_user_changed(stored, monkeypatch):
-    fit(stored, "int8", "new", "--trainer.max_steps=4").ok()
+    fit(stored, "int8", "new", CHOOSING, "--trainer.max_steps=4").ok()
     change_defaults(monkeypatch)
     fit(stored, "int8", "new", "--model.lora_dropout=0.5").refused("model.lora_dropout: was 0.05, is now 0.5")
     assert "keeps the settings that it began with" in fit(stored, "int8", "new").ok().err

@@ -12,6 +12,7 @@ from support.projects import FIT, edit, lora_project
 from stagelm import StagelmError
 from stagelm.generation import Generator
 from stagelm.lightning_modules import LoraLM
+from stagelm.models.source import ModelSource
 from stagelm.training import checkpoints
 
 TRUST = "--trust_remote_code"
@@ -132,7 +133,12 @@ def test_a_stored_trust_remote_code_counts_only_for_code_that_was_accepted(proje
     base = project / "runs/tiny/model"
     (base / "own.py").write_text(REMOTE.format(mark=str(project / "ran")))
     edit(base / "config.json", lambda config: config.update(auto_map={"AutoModelForCausalLM": "own.Own"}))
+    edit(base / "stagelm.json", lambda record: record.pop("checksums"))
     edit(project / "runs/lora/config.yaml", lambda config: config["model"]["init_args"].update(trust_remote_code=True))
+    fingerprint = ModelSource(base).fingerprint().text  # as if it had been trained on that base
+    edit(project / "runs/lora/model/stagelm.json", lambda record: record.update(base_fingerprint=fingerprint))
+    stored = torch.load(last := project / "runs/lora/checkpoints/last.ckpt")
+    torch.save(stored | {"stagelm": stored["stagelm"] | {"base_fingerprint": fingerprint}}, last)
     for command in (TEST, RESUME):
         assert_needs_the_flag(project, command, "own.Own")
     stagelm(*RESUME, TRUST, cwd=project).ok()

@@ -94,7 +94,7 @@ def test_the_schedule_ends_on_the_last_optimizer_step(tmp_path, files, options):
 @pytest.mark.parametrize(("start_from", "epoch"), [("best", 0), ("last", 2)])
 def test_a_stage_starts_from_the_last_weights_or_the_best(tmp_path, start_from, epoch):
     train = write_jsonl(tmp_path / "t.jsonl", [{"prompt": f"q{i}", "answer": "a" * 30} for i in range(16)])
-    valid = write_jsonl(tmp_path / "v.jsonl", [{"prompt": "q", "answer": "XYZ" * 20}])  # training makes it worse
+    valid = write_jsonl(tmp_path / "v.jsonl", [{"prompt": "q", "answer": "XYZ" * 20}] * 30)  # which gets worse
     stages = [Stage(epochs=3, lr=0.02), Stage(epochs=2, lr=0.02, start_from=start_from)]
     _, recorder, _ = fit(tmp_path, SupervisedData(train, valid, stages=stages, batch_size=4), SaveResult())
     assert largest_difference(recorder.starts[3], recorder.ends[epoch]) == 0
