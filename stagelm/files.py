@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import mmap
 import os
 import shutil
 import time
@@ -136,13 +137,17 @@ def digest(value: Any) -> str:
 
 def fast_hash(data: Any) -> str:
     """Of a buffer. It shows damage at the speed of memory, but would not stop a forger."""
-    return xxhash.xxh3_128_hexdigest(data)
+    hashed = xxhash.xxh3_128()
+    hashed.update(data)  # which lets other threads run
+    return hashed.hexdigest()
 
 
 def checksum(path: Path) -> str:
     def read() -> str:
-        with path.open("rb") as file:
-            return f"xxh3:{hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()}"
+        if path.stat().st_size < _WORTH_REMEMBERING:
+            return f"xxh3:{fast_hash(path.read_bytes())}"
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
+            return f"xxh3:{fast_hash(mapped)}"
 
     return until_changed(path, "checksum", read)
 

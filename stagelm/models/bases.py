@@ -68,6 +68,8 @@ class Base:
 
     def weight_files(self) -> list[Path]:
         with explained("model", self.name):
+            with suppress(OSError):  # where both are there, Transformers too takes this one
+                return [self.file(SAFE_WEIGHTS_NAME)]
             index = self.read_json(SAFE_WEIGHTS_INDEX_NAME)
             names = sorted(set(index["weight_map"].values())) if index else [SAFE_WEIGHTS_NAME]
             return [self.file(name) for name in names]

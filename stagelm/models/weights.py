@@ -1,5 +1,6 @@
 """From a `ModelSource` to a loaded model: its base, then any adapter, then the type and the place that are wanted."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,13 +21,18 @@ from stagelm.models.stopping import declared_stop_ids
 
 
 def load_base(source: ModelSource, dtype: torch.dtype | None = None, **options: Any) -> PreTrainedModel:
-    """Without any LoRA weights."""
+    """Without any LoRA weights. The files are checked meanwhile, and damage is named before any error it causes."""
     adapter = source.adapter
-    for folder in filter(None, {source.lora_folder, Path(adapter.base)}):
-        checksums.verify(folder, weights=True)
     checksums.verify(Path(adapter.base), weights=False)
-    with source.guarded():
-        return adapter.load_model(dtype, **options)
+    with ThreadPoolExecutor(1) as pool, source.guarded():
+        checks = [
+            pool.submit(checksums.verify, folder, True) for folder in {source.lora_folder, Path(adapter.base)} if folder
+        ]
+        try:
+            return adapter.load_model(dtype, **options)
+        finally:
+            for check in checks:
+                check.result()
 
 
 def for_inference(

@@ -150,6 +150,7 @@ def test_a_draft_serves_its_own_target_wherever_that_lies_and_no_other(project, 
     assert Generator(tmp_path / "moved", draft=project / "draft").generate(["abc"])[0].text == "cba"
     model.model.layers[1].mlp.up_proj.weight.data *= 1.01
     model.save_pretrained(shutil.copytree(tmp_path / "moved", tmp_path / "tuned"))
+    (tmp_path / "tuned/stagelm.json").unlink()
     generate = ["generate", "--prompt=abc"]
     stagelm(*generate, tmp_path / "tuned", "--draft=draft", cwd=project).refused("was made for", "other weights")
     stagelm(*generate, "target", "--draft=target", cwd=project).refused("holds no draft")

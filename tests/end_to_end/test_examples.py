@@ -107,7 +107,7 @@ def test_an_own_module_learns_on_our_data(project):
     [trainer] = trainers
     assert trainer.global_step == 2 * 8 and "batch_size" not in outcome.err
     assert (
-        checkpoint(project / "runs/own", "stage1-best")["global_step"] == BestCheckpoint.of(trainer).best(1).step == 16
+        checkpoint(project / "runs/own", "stage1-best")["global_step"] == BestCheckpoint.of(trainer).kept(1).step == 16
     )
 
 

@@ -21,7 +21,7 @@ SHARDED = json.dumps({"class_path": "stagelm.strategies.FSDP2Strategy", "init_ar
 
 def fit(project, run, strategy, *flags, ranks=None):
     ranks = ranks or RANKS.get(strategy, 2)
-    devices = ["--trainer.strategy", strategy, "--trainer.devices", ranks]
+    devices = ["--trainer.strategy", strategy, "--trainer.devices", ranks, "--last_checkpoint.keep_all=true"]
     return stagelm("fit", "--config", "config.yaml", "--run_dir", run, *devices, *flags, cwd=project, ranks=ranks)
 
 
@@ -118,7 +118,7 @@ def test_a_mistake_or_a_nan_on_one_rank_is_one_message(project):
 
 
 def launch(project, *command):
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, Path(__file__).parents[1:3]))}
     return subprocess.Popen([sys.executable, "-m", *command], cwd=project, env=env, stderr=subprocess.PIPE, text=True)
 
 
