@@ -3,11 +3,12 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub import constants
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from stagelm import files, migrations
@@ -94,6 +95,23 @@ def _code_named_in(value: Any, is_code: bool = False) -> Iterator[str]:
 def is_local(name: str) -> bool:
     """An export names a local base as ./NAME, which says that it is not on the hub, but not where it lies."""
     return Path(name).is_absolute() or name.startswith(".") or Path(name).exists()
+
+
+@contextmanager
+def downloading(name: str) -> Iterator[None]:
+    """Around `explained`. The hub's cache lies in the home folder too, and has a setting of its own."""
+    try:
+        yield
+    except StagelmError as error:
+        cause = error.__cause__
+        while cause and not getattr(cause, "errno", None):
+            cause = cause.__cause__
+        if is_local(name) or not (isinstance(cause, OSError) and cause.filename):
+            raise
+        raise StagelmError(
+            printable(f"{name} cannot be downloaded to {constants.HF_HUB_CACHE}: {cause.strerror}. ")
+            + "Set the environment variable HF_HOME to a folder that you can write to."
+        ) from error
 
 
 def find(stored: Base, expected: str | None, result: Path, given: Base | None) -> Base:

@@ -24,7 +24,6 @@ from support.projects import edit
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stagelm import StagelmError
-from stagelm.encoding.training import train_bpe
 from stagelm.generation import Generator
 from stagelm.lightning_modules import TinyLM
 
@@ -335,7 +334,7 @@ def test_a_gguf_ends_where_its_answers_would_differ_or_is_refused(tmp_path):
     stagelm("export", "windowed", "--format=ollama", "--output=out", cwd=tmp_path).ok()
     assert fields(tmp_path / "out/model.gguf")["llama.context_length"] == 32
     assert "num_ctx 32\n" in (tmp_path / "out/Modelfile").read_text()
-    train_bpe([], 265, normalization="nfkc").save_pretrained(tmp_path / "windowed")
+    edit(tmp_path / "windowed/tokenizer.json", lambda own: own.update(normalizer={"type": "NFKC"}))
     export = ["export", "windowed", "--format=gguf", "--output=out.gguf"]
     stagelm(*export, cwd=tmp_path).refused("NFKC", "--format merged")
     stagelm(*export, "--inexact", cwd=tmp_path).ok()

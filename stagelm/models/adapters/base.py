@@ -21,7 +21,7 @@ from stagelm.media import TYPES, Media
 from stagelm.models.adapters import experts, probes, targets, vocabulary
 from stagelm.models.adapters.families import FAMILIES, Options
 from stagelm.models.adapters.processing import MediaInputs, MediaProcessor
-from stagelm.models.bases import Base
+from stagelm.models.bases import Base, downloading
 from stagelm.models.quiet import quiet_transformers
 
 log = logging.getLogger(__name__)
@@ -90,7 +90,7 @@ class BackboneAdapter:
         base, path = self.base, Path(self.base)
         if (path.exists() or path.is_absolute()) and not (path / "config.json").is_file():
             raise StagelmError(f"{base} is neither a model folder nor a finished run.")
-        with explained("model", base):
+        with downloading(base), explained("model", base):
             config = AutoConfig.from_pretrained(base, revision=self.revision, trust_remote_code=self.trust_remote_code)
         for part in (config, config.get_text_config()):
             part.update({name: value for name, value in USUAL_OUTPUTS.items() if hasattr(part, name)})
@@ -119,7 +119,7 @@ class BackboneAdapter:
         config = self.load_config()
         options = {"revision": self.revision, "trust_remote_code": self.trust_remote_code, "device_map": device_map}
         options |= {"dtype": dtype or "auto", "attn_implementation": attention}
-        with explained("model", self.base), quiet_transformers():  # what it would report is judged below
+        with downloading(self.base), explained("model", self.base), quiet_transformers():
             model, report = self._auto_class(config).from_pretrained(
                 self.base, config=config, use_safetensors=True, output_loading_info=True, **options
             )
