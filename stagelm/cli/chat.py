@@ -10,7 +10,6 @@ from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.generate import CUT_NOTICE, Answerer
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError
-from stagelm.generation.generator import with_system
 from stagelm.jobs.boundary import job
 from stagelm.reading.conversation import Conversation, Message
 
@@ -30,11 +29,13 @@ def run(history: bool | None = None, **options: Any) -> None:
             messages = []
             continue
         asked = [*messages, {"role": "user", "content": line}]
-        prompt = with_system(Conversation(asked) if messages else line, answerer.system)
+        prompt = Conversation(asked) if messages else line
         text, cut, report = "", False, DraftReport()
         try:
             with report.timing() as latest:
-                for response in generator.stream(prompt, answerer.sampling, answerer.max_new_tokens, index):
+                for response in generator.stream(
+                    prompt, answerer.sampling, answerer.max_new_tokens, index, answerer.stop
+                ):
                     show(response.text[len(text) :], end="")
                     text, cut, latest[:] = response.text, response.prompt_cut, [response]
         except KeyboardInterrupt:  # ends this answer only

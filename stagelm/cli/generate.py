@@ -14,8 +14,9 @@ from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.generation import Generator, Response, Sampling
-from stagelm.generation.generator import Prompt, with_system
+from stagelm.generation.generator import Prompt
 from stagelm.generation.json_schema import read_schema
+from stagelm.generation.stop_texts import Stop, unescaped
 from stagelm.jobs.boundary import job, use_threads
 from stagelm.media import TYPES
 from stagelm.reading import unused_keys
@@ -37,7 +38,7 @@ class Answerer:
 
     def __init__(
         self,
-        system: str | None = None,
+        stop: Stop = None,
         max_new_tokens: int | None = None,
         seed: int | None = None,
         threads: int | None = None,
@@ -46,12 +47,10 @@ class Answerer:
     ) -> None:
         at_least(1, max_new_tokens=max_new_tokens)
         use_threads(threads)
+        self.stop, self.max_new_tokens = unescaped(stop), max_new_tokens
         drawing = (options.pop(name, None) for name in ("temperature", "top_k", "top_p"))
         self.sampling = Sampling(*drawing, seed=secrets.randbits(32) if seed is None else seed)  # type: ignore[misc]
         self.generator = Generator(json_schema=read_schema(Path(json_schema)) if json_schema else None, **options)
-        self.system, self.max_new_tokens = system, max_new_tokens
-        if self.generator.raw and system:
-            raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")
 
 
 @job()
@@ -72,7 +71,7 @@ def run(
     generator = answerer.generator
     report = DraftReport()
     with report.timing() as made:
-        made += generator.generate([with_system(prompt, answerer.system)], answerer.sampling, answerer.max_new_tokens)
+        made += generator.generate([prompt], answerer.sampling, answerer.max_new_tokens, stop=answerer.stop)
     [response] = made
     show(response.text)
     report.log()
@@ -89,10 +88,12 @@ def _answer_files(sources: list[Source], answerer: Answerer, batch_size: int | N
     rows = failed = answered = 0
     report, read_ahead = DraftReport(), 1 if one_at_a_time else max(batch_size or 0, _READ_AHEAD)
     for chunk in batched(progress.shown(entries, "Answering"), read_ahead):
-        prompts = [_prompt_or_fault(entry, s.path.parent, generator, answerer.system) for s, entry in chunk]
+        prompts = [_prompt_or_fault(entry, s.path.parent, generator) for s, entry in chunk]
         usable = [prompt for prompt in prompts if not isinstance(prompt, Notice)]
         with report.timing() as made:
-            made += generator.generate(usable, answerer.sampling, answerer.max_new_tokens, batch_size, answered)
+            made += generator.generate(
+                usable, answerer.sampling, answerer.max_new_tokens, batch_size, answered, answerer.stop
+            )
         responses = iter(made)
         for (source, entry), prompt in zip(chunk, prompts, strict=True):
             outcome = prompt if isinstance(prompt, Notice) else next(responses)
@@ -143,18 +144,17 @@ def _read(source: Source) -> Iterator[Parsed | Notice]:
             yield entry
 
 
-def _prompt_or_fault(entry: Parsed | Notice, folder: Path, generator: Generator, system: str | None) -> Prompt | Notice:
+def _prompt_or_fault(entry: Parsed | Notice, folder: Path, generator: Generator) -> Prompt | Notice:
     if isinstance(entry, Notice):
         return entry
     try:
         prompt = entry.prompt(folder)
         if generator.raw and not isinstance(prompt, str) and len(prompt.messages) == 1 and not prompt.media:
             prompt = prompt.messages[0]["content"]
-        complete = with_system(prompt, system)
-        generator.check(complete)
+        generator.check(prompt)
     except BadRowError as error:
         return entry.row.notice("skipped", str(error))
-    return complete
+    return prompt
 
 
 def _output_row(entry: Parsed | Notice, outcome: Response | Notice) -> dict[str, Any]:

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 import torch
 
 from stagelm import ranks
-from stagelm.evaluation import metrics
+from stagelm.evaluation import defaults, metrics
 from stagelm.evaluation.scores import Counted
-from stagelm.generation.answers import Answer
+from stagelm.generation.answers import Answer, without_reasoning
 
 ANSWER_ACCURACY = "answer_accuracy"  # among a language model's curves, `accuracy` is by token
 
@@ -32,7 +33,7 @@ class Collected:
 
     def add_answers(self, tags: Sequence[str], answers: Sequence[Answer], details: Any = None) -> None:
         for tag in tags:
-            self.answers[tag] += answers
+            self.answers[tag] += map(_as_scored, answers)
             self.details[tag].append(details)
 
     def compute(self, derive_metrics: Callable[[dict[str, float]], dict[str, float]]) -> dict[str, float]:
@@ -52,11 +53,16 @@ class Collected:
         for tag, answers in over_ranks(self.answers).items() if self.names is None or self.names else ():
             answers.sort(key=lambda answer: (answer.file, answer.line, answer.question, answer.prompt))
             expected = [answer.expected for answer in answers if answer.expected is not None]
-            for name in self.names or [name for name in metrics.defaults_for(expected) if name != "accuracy"]:
+            for name in self.names or [name for name in defaults.metrics_for(expected) if name != "accuracy"]:
                 counted = Counted.of(metrics.named("accuracy" if name == ANSWER_ACCURACY else name), answers)
                 if counted.rows:
                     self.counted[tag.replace("{}", name, 1)] = counted
         return {tag: counted.value() for tag, counted in self.counted.items()}
+
+
+def _as_scored(answer: Answer) -> Answer:
+    expected = answer.expected and without_reasoning(answer.expected)
+    return replace(answer, expected=expected, generated=without_reasoning(answer.generated))
 
 
 def over_ranks(by_tag: Mapping[str, list[Any]]) -> dict[str, list[Any]]:

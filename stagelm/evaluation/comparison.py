@@ -21,7 +21,7 @@ class Entry:
     model: str
     answers: dict[RowKey, Answer]
     is_a_decider: bool = False
-    is_of_preferences: bool = False  # then a response is the answer that the model finds likelier
+    has_responses: bool = True  # the loss alone needs none
     errors: dict[RowKey, str] = field(default_factory=dict)  # why it gave no answer; such a row counts as wrong
     trained_on: set[RowKey] = field(default_factory=set)
 
@@ -48,10 +48,15 @@ class Comparison:
         self.file, self.entries, self.metrics, self.baseline = file, entries, metrics, baseline
         self.keys = sorted({key for entry in entries for key in entry.answers})
         self._counts = {metric.name: [self._count(metric, entry) for entry in entries] for metric in metrics}
+        self._judges = [name for name in _SAYS_WHO_IS_RIGHT if name in self._counts]
+        self._judges += [name for name in self._counts if ":" in name and self._is_yes_or_no(name)]
         self.results = [result for metric in metrics for result in self._results(metric)]
 
     def _count(self, metric: Metric, entry: Entry) -> list[Counts]:
         return [metric.count(entry.answers[key]) if key in entry.answers else {} for key in self.keys]
+
+    def _is_yes_or_no(self, name: str) -> bool:
+        return all(row[None][0] in (0, 1) for counts in self._counts[name] for row in counts if row)
 
     def _results(self, metric: Metric) -> Iterator[Result]:
         counts = self._counts[metric.name]
@@ -60,17 +65,25 @@ class Comparison:
             if not counted.rows:
                 continue
             pairs = [(a, b) for a, b in zip(counts[self.baseline], counts[place], strict=True) if a and b]
-            if place == self.baseline or not pairs or not self._are_alike(metric, entry, pairs):
+            if place == self.baseline or not pairs or not self._are_alike(metric, entry):
                 yield Result(entry.model, metric.name, counted.score())
                 continue
             before, after = zip(*pairs, strict=True)
             difference = Counted(metric, after).value() - Counted(metric, before).value()
             yield Result(entry.model, metric.name, counted.score(), difference, p_value(metric, before, after))
 
-    def _are_alike(self, metric: Metric, entry: Entry, pairs: list[tuple[Counts, Counts]]) -> bool:
+    def _are_alike(self, metric: Metric, entry: Entry) -> bool:
         """A loss is a mean over tokens, so it compares only models that cut the answers into the same number."""
-        is_same_kind = entry.is_a_decider == self.entries[self.baseline].is_a_decider
-        return metric.name != "loss" or (is_same_kind and all(a[None][1] == b[None][1] for a, b in pairs))
+        baseline = self.entries[self.baseline]
+        labels = [
+            (a.labels, baseline.answers[key].labels) for key, a in entry.answers.items() if key in baseline.answers
+        ]
+        is_same_kind = entry.is_a_decider == baseline.is_a_decider
+        return metric.name != "loss" or (is_same_kind and all(a == b for a, b in labels if a and b))
+
+    def is_right(self, scores: dict[str, float]) -> bool | None:
+        """By the most telling of a row's scores. None if none can say, as with the loss or chrF."""
+        return next((scores[name] >= 1 for name in self._judges if name in scores), None)
 
     def row_scores(self, place: int, row: int) -> dict[str, float]:
         """Without macro_f1, which says nothing of one row."""
@@ -88,17 +101,16 @@ class Comparison:
         answer = entry.answers[key]
         row: dict[str, Any] = {"model": entry.model, "file": self.file, "line": key[0]}
         row |= {"question": key[2]} if key[2] else {}
-        row |= {"prompt": answer.prompt, "expected": answer.expected, "response": answer.generated}
+        row |= {"prompt": answer.prompt, "expected": answer.expected, **answer.sides}
+        row |= {"references": [answer.expected, *answer.references]} if answer.references else {}
+        has_response = entry.has_responses and (answer.expected is not None or answer.sides or entry.is_a_decider)
+        row["response"] = answer.generated if has_response else None
         if entry.is_a_decider:
             row["confidence"] = answer.confidence
-        elif set(scores) - {"loss"} and not entry.is_of_preferences:
+        elif has_response:
             row["finish_reason"] = "stop" if answer.has_ended else "length"
+        if answer.preferred:
+            row["preferred"] = answer.preferred
         if key in entry.errors:
             row |= {"response": None, "error": entry.errors[key]}
-        return row | {"scores": scores, "right": is_right(scores), "in_training_data": key in entry.trained_on}
-
-
-def is_right(scores: dict[str, float]) -> bool | None:
-    """By the most telling of the metrics that were computed. None if that is the loss alone."""
-    names = [*_SAYS_WHO_IS_RIGHT, *(name for name in scores if ":" in name), "chrf", "json"]
-    return next((scores[name] >= 1 for name in names if name in scores), None)
+        return row | {"scores": scores, "right": self.is_right(scores), "in_training_data": key in entry.trained_on}

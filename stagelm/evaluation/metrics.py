@@ -7,7 +7,7 @@ import inspect
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,8 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from stagelm.errors import BadRowError, StagelmError, did_you_mean, printable
+from stagelm.evaluation import embedded_json
 from stagelm.generation.answers import Answer
-from stagelm.rollouts import numbers, rewards
+from stagelm.rollouts import rewards
 from stagelm.rollouts.sample import Sample, Status, as_reward
 from stagelm.user_code import import_object
 
@@ -25,14 +26,18 @@ Array = NDArray[np.float64]
 Counts = Mapping[Hashable, tuple[float, ...]]
 
 _CHRF_ORDERS, _CHRF_BETA = 6, 2
-_NOT_JSON = object()
 
 
 @dataclass(frozen=True)
 class Metric:
     name: str
-    count: Callable[[Answer], Counts]
+    count_one: Callable[[Answer], Counts]  # against one reference
     combine: Callable[[Array], Array]  # from the sums, [..., classes, counts], to the value, [...]
+
+    def count(self, answer: Answer) -> Counts:
+        """Against the reference that scores best."""
+        counts = [found for found in map(self.count_one, answer.by_reference()) if found] or [{}]
+        return max(counts, key=self.of_counts) if len(counts) > 1 else counts[0]
 
     def of_counts(self, counts: Counts) -> float:
         """The value of one row."""
@@ -87,16 +92,9 @@ def _classes(answer: Answer) -> Counts:
     return counts or {None: (0, 0, 0)}
 
 
-def _parsed(text: str | None) -> Any:
-    try:
-        return json.loads(text or "", parse_constant=int)  # which refuses NaN and Infinity
-    except (ValueError, RecursionError):
-        return _NOT_JSON
-
-
 def _fields(value: Any) -> Iterator[tuple[Any, ...]]:
     """Each value with the keys that lead to it. The order of a list does not count."""
-    waiting: list[tuple[tuple[str | None, ...], Any]] = [] if value is _NOT_JSON else [((), value)]
+    waiting: list[tuple[tuple[str | None, ...], Any]] = [] if value is None else [((), value)]
     while waiting:
         path, node = waiting.pop()
         if isinstance(node, dict) and node:
@@ -108,10 +106,10 @@ def _fields(value: Any) -> Iterator[tuple[Any, ...]]:
 
 
 def _field_counts(answer: Answer) -> Counts:
-    expected = _parsed(answer.expected)
-    if not isinstance(expected, dict | list):
+    expected = embedded_json.find(answer.expected or "")
+    if expected is None:
         return {}
-    return {None: _overlap(Counter(_fields(_parsed(answer.generated))), Counter(_fields(expected)))}
+    return {None: _overlap(Counter(_fields(embedded_json.find(answer.generated))), Counter(_fields(expected)))}
 
 
 def _as_sample(answer: Answer) -> Sample:
@@ -132,6 +130,16 @@ def _exact(answer: Answer) -> bool | None:
     return None if answer.expected is None else answer.exact
 
 
+def _accuracy(answer: Answer) -> bool | None:
+    return answer.preferred == "chosen" if answer.preferred else _exact(answer)
+
+
+def _loss(answer: Answer) -> Counts:
+    """Of the reference whose tokens are the likeliest."""
+    losses = [pair for pair in ((answer.loss, answer.labels), *answer.reference_losses) if pair[1]]
+    return {None: min(losses, key=lambda pair: pair[0] / pair[1])} if losses else {}
+
+
 def _final_number(answer: Answer) -> bool | None:
     try:
         return rewards.final_number(_as_sample(answer))
@@ -142,13 +150,13 @@ def _final_number(answer: Answer) -> bool | None:
 BUILT_IN = {
     metric.name: metric
     for metric in (
-        Metric("loss", lambda answer: {None: (answer.loss, answer.labels)} if answer.labels else {}, ratio),
+        Metric("loss", _loss, ratio),
         _mean_of("exact_match", _exact),
         Metric("chrf", _ngrams, _chrf),
         _mean_of("final_number", _final_number),
         _mean_of("json", lambda answer: rewards.valid_json(_as_sample(answer))),
         Metric("field_f1", _field_counts, _f1),
-        _mean_of("accuracy", _exact),
+        _mean_of("accuracy", _accuracy),
         Metric("macro_f1", _classes, _f1),
         _mean_of("reward_accuracy", lambda answer: None if answer.reward is None else answer.reward > 0),
     )
@@ -177,20 +185,3 @@ def named(name: str) -> Metric:
             raise StagelmError(f"The metric {name} failed on {place}: {printable(repr(error), 300)}") from error
 
     return _mean_of(name, value)
-
-
-def defaults_for(expected: Sequence[str]) -> list[str]:
-    """The metrics of generated text that suit most of these answers."""
-
-    def are_most(is_so: Callable[[str], object]) -> bool:
-        return sum(bool(is_so(text)) for text in expected[:1000]) > len(expected[:1000]) / 2
-
-    if not expected:
-        return []
-    if are_most(lambda text: isinstance(_parsed(text), dict | list)):
-        return ["exact_match", "json", "field_f1"]
-    if are_most(numbers.is_marked_or_bare):
-        return ["exact_match", "final_number"]
-    if len(set(expected)) <= len(expected) / 2 and are_most(lambda text: len(text.split()) <= 4):
-        return ["exact_match", "accuracy", "macro_f1"]
-    return ["exact_match", "chrf"]

@@ -17,7 +17,7 @@ import numpy as np
 from stagelm import __version__, files
 from stagelm.decisions.calibration import confidence_bins
 from stagelm.errors import printable
-from stagelm.evaluation.comparison import Comparison, Entry, is_right
+from stagelm.evaluation.comparison import Comparison, Entry
 from stagelm.evaluation.coverage import at_coverages
 from stagelm.evaluation.curves import Curves
 from stagelm.generation.answers import Answer
@@ -116,11 +116,19 @@ def _rows(comparison: Comparison) -> Iterator[dict[str, Any]]:
             if answer:
                 notes += [] if answer.confidence is None else [f"confidence {answer.confidence:.3f}"]
                 notes += [entry.errors[key]] if key in entry.errors else [] if answer.has_ended else ["cut off"]
-            shown = {"right": is_right(scores), "trained": key in entry.trained_on, "notes": ", ".join(notes)}
-            answers.append({"text": _shortened(answer.generated)} | shown if answer else None)
+            shown = {
+                "right": comparison.is_right(scores),
+                "trained": key in entry.trained_on,
+                "notes": ", ".join(notes),
+            }
+            answers.append(
+                {"text": _shortened(answer.generated), "preferred": answer.preferred} | shown if answer else None
+            )
         first = next(entry.answers[key] for entry in comparison.entries if key in entry.answers)
         texts = {"prompt": _shortened(first.prompt), "expected": _shortened(first.expected or "")}
-        yield {"place": f"{key[0]} {key[2]}".strip(), "answers": answers} | texts
+        others = [*first.sides.items(), *(("or", text) for text in first.references)]
+        labelled = [[label, _shortened(text)] for label, text in others if label != "chosen" or not first.expected]
+        yield {"place": f"{key[0]} {key[2]}".strip(), "answers": answers, "others": labelled} | texts
 
 
 def _shortened(text: str) -> str:
@@ -134,7 +142,7 @@ def _label(answer: Answer, text: str) -> str:
 
 def _classes(entry: Entry) -> dict[str, Any]:
     answers = [answer for answer in entry.answers.values() if answer.expected is not None]
-    pairs = Counter((_label(answer, answer.expected or ""), _label(answer, answer.generated)) for answer in answers)
+    pairs = Counter((_label(answer, answer.matched or ""), _label(answer, answer.generated)) for answer in answers)
     expected, given = Counter[str](), Counter[str]()
     for (label, choice), count in pairs.items():
         expected[label] += count

@@ -128,12 +128,17 @@ function diff(expected, given) {
 function answerCell(row, answer) {
   if (!answer) return "";
   const verdict = answer.right === null ? "" : answer.right ? "right" : "wrong";
-  const notes = [verdict && " ", answer.notes, answer.trained ? ", also in the training data" : ""];
+  const said = answer.preferred ? `prefers the ${answer.preferred} answer` : verdict;
+  const notes = [said && " ", answer.notes, answer.trained ? ", also in the training data" : ""];
+  const isDiffed = answer.right === false && row.expected && !answer.preferred;
   return [
-    html("div", { class: "answer" }, ...(answer.right === false ? diff(row.expected, answer.text) : [answer.text])),
-    html("div", { class: "quiet" }, html("b", { class: verdict }, verdict), ...notes),
+    html("div", { class: "answer" }, ...(isDiffed ? diff(row.expected, answer.text) : [answer.text])),
+    html("div", { class: "quiet" }, html("b", { class: verdict }, said), ...notes),
   ];
 }
+
+const expectedCell = (row) =>
+  [row.expected, ...row.others.map(([label, text]) => html("div", {}, html("b", { class: "quiet" }, `${label}: `), text))];
 
 const FILTERS = {
   all: () => true,
@@ -147,12 +152,12 @@ function showRows(wanted = 0) {
   const sought = byId("search").value.toLowerCase();
   const [passes, model] = [FILTERS[byId("filter").value], byId("model").value];
   const rows = file().rows.filter((row) => {
-    row.text ??= [row.prompt, row.expected, ...row.answers.map((own) => own?.text)].join("\n").toLowerCase();
+    row.text ??= [row.prompt, row.expected, ...row.others.map(([, text]) => text), ...row.answers.map((own) => own?.text)].join("\n").toLowerCase();
     return passes(row.answers[model], row.answers[data.baseline]) && row.text.includes(sought);
   });
   page = wanted;
   const shown = rows.slice(page * PAGE, (page + 1) * PAGE);
-  const cells = shown.map((row) => [row.place, row.prompt, row.expected, ...row.answers.map((own) => answerCell(row, own))]);
+  const cells = shown.map((row) => [row.place, row.prompt, expectedCell(row), ...row.answers.map((own) => answerCell(row, own))]);
   byId("rows").replaceChildren(table(["Line", "Prompt", "Expected", ...data.models], cells));
   const range = shown.length ? `${page * PAGE + 1} to ${page * PAGE + shown.length} of ` : "";
   byId("count").textContent = `${range}${rows.length.toLocaleString("en")} rows`;

@@ -87,10 +87,11 @@ class Scores:
 
     def __str__(self) -> str:
         lines = []
+        label = "expected" if "test/exact_match" in self.metrics or "test/chrf" not in self.metrics else "reference"
         for answer in [answer for answer in self.answers if answer.prompt][:_SHOWN_ANSWERS]:
             lines.append(f"{printable(answer.prompt[-200:])}  ->  {printable(answer.generated, 200)}")
             if answer.expected is not None and not answer.exact:
-                lines[-1] += f"   (expected: {printable(answer.expected, 200)})"
+                lines[-1] += f"   ({label}: {printable(answer.expected, 200)})"
         for tag, value in self.metrics.items():
             metric, score = _metric(tag), self.intervals.get(tag)
             shown = "{:.2%}".format if metric.is_share else "{:.4f}".format

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel
@@ -37,11 +37,26 @@ class Answer:
     loss: float = 0.0  # summed over `labels`, if it was measured
     labels: int = 0
     reward: float | None = None  # of a preference: how much more the chosen answer has gained than the rejected one
+    references: tuple[str, ...] = ()  # other answers that are as right as `expected`
+    reference_losses: tuple[tuple[float, int], ...] = ()  # their `loss` and `labels`
+    sides: Mapping[str, str] = field(default_factory=dict)  # of a preference: the chosen and the rejected answer
+    preferred: Literal["chosen", "rejected"] | None = None  # of a pair: the side that the model finds likelier
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def matched(self) -> str | None:
+        """The reference that the model wrote, or else the first."""
+        return next((text for text in self.references if is_same_text(self.generated, text)), self.expected)
+
+    @property
     def exact(self) -> bool:
-        return self.has_ended and self.is_whole and is_same_text(self.generated, self.expected or "")
+        return self.has_ended and self.is_whole and is_same_text(self.generated, self.matched or "")
+
+    def by_reference(self) -> list["Answer"]:
+        """One for each reference, which it has as its only one."""
+        if not self.references:
+            return [self]
+        return [replace(self, expected=text, references=()) for text in (self.expected, *self.references)]
 
 
 @dataclass(frozen=True)
@@ -58,6 +73,12 @@ class Answerer:
         requests = [Request(prompt, max_length - len(prompt)) for prompt in prompts]
         answers = complete(self.model, requests, self.stop_ids)
         return [(answer.tokens, answer.tokens[-1] in self.stop_ids) for answer in answers]
+
+
+def without_reasoning(text: str, closer: str = "</think>") -> str:
+    """It is the answer that is scored, not the way to it."""
+    found = next((tag for tag in (closer, "</think>") if tag in text), None)
+    return text.partition(found)[2].lstrip() if found else text
 
 
 def generation_config(chat: ChatFormat) -> GenerationConfig:

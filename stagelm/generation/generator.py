@@ -23,6 +23,7 @@ from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, vocabulary_of
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
+from stagelm.generation.stop_texts import GrowingText, Stop, as_texts, before_stop
 from stagelm.models.adapters.base import context_window
 from stagelm.models.dtypes import FrozenType
 from stagelm.models.log_probs import log_probs
@@ -62,6 +63,8 @@ class Generator:
             float32 on a CPU, and else as they are stored.
         device_map: Spreads the model: auto, balanced, balanced_low_0, sequential, or a device for each module.
         max_memory: What each device may hold of the weights, as in {0: "20GiB", "cpu": "60GiB"}. The rest is on disk.
+        system: A system prompt, for prompts that have none. By default it is the one that all of the run's training
+            rows had. An empty text gives none.
     """
 
     def __init__(
@@ -77,6 +80,7 @@ class Generator:
         dtype: FrozenType = "auto",
         device_map: DeviceMap = None,
         max_memory: MaxMemory = None,
+        system: str | None = None,
     ) -> None:
         at_least(1, draft_steps=draft_steps)
         if draft_steps and draft is None:
@@ -90,6 +94,10 @@ class Generator:
             raise StagelmError(
                 f"{source} holds a decision model, which writes no text. Use stagelm decide, or Predictor."
             )
+        self.raw = not source.record.get("answers", True) if raw is None else raw
+        if self.raw and system:
+            raise StagelmError("--system needs the chat template, but this model continues plain text. Add --no-raw.")
+        self.system: str | None = source.record.get("system") if system is None else system
         with user_code.opening(stored.folder if stored else None, trust_remote_code):  # it names its target's adapter
             self.adapter, self._tokenizer = source.adapter, source.tokenizer
         self.source, self.chat = source, ChatFormat(self._tokenizer, self.adapter.placeholder)
@@ -107,7 +115,6 @@ class Generator:
         self._guide = None
         if json_schema is not None:
             self._guide = Guide.of(json_schema, vocabulary_of(self._tokenizer, self._stop_ids))
-        self.raw = not source.record.get("answers", True) if raw is None else raw
         self.multi_turn: bool = source.record.get("multi_turn", True)
         self.prompt_template: str | None = source.record.get("prompt_template")
 
@@ -118,8 +125,12 @@ class Generator:
         max_new_tokens: int | None = None,
         batch_size: int | None = None,
         first_index: int = 0,
+        stop: Stop = None,
     ) -> list[Response]:
-        """Answer each prompt, a string or a list of messages. `first_index` continues the draws of an earlier call."""
+        """Answer each prompt, a string or a list of messages.
+
+        `first_index` continues the draws of an earlier call. An answer ends before `stop`, a text or any of a list.
+        """
         if isinstance(prompts, str):
             raise TypeError("generate takes a list of prompts. Put a single prompt in a list.")
         if hasattr(prompts, "columns"):
@@ -127,26 +138,42 @@ class Generator:
         at_least(1, batch_size=batch_size)
         if self._speculator and (batch_size or 1) > 1:
             raise StagelmError("With a draft, prompts are answered one at a time. Leave batch_size out.")
+        stop = as_texts(stop)
         responses: dict[int, Response] = {}
         waiting: dict[int, tuple[loop.Request, bool]] = {}
         for i, prompt in enumerate(prompts, first_index):
             request, cut = self._request(prompt, max_new_tokens, i)
+            if stop:
+                request = replace(request, is_done=GrowingText(self._tokenizer, stop).grow)
             if request.media or self._speculator:  # at once, so that the pixels of many are never held together
                 *_, finished = self._alone(request, sampling)
-                responses[i] = self._response(finished, cut)
+                responses[i] = self._response(finished, cut, stop)
             else:
                 waiting[i] = request, cut
         outputs = loop.complete(self.model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
-        responses |= {i: self._response(out, cut) for (i, (_, cut)), out in zip(waiting.items(), outputs, strict=True)}
+        for (i, (_, cut)), output in zip(waiting.items(), outputs, strict=True):
+            responses[i] = self._response(output, cut, stop)
         return [responses[i] for i in sorted(responses)]
 
     def stream(
-        self, prompt: Prompt, sampling: Sampling = GREEDY, max_new_tokens: int | None = None, index: int = 0
+        self,
+        prompt: Prompt,
+        sampling: Sampling = GREEDY,
+        max_new_tokens: int | None = None,
+        index: int = 0,
+        stop: Stop = None,
     ) -> Iterator[Response]:
         """Yield the response so far after each pass of the model. Its text only ever grows."""
+        stop = as_texts(stop)
         request, cut = self._request(prompt, max_new_tokens, index)
+        text = GrowingText(self._tokenizer, stop)
+        request = replace(request, is_done=text.grow)
         for completion in self._alone(request, sampling):
-            yield self._response(completion, cut)
+            tokens = completion.tokens
+            if text.has_stopped or tokens[-1] in self._stop_ids or len(tokens) >= request.max_new_tokens:
+                yield self._response(completion, cut, stop)
+            else:
+                yield Response(text.certain(), "length", cut, copy(completion.spec_info))
 
     def score(self, examples: Iterator[Example]) -> Iterator[tuple[Example, float]]:
         """Each example, in another order, with the log-prob of its loss-bearing tokens."""
@@ -168,7 +195,7 @@ class Generator:
         wanted = max_new_tokens or loop.DEFAULT_NEW_TOKENS
         if isinstance(prompt, str) and not prompt.isascii() and prompt != prompt.encode(errors="ignore").decode():
             raise BadRowError("the prompt holds bytes that are not valid UTF-8")
-        given = prompt if self.raw and isinstance(prompt, str) else _as_conversation(prompt)
+        given = prompt if self.raw and isinstance(prompt, str) else with_system(_as_conversation(prompt), self.system)
         ids, cut = fitted_ids(self.chat, given, self.context, wanted)
         if isinstance(given, str) or not given.media:
             return loop.Request(ids, min(wanted, self.context - len(ids)), index, guide=self._guide), cut
@@ -177,19 +204,17 @@ class Generator:
             raise BadRowError(f"with its media it has {len(media):,} tokens, and the model's context {self.context:,}")
         return loop.Request(ids, min(wanted, self.context - len(media)), index, media, guide=self._guide), cut
 
-    def _response(self, completion: loop.Completion, cut: bool) -> Response:
-        stopped = completion.tokens[-1] in self._stop_ids
-        text = decode_answer(self._tokenizer, completion.tokens, self._stop_ids)
+    def _response(self, completion: loop.Completion, cut: bool, stop: Sequence[str] = ()) -> Response:
+        written = decode_answer(self._tokenizer, completion.tokens, self._stop_ids)
+        text = before_stop(written, stop)
+        stopped = completion.tokens[-1] in self._stop_ids or text != written
         return Response(text, "stop" if stopped else "length", cut, copy(completion.spec_info))
 
 
-def with_system(prompt: str | Conversation, system: str | None) -> Prompt:
-    if system is None:
+def with_system(prompt: Conversation, system: str | None) -> Conversation:
+    if not system or any(message["role"] in ("system", "developer") for message in prompt.messages[:1]):
         return prompt
-    prompt = _as_conversation(prompt)
-    if prompt.messages[0]["role"] == "system":
-        return prompt
-    return replace(prompt, messages=[{"role": "system", "content": system}, *prompt.messages])
+    return replace(prompt, messages=[{"role": "system", "content": system, "weight": 0}, *prompt.messages])
 
 
 def _open_model(run: Any, draft: StoredDraft | None, trust_remote_code: bool, base: str | Path | None) -> ModelSource:

@@ -105,6 +105,14 @@ def test_greedy_answers_are_those_of_plain_decoding(project, steps):
         assert (short.text, short.finish_reason) == ("éba"[:limit], "length")
 
 
+def test_a_stop_text_ends_an_answer_among_accepted_guesses(project):
+    generator = Generator(project / "target", draft=project / "draft", draft_steps=4)
+    drafted = generator.generate(PROMPTS, stop=["a", "cd"])
+    assert drafted == Generator(project / "target").generate(PROMPTS, stop=["a", "cd"])
+    *_, last = generator.stream("abé", stop="b")
+    assert (last.text, last.finish_reason, last.spec_info.completion_token_num) == ("é", "stop", 2)
+
+
 def test_sampling_keeps_the_targets_distribution(project):
     """A draft changes no draw, so the many samples that show the distribution can be decoded as one batch."""
     sampling, count = Sampling(3.0, top_k=3, seed=1), 600

@@ -13,7 +13,7 @@ from sklearn.metrics import accuracy_score, f1_score
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from stagelm import StagelmError
-from stagelm.evaluation import metrics
+from stagelm.evaluation import defaults, metrics
 from stagelm.evaluation.scores import Counted, p_value
 from stagelm.generation.answers import Answer
 
@@ -120,17 +120,73 @@ def test_paired_tests():
     assert p_value(metrics.named("chrf"), *(counted("chrf", own).rows for own in few)) == pytest.approx(expected)
 
 
+SPELLED = [
+    "one hundred and two thousand and one",
+    "two hundred and one thousand and two",
+    "one thousand two hundred and one",
+]
+
+
 @pytest.mark.parametrize(
-    ("expected", "last"),
+    ("expected", "names"),
     [
-        (['{"a": 1}'] * 3, "field_f1"),
-        (["3", "x\n#### 4"], "final_number"),
-        (["yes", "no"] * 5, "macro_f1"),
-        (["a b", "c"], "chrf"),
+        (['{"a": 1}'] * 3, "exact_match json field_f1"),
+        (['```json\n{"a": 1}\n```'], "exact_match field_f1"),
+        (["3", "x\n#### 4"], "exact_match final_number"),
+        (["She has 3 + 4 = 7 of them.\n#### 7"], "final_number"),
+        (["$4.50", "4,20 €", "12 kg", "2 million"] * 3, "exact_match final_number"),
+        (["yes", "no"] * 5, "exact_match accuracy macro_f1"),
+        (["1 star", "5 stars", "LABEL_12", "It is good."] * 3, "exact_match accuracy macro_f1"),
+        (["17:45", "9:30"] * 5, "exact_match"),
+        (["5 pm", "9am"] * 5, "exact_match"),
+        (["May 3", "4 June 2024"] * 5, "exact_match"),
+        (["00123", "04109"] * 5, "exact_match"),
+        (["2024-03-05", "05.03.2024", "3/5/24"] * 5, "exact_match chrf"),
+        (["ORD-1042", "a3f9c2"] * 5, "exact_match chrf"),
+        (["a b", "c"], "exact_match chrf"),
+        (["the bay of Tarn", "Ansa Vell"], "exact_match chrf"),
+        (["find . -name x -type f | xargs rm", "select name from users where id = 5"], "exact_match chrf"),
+        (["I_TURN_LEFT I_RUN I_WALK I_JUMP I_LOOK I_RUN"], "exact_match chrf"),
+        (["red, green, blue, black, white, pink"], "exact_match chrf"),
+        (SPELLED, "exact_match chrf"),
+        (["We leave at nine sharp.", "Yes, on the upper deck."] * 2, "chrf"),
+        (["Multi-view learning improves unsupervised sentence representation learning"], "chrf"),
+        (["#### Summary\nThe ferry leaves at 9 and is back by noon on every day."], "chrf"),
+        (["渡し船は毎朝九時に出発します。"], "chrf"),
     ],
 )
-def test_defaults_follow_the_answers(expected, last):
-    assert metrics.defaults_for(expected)[-1] == last
+def test_defaults_follow_the_answers(expected, names):
+    assert defaults.metrics_for(expected) == names.split()
+
+
+@pytest.mark.parametrize(
+    ("given", "value"),
+    [
+        ('```json\n{"a": 1}\n```', 1),
+        ('Not {"a": 2, "b": 3}, but:\n```\n{"a": 1}\n```\nAnything else?', 1),
+        ('```json\n{"a": 1}', 1),
+        ('As [1] says of {name, "it" is {"a": 1}.', 1),
+        ('It is {"a": 1, "b": "} ```"}.', 2 / 3),
+        ('{"b": oops, "c": {"a": 1}}', 0),
+        ('{"b": {"a": 1}', 0),
+    ],
+)
+def test_fields_are_found_in_a_fence_or_a_sentence_but_that_is_no_valid_json(given, value):
+    assert counted("field_f1", [(given, '{"a": 1}')]).value() == pytest.approx(value)
+    assert counted("json", [(given, '{"a": 1}')]).value() == 0
+
+
+@pytest.mark.parametrize("name", ["exact_match", "accuracy", "macro_f1", "chrf", "final_number", "field_f1"])
+def test_the_best_reference_counts(name):
+    answer = Answer("", "none", "[2]", references=("[1]", "[2]", "[3]"))
+    assert Counted.of(metrics.named(name), [answer]).value() == 1
+
+
+def test_chrf_of_several_references_is_sacrebleus():
+    given, first, second = ([text for text, _ in sentences(seed)] for seed in (1, 2, 3))
+    answers = [Answer("", a, text, references=(b,)) for text, a, b in zip(given, first, second, strict=True)]
+    expected = corpus_chrf(given, [first, second]).score / 100
+    assert Counted.of(metrics.named("chrf"), answers).value() == pytest.approx(expected)
 
 
 def test_an_unknown_metric_is_named_with_the_nearest():

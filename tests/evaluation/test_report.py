@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from dataclasses import replace
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -22,6 +23,9 @@ def entry(name, is_wrong, is_a_decider=False):
         given = HOSTILE if i == 0 else "class 9 of seven" if is_wrong(i) else expected
         prompt = HOSTILE if i == 0 else f"Prompt number {i}."
         answers[i + 1, 0, ""] = Answer(prompt, expected, given, confidence=0.5 + i % 5 / 10 if is_a_decider else None)
+    answers[4, 0, ""] = replace(answers[4, 0, ""], references=("the third class",))
+    sides = {"chosen": answers[5, 0, ""].expected, "rejected": "a rude answer"}
+    answers[5, 0, ""] = replace(answers[5, 0, ""], sides=sides, preferred="chosen")
     return Entry(name, answers, is_a_decider, trained_on={(3, 0, "")})
 
 
@@ -60,6 +64,12 @@ def test_it_has_scores_curves_and_classes(page):
     assert page.locator("#curves svg[aria-label=loss] polyline").count() == 3
     assert "class 2 of seven\tclass 9 of seven\t15" in page.inner_text("#classes")
     assert page.locator("#classes rect").count() == 15
+
+
+def test_it_shows_other_references_and_the_side_that_is_preferred(page):
+    references, pair = (page.locator("#rows tbody tr").nth(i).inner_text() for i in (3, 4))
+    assert "or: the third class" in references
+    assert "rejected: a rude answer" in pair and "prefers the chosen answer" in pair
 
 
 def test_rows_are_filtered_searched_and_diffed_a_page_at_a_time(page):

@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,9 @@ import torch
 
 from stagelm.datamodules.stages import DataSetting
 from stagelm.errors import StagelmError, counted, printable
-from stagelm.evaluation import curves, outputs
+from stagelm.evaluation import curves, defaults, outputs
 from stagelm.evaluation.comparison import Comparison, Entry
-from stagelm.evaluation.metrics import Metric, defaults_for, named
+from stagelm.evaluation.metrics import Metric, named
 from stagelm.jobs.boundary import job, use_threads
 from stagelm.jobs.evaluate import deciders, language_models, overlap, preferences
 from stagelm.jobs.evaluate.options import Options
@@ -78,17 +78,20 @@ def evaluate(
     chosen = [asked or _defaults(file, list(sources.values()), settings) for file in inputs]
     runs = {name: run for name, source in sources.items() if (run := Run.around(source.folder))}
     runs = {name: run for name, run in runs.items() if run.history_file.exists() or run.config_file.exists()}
+    systems = _system_prompts(sources, inputs, settings.system)
     entries: list[list[Entry]] = []
     for name, source in sources.items():
         log.info(printable(f"Evaluating {name}"))
         if "decider" in source.record:
             entries.append(deciders.answer(name, source, inputs, settings))
         else:
-            entries.append(language_models.answer(name, source, inputs, chosen, settings))
+            entries.append(
+                language_models.answer(name, source, inputs, chosen, replace(settings, system=systems[name]))
+            )
             preferences.add_rewards(source, entries[-1], inputs, chosen, settings)
         if name in runs:
             overlap.mark(runs[name], source, entries[-1], inputs)
-    baseline = _baseline(list(sources.values()))
+    baseline = next((i for i, is_base in enumerate(_are_bases(list(sources.values()))) if is_base), 0)
     comparisons = [Comparison(file.name, [e[i] for e in entries], chosen[i], baseline) for i, file in enumerate(inputs)]
     _check(comparisons)
     if output:
@@ -114,7 +117,7 @@ def _open_all(models: list[Any], options: Options) -> dict[str, ModelSource]:
 
 
 def _defaults(file: Input, sources: list[ModelSource], options: Options) -> list[Metric]:
-    names = defaults_for([row.expected for row in file.rows if row.expected is not None])
+    names = defaults.metrics_for([row.expected for row in file.rows if row.expected is not None])
     if file.has_sides:
         names = ["accuracy"] if any(row.rejected for row in file.rows) else []
         if any("reference" in source.record for source in sources):
@@ -132,12 +135,28 @@ def _curves(run: Run) -> curves.Curves:
     return "epoch", {}
 
 
-def _baseline(sources: Sequence[ModelSource]) -> int:
-    """A model that another was tuned from, wherever it stands in the list; or else the first."""
+def _system_prompts(
+    sources: dict[str, ModelSource], inputs: Sequence[Input], given: str | None
+) -> dict[str, str | None]:
+    """All models get that of the tuned runs. Only where those disagree does each keep the one that it learned."""
+    if given is not None:
+        return dict.fromkeys(sources, given)
+    tuned = [name for name, is_base in zip(sources, _are_bases(list(sources.values())), strict=True) if not is_base]
+    learned = {name: system for name in tuned if (system := sources[name].record.get("system"))}
+    systems = {name: learned.get(name, next(iter(learned.values()), None)) for name in sources}
+    if any(row.conversation and row.conversation.messages[0]["role"] != "system" for f in inputs for row in f.rows):
+        for system in dict.fromkeys(learned.values()):
+            names = ", ".join(name for name in systems if systems[name] == system)
+            log.info(printable(f'For {names}, rows without a system prompt get that of training: "{system}"', 300))
+    return systems
+
+
+def _are_bases(sources: Sequence[ModelSource]) -> list[bool]:
+    """For each model, whether another was tuned from it."""
     bases = {source.base.name if source.lora_folder else source.record.get("base") for source in sources}
     bases = {str(Path(name).resolve()) if Path(name).exists() else name for name in bases if name}
     places = [None if s.lora_folder else str(s.folder.resolve()) if s.folder else s.base.name for s in sources]
-    return next((i for i, place in enumerate(places) if place in bases), 0)
+    return [place in bases for place in places]
 
 
 def _check(comparisons: Sequence[Comparison]) -> None:

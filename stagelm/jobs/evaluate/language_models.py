@@ -12,7 +12,7 @@ from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.evaluation.comparison import Entry, RowKey
 from stagelm.evaluation.metrics import Metric
 from stagelm.generation import Generator
-from stagelm.generation.answers import Answer
+from stagelm.generation.answers import Answer, without_reasoning
 from stagelm.generation.generator import with_system
 from stagelm.jobs.evaluate import preferences
 from stagelm.jobs.evaluate.options import Options
@@ -20,6 +20,7 @@ from stagelm.jobs.evaluate.reading import Input, TestRow, shown
 from stagelm.models.source import ModelSource
 from stagelm.reading.conversation import Conversation
 from stagelm.reading.rows import Passage, batched
+from stagelm.reading.shapes import Parsed
 
 log = logging.getLogger(__name__)
 
@@ -33,22 +34,28 @@ def answer(
     generator = options.generator(model, options.json_schema)
     entries: list[Entry] = []
     for file, wanted in zip(inputs, metrics, strict=True):
+        file = replace(file, rows=[_with_system(row, options.system) for row in file.rows])
         if file.has_sides:
-            entries.append(preferences.ranked(name, generator, file, options))
-            continue
-        rows = [_with_system(row, options.system) for row in file.rows]
-        entry = Entry(name, {row.key: _unanswered(row, file, generator) for row in rows if row.conversation})
-        if any(metric.name != "loss" for metric in wanted):
-            _generate(generator, [row for row in rows if row.expected is not None], file, entry, options)
+            entry: Entry = preferences.ranked(name, generator, file, options)
+        else:
+            entry = Entry(name, {row.key: _unanswered(row, file, generator) for row in file.rows if row.conversation})
+        entry.has_responses = any(metric.name != "loss" for metric in wanted)
+        if entry.has_responses:
+            rows = [row for row in file.rows if row.key in entry.answers and row.expected is not None]
+            _generate(generator, rows, file, entry, options)
+        if not file.has_sides and any(metric.name == "loss" for metric in wanted):
+            _add_losses(generator, file, entry, min(options.max_length, generator.context))
         entries.append(entry)
-        if any(metric.name == "loss" for metric in wanted):
-            _add_losses(generator, rows, file, entry, min(options.max_length, generator.context))
     return entries
 
 
 def _with_system(row: TestRow, system: str | None) -> TestRow:
-    content = with_system(row.conversation, system) if row.conversation else None
-    return replace(row, parsed=replace(row.parsed, content=content)) if isinstance(content, Conversation) else row
+    def changed(side: Parsed) -> Parsed:
+        return (
+            replace(side, content=with_system(side.content, system)) if isinstance(side.content, Conversation) else side
+        )
+
+    return replace(row, parsed=changed(row.parsed), rejected=row.rejected and changed(row.rejected))
 
 
 def _unanswered(row: TestRow, file: Input, generator: Generator) -> Answer:
@@ -62,18 +69,18 @@ def _unanswered(row: TestRow, file: Input, generator: Generator) -> Answer:
             expected = written.removesuffix(chat.end).removesuffix(chat.call_end)
         except BadRowError as error:
             raise StagelmError(printable(f"{file.name}:{row.key[0]}: {error}")) from error
-    expected = expected and _without_reasoning(generator, expected)
-    return Answer(shown(row.conversation), expected, "", file=file.name, line=row.key[0], metadata=fields)
+    expected = expected and without_reasoning(expected, chat.thought.closer)
+    answer = Answer(shown(row.conversation), expected, "", file=file.name, line=row.key[0], metadata=fields)
+    return replace(answer, references=_other_references(row))
 
 
-def _without_reasoning(generator: Generator, text: str) -> str:
-    """It is the answer that is scored, not the way to it."""
-    closer = next((tag for tag in (generator.chat.thought.closer, "</think>") if tag in text), None)
-    return text.partition(closer)[2].lstrip() if closer else text
+def _other_references(row: TestRow) -> tuple[str, ...]:
+    return tuple(text for text in dict.fromkeys(row.parsed.references) if text.strip() and text != row.expected)
 
 
 def _generate(generator: Generator, rows: Sequence[TestRow], file: Input, entry: Entry, options: Options) -> None:
-    prompts, longest = {}, max((row.expected or "" for row in rows), key=len, default="")
+    references = (text for row in rows for text in (row.expected or "", *row.parsed.references))
+    prompts, longest = {}, max(references, key=len, default="")
     limit = options.max_new_tokens or max(2 * len(generator.chat.text_ids(longest)), _LEAST_NEW_TOKENS)
     for row in rows:
         try:
@@ -85,10 +92,11 @@ def _generate(generator: Generator, rows: Sequence[TestRow], file: Input, entry:
     shortened, cut_off = [], []
     for keys in batched(iter(prompts), _READ_AHEAD):
         responses = generator.generate(
-            [prompts[key] for key in keys], max_new_tokens=limit, batch_size=options.batch_size
+            [prompts[key] for key in keys], max_new_tokens=limit, batch_size=options.batch_size, stop=options.stop
         )
         for key, response in zip(keys, responses, strict=True):
-            text, has_ended = _without_reasoning(generator, response.text), response.finish_reason == "stop"
+            text = without_reasoning(response.text, generator.chat.thought.closer)
+            has_ended = response.finish_reason == "stop"
             entry.answers[key] = replace(entry.answers[key], generated=text, has_ended=has_ended)
             if response.prompt_cut:
                 shortened.append(key)
@@ -100,24 +108,45 @@ def _generate(generator: Generator, rows: Sequence[TestRow], file: Input, entry:
     file.name_rows(cut_off, f"with an answer that was cut off, by --max_new_tokens {limit} or the model's context")
 
 
-def _add_losses(generator: Generator, rows: Sequence[TestRow], file: Input, entry: Entry, max_length: int) -> None:
-    keys: dict[Example, RowKey] = {}
+def _add_losses(generator: Generator, file: Input, entry: Entry, max_length: int) -> None:
+    places: dict[Example, tuple[RowKey, str | None]] = {}  # each one's row, and its reference if that is not the first
 
     def examples() -> Iterator[Example]:
-        for key, example in _examples(generator, rows, file, entry, max_length):
-            keys[example] = key
+        for key, example in _examples(generator, file, entry, max_length):
+            places[example] = key, None
+            yield example
+        for key, reference, example in _reference_examples(generator, file, max_length):
+            places[example] = key, reference
             yield example
 
+    totals: dict[tuple[RowKey, str | None], tuple[float, int]] = {}
     for example, log_prob in generator.score(examples()):
-        key, labels = keys.pop(example), len(example.label_positions)
-        before = entry.answers[key]
-        entry.answers[key] = replace(before, loss=before.loss - log_prob, labels=before.labels + labels)
+        place = places.pop(example)
+        loss, labels = totals.get(place, (0.0, 0))
+        totals[place] = loss - log_prob, labels + len(example.label_positions)
+    for key, answer in entry.answers.items():
+        loss, labels = totals.get((key, None), (0.0, 0))
+        others = tuple(totals.get((key, reference), (0.0, 0)) for reference in answer.references)
+        entry.answers[key] = replace(answer, loss=loss, labels=labels, reference_losses=others)
 
 
-def _examples(
-    generator: Generator, rows: Sequence[TestRow], file: Input, entry: Entry, max_length: int
-) -> Iterator[tuple[RowKey, Example]]:
+def _reference_examples(generator: Generator, file: Input, max_length: int) -> Iterator[tuple[RowKey, str, Example]]:
+    """Each row again, with each of its other references as the answer."""
+    variants = [
+        (row.key, text, replace(row.parsed, content=whole.with_last(whole.messages[-1] | {"content": text})))
+        for row in file.rows
+        if (whole := row.conversation)
+        for text in _other_references(row)
+    ]
+    encoder = Encoder(generator.chat, Masking(max_length, keep_prompts=True))
+    for (key, text, _), encoded in zip(variants, encoder.encode(parsed for *_, parsed in variants), strict=True):
+        for sequence in encoded.sequences if encoded.sample else ():
+            yield key, text, sequence.as_example(file.source.path)
+
+
+def _examples(generator: Generator, file: Input, entry: Entry, max_length: int) -> Iterator[tuple[RowKey, Example]]:
     """As training would make them. Each window of a text file is a row by itself."""
+    rows = file.rows
     keys, windows = {id(row.parsed.row): row.key for row in rows}, 0
     changed: dict[str, list[RowKey]] = {}
     for encoded in Encoder(generator.chat, Masking(max_length, keep_prompts=True)).encode(row.parsed for row in rows):

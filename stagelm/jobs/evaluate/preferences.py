@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Ranked(Entry):
-    is_of_preferences: bool = True
     sides: dict[RowKey, list[Example]] = field(default_factory=dict)
     log_probs: dict[RowKey, list[float]] = field(default_factory=dict)
 
@@ -45,13 +44,13 @@ def ranked(name: str, generator: Generator, file: Input, options: Options) -> Ra
 def _as_answer(row: TestRow, file: Input, values: list[float], labels: int) -> Answer:
     """Its loss is that of the chosen answer."""
     assert row.conversation
-    answer = Answer(shown(row.conversation), None, row.expected or "", file=file.name, line=row.key[0])
+    answer = Answer(shown(row.conversation), None, "", file=file.name, line=row.key[0])
     answer = answer if row.parsed.is_rejected else replace(answer, loss=-values[0], labels=labels)
     if row.rejected is None:
-        return answer
+        return replace(answer, sides={"rejected" if row.parsed.is_rejected else "chosen": row.expected or ""})
     chosen, rejected = ("".join(side.texts("assistant")[-1:]) for side in (row.parsed, row.rejected))
-    is_right = values[0] > values[1]
-    return replace(answer, expected=chosen, generated=chosen if is_right else rejected, is_whole=is_right)
+    answer = replace(answer, expected=chosen, sides={"chosen": chosen, "rejected": rejected})
+    return replace(answer, preferred="chosen" if values[0] > values[1] else "rejected")
 
 
 def _margin(row: TestRow, values: list[float]) -> float:
