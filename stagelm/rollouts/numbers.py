@@ -93,7 +93,7 @@ _VALUE = (
 _QUANTITY = re.compile(
     rf"(?P<number>{_SIGN}{_START}(?:{_CODE}|{_VALUE}))"
     # 5m is five metres, and $5m five million dollars.
-    rf"(?:(?P<scale>{_SCALE_WORDS})|(?P<letter> ?[kM]|[KBT]|(?(currency) ?[KmMbBT]|(?!)))(?![a-zA-Z^]))?"
+    rf"(?:(?P<scale>{_SCALE_WORDS})|(?P<letter> ?[kM]|[KBT]|(?(currency) ?[KmMbBT]|(?!)))(?![a-zA-Z^&]))?"
     rf"(?:{_GAP}(?P<shape>(?:square|sq\.?|cubic) )?(?P<unit>{_UNIT})(?P<power>{_POWER}|[23]\b)?)?"
 )
 _GROUPED = re.compile(r"(?!0)\d{1,3}([.,'_ ])(?:\d{2,3}\1)*\d{3}(?:(?!\1)[.,]\d+)?")

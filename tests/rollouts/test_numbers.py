@@ -37,7 +37,7 @@ CASES = [
     ("12.5", ["12,5 Meter"], ["(12,5)", "125"]),
     ("24", ["2 dozen", "24 dozen", "Week 3:24"], ["3:24"]),
     ("5000000", ["5 M", "5  million", r"\boxed{x = 5\text{ million}}"], ["5 millionths"]),
-    ("7", ["7 ft.²", "7 mol L^-1", "7 cm ^2", "7 grand total"], ["7 grand", "7 M", "7T", "7 Billionen"]),
+    ("7", ["7 ft.²", "7 mol L^-1", "7 cm ^2", "7 grand total", "7 M&Ms"], ["7 grand", "7 M", "7T", "7 Billionen"]),
     (r"\frac{1}{2}", ["50%"], ["2  1/2"]),
     ("0.125", ["0,125"], ["125"]),
     ("1,2", [r"\boxed{1, 2}"], ["2"]),
