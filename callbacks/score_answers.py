@@ -75,4 +75,4 @@ class ScoreAnswers(Callback):
     def on_test_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         module = module_of(trainer)
         if self.names and module:
-            module.collected.names = [*(module.answer_metrics or ["exact_match"]), *self.names]
+            module.collected.names = [*module.answer_metrics, *self.names]

@@ -10,6 +10,5 @@ data:
   class_path: PreferenceData
   init_args:
     batch_size: 8
-    max_length: 1024
     epochs: 1
     lr: 5.0e-4

@@ -6,6 +6,5 @@ data:
   class_path: SupervisedData
   init_args:
     batch_size: 8
-    max_length: 1024
     epochs: 2
     lr: 3.0e-4

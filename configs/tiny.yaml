@@ -9,7 +9,6 @@ data:
   class_path: SupervisedData
   init_args:
     batch_size: 64
-    max_length: 128
     stages:
       - {epochs: 3, lr: 8.0e-4}
       - {epochs: 7, lr: 4.0e-4}

@@ -8,24 +8,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities.parsing import collect_init_args
 from transformers import TokenizersBackend
 
 from stagelm import files, ranks
 from stagelm.batch import Ids
-from stagelm.datamodules.holdout import StageSplits, hold_out
-from stagelm.datamodules.sampler import Batches, Split
+from stagelm.datamodules.holdout import SHARE, StageSplits, hold_out, usual_share
+from stagelm.datamodules.sampler import Batches, Pool, Split
 from stagelm.datamodules.stages import DataSetting, Stage, StageFiles, given, resolve_stages
 from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
 from stagelm.encoding.storage import pad_id
 from stagelm.encoding.training import Corpus
-from stagelm.errors import StagelmError, at_least
+from stagelm.errors import StagelmError, at_least, counted
 from stagelm.models.adapters.base import BackboneAdapter, TextOnlyAdapter
 from stagelm.plan import LrSource, Plan, PlannedStage, derive_seed, global_seed
 from stagelm.reading.sources import Source, as_entries
 from stagelm.reading.tables import ColumnNames
+from stagelm.reading.twins import TrainedPrompts
 from stagelm.training import trainers
 from stagelm.training.interfaces import BatchType, HasTokenizer, PreparesTokenizer
 
@@ -50,11 +52,12 @@ class StagedDataModule(LightningDataModule):
         epochs: For every stage that sets none. This and the next three default to the class's `defaults`.
         lr: The peak learning rate, for every stage that sets none.
         batch_size: Rows in a batch, over all devices.
-        max_length: Tokens in an example.
+        max_length: Tokens in an example. Left out, it is enough for the longest row, as far as the model allows.
         weights: For each entry of `train`, its share of the examples. Left out, each row is seen once an epoch.
         patience: For every stage that sets none: end it after this many validations in a row without improvement.
         encoding: For files that are not UTF-8 and have no byte-order mark.
         holdout: The share of rows to hold out where there is no `valid`; at most 1,000 rows. 0 for no validation.
+            Left out, it is 0.05, or 0 where that would be fewer than ten rows.
         max_bad_share: The run stops if a larger share of any file's rows cannot be used.
         cache_dir: For tokens and all else that is worked out once. Left out: $STAGELM_CACHE, or the user's cache.
 
@@ -81,7 +84,7 @@ class StagedDataModule(LightningDataModule):
         weights: list[float] | None = None,
         patience: int | None = None,
         encoding: str | None = None,
-        holdout: float = 0.05,
+        holdout: float | None = None,
         max_bad_share: float = 0.1,
         cache_dir: str | None = None,
     ) -> None:
@@ -89,7 +92,7 @@ class StagedDataModule(LightningDataModule):
         frames = collect_init_args(inspect.currentframe(), [], (StagedDataModule,))  # type: ignore[arg-type]
         self.arguments = {name: value for frame in frames for name, value in frame.items()}  # a subclass's too
         for name, share in (("holdout", holdout), ("max_bad_share", max_bad_share)):
-            if not 0 <= share <= 1:
+            if share is not None and not 0 <= share <= 1:
                 raise StagelmError(f"{name} is a share from 0 to 1, but is {share}.")
         self._valid, self._test = as_entries(valid, "valid"), as_entries(test, "test")
         sizes: dict[str, Any] = {"epochs": epochs, "lr": lr, "batch_size": batch_size, "max_length": max_length}
@@ -99,7 +102,9 @@ class StagedDataModule(LightningDataModule):
         self.stage_files = resolve_stages(stages, shared, self.defaults, encoding, self._test, keys)
         changed = {name for name, value in given(shared).items() if value != getattr(self.defaults, name)}
         self._idle = changed.intersection(*(stage.given for stage in self.stage_files))  # every stage overrides these
-        self._holdout, self._max_bad_share = holdout, max_bad_share
+        self.holdout, self._max_bad_share = holdout, max_bad_share
+        self.is_lenient = False
+        self.is_quiet = False  # it does not report on its files, since its caller will
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else files.default_cache_dir()
         self._opened: dict[tuple[Source, int, Use], ExampleFile] = {}
         self._splits: list[StageSplits] = []
@@ -107,9 +112,19 @@ class StagedDataModule(LightningDataModule):
         self._adapter: BackboneAdapter = TextOnlyAdapter()
         self._pad_id = 0
         self.plan: Plan | None = None
+        self.trained_before = TrainedPrompts()  # by the runs that the module goes on from
         self.finished_stages = 0  # of a run to which the others were added afterwards
         self.tests_after_fit = False  # if not, the test rows of a fit may be meant for `predict`, and lack answers
-        self.context_length = max(stage.max_length for stage in self.stage_files)
+
+    @property
+    def context_length(self) -> int:
+        return max(stage.max_length for stage in self.stage_files)
+
+    def read_leniently(self) -> None:
+        """Take rows as they stand: no companion is added, no doubt stops the reading, and twins are held out apart."""
+        self.is_lenient = True
+        for stage in self.stage_files:
+            stage.keys = replace(stage.keys, is_lenient=True)
 
     def corpus(self) -> Corpus | None:
         """The text on which a module may train its tokenizer."""
@@ -148,10 +163,15 @@ class StagedDataModule(LightningDataModule):
         self._limit_epochs(self.plan)
         if ranks.is_first():
             self._report_idle_settings()
+            for name, count in (("validation", self.rows_trained_on("valid")), ("test", self.rows_trained_on("test"))):
+                if count:
+                    log.warning(
+                        f"The training data also has {counted(count, f'{name} row')}, which flatters the scores"
+                    )
             example = self.shown(next(self.training_examples()))
-            if example:
+            if example and not self.is_quiet:
                 log.info(example)
-        if len(set(ranks.gather(files.digest([settings, self.checksums(), self._holdout])))) > 1:
+        if len(set(ranks.gather(files.digest([settings, self.checksums(), self.holdout])))) > 1:
             raise StagelmError("The nodes do not all see the same data. Compare their files and settings.")
         # With a prefix, since Lightning refuses a name that the module logs too, such as lr.
         shown = {name: value for name, value in self.arguments.items() if isinstance(value, str | int | float)}
@@ -240,6 +260,13 @@ class StagedDataModule(LightningDataModule):
         valid = [self.batches(split, stage, False) for split in splits.valid]
         return self.batches(splits.train, stage, True), valid, stage.shuffle_seed
 
+    def pools(self) -> tuple[Pool, Pool | None]:
+        """The files of all stages that are trained on, and those that are given for validation."""
+        train = {id(file): file for splits in self._splits for file in splits.train.pool.files}
+        valid = {id(file): file for splits in self._splits for split in splits.valid for file in split.pool.files}
+        given = [file.unpaired for key, file in valid.items() if key not in train]
+        return Pool([file.unpaired for file in train.values()]), Pool(given) if given else None
+
     def longest_example(self) -> int:
         return max((file.longest for file in self._opened.values()), default=0)
 
@@ -253,6 +280,14 @@ class StagedDataModule(LightningDataModule):
             members = splits.train.members()
             for start in range(0, len(members), _EXAMPLES_AT_ONCE):
                 yield from splits.train.pool.examples(members[start : start + _EXAMPLES_AT_ONCE])
+
+    def rows_trained_on(self, use: Literal["valid", "test"]) -> int | None:
+        """How many of the last stage's validation rows, or of the test rows, are in the training data, if known."""
+        splits = self._splits[-1].valid if use == "valid" else [self._test_split] if self._test_split else []
+        keys = np.concatenate([np.zeros(0, np.uint64), *(split.row_keys() for split in splits)])
+        is_own = np.isin(keys, np.concatenate([keys[:0], *(splits.train.row_keys() for splits in self._splits)]))
+        earlier = self.trained_before.count(keys[~is_own].tolist())
+        return int(is_own.sum()) + (earlier or 0) or earlier
 
     def all_examples(self) -> Iterator[Any]:
         """Of every file that is open, for training or not."""
@@ -281,9 +316,11 @@ class StagedDataModule(LightningDataModule):
         report.write_notices(path, self._opened.values())
 
     def _load(self, purpose: str) -> None:
+        if "max_length" not in self._given:
+            self._choose_max_length(purpose)
         if purpose in ("fit", "validate"):
             self._splits = [self._load_stage(stage, purpose) for stage in self.stage_files]
-            hold_out(self._splits, self._holdout, self._classes, self.finished_stages)
+            self._hold_out()
         if not self._test or purpose == "validate":
             return
         try:  # in a fit too: a bad test file should not surface at the very end
@@ -292,6 +329,21 @@ class StagedDataModule(LightningDataModule):
             if purpose != "fit" or self.tests_after_fit:
                 raise
             self._load_test("predict")
+
+    def _choose_max_length(self, purpose: str) -> None:
+        """For the stages that set none. Here it stays the class's default."""
+
+    def _hold_out(self) -> None:
+        shares = [
+            self.holdout if self.holdout is not None else SHARE if stage.patience else usual_share(splits.train.pool)
+            for stage, splits in zip(self.stage_files, self._splits, strict=True)
+        ]
+        lacking = {share for share, splits in zip(shares, self._splits, strict=True) if not splits.valid}
+        if self.holdout is None and 0 in lacking and ranks.is_first():
+            log.info("The data is too small to hold rows out for validation, so all are trained on")
+        if len(lacking) == 1:
+            self.holdout = lacking.pop()
+        hold_out(self._splits, shares, self._classes, self.finished_stages, twins=not self.is_lenient)
 
     def _load_test(self, use: Use) -> None:
         last = self.stage_files[-1]
@@ -312,7 +364,7 @@ class StagedDataModule(LightningDataModule):
         opened = [self.open(source, stage.content_hash(source), length, use) for source in sources]
         check_all(opened, self._max_bad_share)
         entries = {(source, length, use): file for source, file in zip(sources, opened, strict=True)}
-        if not entries.keys() <= self._opened.keys() and ranks.is_first():
+        if not entries.keys() <= self._opened.keys() and ranks.is_first() and not self.is_quiet:
             log.info(f"{title}: {report.overview(opened)}")
             for line in report.losses(opened, shown=3):
                 log.warning(f"  {line}")

@@ -2,7 +2,9 @@
 
 import logging
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,20 +15,33 @@ from stagelm.batch import Ids
 from stagelm.datamodules.base import StagedDataModule, Use
 from stagelm.datamodules.sampler import Split
 from stagelm.datamodules.stages import DataSetting, Stage
+from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.decision_files import DecisionFile
-from stagelm.datamodules.tokens.decision_tables import TableRows, check_classes, describe_labels, with_inherited
+from stagelm.datamodules.tokens.decision_tables import (
+    TableRows,
+    as_classes,
+    check_classes,
+    describe_labels,
+    refuse_forgetting,
+    with_inherited,
+)
 from stagelm.decisions import delimiters
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.layout import DecisionBatch, EncodedRecord, Layout, cheaper_order
-from stagelm.decisions.records import Columns, Question
+from stagelm.decisions.reader import read_rows
+from stagelm.decisions.records import Question
 from stagelm.errors import StagelmError, printable
 from stagelm.reading.json_values import as_text
-from stagelm.reading.sources import Source
+from stagelm.reading.keys import KeySetting, as_columns, as_key
+from stagelm.reading.reader import as_flags
+from stagelm.reading.sources import Source, as_entries
+from stagelm.runs.run import Run
 from stagelm.training import trainers
 from stagelm.training.interfaces import DecisionModule
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_BATCHES = 20
+_SAMPLED_BATCHES, _SAMPLED_TEXTS = 20, 1000
 
 
 class DecisionData(StagedDataModule):
@@ -36,8 +51,10 @@ class DecisionData(StagedDataModule):
     fit the temperature. Beside these settings it takes those of `StagedDataModule`.
 
     Args:
-        text_key: For a table: the key or column of the text, if it is not a usual one.
-        label_key: For a table: the key or column of the label, if it is not a usual one.
+        text_key: For a table: the column of the text, a path into one, a list of columns to join, or a template.
+        label_key: For a table: the column of the label, or a path into one.
+        prompt_template: In place of text_key, builds the text from any columns, each named in braces.
+        ignore_keys: Columns that the model is not to see, and that need no explaining.
         instructions: For a table: the question that each text is asked.
         options: For a table: its labels, as a list or each with a description. Left out: those in the training files.
         multi_label: For a table: a row has any number of labels, in a list or separated by commas, semicolons or bars.
@@ -51,10 +68,12 @@ class DecisionData(StagedDataModule):
     def __init__(
         self,
         *data: DataSetting,
-        text_key: str | None = None,
+        text_key: KeySetting = None,
         label_key: str | None = None,
+        prompt_template: str | None = None,
+        ignore_keys: KeySetting = None,
         instructions: str = "Which of these fits the text?",
-        options: list[str] | dict[str, str | None] | None = None,
+        options: list[str | int] | dict[str, str | None] | None = None,
         multi_label: bool = False,
         label_columns: list[str] | None = None,
         holdout_by_class: bool = True,
@@ -62,9 +81,14 @@ class DecisionData(StagedDataModule):
     ) -> None:
         if label_key and label_columns:
             raise StagelmError("data.label_key and data.label_columns both say where the labels are. Set only one.")
-        self._columns = Columns(text_key, label_key, multi_label=multi_label, label_columns=tuple(label_columns or ()))
+        if text_key and prompt_template:
+            raise StagelmError("data.text_key and data.prompt_template both say where the text is. Set only one.")
+        text, ignore = as_key(text_key) or prompt_template, as_columns(ignore_keys)
+        columns = Columns(
+            text, label_key, multi_label=multi_label, label_columns=tuple(label_columns or ()), ignore=ignore
+        )
         self._instructions, self._holdout_by_class = instructions, holdout_by_class
-        super().__init__(*data, keys=self._columns, **kwargs)
+        super().__init__(*data, keys=columns, **kwargs)
         self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
         self._options = {as_text(label, "options"): text for label, text in described.items()}
@@ -75,6 +99,15 @@ class DecisionData(StagedDataModule):
                 raise StagelmError(
                     f"Stage {stage.number} sets {keys[0]}. Set data.text_key and data.label_key instead."
                 )
+
+    def first_texts(self) -> list[str]:
+        """Of each training file. One that cannot be read is refused when it is opened."""
+        texts: list[str] = []
+        with suppress(StagelmError):
+            for source in (source for stage in self.stage_files for entry in stage.train for source in entry):
+                rows = islice(read_rows(source, lambda read: read.text, labelled=False), _SAMPLED_TEXTS)
+                texts += [text for text in rows if isinstance(text, str)]
+        return texts
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
         module = self._trainer.lightning_module
@@ -96,12 +129,19 @@ class DecisionData(StagedDataModule):
         layout = self._layout
         sources = dict.fromkeys(source for stage in self.stage_files for entry in stage.train for source in entry)
         rows = TableRows(list(sources))
-        columns, counts = rows.count(rows.columns(self._columns), self._options)
+        columns, counts = rows.count(rows.columns(self.stage_files[0].keys, list(self._options)), self._options)
         if not counts:
             return
-        if not (self._options or columns.label_columns):
+        known = list(self._options or (layout.inherited.keys if layout.inherited else ()))
+        if not (self.is_lenient or columns.label_columns or columns.positions):
+            counts = as_classes(counts, known, is_open=not self._options)
+        if not (self._options or columns.label_columns or columns.positions or self.is_lenient):
             check_classes(counts)
-        table = Question.of_table(self._instructions, self._options or dict.fromkeys(sorted(counts)))
+        table = Question.of_table(
+            self._instructions, self._options or dict.fromkeys(columns.positions or sorted(counts))
+        )
+        if not (self.is_lenient or self._options):
+            self._check_rehearsal(known, counts, columns)
         if layout.inherited and not self._options:
             table = with_inherited(layout.inherited, table)
         if len(table.keys) < 2 and not columns.multi_label:
@@ -113,6 +153,24 @@ class DecisionData(StagedDataModule):
         layout.use_table(table, columns, {label: counts.get(label, 0) for label in table.keys})
         if ranks.is_first():
             describe_labels(layout.label_rows, columns, layout.inherited.keys if layout.inherited else ())
+
+    def _check_rehearsal(self, inherited: list[str], counts: dict[str, float], columns: Columns) -> None:
+        """A model forgets the labels that it is no longer shown."""
+        module: Any = self._trainer.lightning_module
+        entries = self.stage_files[-1].entries
+        lacking = [label for label in inherited if not counts.get(label)]
+        if lacking:
+            run = Run.around(module.backbone.source.folder)
+            earlier = as_entries(run.config.get("data.train"), "train") if run and run.config_file.is_file() else []
+            remedy = "Mix in some rows of each."
+            if earlier and all(isinstance(entry, str) for entry in entries):
+                remedy = f"To rehearse them on the base's own data, add:\n  {as_flags({'train': [*entries, *earlier]})}"
+            refuse_forgetting(lacking, f"{remedy}\nTo drop those labels, list the others in data.options.")
+        if self.finished_stages:
+            last = TableRows([source for entry in self.stage_files[-1].train for source in entry])
+            taught = as_classes(last.count(columns, ())[1], list(counts), is_open=False)
+            remedy = "Add the earlier stages' files to the last stage's train, or some rows of each label."
+            refuse_forgetting([label for label in counts if label not in taught], remedy)
 
     def _classes(self, split: Split) -> Ids | None:
         """A record with several questions or labels goes by the rarest of its answers."""
@@ -147,6 +205,11 @@ class DecisionData(StagedDataModule):
     def collate(self, examples: list[EncodedRecord], step_labels: int, seed: int | None) -> DecisionBatch:
         questions = [question for record in examples for question in self._layout.examples(record, seed)]
         return replace(DecisionBatch.from_examples(questions, step_labels, self._pad_id), records=tuple(examples))
+
+    def shown(self, example: EncodedRecord) -> str:
+        text = report.shortened(example.text, 400)
+        place, labels = printable(f"{example.file}:{example.line}"), printable(example.labels(), 200)
+        return f"A text and its label ({place}):\n  {text}  ->  {labels}"
 
     def checksums(self) -> dict[str, str | None]:
         return {"options": files.digest(list(self._options.items()))[:12] if self._options else None}

@@ -18,7 +18,9 @@ log = logging.getLogger(__name__)
 
 Digests = NDArray[np.uint64]
 
-_MOST_HELD_OUT = 1000
+SHARE = 0.05
+_FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 1000
+_MOST_TWINS = 10  # or more in a large file
 
 
 @dataclass
@@ -27,22 +29,26 @@ class StageSplits:
     valid: list[Split]
 
 
-def hold_out(stages: list[StageSplits], share: float, classes: Callable[[Split], Ids | None], finished: int) -> None:
+def usual_share(pool: Pool) -> float:
+    """A handful of rows says nothing of the model, and small data needs each of its rows to be learned."""
+    return SHARE if math.ceil(SHARE * len(np.unique(pool.column("digest")))) >= _FEWEST_HELD_OUT else 0.0
+
+
+def hold_out(
+    stages: list[StageSplits], shares: list[float], classes: Callable[[Split], Ids | None], finished: int, twins: bool
+) -> None:
     """What one stage holds out, no stage trains on. The first `finished` stages were trained before the others came."""
+    groups = _groups([splits.train.pool for splits in stages], twins)
     chosen = [
-        _joined(()) if splits.valid else choose(splits.train.pool, share, global_seed(), classes(splits.train))
-        for splits in stages
+        _joined(()) if splits.valid else choose(splits.train.pool, group, share, global_seed(), classes(splits.train))
+        for splits, group, share in zip(stages, groups, shares, strict=True)
     ]
-    late = np.setdiff1d(_joined(chosen[finished:]), _joined(chosen[:finished]))
-    seen = np.intersect1d(late, _joined(splits.train.pool.column("digest") for splits in stages[:finished]))
-    if len(seen) and ranks.is_first():
-        log.warning(
-            f"The finished stages trained on {counted(len(seen), 'row')} that the added ones hold out, so validation "
-            "will look better than it is. For a fair validation, give the added stages a valid file"
-        )
-    for number, splits in enumerate(stages, 1):
-        held = replace(splits.train, weights=None).select(_joined(chosen))
-        splits.train = splits.train.select(_joined(chosen), invert=True)
+    if finished and len(added := _joined(chosen[finished:])):  # what those have learned cannot judge the others
+        unseen = np.setdiff1d(added, np.setdiff1d(_joined(groups[:finished]), _joined(chosen[:finished])))
+        chosen = [*chosen[:finished], unseen if twins else added]
+    for number, (splits, group) in enumerate(zip(stages, groups, strict=True), 1):
+        is_held = np.isin(group, _joined(chosen))
+        held, splits.train = replace(splits.train, weights=None).select(is_held), splits.train.select(~is_held)
         if not len(splits.train):
             raise StagelmError(f"Stage {number} has no row left once rows are held out. Set valid, or holdout: 0.")
         if len(held) and not splits.valid:
@@ -59,21 +65,28 @@ def _joined(parts: Iterable[Digests]) -> Digests:
     return np.concatenate([np.zeros(0, np.uint64), *parts])
 
 
-def choose(pool: Pool, share: float, seed: int, classes: Ids | None) -> Digests:
-    """Rows are chosen by content, so that no copy of one, in any stage, need stay in training.
+def _groups(pools: list[Pool], twins: bool) -> list[Digests]:
+    """For each example, a number that it shares with its twins. A prompt that a great many rows have makes none."""
+    keys, digests = (_joined(pool.column(name) for pool in pools) for name in ("key", "digest"))
+    distinct, counts = np.unique(keys[np.unique(digests, return_index=True)[1]], return_counts=True)
+    common = distinct[counts > max(_MOST_TWINS, counts.sum() * SHARE / 2)] if twins else distinct
+    return [np.where(np.isin(p.column("key"), common), p.column("digest"), p.column("key")) for p in pools]
+
+
+def choose(pool: Pool, groups: Digests, share: float, seed: int, classes: Ids | None) -> Digests:
+    """Groups are chosen by content, so that no twin of a row, in any stage, need stay in training.
 
     Of `classes`, each gives its share, and keeps at least one row.
     """
-    digests = np.sort(pool.column("digest"))
-    digests = digests[np.append(True, digests[1:] != digests[:-1])]  # a faster unique
-    count = min(math.ceil(share * len(digests)), _MOST_HELD_OUT, len(digests) - 1)
+    by_digest = np.argsort(pool.column("digest"), kind="stable")
+    firsts = by_digest[np.sort(np.unique(groups[by_digest], return_index=True)[1])]
+    count = min(math.ceil(share * len(firsts)), _MOST_HELD_OUT, len(firsts) - 1)
     # An odd multiplier permutes the digests, so stages that share rows tend to hold out the same ones.
-    lots = digests * np.uint64(derive_seed(seed, "holdout") | 1)
+    lots = pool.column("digest")[firsts] * np.uint64(derive_seed(seed, "holdout") | 1)
     if classes is None:
-        return digests[np.argpartition(lots, count)[:count]]
-    _, firsts = np.unique(pool.column("digest"), return_index=True)
+        return groups[firsts[np.argpartition(lots, count)[:count]]]
     order = np.lexsort((lots, classes[firsts]))
     _, starts, sizes = np.unique(classes[firsts][order], return_index=True, return_counts=True)
     places, totals = np.arange(len(order)) - np.repeat(starts, sizes), np.repeat(sizes, sizes)
     turns = np.lexsort((lots[order], (places + 0.5) / totals))
-    return digests[order][turns[(places < totals - 1)[turns]][:count]]
+    return groups[firsts][order][turns[(places < totals - 1)[turns]][:count]]

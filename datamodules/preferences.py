@@ -16,9 +16,9 @@ from stagelm.datamodules.tokens.example_files import ExampleFile
 from stagelm.datamodules.tokens.prediction_files import PredictionFile
 from stagelm.datamodules.tokens.preference_files import PreferenceFile
 from stagelm.encoding.masking import Masking
-from stagelm.errors import printable
+from stagelm.errors import StagelmError, printable
 from stagelm.preferences.batch import PreferenceBatch, Side
-from stagelm.reading.preferences import PreferenceKeys
+from stagelm.reading.keys import KeySetting, PreferenceKeys
 from stagelm.reading.sources import Source
 from stagelm.training.interfaces import PreferenceModule
 
@@ -32,7 +32,8 @@ class PreferenceData(ChatData):
     Args:
         chosen_key: The key or column of the chosen answer, if it is not a usual one.
         rejected_key: The same for the rejected answer.
-        label_key: For rows with one answer: the key or column of its label.
+        label_key: The key or column that says whether a row's one answer is good, or which of its two is the better.
+        candidates: For two answers side by side: each one's column, with the label that says that it is the better.
     """
 
     batch_type = PreferenceBatch
@@ -41,13 +42,21 @@ class PreferenceData(ChatData):
     def __init__(
         self,
         *data: DataSetting,
-        chosen_key: str | None = None,
-        rejected_key: str | None = None,
+        chosen_key: KeySetting = None,
+        rejected_key: KeySetting = None,
         label_key: str | None = None,
+        candidates: dict[str, str | int] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*data, text_key=None, **kwargs)
-        self._keys = {"chosen": chosen_key, "rejected": rejected_key, "label": label_key}
+        sides = {
+            "chosen_key": chosen_key,
+            "rejected_key": rejected_key,
+            "label_key": label_key,
+            "candidates": candidates,
+        }
+        for stage in self.stage_files:
+            stage.keys = PreferenceKeys(**vars(stage.keys.with_settings(sides)))
 
     def prepare(self, tokenizer: TokenizersBackend, purpose: str) -> None:
         super().prepare(tokenizer, purpose)
@@ -56,14 +65,28 @@ class PreferenceData(ChatData):
         self._context = module.context if isinstance(module, PreferenceModule) else None
         self._cache = TokenCache(self.cache_dir, tokenizer, self._adapter)
 
-    def with_sides(self, source: Source) -> Source:
-        return replace(source, keys=PreferenceKeys(**vars(source.keys), **self._keys))
+    def _masking(self, max_length: int) -> Masking:
+        return Masking(max_length, keep_prompts=True, is_lenient=self.is_lenient)
+
+    def needed_length(self, source: Source, content_hash: str, limit: int) -> int:
+        return self._cache.measure(source, content_hash, self._masking(limit))
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> ExampleFile:
         if use == "predict":
             return PredictionFile(source, self._cache.chat, self._adapter, max_length, self.cache_dir)
-        sides = self._cache.open(self.with_sides(source), content_hash, Masking(max_length, keep_prompts=True))
+        sides = self._cache.open(source, content_hash, self._masking(max_length))
         return PreferenceFile(sides, min(max_length, self._context or max_length), self._is_unpaired)
+
+    def _load(self, purpose: str) -> None:
+        super()._load(purpose)
+        for number, splits in enumerate(self._splits if purpose == "fit" and not self.is_lenient else (), 1):
+            files = [file for file in splits.train.pool.files if isinstance(file, PreferenceFile)]
+            good, bad = map(sum, zip(*(file.verdicts() for file in files), strict=True))
+            if not (good and bad):
+                raise StagelmError(
+                    f"Stage {number} has {good:,} answers that are labelled true, and {bad:,} that are labelled false. "
+                    "kto needs some of each, so check data.label_key. For good answers alone, use --config lora."
+                )
 
     def collate(self, examples: list[Any], step_labels: int, seed: int | None) -> PreferenceBatch:
         sides = [side for row in examples for side in (row.sides if isinstance(row, Side) else [row])]

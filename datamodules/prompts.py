@@ -48,10 +48,16 @@ class PromptData(ChatData):
         module = self._trainer.lightning_module
         self._chat = ChatFormat(tokenizer, self._adapter.placeholder)
         self._needs_labels = isinstance(module, RolloutModule) and module.needs_labels()
+        self._has_own_rewards = isinstance(module, RolloutModule) and not self._needs_labels
+
+    def _choose_max_length(self, purpose: str) -> None:
+        """A prompt must leave room for its response, so the default stands."""
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> PromptFile:
         needs_labels = self._needs_labels and use != "predict"
-        return PromptFile(source, self._chat, self._adapter, needs_labels, max_length, self.cache_dir)
+        return PromptFile(
+            source, self._chat, self._adapter, needs_labels, max_length, self.cache_dir, self._has_own_rewards
+        )
 
     def shown(self, example: Prompt) -> str:
         text = report.shortened(decode(self._chat.tokenizer, example.tokens), 400)

@@ -52,6 +52,10 @@ class Split:
     def members(self) -> Ids:
         return np.concatenate(self.groups)
 
+    def row_keys(self) -> NDArray[np.uint64]:
+        members = self.members()
+        return self.pool.column("key")[members[self.pool.column("part")[members] == 0]]
+
     def quotas(self) -> list[int]:
         """How many examples each group gives to an epoch."""
         sizes = [len(group) for group in self.groups]
@@ -60,11 +64,9 @@ class Split:
         shares = [weight / sum(self.weights) for weight in self.weights]
         return [size and max(round(share * sum(sizes)), 1) for share, size in zip(shares, sizes, strict=True)]
 
-    def select(self, digests: NDArray[np.uint64], invert: bool = False) -> "Split":
-        present, wanted = self.pool.column("digest"), np.sort(digests)
-        is_wanted = np.searchsorted(wanted, present, "right") > np.searchsorted(wanted, present)  # a faster isin
-        chosen = ~is_wanted if invert else is_wanted
-        return replace(self, groups=[group[chosen[group]] for group in self.groups])
+    def select(self, is_wanted: NDArray[np.bool_]) -> "Split":
+        """By a flag for each example of the pool."""
+        return replace(self, groups=[group[is_wanted[group]] for group in self.groups])
 
     def order(self, seed: int, epoch: int) -> Ids:
         """One epoch. A group is drawn in whole shuffled passes, so none of its rows repeats before all were seen."""

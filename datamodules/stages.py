@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from stagelm import ranks
 from stagelm.errors import StagelmError, at_least, did_you_mean
 from stagelm.plan import derive_seed, global_seed
-from stagelm.reading.keys import Keys
+from stagelm.reading.keys import OF_A_STAGE, Keys, KeySetting
 from stagelm.reading.sources import Entry, Source, as_entries, find_sources
 from stagelm.reading.tables import ColumnNames
 
@@ -54,9 +54,9 @@ class Stage:
     max_length: int | None = None
     seed: int | None = None
     start_from: Literal["last", "best"] = "last"
-    prompt_key: str | None = None
-    answer_key: str | None = None
-    text_key: str | None = None
+    prompt_key: KeySetting = None
+    answer_key: KeySetting = None
+    text_key: KeySetting = None
     prompt_template: str | None = None
     answer_template: str | None = None
     patience: int | None = None
@@ -75,8 +75,8 @@ class StageFiles:
         keys: ColumnNames,
     ) -> None:
         self.given = set(given(stage))
-        named = Keys.named(**{name: getattr(stage, name) for name in Keys().settings()})
-        self.keys = keys if named == Keys() else named
+        named = {name: getattr(stage, name) for name in OF_A_STAGE}
+        self.keys: Any = keys.with_settings(named) if isinstance(keys, Keys) and any(named.values()) else keys
         self.weights = stage.weights or (None if "train" in self.given else shared.weights)
         stage = replace(shared, **given(stage))
         self.number, self.encoding, self.seed, self.start_from = number, encoding, stage.seed, stage.start_from

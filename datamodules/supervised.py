@@ -64,7 +64,13 @@ class SupervisedData(ChatData):
         if use == "predict":
             return PredictionFile(source, self._cache.chat, self._adapter, max_length, self.cache_dir)
         keep_prompts = use == "test" or self._answerer is not None
-        return self._cache.open(source, content_hash, Masking(max_length, self._loss_on, keep_prompts, *self._filter))
+        return self._cache.open(source, content_hash, self._masking(max_length, keep_prompts))
+
+    def _masking(self, max_length: int, keep_prompts: bool) -> Masking:
+        return Masking(max_length, self._loss_on, keep_prompts, *self._filter, self.is_lenient)
+
+    def needed_length(self, source: Source, content_hash: str, limit: int) -> int:
+        return 0 if self._answerer else self._cache.measure(source, content_hash, self._masking(limit, False))
 
     def collate(self, examples: list[Example], step_labels: int, seed: int | None) -> Batch:
         return Batch.from_examples(examples, step_labels, self._pad_id)

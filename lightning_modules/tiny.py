@@ -109,6 +109,10 @@ class _Llama(Backbone):
         self._is_created = False
         self._earlier_context = 0  # of a checkpoint; a stage that is added may need more
 
+    @property
+    def declared_context(self) -> int | None:
+        return self.context
+
     def load_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend | None:
         name = self.tokenizer_name
         if name in training.KINDS and corpus is None:

@@ -5,11 +5,12 @@ parts are in `stagelm.lightning_modules`, `stagelm.datamodules` and `stagelm.cal
 """
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
 
-from stagelm.errors import StagelmError
-
+TYPE_CHECKING = False  # `python -m stagelm` runs this file while the working directory could still shadow `typing`
 if TYPE_CHECKING:
+    from typing import Any
+
+    from stagelm.errors import StagelmError
     from stagelm.jobs.draft_config import draft_config
     from stagelm.jobs.estimate import estimate
     from stagelm.jobs.evaluate import evaluate
@@ -36,11 +37,11 @@ __all__ = [
 __version__ = "0.2.0"
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> "Any":
     if name not in __all__:
         raise AttributeError(f"module 'stagelm' has no attribute {name!r}")
-    module = {"Run": "runs.run", "test": "jobs.measure", "validate": "jobs.measure"}.get(name, f"jobs.{name}")
-    return getattr(import_module(f"stagelm.{module}"), name)
+    modules = {"Run": "runs.run", "StagelmError": "errors", "test": "jobs.measure", "validate": "jobs.measure"}
+    return getattr(import_module(f"stagelm.{modules.get(name, f'jobs.{name}')}"), name)
 
 
 def __dir__() -> list[str]:

@@ -28,7 +28,7 @@ from stagelm.reading.text_files import open_text
 log = logging.getLogger(__name__)
 
 RUN_FORMAT = CHECKPOINT_FORMAT = 2
-READER = 2  # the version of the rules by which files become rows
+READER = 3  # the version of the rules by which files become rows
 
 Json = dict[str, Any]
 
@@ -164,6 +164,12 @@ def sampled_fingerprint(paths: Sequence[Path], more: Sequence[str]) -> str:
 def is_outdated_card(text: str) -> bool:
     """As 0.1 wrote it, and unedited. It named no licence, and offered a decision model to pipelines."""
     return bool(re.fullmatch(r"---\n(.+\n){1,3}---\n\n# A .* stagelm 0\.1\S*\n\n(- .*\n){7}\n(\|.*\n)+", text))
+
+
+def keep_reading(reader: int, data: Any) -> None:
+    """A run goes on with the examples that it began with, and so is measured on the rows that it held out."""
+    if reader < 3:
+        data.read_leniently()
 
 
 def keep_files(reader: int, stages: list[Any]) -> None:

@@ -49,6 +49,7 @@ model:  # RUN/model/stagelm.json
     loss_tokens: *integer
     answers: *boolean
     multi_turn: *boolean
+    ignore_keys: {type: array, items: *text}
     base: *text_or_null
     base_fingerprint: *text_or_null
     revision: *text_or_null

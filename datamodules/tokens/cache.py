@@ -3,6 +3,7 @@
 tokens.bin     uint32 token ids, one example after another; the top bit marks a token that bears loss
 index.bin      one INDEX record for each example
 media.jsonl    for each example with media: its number, its shape, and the files as the row names them
+references.jsonl  for each example with other right answers: its number, and those
 notices.jsonl  each row that was left out or cut
 summary.json   a Summary
 """
@@ -11,7 +12,8 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, astuple
+from contextlib import suppress
+from dataclasses import asdict, astuple, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -30,12 +32,13 @@ from stagelm.datamodules.tokens.own_answers import with_own_answers
 from stagelm.datamodules.tokens.sides import encode_sides
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.masking import Masked, Masking
+from stagelm.encoding.rendered_text import looks_rendered
 from stagelm.encoding.storage import fingerprint
 from stagelm.errors import StagelmError
 from stagelm.generation.answers import Answerer
 from stagelm.media import Media
 from stagelm.models.adapters.base import BackboneAdapter, TextOnlyAdapter
-from stagelm.reading.preferences import PreferenceKeys
+from stagelm.reading.keys import PreferenceKeys
 from stagelm.reading.rows import Notice, Passage
 from stagelm.reading.sources import Source
 
@@ -56,15 +59,17 @@ class TokenizedFile(ExampleFile):
         self.summary = Summary(**{k: Counter(v) if isinstance(v, dict) else v for k, v in stored.items()})  # type: ignore[arg-type]
         self.longest = int(self.index["length"].max(initial=0))
         self._media: dict[int, tuple[Media, ...]] = {}  # by the example's start
+        with (folder / "references.jsonl").open(encoding="utf-8") as lines:
+            self._references = {self.index["start"][number]: tuple(texts) for number, texts in map(json.loads, lines)}
         self._media_notices: list[Notice] = []
         self._marker_ids: list[int] = []
 
     def __getitem__(self, i: int) -> Example:
-        start, line, _, length, _, prompt_length, _, _ = self.index[i].item()
+        start, line, _, _, length, _, prompt_length, _, _ = self.index[i].item()
         packed = self._tokens[start : start + length]
         tokens, media = (packed & ~_LOSS_BIT).astype(np.int64), self._media.get(start, ())
         loss_mask = (packed >= _LOSS_BIT) & ~np.isin(tokens, self._marker_ids) if media else packed >= _LOSS_BIT
-        return Example(tokens, loss_mask, prompt_length, str(self.path), line, media)
+        return Example(tokens, loss_mask, prompt_length, str(self.path), line, media, self._references.get(start, ()))
 
     def notices(self) -> Iterator[Notice]:
         with (self._folder / "notices.jsonl").open(encoding="utf-8") as lines:
@@ -108,6 +113,7 @@ class TokenCache:
         self._folder, self.tokenizer, self._answerer = folder, tokenizer, answerer
         self._adapter = adapter or TextOnlyAdapter()
         self._key = [FORMAT, __version__, fingerprint(tokenizer), [self._adapter.base, self._adapter.media_types]]
+        self._uncut: dict[tuple[Source, Masking], TokenizedFile] = {}  # the same at any length that holds them
         if answerer:
             self._key.append(answerer.key)
 
@@ -115,7 +121,20 @@ class TokenCache:
     def chat(self) -> ChatFormat:
         return ChatFormat(self.tokenizer, self._adapter.placeholder)
 
+    def measure(self, source: Source, content_hash: str, masking: Masking) -> int:
+        """The tokens that its longest conversation needs. A file that cannot be read is refused when it is opened."""
+        with suppress(StagelmError):
+            if isinstance(source.keys, PreferenceKeys) or not _is_plain_text(source):
+                file = self.open(source, content_hash, masking)
+                if "text" not in file.summary.shapes and file.summary.needed <= masking.max_length:
+                    self._uncut[source, replace(masking, max_length=0)] = file
+                return max(file.summary.needed, file.longest * ("text" not in file.summary.shapes))
+        return 0
+
     def open(self, source: Source, content_hash: str, masking: Masking) -> TokenizedFile:
+        uncut = self._uncut.get((source, replace(masking, max_length=0)))
+        if uncut and max(uncut.summary.needed, uncut.longest) <= masking.max_length:
+            return uncut
         key = [*self._key, *source.key(content_hash), asdict(masking)]
 
         def build(folder: Path) -> None:
@@ -133,6 +152,11 @@ class TokenCache:
         return file
 
 
+def _is_plain_text(source: Source) -> bool:
+    first = next((entry for entry in source.samples() if not isinstance(entry, Notice)), None)
+    return first is None or (isinstance(first.content, Passage) and not looks_rendered(first))
+
+
 def _open_array(path: Path, dtype: np.dtype[Any]) -> NDArray[Any]:
     if path.stat().st_size < _MAPPED_BYTES:
         return np.fromfile(path, dtype)
@@ -148,6 +172,7 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
         (folder / "index.bin").open("wb") as index,
         (folder / "notices.jsonl").open("w", encoding="utf-8") as notices,
         (folder / "media.jsonl").open("w", encoding="utf-8") as media,
+        (folder / "references.jsonl").open("w", encoding="utf-8") as references,
     ):
         for row in progress.shown(rows, f"Tokenising {name}"):
             _count(summary, row)
@@ -155,6 +180,8 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
             for sequence in row.sequences:
                 if sequence.media and row.sample:
                     media.write(json.dumps([examples, row.sample.shape, list(map(astuple, sequence.media))]) + "\n")
+                if row.sample and row.sample.references and sequence is row.sequences[-1]:
+                    references.write(json.dumps([examples, row.sample.references]) + "\n")
                 examples += 1
                 waiting.append(sequence)
                 size += len(sequence.tokens)
@@ -171,7 +198,6 @@ def _count(summary: Summary, row: Encoded) -> None:
     summary.needed = max(summary.needed, row.needed)
     if row.rendered:
         summary.needed = max(summary.needed, row.rendered.needed)
-        summary.lost_prompts += row.rendered.lost_prompt and row.sample is not None
     if row.sample is None:
         return
     content = row.sample.content
@@ -182,9 +208,7 @@ def _count(summary: Summary, row: Encoded) -> None:
         summary.shapes[row.sample.shape] += 1
         summary.note_system(content.messages)
         summary.multi_turn += len(content.messages) > 2 and len(content.exchange_starts()) > 1
-    if row.sample.ignored_keys:
-        summary.note_unused(row.sample.ignored_keys)
-        summary.note_prose(row.sample)
+    summary.note_unused(row.sample.ignored_keys)
 
 
 def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:
@@ -195,7 +219,9 @@ def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:
             packed[start + first : start + end] |= _LOSS_BIT
         labels = sum(end - first for first, end in s.spans)
         size = len(s.tokens)
-        records.append((written + start, s.line, s.digest, size, labels, s.prompt_length, s.part, s.is_rejected))
+        records.append(
+            (written + start, s.line, s.digest, s.key or s.digest, size, labels, s.prompt_length, s.part, s.is_rejected)
+        )
         start += size
     tokens.write(packed.tobytes())
     index.write(np.array(records, INDEX).tobytes())

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from stagelm import files
 from stagelm.datamodules.stages import StageFiles
+from stagelm.reading.keys import PreferenceKeys
 from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Source
 from stagelm.reading.text_files import checked_lines, open_text
@@ -31,7 +32,9 @@ class StageCorpus:
 
     def texts(self) -> Iterator[str]:
         for source in self._sources().values():
-            for sample in source.samples():
+            is_of_pairs = isinstance(source.as_preferences(None).keys, PreferenceKeys)
+            rows = source.as_preferences().preferences() if is_of_pairs else ([row] for row in source.samples())
+            for sample in (side for row in rows if not isinstance(row, Notice) for side in row):
                 if not isinstance(sample, Notice):
                     yield from sample.texts()
 

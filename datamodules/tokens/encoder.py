@@ -15,8 +15,10 @@ from stagelm.encoding.masking import Masked, Masker, Masking, Rendered, normaliz
 from stagelm.encoding.segments import Place
 from stagelm.errors import BadRowError
 from stagelm.reading.conversation import Conversation
+from stagelm.reading.dialogues import from_rendered
 from stagelm.reading.rows import Notice, Passage
 from stagelm.reading.shapes import Parsed
+from stagelm.reading.twins import key_of
 from stagelm.rollouts.sample import Sample
 
 _CHUNK_ROWS, _CHUNK_CHARACTERS = 500, 1_000_000
@@ -72,10 +74,10 @@ class Encoder:
         """Returns the number of characters to tokenise."""
         if row.sample is None:
             return 0
-        content = row.sample.content
         try:
             if self._takes_rendered_text(row, row.sample):
                 return sum(len(sequence.tokens) for sequence in row.sequences)
+            content = row.sample.content
             if isinstance(content, Passage):
                 change = normalization_of(content.text, self._chat)
                 if change:
@@ -90,17 +92,16 @@ class Encoder:
         return sum(len(text) for text, _ in row.rendered.texts)
 
     def _takes_rendered_text(self, row: Encoded, parsed: Parsed) -> bool:
-        if parsed.doubt:
-            row.notices.append(parsed.row.notice("ambiguous", parsed.doubt))
         if not rendered_text.may_be_rendered(parsed):
             return False
         turns = rendered_text.turns_of(parsed, self._chat)
         if turns is None:
-            if rendered_text.looks_rendered(parsed):
-                row.notices.append(parsed.row.notice("ambiguous", rendered_text.OTHER_TEMPLATE))
+            if rendered_text.looks_rendered(parsed) and not self._masking.is_lenient:
+                row.sample = rendered_text.as_messages(parsed)
             return False
         sequence, row.needed, losses = rendered_text.mask_turns(turns, self._chat, self._masking)
         sequence.line, sequence.digest = parsed.row.line, digest_of(turns)
+        sequence.key = key_of(Conversation(from_rendered("".join(turns)) or [{"role": "user", "content": turns[0]}]))
         row.sample, row.sequences = replace(parsed, shape="rendered text"), [sequence]
         row.notices += [parsed.row.notice(action, cause) for action, cause in losses.items()]
         return True
@@ -116,8 +117,8 @@ class Encoder:
             return True
         sequence = as_sampled(rollout, conversation.before(-1), self._chat, self._max_length)
         if sequence:
-            digest = digest_of(conversation)
-            row.sequences = [replace(sequence, line=parsed.row.line, digest=digest, media=conversation.media)]
+            sequence.digest, sequence.key = digest_of(conversation), key_of(conversation)
+            row.sequences = [replace(sequence, line=parsed.row.line, media=conversation.media)]
         return sequence is not None
 
     def _finish(self, chunk: list[Encoded], tokenised: Future[list[list[int]]]) -> list[Encoded]:
@@ -132,6 +133,8 @@ class Encoder:
             if row.sample and isinstance(row.sample.content, Passage):
                 passage = row.sample.content
                 row.sequences = list(self._windows(passage, next(encodings[passage.first])))
+                if len(row.sequences) == 1 and passage.first and passage.last:
+                    row.sequences[0].key = key_of(passage)
             elif row.sample and row.rendered:
                 try:
                     row.sequences = self._masker.mask(row.rendered, list(islice(ids, len(row.rendered.texts))))
@@ -139,9 +142,9 @@ class Encoder:
                     row.skip(error)
                     continue
                 row.notices += [row.sample.row.notice(action, cause) for action, cause in row.rendered.losses.items()]
-                digest = digest_of(row.sample.content)
+                digest, key = digest_of(row.sample.content), key_of(row.sample.content)
                 for part, sequence in enumerate(row.sequences):
-                    sequence.line, sequence.digest, sequence.part = row.sample.row.line, digest, part
+                    sequence.line, sequence.digest, sequence.key, sequence.part = row.sample.row.line, digest, key, part
         return chunk
 
     def _windows(self, passage: Passage, encoding: Encoding) -> Iterator[Masked]:

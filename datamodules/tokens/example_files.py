@@ -15,18 +15,15 @@ from stagelm.datamodules.tokens.media_check import expanded_lengths
 from stagelm.errors import StagelmError
 from stagelm.media import Media
 from stagelm.models.adapters.base import BackboneAdapter
-from stagelm.reading import unused_keys
 from stagelm.reading.conversation import Message
 from stagelm.reading.rows import Notice, Row
-from stagelm.reading.shapes import Parsed
-
-_ROWS_LOOKED_INTO = 1000
 
 INDEX = np.dtype(
     [
         ("start", "<i8"),
         ("line", "<i8"),
-        ("digest", "<u8"),
+        ("digest", "<u8"),  # of the row's content, as it is written
+        ("key", "<u8"),  # the same for its twins
         ("length", "<i4"),
         ("labels", "<i4"),
         ("prompt_length", "<i4"),
@@ -44,10 +41,7 @@ class Summary:
     multi_turn: int = 0  # rows with more than one user turn
     lines: int = 0  # of plain text, where a line is what can be bad
     needed: int = 0  # the `max_length` for the longest conversation
-    lost_prompts: int = 0
     system: str | None = None  # the system prompt that all its conversations share; empty if they share none
-    unused_prose: dict[str, str] = field(default_factory=dict)  # by key, the beginning of one of its values
-    remedy: str = ""  # the setting that would use those keys
 
     def note_system(self, messages: Sequence[Message]) -> None:
         system = messages[0]["content"] if messages[0]["role"] == "system" else ""
@@ -57,15 +51,6 @@ class Summary:
         for key in keys:
             if key in self.ignored_keys or len(self.ignored_keys) < 50:
                 self.ignored_keys[key] += 1
-
-    def note_prose(self, parsed: Parsed) -> None:
-        """Each unused key is looked into in the first rows that have it."""
-        for key in parsed.ignored_keys:
-            is_sought = key not in self.unused_prose and 0 < self.ignored_keys[key] <= _ROWS_LOOKED_INTO
-            prose = is_sought and unused_keys.prose_in(parsed, key)
-            if prose:
-                self.unused_prose[key] = prose
-                self.remedy = unused_keys.setting_for(parsed, list(self.unused_prose))
 
 
 class ExampleFile:
@@ -83,6 +68,11 @@ class ExampleFile:
     def notices(self) -> Iterator[Notice]:
         raise NotImplementedError
 
+    @property
+    def unpaired(self) -> "ExampleFile":
+        """With each side of a preference as an example by itself."""
+        return self
+
     def check(self, max_bad_share: float) -> None:
         """Stop if no row is usable, or too many are bad."""
         bad, filtered = self.summary.actions["skipped"], self.summary.actions["filtered"]
@@ -97,7 +87,7 @@ class ExampleFile:
             named += f"\n  {self.path}:{notice.line}: {'the same' if notice.cause == before else notice.cause}"
             before = notice.cause
         if "max_length" in named:
-            named += f"\nThe longest row needs max_length {self.summary.needed}."
+            named += f"\nTo take in the longest row, add:\n  --data.max_length {self.summary.needed}"
         if not len(self):
             raise StagelmError(f"{self.path} has no usable row; {bad:,} are bad, beginning with:{named}")
         raise StagelmError(
@@ -112,8 +102,7 @@ def check_all(files: Sequence[ExampleFile], max_bad_share: float) -> None:
         file.check(max_bad_share)
     if files and not any(map(len, files)):
         first = next(notice for notice in files[0].notices() if notice.action == "filtered")
-        rows = "row" if "bad example" in first.cause or "sides" in first.cause else "rollout"
-        raise StagelmError(f"Every {rows} is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
+        raise StagelmError(f"Every row is filtered out, as at {files[0].path}:{first.line}: {first.cause}.")
 
 
 @dataclass
@@ -126,6 +115,7 @@ class Candidate:
     tokens: Ids | list[int]  # those among which its media are expanded
     media: Sequence[Media]
     digest: int = 0
+    key: int = 0
     labels: int = 0
     beside: int = 0  # tokens that count towards `max_length` too
     size: int | None = None  # the tokens that the index counts, if not its whole length
@@ -155,7 +145,7 @@ class HeldFile(ExampleFile):
                 self._notices.append(entry.row.notice("skipped", fault))
                 continue
             self._examples.append(entry.example)
-            index.append((0, entry.row.line, entry.digest, entry.size or length, entry.labels, 0, 0, False))
+            index.append((0, entry.row.line, entry.digest, entry.key, entry.size or length, entry.labels, 0, 0, False))
             self.summary.shapes[entry.shape] += 1
             self.longest = max(self.longest, int(length))
         self.index = np.array(index, INDEX)

@@ -41,9 +41,8 @@ class PredictionFile(HeldFile):
             whole, _ = fitted_ids(chat, prompt, _MOST_MEASURED, new_tokens=1)
             self.summary.needed = max(self.summary.needed, len(whole) + 1)
             ids, _ = fitted_ids(chat, prompt, max_length, new_tokens=max_length)
-            yield entry.row.notice("prompt cut", f"it loses its beginning, to fit max_length {max_length}")
+            yield entry.row.notice("prompt cut", f"it loses a part, to fit max_length {max_length}")
         self.summary.note_unused(entry.ignored_keys)
-        self.summary.note_prose(entry)
         tokens, media = np.array(ids, np.int64), () if isinstance(prompt, str) else prompt.media
         example = Example(tokens, np.zeros(len(ids), bool), len(ids), str(self.path), entry.row.line, media)
         yield Candidate(entry.row, entry.shape, example, tokens, media, size=len(ids))

@@ -49,5 +49,14 @@ class PreferenceFile(ExampleFile):
         loss_mask = np.concatenate([side.loss_mask[:start], other.loss_mask[other.prompt_length :]])
         return replace(side, tokens=tokens[: self._max_length], loss_mask=loss_mask[: self._max_length])
 
+    @property
+    def unpaired(self) -> ExampleFile:
+        return self._sides
+
+    def verdicts(self) -> tuple[int, int]:
+        """How many of its answers are chosen, and how many rejected."""
+        rejected = int(self._sides.index["is_rejected"].sum())
+        return len(self._sides) - rejected, rejected
+
     def notices(self) -> Iterator[Notice]:
         return self._sides.notices()

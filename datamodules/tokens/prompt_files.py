@@ -13,18 +13,38 @@ from stagelm.media import TYPES
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.plan import derive_seed
 from stagelm.reading import shapes
+from stagelm.reading.answers import AnswerReader
 from stagelm.reading.conversation import Conversation, Message
-from stagelm.reading.json_values import as_written, row_fields
+from stagelm.reading.json_values import Fields, as_written, row_fields
 from stagelm.reading.keys import RARER_ANSWER_KEYS, RARER_PROMPT_KEYS, Keys
 from stagelm.reading.messages import parse_messages
-from stagelm.reading.pairs import BESIDE_A_PROMPT
-from stagelm.reading.rows import Passage, Row, parse_each
+from stagelm.reading.pairs import BESIDE_A_PROMPT, as_label, options_of
+from stagelm.reading.row_templates import Filled
+from stagelm.reading.rows import Passage, Row
+from stagelm.reading.shapes import Parsed
 from stagelm.reading.sources import Source
+from stagelm.reading.twins import key_of
 from stagelm.rollouts.prompts import Prompt
 
 _PLACEHOLDER = re.compile(f"<({'|'.join(TYPES)})>")
 # A reward function may well need these, even where they have gone into the prompt or the label.
 _ALSO_IN_METADATA = {*BESIDE_A_PROMPT, *RARER_PROMPT_KEYS, *RARER_ANSWER_KEYS, "system_prompt"}
+
+
+class _PromptReader(AnswerReader):
+    """It takes a row's label out before the rest is read, since that may be of any type."""
+
+    def label_keys(self, fields: Fields) -> tuple[str, ...]:
+        """The label is what `answer_key` or "label" names; or else the row's answer."""
+        answers = self.keys.answers if "response_length" not in fields else ()  # a rollout's response is no reference
+        return answers if self.keys.column("answer") else ("label", *answers)
+
+    def parse(self, row: Row) -> Parsed:
+        fields, prompt, answer = row_fields(row.value), self.keys.template("prompt"), self.keys.template("answer")
+        taken = {*self.label_keys(fields), *(answer.columns if answer else ())} - (prompt.columns if prompt else set())
+        rest = {key: value for key, value in fields.items() if key not in taken}
+        keys = replace(self.keys, answer=None, answer_template=None)
+        return replace(shapes.parse(replace(row, value=rest), keys, answered=False), row=row)
 
 
 class PromptFile(HeldFile):
@@ -36,31 +56,29 @@ class PromptFile(HeldFile):
         needs_labels: bool,
         max_length: int,
         cache: Path,
+        has_own_rewards: bool = False,
     ) -> None:
+        """A reward function of the user's gets the columns that are left, so they need no explaining."""
         assert isinstance(source.keys, Keys)
-        self._chat, self._keys, self._needs_labels = chat, source.keys, needs_labels
-        self._max_length = max_length
-        entries = parse_each(source.rows_or_lines("prompt"), self._parse)
+        self._chat, self._needs_labels, self._max_length = chat, needs_labels, max_length
+        self._reader = _PromptReader(source.path, source.keys, answered=False, stops_at_prose=not has_own_rewards)
+        entries = self._reader.then(self._parse, source.rows_or_lines("prompt"))
         super().__init__(source.path, entries, adapter, max_length, cache)
 
     def __getitem__(self, i: int) -> Prompt:
         prompt = super().__getitem__(i)
         return replace(prompt, length=int(self.index["length"][i])) if prompt.media else prompt
 
-    def _parse(self, row: Row) -> Candidate:
-        """The label is what `answer_key` or "label" names, whatever its type; or else the row's answer."""
-        fields = row_fields(row.value)
-        answers = self._keys.answers if "response_length" not in fields else ()  # a rollout's response is no reference
-        template, prompt_template = self._keys.template("answer"), self._keys.template("prompt")
+    def _parse(self, parsed: Parsed) -> Candidate:
+        row, keys = parsed.row, self._reader.keys
+        fields, prompt_template, is_chosen = row_fields(row.value), keys.template("prompt"), keys.column("answer")
         in_prompt = prompt_template.columns if prompt_template else set()
-        is_chosen = self._keys.answer or template
-        if template:
-            fields["answer_template"], answers = template.fill(fields), ("answer_template",)
-        named = answers if is_chosen else ("label", *answers)
+        sources, named = keys.resolve(fields, "answer"), self._reader.label_keys(fields)
         taken = next((key for key in named if not _is_blank(fields.get(key))), "")
-        rest = {key: value for key, value in fields.items() if key not in named or key in in_prompt}
-        keys = replace(self._keys, answer=None, answer_template=None)
-        parsed = shapes.parse(replace(row, value=rest), keys, answered=False)
+        if isinstance(fields.get(taken), Filled):
+            fields[taken] = str(fields[taken])
+        elif taken and (options := options_of(fields, keys)) and not keys.is_lenient:
+            fields[taken] = as_label(fields[taken], options, keys.first_option)
         label, whole = fields.get(taken), parsed.content
         if isinstance(whole, Passage):
             whole = Conversation([{"role": "user", "content": whole.text}])
@@ -74,13 +92,13 @@ class PromptFile(HeldFile):
         if label is None and (self._needs_labels or is_chosen):
             raise BadRowError("it has no label or answer for the reward to compare with; answer_key can name one")
         unused = {key for key in fields if key in (*parsed.ignored_keys, *named) or _is_blank(fields[key])} - {taken}
-        kept = unused | _ALSO_IN_METADATA | in_prompt
+        kept = unused | _ALSO_IN_METADATA | in_prompt | sources
         written = row.value if isinstance(row.value, dict) else {}
         metadata = {key: value for key, value in written.items() if key.strip().lower() in kept}
         metadata |= metadata.pop("metadata") if isinstance(metadata.get("metadata"), dict) else {}
         self.summary.note_unused([key for key in parsed.ignored_keys if key not in ("metadata", "extra_info")])
-        self.summary.note_prose(parsed)
         self._check(whole, label)
+        key = key_of(whole)
         whole = whole.with_media_under(self.path.parent)
         for message in whole.messages:
             self._chat.segmenter.refuse_if_longer(message["content"], self._max_length)
@@ -93,7 +111,7 @@ class PromptFile(HeldFile):
         metadata |= {"chat_template_kwargs": whole.template_kwargs} if whole.template_kwargs else {}
         prompt = Prompt(_shown(whole), tokens, len(tokens), whole.media, label, metadata, str(self.path), row.line)
         digest = derive_seed(repr(tokens), repr([item.name for item in prompt.media]))
-        return Candidate(row, parsed.shape, prompt, tokens, prompt.media, digest)
+        return Candidate(row, parsed.shape, prompt, tokens, prompt.media, digest, key)
 
     def _check(self, prompt: Conversation, label: Any) -> None:
         if not prompt.messages:

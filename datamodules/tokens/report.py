@@ -38,9 +38,6 @@ def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
         notices = ((file, notice) for file in affected for notice in file.notices() if notice.action == action)
         for file, notice in islice(notices, shown):
             yield printable(f"  {file.path}:{notice.line}: {notice.cause}")
-    lost = sum(file.summary.lost_prompts for file in tokenized)
-    if lost:
-        yield f"WARNING: {counted(lost, 'row')} lost ALL of the prompt, and would teach an answer with no question"
     if actions.keys() & {"turns dropped", "prompt cut", "answer cut"}:
         yield f"the longest row needs max_length {max(file.summary.needed for file in tokenized)} or more"
     ignored = sum((file.summary.ignored_keys for file in tokenized), Counter())
@@ -48,10 +45,6 @@ def losses(tokenized: Sequence[ExampleFile], shown: int) -> Iterator[str]:
         yield f"keys not used: {printable(', '.join(ignored), 200)}"
     if ignored.keys() & set(REJECTED_KEYS):
         yield f"  Its rows also have a rejected answer; {TO_LEARN_PREFERENCES}"
-    for summary in {file.summary.remedy: file.summary for file in tokenized if file.summary.remedy}.values():
-        for key, prose in summary.unused_prose.items():
-            yield f'WARNING: the model does not see "{printable(key, 60)}", which holds text such as: {prose}'
-        yield f"  If that belongs in the example, {summary.remedy}"
 
 
 def marked(example: Example, tokenizer: TokenizersBackend, colour: bool, most: int) -> str:

@@ -46,6 +46,7 @@ def _joined(parsed: list[Parsed], sides: list[Encoded]) -> Encoded:
     digest = digest_of([message for message in whole.messages if not message["weight"]])  # a prompt is held out as one
     for part, (sequence, read) in enumerate(zip(sequences, parsed, strict=True)):
         sequence.part, sequence.digest, sequence.is_rejected = part, digest, read.is_rejected
+        sequence.key = sides[0].sequences[0].key
     return Encoded(parsed[0], notices, sequences, sides[0].rendered, needed)
 
 

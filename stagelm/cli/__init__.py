@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
-from stagelm.cli.arguments import ACCEPT, TRAINER_COMMANDS, TRUST, build_parser, evaluation_help
+from stagelm.cli.arguments import ACCEPT, TRAINER_COMMANDS, TRUST, evaluation_help, parse
 from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging
 from stagelm.errors import as_mistake
 
@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None) -> None:
     if argv[:1] in (["test"], ["validate"]) and {"-h", "--help"} & set(argv):
         print(evaluation_help(argv[0]), end="")
         return
-    arguments = {} if argv and argv[0] in TRAINER_COMMANDS else vars(build_parser().parse_args(argv or ["--help"]))
+    arguments = {} if argv and argv[0] in TRAINER_COMMANDS else parse(argv or ["--help"])
     try:
         set_up_logging()
         gc.disable()  # each full collection would walk through all of PyTorch's and Transformers' objects

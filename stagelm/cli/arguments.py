@@ -6,6 +6,7 @@ A flag has the name of its function's argument. One that is left out is not pass
 import re
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from functools import partial
+from itertools import islice
 from typing import Any, NoReturn
 
 import yaml
@@ -22,6 +23,7 @@ TRAINER_COMMANDS = {
 }
 TRUST, ACCEPT = "--trust_remote_code", "--accept_changes"
 _SCHEMA = "a JSON schema, under which every finished answer is then valid"
+_OF_FIT = re.compile(r"-c$|--(\w+\.|(config|model|data|optimizer|run_dir|seed_everything|threads|ckpt_path)(=|$))")
 _ANY_MODEL = "a run folder, a model folder or a hub name"
 
 
@@ -69,6 +71,20 @@ def evaluation_help(command: str) -> str:
     return parser.format_help()
 
 
+def parse(argv: list[str]) -> dict[str, Any]:
+    """A hint names a setting as `fit` does, so every command takes `--data.NAME` for `--NAME`."""
+    words, of_fit = list(argv), list[str]()
+    if argv[0] == "inspect" and any(re.fullmatch("(-c|--config)(=.*)?", word, re.DOTALL) for word in argv):
+        words, rest = [], iter(argv)
+        for word in rest:
+            if _OF_FIT.match(word):
+                of_fit += [word] if "=" in word else [word, *islice(rest, 1)]
+            else:
+                words.append(word)
+    arguments = vars(build_parser().parse_args([re.sub(r"^--data\.", "--", word) for word in words]))
+    return arguments | {"config": of_fit} if of_fit else arguments
+
+
 def build_parser() -> ArgumentParser:
     parser = _Parser(
         prog="stagelm",
@@ -105,6 +121,7 @@ def _reading(parser: ArgumentParser) -> None:
     flag("--text_key", str, "the same for plain text")
     flag("--prompt_template", str, r"builds the prompt from any columns, as in '{context}\n\n{question}'")
     flag("--answer_template", str, "the same for the answer. A field may be {a.b[0]}, {a:json} or {a:options}")
+    flag("--ignore_keys", str, "columns that the model is not to see, as in '[notes, source]'")
     flag("--encoding", str, "for a file that is not UTF-8 and has no byte-order mark")
 
 
@@ -113,13 +130,16 @@ def _preferences(parser: ArgumentParser) -> None:
     parser.add_argument("--preferences", action=BooleanOptionalAction, help=text)
     for side in ("chosen", "rejected"):
         _flag(parser, f"--{side}_key", str, f"the key or column of the {side} answer, if it is not a usual one")
+    _flag(parser, "--label_key", str, "the key or column of a table's label, or of the verdict on an answer")
+    _flag(parser, "--candidates", _mapping, "two answers' columns, each with the label that says it is the better")
 
 
 def _inspect(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
-    parser.add_argument("file", nargs="+", metavar="FILE", help="files, globs or folders")
-    flag("--tokenizer", str, "a folder, run or hub name; or bpe or hybrid, to train one on FILE", required=True)
-    flag("--max_length", int, "tokens in an example; give the value that you train with (default: 131,072)")
+    parser.add_argument("file", nargs="*", metavar="FILE", help="files, globs or folders, in place of --data.train")
+    flag("--config", str, "the recipe or config of your fit, whose flags it then takes too")
+    flag("--tokenizer", str, "in place of --config: a folder, run or hub name; or bpe or hybrid, to train one on FILE")
+    flag("--max_length", int, "tokens in an example; with --tokenizer, the default is 131,072")
     flag("--valid", str, "a validation file, to check for overlap with FILE")
     flag("--examples", int, "how many examples to show (default: 3)")
     flag("--batch_size", int, "for the estimate of what common prefixes save (default: 64)")
@@ -255,7 +275,6 @@ def _evaluate(parser: ArgumentParser) -> None:
         "for the loss: the most tokens in an example, if the model takes that many (default: 4,096)",
     )
     flag("--batch_size", int, "rows answered together (default: as in generate and decide)")
-    flag("--label_key", str, "for a decision model: a table's key or column of the label")
     _devices(parser)
     _dtype(parser)
     flag("--threads", int, "CPU threads")

@@ -22,18 +22,14 @@ def load(command: str) -> Callable[..., None]:
 
 
 def _inspect(as_json: bool = False, **arguments: Any) -> None:
+    if "config" in arguments:
+        arguments["config"] = list(import_module("stagelm.cli.training").parts_of(arguments["config"], "inspect"))
     inspection = stagelm.inspect(**arguments)
     if not as_json:
         print(inspection.text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
         return
-    for example, side in inspection.examples():
-        row = {
-            "line": example.line,
-            "tokens": example.tokens.tolist(),
-            "loss_mask": example.loss_mask.astype(int).tolist(),
-        }
-        row |= {"side": side} if side else {}
-        print(json.dumps(row | ({"file": example.file} if len(inspection.files) > 1 else {})))
+    for row in inspection.rows():
+        print(json.dumps(row, default=str))
     print(inspection.report, file=sys.stderr)
 
 

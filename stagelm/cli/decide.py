@@ -8,15 +8,16 @@ from typing import Any
 
 from stagelm import progress
 from stagelm.cli.generate import with_added
-from stagelm.datamodules.tokens.decision_files import fields_of
 from stagelm.decisions import Predictor
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.inference import LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
-from stagelm.decisions.records import Columns
+from stagelm.decisions.reader import fields_of
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
 from stagelm.jobs.boundary import job, use_threads
 from stagelm.reading.finding import find_files
 from stagelm.reading.json_values import as_written
+from stagelm.reading.keys import as_key
 from stagelm.reading.rows import Notice, Row, batched
 from stagelm.reading.sources import Source
 
@@ -44,7 +45,7 @@ def run(
         print(as_written({"text": text, "answers": answers}))
         return
     columns = decider.layout.columns
-    columns = replace(columns, text=text_key or columns.text)
+    columns = replace(columns, text=as_key(text_key) or columns.text)
     entries = (entry for path in paths for entry in _read(Source(path, columns, encoding), columns, decider))
     rows = failed = 0
     for chunk in batched(progress.shown(entries, "Deciding"), batch_size):
@@ -63,11 +64,13 @@ def run(
 def _read(
     source: Source, columns: Columns, decider: LoadedDecider
 ) -> Iterator[tuple[dict[str, object], EncodedRecord | Notice]]:
-    for row in source.rows_or_lines(columns.text or columns.usual_text or "text"):
+    for row in source.rows_or_lines(columns.whole_text_key):
         outcome: EncodedRecord | Notice
         try:
             outcome = (
-                row if isinstance(row, Notice) else decider.encode(fields_of(row, source), source.path.parent, columns)
+                row
+                if isinstance(row, Notice)
+                else decider.encode(fields_of(row, source.kind == "parquet"), source.path.parent, columns)
             )
         except BadRowError as error:
             assert isinstance(row, Row)

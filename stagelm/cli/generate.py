@@ -19,9 +19,9 @@ from stagelm.generation.json_schema import read_schema
 from stagelm.generation.stop_texts import Stop, unescaped
 from stagelm.jobs.boundary import job, use_threads
 from stagelm.media import TYPES
-from stagelm.reading import unused_keys
+from stagelm.models.folders import Record
 from stagelm.reading.json_values import as_written
-from stagelm.reading.keys import Keys
+from stagelm.reading.keys import OF_A_STAGE, Keys
 from stagelm.reading.rows import Notice, batched
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.sources import Source, find_sources
@@ -62,7 +62,7 @@ def run(
     **options: Any,
 ) -> None:
     at_least(1, batch_size=batch_size)
-    keys = Keys.named(**{name: options.pop(name, None) for name in Keys().settings()})
+    keys = Keys.named(**{name: options.pop(name, None) for name in (*OF_A_STAGE, "ignore_keys")})
     if prompt is None:
         sources = find_sources(str(input), "--input", keys, encoding)
         _answer_files(sources, Answerer(**options), batch_size, one_at_a_time="draft" in options)
@@ -84,7 +84,7 @@ def run(
 def _answer_files(sources: list[Source], answerer: Answerer, batch_size: int | None, one_at_a_time: bool) -> None:
     """One line of output for each row, bad ones too, so that the two files stay side by side."""
     generator = answerer.generator
-    entries = ((file, entry) for file in sources for entry in _read(_as_in_training(file, generator.prompt_template)))
+    entries = ((file, entry) for file in sources for entry in _read(file, generator.source.record))
     rows = failed = answered = 0
     report, read_ahead = DraftReport(), 1 if one_at_a_time else max(batch_size or 0, _READ_AHEAD)
     for chunk in batched(progress.shown(entries, "Answering"), read_ahead):
@@ -117,11 +117,14 @@ def _warnings(entry: Parsed | Notice, outcome: Response | Notice) -> Iterator[st
             yield f"{entry.row.line}: {CUT_NOTICE}"
 
 
-def _as_in_training(source: Source, template: str | None) -> Source:
+def _as_in_training(source: Source, record: Record) -> Source:
     """With the run's prompt_template, if no key is chosen and the first rows have the columns that it needs."""
-    if template is None or source.keys != Keys() or source.kind == "text":
+    assert isinstance(source.keys, Keys)
+    keys, template = source.keys, record.get("prompt_template")
+    source = replace(source, keys=replace(keys, ignore=(*keys.ignore, *record.get("ignore_keys", ()))))
+    if template is None or keys.names_the_input or source.kind == "text":
         return source
-    templated = replace(source, keys=Keys(prompt_template=template))
+    templated = replace(source, keys=replace(keys, prompt_template=template))
     with suppress(StagelmError):
         entries = (entry for entry in templated.prompts() if isinstance(entry, Parsed) or entry.action == "skipped")
         if any(isinstance(entry, Parsed) for entry in islice(entries, _ROWS_TRIED)):
@@ -130,14 +133,13 @@ def _as_in_training(source: Source, template: str | None) -> Source:
     return source
 
 
-def _read(source: Source) -> Iterator[Parsed | Notice]:
-    looked_into = set[str]()
-    for entry in source.prompts():
-        if isinstance(entry, Parsed):
-            for key in set(entry.ignored_keys) - looked_into:
-                looked_into.add(key)
-                if unused_keys.prose_in(entry, key):
-                    log.warning(printable(f'{source.path}: the model does not see "{key}"; set --prompt_template'))
+def _read(source: Source, record: Record) -> Iterator[Parsed | Notice]:
+    """A run's data has settled which columns it sees. For any other model, a column of text needs explaining."""
+    named = set[str]()
+    for entry in _as_in_training(source, record).prompts(stops_at_prose=not record):
+        if isinstance(entry, Parsed) and (unused := [key for key in entry.ignored_keys if key not in named]):
+            named.update(unused)
+            log.info(printable(f"{source.path}: keys not used: {', '.join(unused)}", 300))
         if isinstance(entry, Notice) and entry.action != "skipped":
             log.info(printable(f"{source.path}:{entry.line}: {entry.action}: {entry.cause}"))
         else:

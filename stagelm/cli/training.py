@@ -24,7 +24,7 @@ def run(command: str, argv: list[str], startup_seconds: float) -> None:
     hardware.keep_freed_memory()
     Session.supervise = shared_failure
     switches = {TRUST, "--json"} if command == "estimate" else {TRUST}
-    parts, trust = list(_parts([word for word in argv if word not in switches], command)), TRUST in argv
+    parts, trust = list(parts_of([word for word in argv if word not in switches], command)), TRUST in argv
     result: Any
     if command == "fit":
         result = fit(parts, trust_remote_code=trust).test_scores
@@ -40,7 +40,7 @@ def run(command: str, argv: list[str], startup_seconds: float) -> None:
         print(result)
 
 
-def _parts(argv: list[str], command: str) -> Iterator[Any]:
+def parts_of(argv: list[str], command: str) -> Iterator[Any]:
     """Configs and flags, in the order in which they were given."""
     words = ["--run_dir", *argv] if command in ("test", "validate") and argv and argv[0][:1] != "-" else list(argv)
     while words:

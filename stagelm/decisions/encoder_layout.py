@@ -13,8 +13,10 @@ import numpy as np
 from transformers import TokenizersBackend
 
 from stagelm.batch import Ids
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedQuestion, EncodedRecord
-from stagelm.decisions.records import Asked, Columns, Question, Record
+from stagelm.decisions.records import Asked, Question, Record
+from stagelm.decisions.scripts import MOST_UNKNOWN, MULTILINGUAL, unknown_share
 from stagelm.encoding import long_texts
 from stagelm.encoding.segments import Place, Segmenter
 from stagelm.errors import BadRowError, StagelmError, printable
@@ -39,6 +41,7 @@ class EncoderLayout(BaseLayout):
         framed = self._segmenter.plain(Place.START).encode("a")
         first, stop = framed.special_tokens_mask.index(0), len(framed) - framed.special_tokens_mask[::-1].index(0)
         self._start, self._end = framed.ids[:first], framed.ids[stop:]
+        self._unknown_id = tokenizer.unk_token_id
         self._pairs: dict[tuple[str, int], tuple[Asked, EncodedQuestion]] = {}
         self._use(pooling)
 
@@ -92,7 +95,14 @@ class EncoderLayout(BaseLayout):
         tokens = self.tokens(record.state)
         if len(tokens) > _MOST_TOKENS:
             raise BadRowError(f"it takes {len(tokens):,} tokens, more than the limit of {_MOST_TOKENS:,}")
-        return EncodedRecord(tokens, (), list(map(self._paired, record.asked)), file, line)
+        return EncodedRecord(tokens, (), list(map(self._paired, record.asked)), file, line, record.state)
+
+    def check_readable(self, text: str) -> None:
+        if unknown_share(self._segmenter.plain(Place.START), self._unknown_id, text) > MOST_UNKNOWN:
+            raise BadRowError(
+                "the base cannot read its script, and would see [UNK] in place of its words; choose one that can, as "
+                f"with --model.base {MULTILINGUAL}"
+            )
 
     def _paired(self, asked: Asked) -> tuple[Asked, EncodedQuestion]:
         """With several labels a row has a question for each, so equal ones are held once."""

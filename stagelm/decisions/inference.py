@@ -14,11 +14,12 @@ import torch
 from torch import Tensor
 
 from stagelm.batch import Batch, Ids
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedRecord, Layout
 from stagelm.decisions.linear_head import readout_for
 from stagelm.decisions.prefixes import PrefixCache
-from stagelm.decisions.records import TABLE_QUESTION, Columns, parse_record
+from stagelm.decisions.records import TABLE_QUESTION, parse_record
 from stagelm.errors import BadRowError, StagelmError, at_least, printable
 from stagelm.generation.answers import Answer
 from stagelm.hardware import fast_paths_are_on
@@ -94,7 +95,7 @@ class LoadedDecider:
 
     def encode(self, value: Any, folder: Path, columns: Columns | None = None, labelled: bool = False) -> EncodedRecord:
         columns = columns or self.layout.columns
-        value = {columns.text or columns.usual_text or "text": value} if isinstance(value, str) else value
+        value = {columns.whole_text_key: value} if isinstance(value, str) else value
         record = parse_record(value, columns, self.layout.table, labelled)
         for key in filter(_MEANT_FOR_THE_MODEL.match, set(record.unused_keys) - self._reported_keys):
             self._reported_keys.add(key)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,14 +10,48 @@ from typing import Any
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.json_values import as_text
 from stagelm.reading.messages import if_structured
+from stagelm.reading.rows import UnwantedRowError
 
 Labels = dict[str, float]
 
 _WORDS = dict.fromkeys(("true", "yes", "y", "x"), 1.0) | dict.fromkeys(("false", "no", "n", ""), 0.0)
+MISSING = {
+    "na",
+    "n/a",
+    "#n/a",
+    "#na",
+    "<na>",
+    "null",
+    "nan",
+    "\\n",
+    "#value!",
+    "#ref!",
+    "?",
+    "-",
+    "unlabeled",
+    "unlabelled",
+}
+MAYBE_MISSING = {"none", "-1", "-100", "-999"}
+SEPARATORS = ",;|"
+
+_WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2})?", re.ASCII)
 _NUMBER = re.compile(r"((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(%?)", re.ASCII)
+_A_PROBABILITY = re.compile(r"[01]\.?0*|0?\.\d+|true|false")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2},\d{3}")
 _WEIGHTED = re.compile(r"(.+)[:=]\s*([\d.,]+(?:[eE][-+]?\d+)?\s*%?)")
 _BETWEEN_PARTS = re.compile(r"[;|]|,(?![\d\s%]*(?:[,;|]|$))")  # but for a decimal comma
+
+
+def canonical(label: str) -> str:
+    """The same for all spellings of a class: Billing and billing; card_arrival and card arrival; 1, 1.0 and true."""
+    plain = " ".join(unicodedata.normalize("NFC", label).casefold().replace("_", " ").split())
+    whole = _WHOLE_NUMBER.fullmatch(plain)
+    return {"true": "1", "false": "0"}.get(plain, whole[1] if whole else plain)
+
+
+def may_be_missing(label: str) -> bool:
+    """Whether some program or data set writes this where a row has no label."""
+    return canonical(label) in MISSING | MAYBE_MISSING
 
 
 def read_weight(value: Any, what: str) -> float:
@@ -40,11 +75,11 @@ def is_probability(value: Any) -> bool:
     return False
 
 
-def split_labels(value: Any) -> list[str]:
-    """Of a list, or of a cell with commas, semicolons or bars between them."""
+def split_labels(value: Any, separators: str = SEPARATORS) -> list[str]:
+    """Of a list, or of a cell with any of the separators between them."""
     value = if_structured(value)
     value = None if isinstance(value, float) and math.isnan(value) else value
-    items = value if isinstance(value, list) else re.split("[,;|]", as_text(value, "label"))
+    items = value if isinstance(value, list) else re.split(f"[{re.escape(separators)}]", as_text(value, "label"))
     return list(filter(None, (as_text(item, "label").strip() for item in items)))
 
 
@@ -62,9 +97,20 @@ def weights_of(weights: dict[str, Any]) -> Labels:
     return {key.strip(): read_weight(value, f'its weight for "{printable(key, 60)}"') for key, value in weights.items()}
 
 
-def read_cell(cell: Any, name: str, multi_label: bool, is_label: Callable[[str], bool]) -> Labels:
+def as_vector(cell: Any) -> list[str]:
+    """Of a cell with a flag or a probability for each label, as in [1, 0, 0]; empty for any other."""
+    items = cell if isinstance(cell, list) else re.split(r"[,;\s]+", cell.strip("[] ")) if isinstance(cell, str) else []
+    texts = [str(item).lower() for item in items]
+    return texts if len(texts) > 1 and all(map(_A_PROBABILITY.fullmatch, texts)) else []
+
+
+def read_cell(
+    cell: Any, name: str, multi_label: bool, is_label: Callable[[str], bool], separators: str = SEPARATORS
+) -> Labels:
     """Text that names labels as it stands holds no weights, whatever it looks like."""
     structured = if_structured(cell)
+    if isinstance(structured, dict) and isinstance(structured.get("choices"), list):  # as Label Studio's tables have it
+        cell = structured = structured["choices"]
     weights = structured if isinstance(structured, dict) else weighted_parts(cell)
     if weights and isinstance(cell, str):
         as_it_stands = re.split("[,;|]", cell) if multi_label else [cell]
@@ -72,10 +118,10 @@ def read_cell(cell: Any, name: str, multi_label: bool, is_label: Callable[[str],
     if weights or (multi_label and structured == {}):
         return weights_of(weights)
     if multi_label:
-        return dict.fromkeys(split_labels(cell), 1.0)
-    if isinstance(cell, list):
+        return dict.fromkeys(split_labels(cell, separators), 1.0)
+    if isinstance(structured, list) and len(structured) > 1:
         raise BadRowError(f'"{name}" is a list; if a row may have several labels, set multi_label')
-    label = as_text(cell, name).strip()
+    label = "".join(split_labels(structured)) if isinstance(structured, list) else as_text(cell, name).strip()
     if not label:
-        raise BadRowError(f'"{name}" is empty')
+        raise UnwantedRowError(f'it has no label: "{name}" is empty')
     return {label: 1.0}

@@ -22,7 +22,8 @@ from transformers import TokenizersBackend
 from stagelm import files
 from stagelm.batch import Batch, Example, Ids, padded_inputs
 from stagelm.decisions import delimiters
-from stagelm.decisions.records import Asked, Columns, Question, Record
+from stagelm.decisions.columns import Columns
+from stagelm.decisions.records import TABLE_QUESTION, Asked, Question, Record
 from stagelm.encoding import long_texts
 from stagelm.encoding.segments import Place, Segmenter
 from stagelm.errors import BadRowError
@@ -68,6 +69,14 @@ class EncodedRecord:
     asked: list[tuple[Asked, EncodedQuestion]]
     file: str
     line: int
+    text: str
+
+    def labels(self) -> str:
+        """In words. Of a table's several labels, those that apply."""
+        chosen = {asked.id: asked.question.keys[asked.label] for asked, _ in self.asked}
+        if all(asked.question.type == "noul" for asked, _ in self.asked):
+            return ", ".join(name for name, label in chosen.items() if label == "true") or "(none)"
+        return chosen.get(TABLE_QUESTION) or ", ".join(f"{name}: {label}" for name, label in chosen.items())
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,7 +126,7 @@ class BaseLayout:
             "readout": self.readout,
             "order": self.order,
             "table": self.table and asdict(self.table),
-            "columns": asdict(self.columns),
+            "columns": asdict(replace(self.columns, is_lenient=False)),
             "label_rows": self.label_rows,
             "most_label_rows": most_rows,  # in this run's data or in that of an earlier one
         }
@@ -141,6 +150,9 @@ class BaseLayout:
 
     def encode(self, record: Record, file: str = "", line: int = 0, max_length: int = sys.maxsize) -> EncodedRecord:
         raise NotImplementedError
+
+    def check_readable(self, text: str) -> None:
+        """Refuse a text of which the tokenizer would lose much."""
 
     def beside_state(self, record: EncodedRecord) -> int:
         """The tokens that the record's longest example has beside those of the state."""
@@ -203,7 +215,9 @@ class Layout(BaseLayout):
             )
         media = self._segmenter.encode([(placeholders, Place.AFTER_MARKER)])[0] if placeholders else []
         state = np.array([self.marks.state, *media, *self._text(record.state)], np.int64)
-        return EncodedRecord(state, record.media, [(a, self._question(a.question)) for a in record.asked], file, line)
+        return EncodedRecord(
+            state, record.media, [(a, self._question(a.question)) for a in record.asked], file, line, record.state
+        )
 
     def beside_state(self, record: EncodedRecord) -> int:
         return len(self._start) + max(question.length for _, question in record.asked) + 1

@@ -10,10 +10,11 @@ from torch.nn import functional
 from stagelm.batch import Ids
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import BaseLayout, DecisionExample
-from stagelm.decisions.readout import Head, Readout, cross_entropy
+from stagelm.decisions.readout import Head, Readout
 
 _PRIOR_VARIANCE = 4.0  # of a weight, for vectors of length 1; scikit-learn calls it C
 _MOST_ITERATIONS = 200
+_LOGITS_AT_ONCE = 1 << 21
 
 
 class LinearHead(Readout):
@@ -58,23 +59,38 @@ class LinearHead(Readout):
         yes = torch.tensor([example.target for example in examples], dtype=torch.float32).flatten()
         return torch.stack([1 - yes, yes], 1), (yes >= 0.5).long()
 
+    def _label_weights(self, examples: Sequence[DecisionExample]) -> Tensor:
+        """[examples, labels]"""
+        targets, _ = self.targets(examples, len(self.labels))
+        return targets[:, 1].view(len(examples), -1) if self._multi_label else targets
+
     def fitted(self, hidden: Tensor, examples: Sequence[DecisionExample], weight: Tensor, bias: Tensor) -> list[Tensor]:
         """`weight` and `bias`, with the rows of new labels at their optimum. It is convex, so all ranks can agree."""
-        features = functional.pad(functional.normalize(hidden.double()), (0, 1), value=1)
-        rows, is_new = torch.cat([weight, bias[:, None]], 1).double(), self.is_new
-        known = features @ rows.T * ~is_new + self.offsets.cpu()
-        targets, _ = self.targets(examples, len(self.labels))
+        size = max(_LOGITS_AT_ONCE // len(self.labels), 1)
+        dtype = torch.float64 if len(examples) <= size else torch.float32
+        features = functional.pad(functional.normalize(hidden.to(dtype)), (0, 1), value=1).split(size)
+        chunks = (examples[start : start + size] for start in range(0, len(examples), size))
+        targets = [self._label_weights(chunk).to_sparse() for chunk in chunks]
+        rows, is_new = torch.cat([weight, bias[:, None]], 1).to(dtype), self.is_new
         new = torch.zeros_like(rows[is_new], requires_grad=True)
         optimizer = torch.optim.LBFGS(
             [new], max_iter=_MOST_ITERATIONS, tolerance_grad=1e-3, history_size=20, line_search_fn="strong_wolfe"
         )
 
         def loss_and_gradient() -> Tensor:
-            optimizer.zero_grad()
-            logits = known.index_add(1, is_new.nonzero()[:, 0], features @ new.T)
-            loss = cross_entropy(self._as_questions(logits), targets).sum() + new.square().sum() / (2 * _PRIOR_VARIANCE)
-            loss.backward()
-            return loss.detach()
+            rows[is_new] = new.detach()
+            loss, gradient = new.detach().double().square().sum() / (2 * _PRIOR_VARIANCE), torch.zeros_like(rows)
+            for part, sparse in zip(features, targets, strict=True):
+                logits, wanted = part @ rows.T + self.offsets.cpu(), sparse.to_dense().to(dtype)
+                if self._multi_label:
+                    losses, given = functional.softplus(logits) - logits * wanted, logits.sigmoid()
+                else:
+                    logits = logits.log_softmax(-1)
+                    losses, given = -logits * wanted, logits.exp()
+                loss += losses.sum(-1).double().sum()
+                gradient.addmm_((given - wanted).T, part)
+            new.grad = gradient[is_new] + new.detach() / _PRIOR_VARIANCE
+            return loss
 
         optimizer.step(loss_and_gradient)
         rows[is_new] = new.detach()

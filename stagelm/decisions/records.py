@@ -1,24 +1,31 @@
 """A state with typed questions about it, from JevAny's JSON or from a row with a text and a label."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
-from stagelm.decisions.labels import Labels, read_cell, read_weight, weighted_parts, weights_of
+from stagelm.decisions.columns import Columns, shown
+from stagelm.decisions.labels import (
+    Labels,
+    canonical,
+    may_be_missing,
+    read_weight,
+    weighted_parts,
+)
 from stagelm.errors import BadRowError, printable
 from stagelm.media import Media
-from stagelm.reading.json_values import as_text, as_written, describe, lowered
+from stagelm.reading.json_values import as_text, describe, lowered
+from stagelm.reading.labelling_tools import as_plain_row
 from stagelm.reading.media_fields import parse_media
 from stagelm.reading.messages import if_structured
+from stagelm.reading.rows import UnwantedRowError
 
 TABLE_QUESTION = "label"  # the id of the one question that a plain table asks
 
 _TYPES = {"choice": "choice", "noul": "noul", "boolean": "noul", "score": "score"}
 _QUESTION_KEYS = {"type", "instructions", "criteria", "label", "target"}
-_TEXT_KEYS = ("text", "prompt", "sentence", "query", "input", "question")
-_LABEL_KEYS = ("label", "category", "intent", "class", "target", "answer")
 
 
 @dataclass(frozen=True)
@@ -37,7 +44,9 @@ class Question:
 
     @cached_property
     def _places(self) -> dict[str, int]:
-        return {key: i for i, key in enumerate(self.keys)}
+        """By each key as it is written, and by its other spellings."""
+        spellings = {canonical(key): i for i, key in reversed(list(enumerate(self.keys))) if self.type == "choice"}
+        return spellings | {key: i for i, key in enumerate(self.keys)}
 
     @cached_property
     def one_by_one(self) -> list[tuple["Asked", "Asked"]]:
@@ -48,7 +57,7 @@ class Question:
         return [(Asked(key, one, 0), Asked(key, one, 1)) for key, one in zip(self.keys, asked, strict=True)]
 
     def has(self, key: str) -> bool:
-        return key in self._places
+        return key in self._places or canonical(key) in self._places
 
     def place_of(self, option: Any, what: str) -> int:
         key = as_text(option, what)
@@ -56,6 +65,9 @@ class Question:
             key = key.strip().lower().removesuffix(".0")
         if self.type == "noul":
             key = {"0": "false", "1": "true"}.get(key, key)
+        key = canonical(key) if self.type == "choice" and key not in self._places and self.has(key) else key
+        if key not in self._places and may_be_missing(key):
+            raise UnwantedRowError(f'it has no label: "{key}" stands for none')
         if key not in self._places:
             known = printable(", ".join(self.keys), 200)
             raise BadRowError(f'its {what} "{printable(key, 60)}" is not among the options: {known}')
@@ -95,82 +107,13 @@ class Record:
     is_from_table: bool = False
 
 
-@dataclass(frozen=True)
-class Columns:
-    """The keys of a plain table. Left out, they are detected."""
-
-    text: str | None = None
-    label: str | None = None
-    usual_text: str | None = None  # the one that was detected in training, which then comes first
-    multi_label: bool = False
-    label_columns: tuple[str, ...] = ()  # where each label has a column of its own
-
-    hint: ClassVar[str] = "Set text_key and label_key."
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "label_columns", tuple(self.label_columns))  # JSON gives a list
-
-    def _names(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        text, label = (key and (key.strip().lower(),) for key in (self.text, self.label))
-        return text or _TEXT_KEYS, label or _LABEL_KEYS
-
-    def knows(self, name: str) -> bool:
-        texts, labels = self._names()
-        return name.lower() in (*texts, *labels, *self._label_columns, "state", "questions")
-
-    @property
-    def _label_columns(self) -> dict[str, str]:
-        return {name.strip().lower(): name for name in self.label_columns}
-
-    def label_cells(self, fields: dict[str, Any]) -> list[Any]:
-        return [fields[name] for name in self._names()[1] if name in fields]
-
-    def take(
-        self, fields: dict[str, Any], labelled: bool, is_label: Callable[[str], bool] = bool
-    ) -> tuple[str, Labels, str]:
-        """A row's text, its labels and the text's key. They are removed from `fields`."""
-        texts, _ = self._names()
-        texts = (self.usual_text,) if self.usual_text in fields and not self.text else texts
-        key = _only(fields, texts, "text_key")
-        text = _shown(fields.pop(key))
-        labels = self._take_labels(fields, is_label) if labelled else {}
-        if not text.strip() and not fields.get("media"):
-            raise BadRowError(f'"{key}" is empty')
-        return text, {label: weight for label, weight in labels.items() if weight}, key
-
-    def _take_labels(self, fields: dict[str, Any], is_label: Callable[[str], bool]) -> Labels:
-        if fields.keys().isdisjoint(self._label_columns):
-            name = _only(fields, self._names()[1], "label_key")
-            labels = read_cell(fields.pop(name), name, self.multi_label, is_label)
-        else:
-            lacking = [name for key, name in self._label_columns.items() if key not in fields]
-            if lacking:
-                raise BadRowError(f'it has columns for other labels, but none for "{printable(lacking[0], 60)}"')
-            labels = weights_of({name: fields.pop(key) for key, name in self._label_columns.items()})
-        if self.multi_label and max(labels.values(), default=0) > 1:
-            raise BadRowError("with multi_label a weight is a probability, but one of its weights is above 1")
-        if not self.multi_label and not any(labels.values()):
-            raise BadRowError("it gives no label any weight")
-        return labels
-
-
-def _only(fields: dict[str, Any], names: Sequence[str | None], setting: str) -> str:
-    present = [name for name in names if name is not None and name in fields]
-    if not present:
-        keys = printable(", ".join(fields), 200)
-        raise BadRowError(f'it has no "questions", and no "{names[0]}" among its keys ({keys}); set {setting}')
-    if len(present) > 1:
-        raise BadRowError(f'it has both "{present[0]}" and "{present[1]}"; set {setting} to one')
-    return present[0]
-
-
 def is_table_row(fields: Mapping[str, Any]) -> bool:
     return fields.get("questions") in (None, "")
 
 
 def parse_record(value: Any, columns: Columns, table: Question | None, labelled: bool) -> Record:
     """`table` is the question that a plain row asks. Without `labelled`, labels and targets are passed over."""
-    fields = lowered(value, "the row")
+    fields = as_plain_row(lowered(value, "the row"))
     is_table = is_table_row(fields)
     if is_table:
         state, labels, _ = columns.take(fields, labelled, table.has if table else bool)
@@ -183,7 +126,7 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
             raise BadRowError(f'"questions" is {describe(questions)}, not an object from id to question')
         if "state" not in fields and not fields.get("media"):
             raise BadRowError('it has no "state"')
-        state = _shown(fields.pop("state", None))
+        state = shown(fields.pop("state", None))
         asked = [
             _parse_asked(str(key), entry, labelled, fields) for key, entry in questions.items() if entry is not None
         ]
@@ -212,21 +155,17 @@ def _asked_one_by_one(table: Question, labels: Labels) -> list[Asked]:
 
 def state_of(fields: dict[str, Any], columns: Columns) -> str:
     """A row's text, with the names of its media."""
-    text = columns.take(dict(fields), labelled=False)[0] if is_table_row(fields) else _shown(fields.get("state"))
+    text = columns.take(dict(fields), labelled=False)[0] if is_table_row(fields) else shown(fields.get("state"))
     media = _parse_media(fields["media"]) if isinstance(fields.get("media"), list) else ()
+    return with_media_names(text, media)
+
+
+def with_media_names(text: str, media: Sequence[Media]) -> str:
     return " ".join([text, *(f"[{str(item)[-200:]}]" for item in media)])
 
 
-def _shown(value: Any) -> str:
-    value = None if isinstance(value, float) and math.isnan(value) else value  # as pandas has a missing value
-    text = as_written(value) if isinstance(value, dict | list | tuple) else as_text(value, "state")
-    if not text.isascii() and text != text.encode(errors="ignore").decode():
-        raise BadRowError("it holds text that is not valid Unicode")
-    return text
-
-
 def _described(name: str, description: Any) -> str:
-    text = _shown(description)
+    text = shown(description)
     return f"{name}: {text}" if text else name
 
 
@@ -264,7 +203,7 @@ def _parse_question(fields: dict[str, Any]) -> Question:
     if kind == "choice":
         if not isinstance(criteria, dict) or not criteria:
             raise BadRowError('a choice needs "criteria", an object from key to description')
-        options = {str(key): _described(_shown(key), description) for key, description in criteria.items()}
+        options = {str(key): _described(shown(key), description) for key, description in criteria.items()}
     elif kind == "noul":
         given = lowered(criteria or {}, '"criteria"')
         others = sorted(given.keys() - {"false", "true"})
@@ -274,8 +213,8 @@ def _parse_question(fields: dict[str, Any]) -> Question:
     else:
         if not isinstance(criteria, list | tuple) or len(criteria) < 2:
             raise BadRowError('a score needs "criteria", a list of two or more levels')
-        options = {str(level): _shown(text) for level, text in enumerate(criteria)}
-    return Question(kind, _shown(fields.get("instructions")), tuple(options), tuple(options.values()))
+        options = {str(level): shown(text) for level, text in enumerate(criteria)}
+    return Question(kind, shown(fields.get("instructions")), tuple(options), tuple(options.values()))
 
 
 def _parse_target(value: Any, question: Question) -> tuple[float, ...]:

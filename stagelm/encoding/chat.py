@@ -7,8 +7,8 @@ merge can cross the boundary.
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from dataclasses import replace
+from functools import cached_property
 from os.path import commonprefix
 
 from transformers import TokenizersBackend
@@ -20,14 +20,6 @@ from stagelm.encoding.templates import source_of
 from stagelm.encoding.thoughts import THINK, find_thought, shared_start
 from stagelm.errors import BadRowError
 from stagelm.reading.conversation import Conversation, Message
-
-
-@dataclass(frozen=True)
-class FittedPrompt:
-    ids: list[int]
-    dropped_turns: int
-    cut_tokens: int
-    is_emptied: bool
 
 
 class ChatFormat:
@@ -99,7 +91,9 @@ class ChatFormat:
     def guard(self, conversation: Conversation) -> Conversation:
         """Make sure that markers in the conversation's text stay text."""
         guard, kwargs = self.segmenter.guard, conversation.template_kwargs
-        return Conversation(guard(conversation.messages), guard(conversation.tools), guard(kwargs))
+        return Conversation(
+            guard(conversation.messages), guard(conversation.tools), guard(kwargs), guard(conversation.passage)
+        )
 
     def prompt_text(self, conversation: Conversation) -> str:
         return self.render(conversation, generation_prompt=True)
@@ -206,35 +200,16 @@ class ChatFormat:
         first = bisect_left(starts[:-1], True, key=lambda i: len(self.prompt_ids(conversation.since(i))) <= room)
         return conversation.since(starts[first])
 
-    def fit_prompt(self, conversation: Conversation, room: int) -> FittedPrompt:
-        """Drop old turns, then cut text from its left. Markers and system prompt stay, even if they exceed `room`."""
-        kept = self.drop_turns(conversation, room)
-        dropped = len(conversation.messages) - len(kept.messages)
-        uncut = self.prompt_ids(kept)
-        places = [i for i, message in enumerate(kept.messages) if message["role"] != "system"]
-        if len(uncut) <= room or not places:
-            return FittedPrompt(uncut, dropped, 0, False)
-
-        @cache
-        def with_emptied(count: int) -> list[int]:
-            first = set(places[:count])
-            messages = [m | {"content": ""} if i in first else m for i, m in enumerate(kept.messages)]
-            return self.prompt_ids(replace(kept, messages=messages)) if count else uncut
-
-        count = bisect_left(range(len(places)), True, lo=1, key=lambda n: len(with_emptied(n)) <= room)
-        ids, emptied = with_emptied(count - 1), with_emptied(count)
-        start = len(commonprefix([ids, emptied]))  # where the text of the message that is cut begins
-        ids = ids[:start] + ids[start + len(ids) - room :] if len(emptied) < room else emptied
-        return FittedPrompt(ids, dropped, len(uncut) - len(ids), ids == emptied)
-
     def shortened(self, conversation: Conversation, tokens: int) -> tuple[Conversation, int]:
-        """Before it is tokenised, a very long prompt loses its beginning, and an answer its end. With what was lost."""
+        """Before it is tokenised, a very long prompt loses its middle, and an answer its end. With what was lost."""
         messages, lost = list(conversation.messages), 0
         for i, message in enumerate(conversation.messages):
-            if len(message["content"]) > long_texts.LONG and "parts" not in message:
-                is_answer = message["role"] == "assistant"
-                messages[i] = message | {"content": self.segmenter.shortened(message["content"], tokens, not is_answer)}
-                lost += len(message["content"]) - len(messages[i]["content"])
+            text = message["content"]
+            if len(text) > long_texts.LONG and "parts" not in message:
+                kept = self.segmenter.shortened(text, tokens, keeps_end=False)
+                if message["role"] != "assistant":
+                    kept += self.segmenter.shortened(text[len(kept) :], tokens, keeps_end=True)
+                messages[i], lost = message | {"content": kept}, lost + len(text) - len(kept)
         return replace(conversation, messages=messages) if lost else conversation, lost
 
     def text_ids(self, text: str) -> list[int]:

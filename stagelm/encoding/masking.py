@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from stagelm.batch import Example
+from stagelm.encoding import cutting
 from stagelm.encoding.chat import ChatFormat, cannot_show, holds
 from stagelm.encoding.long_chats import spans_in_one_sequence
 from stagelm.encoding.segments import Place
@@ -36,6 +37,7 @@ class Masked:
     prompt_length: int = 0  # where the last answer starts; 0 for plain text
     line: int = 0
     digest: int = 0  # of the content; the same for all parts of a conversation, however it was cut
+    key: int = 0  # the same for its twins
     part: int = 0  # a conversation whose turns cannot share one sequence has several
     media: tuple[Media, ...] = ()
     is_rejected: bool = False  # of a preference
@@ -55,7 +57,6 @@ class Rendered:
     texts: list[tuple[str, Place]] = field(default_factory=list)  # prompt and answer of each turn, alternating
     losses: dict[Action, str] = field(default_factory=dict)  # what will not be learned as written, and why
     needed: int = 0  # the `max_length` that it would take to lose nothing, as far as that was measured
-    lost_prompt: bool = False
     unread: int = 0  # characters of very long texts that were cut before they were tokenised
     spans: list[tuple[int, int]] = field(default_factory=list)  # if known, of all answers; `texts` is then of the last
 
@@ -72,6 +73,7 @@ class Masking:
     keep_prompts: bool = False  # for a test: a prompt is never cut for its answer's sake, since `generate` cannot
     min_reward: float | None = None  # for saved rollouts
     reward_key: str | None = None
+    is_lenient: bool = False  # a row may lose its question, or a part that the template cannot show
 
 
 class Masker:
@@ -80,6 +82,7 @@ class Masker:
     def __init__(self, chat: ChatFormat, masking: Masking) -> None:
         self._chat, self._max_length, self._loss_on = chat, masking.max_length, masking.loss_on
         self._keep_prompts, self._variables = masking.keep_prompts, variables_of(chat.source)
+        self._is_lenient = masking.is_lenient
         self._limit = f"to fit max_length {masking.max_length}"
 
     def render(self, conversation: Conversation) -> Rendered:
@@ -144,7 +147,13 @@ class Masker:
         for name in conversation.template_kwargs.keys() - self._variables:
             rendered.leave_out(f"the chat template takes no {printable(name, 60)}")
         if conversation.tools and not chat.shows_tools:
-            rendered.leave_out("the chat template does not show its list of tools")
+            self._refuse_to_lose(rendered, "its list of tools")
+
+    def _refuse_to_lose(self, rendered: Rendered, part: str) -> None:
+        """The answer depends on it."""
+        if not self._is_lenient:
+            raise cannot_show(part)
+        rendered.leave_out(f"the chat template does not show {part}")
 
     def _render_turns(self, rendered: Rendered) -> None:
         conversation = rendered.conversation
@@ -164,7 +173,7 @@ class Masker:
         for turn in rendered.turns:
             rendered.texts += checked_texts(conversation, turn)
         for role in _roles_not_shown(conversation.messages[:-1], rendered.texts[-2][0]):
-            rendered.leave_out(f"the chat template does not show all of {_NAMES[role]}")
+            self._refuse_to_lose(rendered, f"all of {_NAMES[role]}")
 
     def _check_cost(self, rendered: Rendered) -> None:
         """Each turn is to be rendered with all before it."""
@@ -218,19 +227,21 @@ class Masker:
         if self._keep_prompts:
             fits = len(self._chat.prompt_ids(context)) < self._max_length
             room = self._max_length if fits else self._max_length // 2
-        prompt = self._chat.fit_prompt(context, room)
-        rendered.lost_prompt |= prompt.cut_tokens > 0 and prompt.is_emptied
+        if self._is_lenient:
+            prompt = cutting.from_the_left(self._chat, context, room)
+        else:
+            prompt = cutting.for_training(self._chat, context, room, self._max_length)
         room = self._max_length - len(prompt.ids)
         if room < 1:
             raise BadRowError(
-                f"its system prompt, tools and markers alone take {len(prompt.ids)} tokens, which leaves none of "
-                f"max_length {self._max_length} for the answer; the whole row needs {rendered.needed}"
+                f"its prompt takes {len(prompt.ids):,} tokens, which leaves none of max_length {self._max_length} for "
+                f"the answer; the whole row needs {rendered.needed}"
             )
         if prompt.dropped_turns:
             cause = f"it loses {prompt.dropped_turns} messages before an answer, {self._limit}"
             rendered.losses.setdefault("turns dropped", cause)
         if prompt.cut_tokens:
-            rendered.losses["prompt cut"] = f"{counted(prompt.cut_tokens, 'token')} from its left, {self._limit}"
+            rendered.losses["prompt cut"] = f"{counted(prompt.cut_tokens, 'token')} of its longest text, {self._limit}"
         if len(answer) > room:
             rendered.losses["answer cut"] = f"{counted(len(answer) - room, 'token')} from its end, {self._limit}"
         return prompt.ids, answer[:room]

@@ -1,5 +1,6 @@
 """A prompt's ids at inference. It is cut only if it leaves no room at all, and then so as to leave a useful amount."""
 
+from stagelm.encoding import cutting
 from stagelm.encoding.chat import ChatFormat
 from stagelm.errors import BadRowError
 from stagelm.reading.conversation import Conversation
@@ -18,7 +19,7 @@ def fitted_ids(chat: ChatFormat, prompt: Conversation | str, context: int, new_t
     ids = chat.prompt_ids(recent)
     if len(ids) < context:
         return ids, len(recent.messages) < len(whole.messages)
-    ids = chat.fit_prompt(recent, room).ids
+    ids = cutting.for_answering(chat, recent, room)
     if len(ids) >= context:
-        raise BadRowError(f"the system prompt and tools alone fill the model's context of {context}")
+        raise BadRowError(f"the system prompt, tools and calls alone fill the model's context of {context}")
     return ids, True

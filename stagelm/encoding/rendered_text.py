@@ -1,19 +1,18 @@
 """Rows that were already rendered with the model's chat template. Their markers are tokens, and answers bear loss."""
 
 import re
+from dataclasses import replace
 
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.masking import Masked, Masking
 from stagelm.encoding.segments import Place
 from stagelm.errors import BadRowError, counted
+from stagelm.reading.conversation import Conversation
+from stagelm.reading.dialogues import from_rendered, without_markers
 from stagelm.reading.rows import Action, Passage
 from stagelm.reading.shapes import Parsed
 
 _LOOKS_RENDERED = re.compile(r"(<s>|<bos>)?\s?(<[|｜][\w▁]{2,30}[|｜]?>|\[INST\]|<start_of_turn>)")
-OTHER_TEMPLATE = (
-    "it looks rendered with another chat template than the model's, or only in part, and its markers are learned as "
-    "text; set chat_template to that one, or give its messages"
-)
 
 
 def may_be_rendered(parsed: Parsed) -> bool:
@@ -42,6 +41,25 @@ def turns_of(parsed: Parsed, chat: ChatFormat) -> list[str] | None:
 def looks_rendered(parsed: Parsed) -> bool:
     text = _opening_text(parsed).lstrip()
     return bool(_LOOKS_RENDERED.match(text) or (len(parsed.prompt_keys) > 1 and _LOOKS_RENDERED.search(text)))
+
+
+def as_messages(parsed: Parsed) -> Parsed:
+    """Of a row that another template than the model's has rendered, so that the model's can be applied."""
+    whole, messages = parsed.content, from_rendered(_opening_text(parsed))
+    if isinstance(whole, Passage) and (whole.spans_lines or not messages):  # a document may begin with any marker
+        return parsed
+    if not messages:
+        raise BadRowError(
+            "it looks rendered with another chat template than the model's, or only in part; set chat_template to that "
+            "one, or give its messages"
+        )
+    if isinstance(whole, Conversation):
+        *before, _, answer = whole.messages
+        answers = [answer | {"content": without_markers(answer["content"])}]
+        whole = replace(whole, messages=[*before, *(message | {"weight": 0} for message in messages), *answers])
+    return replace(
+        parsed, shape="rendered text", content=whole if isinstance(whole, Conversation) else Conversation(messages)
+    )
 
 
 def _opening_text(parsed: Parsed) -> str:

@@ -24,6 +24,12 @@ class Entry:
     has_responses: bool = True  # the loss alone needs none
     errors: dict[RowKey, str] = field(default_factory=dict)  # why it gave no answer; such a row counts as wrong
     trained_on: set[RowKey] = field(default_factory=set)
+    knows_its_data: bool = False  # so a row that is not among those was not trained on
+
+    @property
+    def trained_rows(self) -> int | None:
+        """None if that is unknown."""
+        return len({key[:2] for key in self.trained_on}) or (0 if self.knows_its_data else None)
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,7 @@ class Result:
     score: Score
     difference: float | None = None  # from the baseline, if the two can be compared
     p_value: float | None = None
+    in_training_data: int | None = None  # rows
 
     @property
     def verdict(self) -> str:
@@ -66,11 +73,18 @@ class Comparison:
                 continue
             pairs = [(a, b) for a, b in zip(counts[self.baseline], counts[place], strict=True) if a and b]
             if place == self.baseline or not pairs or not self._are_alike(metric, entry):
-                yield Result(entry.model, metric.name, counted.score())
+                yield Result(entry.model, metric.name, counted.score(), in_training_data=entry.trained_rows)
                 continue
             before, after = zip(*pairs, strict=True)
             difference = Counted(metric, after).value() - Counted(metric, before).value()
-            yield Result(entry.model, metric.name, counted.score(), difference, p_value(metric, before, after))
+            yield Result(
+                entry.model,
+                metric.name,
+                counted.score(),
+                difference,
+                p_value(metric, before, after),
+                entry.trained_rows,
+            )
 
     def _are_alike(self, metric: Metric, entry: Entry) -> bool:
         """A loss is a mean over tokens, so it compares only models that cut the answers into the same number."""
@@ -113,4 +127,5 @@ class Comparison:
             row["preferred"] = answer.preferred
         if key in entry.errors:
             row |= {"response": None, "error": entry.errors[key]}
-        return row | {"scores": scores, "right": self.is_right(scores), "in_training_data": key in entry.trained_on}
+        is_trained_on = key in entry.trained_on or (False if entry.knows_its_data else None)
+        return row | {"scores": scores, "right": self.is_right(scores), "in_training_data": is_trained_on}

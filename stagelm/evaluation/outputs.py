@@ -32,14 +32,24 @@ _COVERAGES = (100, 95, 90, 80, 50)  # in percent
 def table(comparisons: Sequence[Comparison]) -> str:
     first = comparisons[0]
     lines = [
-        ["file", "metric", "model", "score", "95% interval", "rows", f"against {first.entries[first.baseline].model}"]
+        [
+            "file",
+            "metric",
+            "model",
+            "score",
+            "95% interval",
+            "rows",
+            "trained on",
+            f"against {first.entries[first.baseline].model}",
+        ]
     ]
     for comparison in comparisons:
         for result in comparison.results:
             score = result.score
             interval = "" if score.low is None else f"{score.low:.4f} to {score.high:.4f}"
             cells = [comparison.file, result.metric, result.model, f"{score.value:.4f}", interval, f"{score.rows:,}"]
-            lines.append([*cells, result.verdict])
+            seen = "unknown" if result.in_training_data is None else f"{result.in_training_data:,}"
+            lines.append([*cells, seen, result.verdict])
     if len(first.entries) == 1:
         lines = [line[:-1] for line in lines]
     return _aligned(lines, comparisons)
@@ -66,7 +76,9 @@ def _aligned(cells: list[list[str]], comparisons: Sequence[Comparison]) -> str:
 
 def scores(comparisons: Sequence[Comparison]) -> list[dict[str, Any]]:
     return [
-        {"model": result.model, "file": comparison.file, "metric": result.metric} | asdict(result.score)
+        {"model": result.model, "file": comparison.file, "metric": result.metric}
+        | asdict(result.score)
+        | {"in_training_data": result.in_training_data}
         for comparison in comparisons
         for result in comparison.results
     ]
@@ -100,7 +112,8 @@ def _report(comparisons: Sequence[Comparison], curves: Mapping[str, Curves]) -> 
 
 def _of_a_file(comparison: Comparison) -> dict[str, Any]:
     results = [
-        {"model": r.model, "metric": r.metric, "verdict": r.verdict} | asdict(r.score) for r in comparison.results
+        {"model": r.model, "metric": r.metric, "verdict": r.verdict, "trained": r.in_training_data} | asdict(r.score)
+        for r in comparison.results
     ]
     by_class = any(metric.name == "macro_f1" for metric in comparison.metrics)
     classes = {entry.model: _classes(entry) for entry in comparison.entries if entry.is_a_decider or by_class}

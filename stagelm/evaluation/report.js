@@ -48,10 +48,11 @@ function showScores() {
     result.low === null ? "" : `${fixed(result.low)} to ${fixed(result.high)}`,
     intervalBar(result, file().results.filter((own) => own.metric === result.metric)),
     result.rows.toLocaleString("en"),
+    result.trained?.toLocaleString("en") ?? "unknown",
     html("span", { class: /better|worse/.exec(result.verdict) ?? "" }, result.verdict),
   ]);
   const against = data.models.length > 1 ? `Against ${data.models[data.baseline]}` : "";
-  show("scores", [table(["Metric", "Model", "Score", "95% interval", "", "Rows", against], rows)]);
+  show("scores", [table(["Metric", "Model", "Score", "95% interval", "", "Rows", "Trained on", against], rows)]);
 }
 
 // `lines` maps a name to its points. `marks` gets the two scales, and returns what to draw behind the lines.

@@ -70,20 +70,22 @@ class Scores:
         metrics: By their tags, such as `test/exact_match`.
         intervals: For the metrics of answers: each with its 95% interval, and its number of rows.
         answers: Of a test: what the model made of each row. With several ranks, those of this one.
+        in_training_data: How many of the rows the model or its bases were trained on. None if that is unknown.
     """
 
     metrics: dict[str, float]
     intervals: dict[str, Score]
     answers: list[Answer]
+    in_training_data: int | None = None
 
     @classmethod
-    def of(cls, results: Sequence[Mapping[str, float]], collected: Collected) -> Self:
+    def of(cls, results: Sequence[Mapping[str, float]], collected: Collected, in_training_data: int | None) -> Self:
         """`results` are Lightning's, one for each loader."""
         if not results:
             raise StagelmError("There is no data to evaluate on. Set data.valid.")
         metrics = {tag: value for result in results for tag, value in result.items()}
         intervals = {tag: rows.score() for tag, rows in collected.counted.items()}
-        return cls(metrics, intervals, collected.answers.get("test/{}", []))
+        return cls(metrics, intervals, collected.answers.get("test/{}", []), in_training_data)
 
     def __str__(self) -> str:
         lines = []
@@ -104,4 +106,6 @@ class Scores:
                 lines.append(
                     f"  95% interval: {shown(score.low)} to {shown(score.high)}, from {counted(score.rows, 'row')}"
                 )
-        return "\n".join(lines)
+        seen = "unknown" if self.in_training_data is None else f"{self.in_training_data:,}"
+        flatters = ", which flatters these scores" if self.in_training_data else ""
+        return "\n".join([*lines, f"Rows that are also in the training data: {seen}{flatters}"])

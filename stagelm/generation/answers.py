@@ -19,6 +19,7 @@ from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete
 from stagelm.models.adapters.base import BackboneAdapter, context_window
 
 CONTINUED_TOKENS = 64
+_WORKED_TOKENS = 256
 
 
 @dataclass(frozen=True)
@@ -93,6 +94,12 @@ def prompts_of(examples: Sequence[Example]) -> list[Example]:
     return [replace(e, tokens=e.tokens[:n], prompt_length=n) for e, n in zip(examples, lengths, strict=True)]
 
 
+def _longest_answer(reference: list[int], text: str, others: Sequence[str]) -> int:
+    """The same text takes hardly twice the tokens, however it is spelled. A number alone may end a worked answer."""
+    is_a_number = text.strip().lstrip("-").replace(",", "").replace(".", "").isdigit()
+    return max(2 * len(reference) + 8, _WORKED_TOKENS * is_a_number, *(len(other.encode()) + 1 for other in others))
+
+
 @torch.no_grad()
 def answer_examples(
     model: PreTrainedModel,
@@ -103,13 +110,14 @@ def answer_examples(
 ) -> list[Answer]:
     """To the examples' last prompts. Plain text is continued from its first half."""
     context = context_window(model.config) or sys.maxsize
-    requests, references = [], []
+    requests, references, text = [], [], partial(decode_answer, chat.tokenizer, stop_ids=chat.stop_ids)
     for example in examples:
         tokens = example.tokens.tolist()
         split = example.prompt_length or max(len(tokens) // 2, 1)
         reference = tokens[split:] if example.prompt_length else tokens[split:][:CONTINUED_TOKENS]
-        # The same text can be spelled with more tokens than the reference has, but hardly with twice as many.
-        limit = 2 * len(reference) + 8 if example.prompt_length else len(reference)
+        limit = (
+            _longest_answer(reference, text(reference), example.references) if example.prompt_length else len(reference)
+        )
         media = adapter.media_inputs(example.tokens[:split], example.media) if example.media else None
         room = context - (len(media) if media else split)
         if room < 1 or not tokens:
@@ -118,10 +126,10 @@ def answer_examples(
         references.append(reference)
     with decoding_in_training(model, fast_dtype):
         outputs = complete(model, requests, chat.stop_ids, batch_size=max(len(requests), 1))
-    text = partial(decode_answer, chat.tokenizer, stop_ids=chat.stop_ids)
     answers = []
     for example, request, reference, output in zip(examples, requests, references, outputs, strict=True):
         ends = output.tokens[-1] in chat.stop_ids, bool(reference) and reference[-1] in chat.stop_ids
         prompt = decode(chat.tokenizer, request.prompt)
-        answers.append(Answer(prompt, text(reference), text(output.tokens), *ends, example.file, example.line))
+        answer = Answer(prompt, text(reference), text(output.tokens), *ends, example.file, example.line)
+        answers.append(replace(answer, references=example.references))
     return answers

@@ -19,6 +19,7 @@ from stagelm.callbacks import BestCheckpoint, SaveResult
 from stagelm.encoding.training import KINDS
 from stagelm.errors import counted
 from stagelm.evaluation.results import Scores
+from stagelm.jobs import overlap
 from stagelm.jobs.request import Parts
 from stagelm.jobs.session import Session, run_job
 from stagelm.models import folders
@@ -97,9 +98,8 @@ def _train(session: Session, settings: Settings, path: Path | None) -> None:
         del checkpoint
     if session.wants_tensorboard:  # what an earlier process logged past its last checkpoint is done again, so it goes
         trainer.logger = TensorBoardLogger(run.tensorboard, "", "", default_hp_metric=False, purge_step=first_step)
-    for saver in trainers.callbacks_of(trainer, SaveResult):
-        saver.settings = settings
-    trainers.all_callbacks(trainer).insert(0, _Start())
+    data.trained_before = overlap.trained_prompts(session.config.get("model.base"))
+    trainers.all_callbacks(trainer).insert(0, _Start(session, settings))
     trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
     history = model.history
     if model.backbone.capabilities.tree_batches and trainer.is_global_zero:
@@ -116,14 +116,25 @@ def _train(session: Session, settings: Settings, path: Path | None) -> None:
     elif trainer.is_global_zero and session.wants_tensorboard:
         _log_hyperparameters(session, len(data.plan.stages))
     if session.config.get("data.test"):
-        run.test_scores = Scores.of(trainer.test(model, datamodule=data, verbose=False), model.collected)
+        results = trainer.test(model, datamodule=data, verbose=False)
+        run.test_scores = Scores.of(results, model.collected, data.rows_trained_on("test"))
 
 
 class _Start(Callback):
+    def __init__(self, session: Session, settings: Settings) -> None:
+        self._session, self._settings = session, settings
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """A time limit that has run out begins anew, or the run could never go on."""
+        """The run gets the values that have followed from the data."""
+        session = self._session
+        session.complete_config()
+        config = configs.absolute(session.config)
+        settings = self._settings.with_decided(config, session.data)
+        ranks.on_first(lambda: session.run.begin(settings, config))
+        for saver in trainers.callbacks_of(trainer, SaveResult):
+            saver.settings = settings
         timer = trainers.timer_of(trainer)
-        if timer and (timer.time_remaining() or 0) <= 0:
+        if timer and (timer.time_remaining() or 0) <= 0:  # it begins anew, or the run could never go on
             timer.load_state_dict({})
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, get_args
@@ -21,19 +22,25 @@ from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.cache import TokenCache
 from stagelm.datamodules.tokens.corpus import StageCorpus
 from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
+from stagelm.decisions.layout import EncodedRecord
 from stagelm.encoding import storage, training
+from stagelm.encoding.decoding import decode
 from stagelm.encoding.masking import LossOn, Masking
 from stagelm.errors import StagelmError, UntrustedCodeError, at_least, counted, one_of, printable
+from stagelm.jobs import overlap
 from stagelm.jobs.boundary import job
+from stagelm.jobs.request import Parts, as_list
+from stagelm.jobs.session import Session, run_job
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.models.source import ModelSource
-from stagelm.reading.keys import Keys
-from stagelm.reading.preferences import PreferenceKeys
+from stagelm.reading.json_values import as_written
+from stagelm.reading.keys import Keys, PreferenceKeys
 from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Source, as_entries
 from stagelm.rollouts import Sample
+from stagelm.rollouts.prompts import Prompt
 
-_NAMED_ROWS = 10
+_NAMED_ROWS, _NAMED_LABELS = 10, 100
 _SHOWN_CHARACTERS = 1500  # of each stretch with or without loss
 _SAMPLED_BATCHES = 30
 
@@ -59,7 +66,7 @@ class Inspection:
     def files(self) -> list[Path]:
         return [file.path for file in self._pool.files]
 
-    def examples(self, rows: int = sys.maxsize) -> Iterator[tuple[Example, str]]:
+    def examples(self, rows: int = sys.maxsize) -> Iterator[tuple[Any, str]]:
         """Those of the first rows, or of all; each with its side, chosen or rejected, if it is of a preference."""
         for file in self._pool.files:
             for i, (part, is_rejected) in enumerate(file.index[["part", "is_rejected"]]):
@@ -68,64 +75,121 @@ class Inspection:
                     return
                 yield file[i], "" if not _has_sides(file) else "rejected" if is_rejected else "chosen"
 
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """Each example's `line`, and its `tokens` and `loss_mask`; of a classifier's, its `text` and `label`."""
+        for example, side in self.examples():
+            row: dict[str, Any] = {"line": example.line}
+            if isinstance(example, EncodedRecord):
+                row |= {"text": example.text, "label": example.labels()}
+            elif isinstance(example, Prompt):
+                row |= {"tokens": example.tokens, "label": example.label}
+            else:
+                row |= {"tokens": example.tokens.tolist(), "loss_mask": example.loss_mask.astype(int).tolist()}
+            yield row | ({"side": side} if side else {}) | ({"file": example.file} if self.files[1:] else {})
+
     def text(self, colour: bool = False) -> str:
-        parts = [f"Tokens that bear loss are {'green' if colour else 'in [[brackets]]'}."]
-        for example, side in self.examples(self._shown):
-            place = printable(f"{example.file}:{example.line} {side}".rstrip())
-            parts.append(f"{place}\n{report.marked(example, self._tokenizer, colour, _SHOWN_CHARACTERS)}")
+        examples = list(self.examples(self._shown))
+        has_masks = any(isinstance(example, Example) for example, _ in examples)
+        parts = [f"Tokens that bear loss are {'green' if colour else 'in [[brackets]]'}."] if has_masks else []
+        for example, side in examples:
+            parts.append(printable(f"{example.file}:{example.line} {side}".rstrip()) + f"\n{self._of(example, colour)}")
         return "\n\n".join([*parts, self.report])
+
+    def _of(self, example: Any, colour: bool) -> str:
+        if isinstance(example, Example):
+            return report.marked(example, self._tokenizer, colour, _SHOWN_CHARACTERS)
+        is_a_text = isinstance(example, EncodedRecord)
+        text = example.text if is_a_text else decode(self._tokenizer, example.tokens)
+        label = example.labels() if is_a_text else as_written(example.label)
+        return f"{report.shortened(text, _SHOWN_CHARACTERS)}\nlabel: {report.shortened(label, _SHOWN_CHARACTERS)}"
 
     __str__ = __repr__ = text
 
 
-@job()
 def inspect(
-    file: DataSetting,
+    file: DataSetting = None,
     *,
-    tokenizer: str | os.PathLike[str],
+    config: Parts = None,
+    tokenizer: str | os.PathLike[str] | None = None,
+    examples: int = 3,
+    preferences: bool | None = None,
+    trust_remote_code: bool = False,
+    **settings: Any,
+) -> Inspection:
+    """Show what `fit` would learn with a config, or what files or rows would teach with a tokenizer alone.
+
+    Args:
+        file: Files, globs, folders or rows. With a config, they take the place of `data.train`.
+        config: As for `fit`, whose other arguments it then takes too.
+        tokenizer: Without a config: a run, a folder or a hub name; or bpe or hybrid, to train one on the data.
+        examples: How many to show.
+        preferences: Without a config: read the rows as `PreferenceData` does. By default, pairs are.
+        trust_remote_code: Run the code that comes with the model or its tokenizer.
+        **settings: Those of the datamodule, such as `valid`, `max_length` and `prompt_key`.
+    """
+    at_least(0, examples=examples)
+    if bool(config) == bool(tokenizer):
+        raise StagelmError(
+            "Give either --config, with the recipe and flags of your fit, or --tokenizer: a model, bpe or hybrid."
+        )
+    if tokenizer:
+        with job():
+            return _with_tokenizer(file, os.fspath(tokenizer), examples, preferences, trust_remote_code, **settings)
+    sections = {
+        name: settings.pop(name) for name in ("model", "data", "run_dir", "seed_everything") if name in settings
+    }
+    data = settings | ({"train": file} if as_entries(file, "file") else {})
+    on_one_device = {"trainer": {"accelerator": "cpu", "devices": 1, "num_nodes": 1, "strategy": "auto"}}
+    parts = [{"run_dir": "runs/inspected"}, *as_list(config), sections or None, {"data": data} if data else None]
+    return run_job("inspect", partial(_with_config, examples), parts, trust_remote_code, on_one_device)
+
+
+def _with_config(examples: int, session: Session) -> Inspection:
+    data = session.data
+    data.trainer, data.is_quiet = session.trainer, True
+    data.trained_before = overlap.trained_prompts(session.config.get("model.base"))
+    data.setup("fit")
+    stage, pools = data.stage_files[-1], data.pools()
+    sources = list(dict.fromkeys(source for stage in data.stage_files for entry in stage.train for source in entry))
+    lines = _report(*pools, sources, stage.batch_size, session.config.get("data.reward_key"))
+    return _inspection(lines, pools[0], session.model.tokenizer, examples)
+
+
+def _with_tokenizer(
+    file: DataSetting,
+    tokenizer: str,
+    examples: int,
+    preferences: bool | None,
+    trust_remote_code: bool,
+    *,
     max_length: int = 131_072,
     valid: DataSetting = None,
-    examples: int = 3,
     batch_size: int = 64,
     loss_on: LossOn = "assistant",
     min_reward: float | None = None,
     reward_key: str | None = None,
     chat_template: str | None = None,
     chat_template_kwargs: dict[str, Any] | None = None,
-    preferences: bool | None = None,
-    chosen_key: str | None = None,
-    rejected_key: str | None = None,
     encoding: str | None = None,
-    trust_remote_code: bool = False,
-    **keys: str | None,
+    **keys: Any,
 ) -> Inspection:
-    """Show what would be learned from files or rows. The other arguments are the datamodules' settings of those names.
-
-    Args:
-        file: Files, globs, folders or rows.
-        tokenizer: A run, a folder or a hub name; or bpe or hybrid, to train one on the data.
-        valid: Validation data, to check for overlap.
-        examples: How many to show.
-        batch_size: For the estimate of what common prefixes save.
-        preferences: Read the rows as `PreferenceData` does. By default, those with a rejected answer are.
-        **keys: `prompt_key`, `answer_key`, `text_key`, `prompt_template` and `answer_template`.
-    """
-    at_least(0, examples=examples)
     one_of(get_args(LossOn), loss_on=loss_on)
     entries = as_entries(file, "file")
+    if not entries:
+        raise StagelmError("There is nothing to inspect. Name a file.")
     shared = Stage(entries, valid=valid, batch_size=batch_size, max_length=max_length)
     [stage] = resolve_stages(None, shared, Stage(epochs=1), encoding, (), Keys.named(**keys))
     sources, cache_dir = stage.sources(entries, "FILE"), files.default_cache_dir()
     if tokenizer in training.KINDS:
-        loaded, adapter = training.train_on(StageCorpus([stage], cache_dir), str(tokenizer)), None
+        loaded, adapter = training.train_on(StageCorpus([stage], cache_dir), tokenizer), None
     else:
-        loaded, adapter = _load(os.fspath(tokenizer), trust_remote_code)
+        loaded, adapter = _load(tokenizer, trust_remote_code)
     storage.set_template(loaded, chat_template, chat_template_kwargs)
     cache = TokenCache(cache_dir, loaded, adapter)
 
     def load(sources: list[Source]) -> Pool:
         opened = []
-        for source in (source.as_preferences(preferences, chosen_key, rejected_key) for source in sources):
+        for source in (source.as_preferences(preferences) for source in sources):
             masking = Masking(max_length, loss_on, False, min_reward, reward_key)
             masking = Masking(max_length, keep_prompts=True) if isinstance(source.keys, PreferenceKeys) else masking
             opened.append(cache.open(source, stage.content_hash(source), masking))
@@ -133,9 +197,13 @@ def inspect(
         return Pool(opened)
 
     pool = load(sources)
-    lines = _report(pool, sources, load(stage.valid) if stage.valid else None, batch_size, reward_key)
+    lines = _report(pool, load(stage.valid) if stage.valid else None, sources, batch_size, reward_key)
+    return _inspection(lines, pool, loaded, examples)
+
+
+def _inspection(lines: Iterator[str], pool: Pool, tokenizer: TokenizersBackend, examples: int) -> Inspection:
     notices = sum((file.summary.actions for file in pool.files), Counter())
-    return Inspection("\n".join(lines), pool.column("length").tolist(), dict(notices), pool, loaded, examples)
+    return Inspection("\n".join(lines), pool.column("length").tolist(), dict(notices), pool, tokenizer, examples)
 
 
 def _has_sides(file: ExampleFile) -> bool:
@@ -155,7 +223,7 @@ def _load(name: str, trust_remote_code: bool) -> tuple[TokenizersBackend, Backbo
 
 
 def _report(
-    pool: Pool, sources: list[Source], valid: Pool | None, batch_size: int, reward_key: str | None
+    pool: Pool, valid: Pool | None, sources: list[Source], batch_size: int, reward_key: str | None
 ) -> Iterator[str]:
     yield report.overview(pool.files)
     lengths = pool.column("length")
@@ -168,15 +236,21 @@ def _report(
     rows = np.flatnonzero(pool.column("part") == 0)
     digests = pool.column("digest")[rows]
     repeats = np.delete(rows, np.unique(digests, return_index=True)[1])
-    for source, file in zip(sources, pool.files, strict=True):
+    for source, file in zip(sources, pool.files, strict=False):
         if "rollout" in file.summary.shapes:
             yield from _rollouts(source, reward_key)
     repeated = "Repeated prompts" if any(map(_has_sides, pool.files)) else "Duplicates"
     yield f"{repeated}: {counted(len(repeats), 'row')}{_first(pool, repeats)}"
-    yield f"Common prefixes save {_prefix_saving(pool, batch_size):.0%} of the tokens, in batches of {batch_size}"
+    [first] = pool.examples(rows[:1])
+    if isinstance(first, Example):
+        yield f"Common prefixes save {_prefix_saving(pool, batch_size):.0%} of the tokens, in batches of {batch_size}"
+    elif isinstance(first, EncodedRecord):
+        counts = Counter(record.labels() for record in pool.examples(rows))
+        listed = ", ".join(f"{label} ({count:,})" for label, count in counts.most_common(_NAMED_LABELS))
+        yield printable(f"Rows by label: {listed}{', ...' if len(counts) > _NAMED_LABELS else ''}")
     if valid:
         valid_rows = np.flatnonzero(valid.column("part") == 0)
-        seen = valid_rows[np.isin(valid.column("digest")[valid_rows], digests)]
+        seen = valid_rows[np.isin(valid.column("key")[valid_rows], pool.column("key"))]
         yield f"\nValidation, {report.overview(valid.files)}"
         yield from report.losses(valid.files, _NAMED_ROWS)
         yield f"Overlap: {len(seen):,} of {counted(len(valid_rows), 'row')} also in training{_first(valid, seen)}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from stagelm.errors import StagelmError
 from stagelm.evaluation.results import Scores
+from stagelm.jobs import overlap
 from stagelm.jobs.request import Parts, as_list
 from stagelm.jobs.session import Session, run_job
 from stagelm.models import folders
@@ -63,9 +64,11 @@ def _measure(session: Session) -> Scores:
     else:
         model.backbone.read_result(folders.model_folder(run.path))
     method = session.trainer.test if session.command == "test" else session.trainer.validate
-    return Scores.of(
-        method(model, datamodule=session.data, ckpt_path=path, verbose=False, weights_only=True), model.collected
-    )
+    data, is_a_test = session.data, session.command == "test"
+    results = method(model, datamodule=data, ckpt_path=path, verbose=False, weights_only=True)
+    # A validation has read the run's own data, and knows which of its rows were held out.
+    data.trained_before = overlap.trained_prompts(run if is_a_test else session.config.get("model.base"))
+    return Scores.of(results, model.collected, data.rows_trained_on("test" if is_a_test else "valid"))
 
 
 def _needs_no_base(session: Session) -> bool:

@@ -13,6 +13,7 @@ from stagelm import migrations
 from stagelm.errors import StagelmError
 from stagelm.jobs.stored_classes import built_in_module
 from stagelm.models import folders
+from stagelm.reading import keys
 from stagelm.runs import classes
 from stagelm.runs import config as configs
 from stagelm.runs.config import Config
@@ -32,7 +33,8 @@ class Flag(NamedTuple):
 Part = str | os.PathLike[str] | Mapping[str, Any] | Flag
 Parts = Part | list[Any] | None
 
-_TEXTS = ("data.prompt_template", "data.answer_template", "data.instructions")  # the parser would read these as YAML
+# The parser would read these as YAML.
+_TEXTS = (*(f"data.{name}" for name in keys.SETTINGS if name != "candidates"), "data.instructions")
 
 
 def as_list(parts: Parts) -> list[Any]:

@@ -18,8 +18,10 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import instantiate_class
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from stagelm import user_code
+from stagelm import migrations, user_code
+from stagelm.datamodules import DecisionData
 from stagelm.datamodules.base import StagedDataModule
+from stagelm.decisions import scripts
 from stagelm.errors import StagelmError, at_least, printable
 from stagelm.jobs import demo, memory, mistakes, processes, stored_classes
 from stagelm.jobs.boundary import job
@@ -42,7 +44,7 @@ _NOT_FOR_MEASURING = ("trainer.logger", "trainer.profiler", "trainer.callbacks",
 
 
 class Session:
-    """What `fit`, `estimate`, `test` and `validate` work with."""
+    """What `fit`, `estimate`, `inspect`, `test` and `validate` work with."""
 
     # Set by the command, whose ranks Lightning starts. It is entered on each, with the launcher, around the work.
     supervise: ClassVar[Callable[[Any], AbstractContextManager[Any]] | None] = None
@@ -70,7 +72,23 @@ class Session:
             self._set("model.trust_remote_code", True)
         if command != "estimate":
             self._keep_stored_values()
+        self._left_out = {name: None for name in DECIDED if name in self.config and self.config[name] is None}
         self._instantiate()
+        record = self.run.record() if command != "estimate" and self.run.has_work() else None
+        migrations.keep_reading(record.reader if record else migrations.READER, self.data)
+        if not record and "model.base" not in self.given and not request.origin:
+            self._suit_base_to_data()
+
+    def _suit_base_to_data(self) -> None:
+        is_english = self.config.get("model.base") == scripts.ENGLISH
+        if is_english and isinstance(self.data, DecisionData) and scripts.need_more_than_latin(self.data.first_texts()):
+            log.info(f"The texts are in another script than Latin, so the base is {scripts.MULTILINGUAL}")
+            self._set("model.base", scripts.MULTILINGUAL)
+            self._instantiate()
+
+    def complete_config(self) -> None:
+        """Once the data is set up, with what has followed from it."""
+        self.config = completed(self.config | self._left_out, self.model, self.data)
 
     def _store_rows(self, rows: RowsInMemory, name: str) -> Path:
         run_dir = self.request.asked.get("run_dir") if self.command == "fit" else None

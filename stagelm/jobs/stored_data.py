@@ -8,12 +8,13 @@ from pathlib import Path
 from lightning.pytorch import LightningModule, Trainer
 from transformers import TokenizersBackend
 
+from stagelm import migrations
 from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.errors import StagelmError
 from stagelm.jobs.stored_classes import built_in_module
 from stagelm.models import folders
-from stagelm.reading.keys import Keys
+from stagelm.reading.keys import OF_A_STAGE, SETTINGS, Keys
 from stagelm.reading.sources import Source
 from stagelm.rollouts.prompts import Prompt
 from stagelm.runs.classes import arguments_for
@@ -30,14 +31,17 @@ def datamodule_of(run: Run) -> StagedDataModule:
     kind = next((kind for kind in others if module and kind.batch_type is module.batch_type), SupervisedData)
     if not Path(settings.get("cache_dir") or "").is_dir():  # one of another machine's is not made here
         settings["cache_dir"] = None
-    return kind(**arguments_for(kind, settings))
+    data = kind(**arguments_for(kind, settings))
+    migrations.keep_reading(record.reader if (record := run.record()) else migrations.READER, data)
+    return data
 
 
 def training_keys(run: Run) -> Keys:
     """Those by which its last stage was read."""
     record = run.record()
     last = record.settings.stages[-1] if record and record.settings.stages else {}
-    return Keys(*(str(last[name]) if last.get(name) else None for name in Keys().settings()))
+    shared = section(record.settings.values, "data") if record else {}
+    return Keys.named(**{name: last.get(name) if name in OF_A_STAGE else shared.get(name) for name in SETTINGS})
 
 
 def training_files(run: Run) -> Iterator[Source]:
@@ -46,8 +50,7 @@ def training_files(run: Run) -> Iterator[Source]:
     names = {file["sha256"]: file["name"] for file in used if file["use"] == "train"}
     sources = {source for stage in data.stage_files for source in stage.sources(stage.entries, "train")}
     checksums = {source: source.sha256() for source in sources}
-    for source in (source for source in sources if checksums[source] in names):
-        yield data.with_sides(source) if isinstance(data, PreferenceData) else source
+    yield from (source for source in sources if checksums[source] in names)
     changed = [name for checksum, name in names.items() if checksum not in checksums.values()]
     if changed:
         raise StagelmError(f"{', '.join(changed)} has changed since")

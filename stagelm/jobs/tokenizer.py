@@ -15,7 +15,7 @@ from stagelm.encoding import training
 from stagelm.errors import StagelmError, at_least, one_of, printable
 from stagelm.jobs.boundary import job
 from stagelm.reading.finding import kind_of
-from stagelm.reading.keys import Keys
+from stagelm.reading.keys import OF_A_STAGE, Keys
 from stagelm.reading.rows import Notice
 from stagelm.reading.sources import Entry, Source, as_entries, find_sources
 
@@ -98,7 +98,7 @@ def tokenizer(
     one_of(training.KINDS, kind=kind)
     one_of(get_args(training.Normalization), normalization=options.get("normalization", "none"))
     output = Path(output).expanduser()
-    keys = Keys.named(**{name: options.pop(name, None) for name in Keys().settings()})
+    keys = Keys.named(**{name: options.pop(name, None) for name in (*OF_A_STAGE, "ignore_keys")})
     usual = {"normalization": "nfc", "max_token_length": 100}
     training.refuse_bpe_options(kind, **{name: value != usual.get(name, False) for name, value in options.items()})
     files.refuse_existing(output, may_be_an_empty_folder=True)

@@ -34,6 +34,8 @@ class Backbone:
     For a Transformers decoder of your own, subclass it and write `load_tokenizer` and `create`.
     """
 
+    usual_length = 0  # tokens in an example, if that should be more than the data's default
+
     def __init__(self) -> None:
         self.tokenizer: TokenizersBackend | None = None
         self.capabilities = Capabilities()
@@ -70,6 +72,11 @@ class Backbone:
             self._chat_format = ChatFormat(self.tokenizer, self.adapter.placeholder)
             self._chat_format.stop_ids |= declared_stop_ids(self.causal_lm(network))
         return self._chat_format
+
+    @property
+    def declared_context(self) -> int | None:
+        """As far as it is known before the network is built."""
+        return self.capabilities.context_window
 
     @property
     def usable_context(self) -> int:

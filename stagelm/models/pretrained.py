@@ -80,6 +80,8 @@ class Pretrained(Backbone):
     lora_plus_ratio: float | None = None
     router_loss_weight: float | Literal["auto"] = "auto"
 
+    usual_length = 1024
+
     def __post_init__(self) -> None:
         super().__init__()
         at_least(0, lora_rank=self.lora_rank, lora_alpha=self.lora_alpha)
@@ -139,6 +141,10 @@ class Pretrained(Backbone):
     @property
     def adapter(self) -> BackboneAdapter:
         return self.source.adapter
+
+    @property
+    def declared_context(self) -> int | None:
+        return self.source.context
 
     def load_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend:
         source = self.source

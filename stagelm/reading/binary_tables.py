@@ -25,21 +25,23 @@ def read_spreadsheet(path: Path, columns: tables.ColumnNames) -> Iterator[Row | 
 
 def _read_sheets(book: Any, sheets: list[str], path: Path, columns: tables.ColumnNames) -> Iterator[Row | Notice]:
     headers: list[tables.Header] = []
+    first: list[list[str]] = []
     for name in sheets:
         sheet = book.get_sheet_by_name(name)
         if sheet.start is None:
             continue
         lines = ([_text(cell) for cell in cells] for cells in sheet.iter_rows())
         head = list(islice(lines, tables.HEADER_LINES))
+        first = first or head
         header = tables.find_header(head, columns, [False] * len(head))
         if not header.known or any(earlier.known for earlier in headers):
             yield Notice(1, "ignored", f'the sheet "{printable(name, 60)}" is not read; to use it, save it as a file')
         else:
-            tables.check_header(header, path, columns)
+            tables.check_header(header, path, columns, head)
             yield from _read_rows(chain(head, lines), header)
         headers.append(header)
     if headers and not any(header.known for header in headers):
-        tables.check_header(headers[0], path, columns)
+        tables.check_header(headers[0], path, columns, first)
 
 
 def _read_rows(lines: Iterator[list[str]], header: tables.Header) -> Iterator[Row | Notice]:

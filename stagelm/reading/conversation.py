@@ -18,9 +18,10 @@ class Conversation:
     tools: list[dict[str, Any]] | None = None
     # A row's own `chat_template_kwargs`. Not in the repr, since which rows are held out follows from that.
     template_kwargs: dict[str, Any] = field(default_factory=dict, repr=False)
+    passage: str | None = field(default=None, repr=False, compare=False)  # the text beside a question, if it has one
 
     def before(self, turn: int) -> "Conversation":
-        return Conversation(self.messages[:turn], self.tools, self.template_kwargs)
+        return Conversation(self.messages[:turn], self.tools, self.template_kwargs, self.passage)
 
     def with_last(self, message: Message) -> "Conversation":
         return replace(self, messages=[*self.messages[:-1], message])

@@ -21,7 +21,7 @@ _COMPRESSED = re.compile(r"\.(gz|zstd?|bz2|xz)$")
 _NO_DATA = re.compile(
     r"~\$.*|(read_?me|licen[cs]e|copying|changelog|requirements)([._-][a-z]{2})?\.txt|dataset_infos?\.json", re.I
 )
-_SPLIT = re.compile(r"(?<![a-z])(train|test|valid(?:ation)?|dev)(?![a-z])", re.I)
+SPLIT = re.compile(r"(?<![a-z])(train|test|valid(?:ation)?|dev)(?![a-z])", re.I)
 _ON_THE_HUB = re.compile(rf"{HUB}datasets/([\w.-]+/[\w.-]+)(?:@(refs/\w+/\w+|[^/]+))?(?:/(.*))?")
 
 
@@ -81,7 +81,7 @@ def _download(entry: str, setting: str) -> Path:
 
 def _refuse_several_splits(entry: str, names: list[str], setting: str) -> None:
     names = sorted(name for name in names if kind_of(Path(name)))
-    by_split = {found[1].lower(): name for name in reversed(names) for found in _SPLIT.finditer(name)}
+    by_split = {found[1].lower(): name for name in reversed(names) for found in SPLIT.finditer(name)}
     if len(by_split) > 1:
         example = by_split.get("train", names[0])
         raise StagelmError(

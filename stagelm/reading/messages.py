@@ -21,7 +21,7 @@ _ROLES = {
     "assistant": ("assistant", "gpt", "model", "bot", "chatbot", "chatgpt", "ai", "function_call", "tool_call"),
     "tool": ("tool", "observation", "function", "function_response", "tool_response", "tool_result", "ipython"),
 }
-_ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
+ROLE_OF = {name: role for role, names in _ROLES.items() for name in names}
 CALLING_ROLES = ("function_call", "tool_call")  # the message's text is the call itself, as JSON
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
@@ -83,10 +83,10 @@ def role_of(fields: dict[str, Any]) -> tuple[str, str]:
     """The role's name in the file, in lower case, and the role that it stands for."""
     written = as_text(fields.get("role") or fields.get("from"), "role")
     name = written.strip().lower()
-    if name not in _ROLE_OF:
+    if name not in ROLE_OF:
         found = f'the role "{printable(written, 40)}" is unknown' if name else 'it has no "role" or "from"'
         raise BadRowError(f"{found}; the roles are {', '.join(_ROLES)}")
-    return name, _ROLE_OF[name]
+    return name, ROLE_OF[name]
 
 
 def content_of(fields: dict[str, Any]) -> Any:

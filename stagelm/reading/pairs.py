@@ -1,20 +1,23 @@
 """A row with a prompt and an answer, and with what belongs to them: a passage, options, earlier turns."""
 
 import re
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.conversation import Message
 from stagelm.reading.json_values import Fields, are_turns, as_json, as_text, is_message, is_scalar, is_turn
-from stagelm.reading.keys import RARER_ANSWER_KEYS, Keys
+from stagelm.reading.keys import PASSAGE_KEYS, RARER_ANSWER_KEYS, TITLE_KEYS, Keys
 from stagelm.reading.messages import as_items, as_truth, if_structured, parse_messages
-from stagelm.reading.row_templates import as_lines, as_options, option_lines
+from stagelm.reading.options import OPTION_KEYS, Option, as_index, evident_options
+from stagelm.reading.row_templates import Filled, as_lines, as_options
 
-_BEFORE = ("context", "body")
-_AFTER = ("input", "options", "choices")
-_AFTER_AN_INSTRUCTION = ("input", "context", "body", "options", "choices")  # as in Alpaca and Dolly
+_BEFORE = (*TITLE_KEYS, *PASSAGE_KEYS)
+_AFTER = ("input", "hypothesis", *OPTION_KEYS)
+_AFTER_AN_INSTRUCTION = ("input", *_BEFORE, "hypothesis", *OPTION_KEYS)  # as in Alpaca and Dolly
+_JOINED_LENIENTLY = ("input", "context", "body", *OPTION_KEYS)
 BESIDE_A_PROMPT = {*_AFTER_AN_INSTRUCTION, "history"}
-_OPTIONS = ("options", "choices")
+_LISTS_OF_ANSWERS = ("answers", "references")
 _LABEL_IN_A_PROMPT = re.compile(r"(?:^|[\s(])[A-Da-d1-4][.):]\s")
 _MARKS_THE_RIGHT_ONE = re.compile("correct|label|gold|answer_?(id|index|idx)")
 
@@ -22,51 +25,78 @@ _MARKS_THE_RIGHT_ONE = re.compile("correct|label|gold|answer_?(id|index|idx)")
 class Pair(NamedTuple):
     shape: str
     messages: list[Message]
-    prompt_keys: list[str]  # in the order of their texts
-    answer_key: str | None
-    doubt: str | None = None  # why it may not be meant as it was read
+    prompt_keys: Sequence[str] = ()  # in the order of their texts
+    answer_key: str | None = None
+    passage: str | None = None
+    references: tuple[str, ...] = ()
 
 
 def read_pair(fields: Fields, keys: Keys, answered: bool, in_cells: bool = False) -> Pair:
     """It takes the keys that it uses out of `fields`."""
-    prompt_keys, answer_keys, in_templates = keys.prompts, keys.answers, set[str]()
-    if keys.prompt_template or keys.answer_template:
-        in_templates = _fill_templates(fields, keys, answered)
-        prompt_keys = ("prompt_template",) if keys.prompt_template else _without(prompt_keys, in_templates)
-        answer_keys = ("answer_template",) if keys.answer_template else _without(answer_keys, in_templates)
+    prompt_keys, answer_keys, sources = keys.prompts, keys.answers, set[str]()
+    options = options_of(fields, keys)
+    if keys.wants_pair:
+        template = keys.template("answer")
+        has_answer = answered or (template and template.is_served_by(fields))
+        sources = keys.resolve(fields, "prompt", "answer") if has_answer else keys.resolve(fields, "prompt")
+        prompt_keys, answer_keys = _without(prompt_keys, sources), _without(answer_keys, sources)
     prompt_key, answer_key = first_filled(fields, prompt_keys), first_filled(fields, answer_keys)
     if keys.answer and answer_key and _is_whole(fields, prompt_key, answer_key, in_cells):
         whole = _turns(fields, answer_key, "assistant", in_cells)
         fields.pop(prompt_key or answer_key, None)
-        return Pair(answer_key, whole, [], answer_key)
+        return Pair(answer_key, whole, answer_key=answer_key)
     if prompt_key is None:
         raise missing(fields, prompt_keys, "prompt_key")
     if prompt_key == answer_key:
         raise BadRowError(f'"{prompt_key}" cannot be both prompt and answer; for plain text, set text_key')
     if answer_key is None and answered:
         raise missing(fields, answer_keys, "answer_key")
+    passage = fields[prompt_key].passage if isinstance(fields[prompt_key], Filled) else None
     # A prompt that is itself a conversation is context: only the answer that follows it is learned.
     messages: list[Message] = [message | {"weight": 0} for message in _turns(fields, prompt_key, "user", in_cells)]
     try:
+        references = _take_references(fields, answer_key, in_cells) if answer_key else ()
+        if options and answered and answer_key and not (isinstance(fields[answer_key], Filled) or keys.is_lenient):
+            fields[answer_key] = as_label(fields[answer_key], options, keys.first_option)
         answers = _turns(fields, answer_key, "assistant", in_cells) if answer_key else []
     except BadRowError:
         if answered or answer_key not in RARER_ANSWER_KEYS:
             raise
-        answers, answer_key = [], None
-    for column in in_templates:
+        answers, answer_key, references = [], None, ()
+    for column in sources:
         fields.pop(column, None)
-    used, doubt = [prompt_key], None
+    used = [prompt_key]
     if not BESIDE_A_PROMPT.isdisjoint(fields):
-        is_chosen = keys.prompt_template or (keys.prompt and prompt_key != "instruction")
-        if not is_chosen and messages[-1]["role"] == "user" and "parts" not in messages[-1]:
-            answer = answers[-1]["content"] if answers else ""
-            used = _join(messages[-1], fields, prompt_key, answer)
-            prompt = messages[-1]["content"] + "\n"
-            if used[-1] in _OPTIONS and answer.isdigit() and "\nA. " in prompt and f". {answer}\n" not in prompt:
-                doubt = "its options are shown with letters, but its answer is a number, and is learned as one"
+        if _takes_companions(keys) and messages[-1]["role"] == "user" and "parts" not in messages[-1]:
+            texts = _companions(messages[-1]["content"], fields, prompt_key, answers[-1:], keys)
+            messages[-1]["content"], used = "\n\n".join(texts.values()), list(texts)
+            passage = max((texts[key] for key in used if key not in (prompt_key, *OPTION_KEYS)), key=len, default=None)
         messages = _history(fields, is_required=prompt_key == "instruction") + messages
     shape = "alpaca" if prompt_key == "instruction" else f"{prompt_key}/{answer_key}" if answer_key else prompt_key
-    return Pair(shape, messages + answers, used, answer_key, doubt)
+    return Pair(shape, messages + answers, used, answer_key, passage, references)
+
+
+def _takes_companions(keys: Keys) -> bool:
+    return not keys.names_the_input or keys.prompts == ("instruction",)
+
+
+def options_of(fields: Fields, keys: Keys) -> list[Option]:
+    """Those that the row's prompt will show."""
+    for key in OPTION_KEYS:
+        template = keys.template("prompt") if key in fields else None
+        if key in fields and (_takes_companions(keys) or (template and key in template.columns)):
+            return evident_options(fields[key], key)
+    return []
+
+
+def as_label(answer: Any, options: list[Option], first: int | None) -> Any:
+    """An answer that is the number of an option becomes that option's label."""
+    number = as_index(answer)
+    if number is None or (first is None and any(str(number) in option for option in options)):
+        return answer
+    if first is None or not 0 <= number - first < len(options):
+        raise BadRowError(f"its answer is {number}, which is none of its {len(options)} options")
+    return options[number - first].label
 
 
 def first_filled(fields: Fields, names: tuple[str, ...]) -> str | None:
@@ -87,8 +117,6 @@ def missing(fields: Fields, names: tuple[str, ...], setting: str) -> BadRowError
     present = next((name for name in names if name in fields), None)
     if present:
         return BadRowError(f'"{present}" is empty')
-    if "." in names[0] and setting != "text_key":
-        return BadRowError(f'for a key within another, set {setting.replace("key", "template")} to "{{{names[0]}}}"')
     return BadRowError(f'it has no "{names[0]}" among its keys ({listed(fields)}); {setting} can name another')
 
 
@@ -101,33 +129,19 @@ def _is_whole(fields: Fields, prompt_key: str | None, answer_key: str, in_cells:
     return bool(asked) and (prompt_key in (None, answer_key) or fields[prompt_key or ""] in asked)
 
 
-def _fill_templates(fields: Fields, keys: Keys, answered: bool) -> set[str]:
-    """Each text goes into `fields`, under its setting's name. Returns the columns that they were made of."""
-    texts, columns = {}, set[str]()
-    for side in ("prompt", "answer"):
-        template = keys.template(side)
-        if template and (answered or side == "prompt" or template.is_served_by(fields)):
-            texts[f"{side}_template"] = template.fill(fields)
-            columns |= template.columns
-    fields |= texts
-    return columns
-
-
-def _without(names: tuple[str, ...], in_templates: set[str]) -> tuple[str, ...]:
-    """A column that a template uses is not also taken for the other side, unless the user named it."""
-    return names if len(names) == 1 else tuple(name for name in names if name not in in_templates)
+def _without(names: tuple[str, ...], sources: set[str]) -> tuple[str, ...]:
+    """A column that one side is built from is not also taken for the other, unless the user named it."""
+    return names if len(names) == 1 else tuple(name for name in names if name not in sources)
 
 
 def _turns(fields: Fields, key: str, role: str, in_cells: bool) -> list[Message]:
     value = fields.pop(key)
-    if type(value) is str and not in_cells and value.strip():
-        return [{"role": role, "content": value}]
-    spelled = if_structured(value) if in_cells and not key.endswith("_template") else value
-    if key == "answers":
-        value = _first_answer(spelled, fields)
-    elif are_turns(spelled):
+    if isinstance(value, Filled if in_cells else str) and value.strip():
+        return [{"role": role, "content": str(value)}]
+    spelled = if_structured(value) if in_cells else value
+    if are_turns(spelled):
         return parse_messages(spelled, fields)
-    elif isinstance(value, list) and any(map(is_message, value)):
+    if isinstance(value, list) and any(map(is_message, value)):
         return parse_messages(value, fields)
     if isinstance(value, dict) and is_turn(value):
         return parse_messages([value], fields)
@@ -135,9 +149,9 @@ def _turns(fields: Fields, key: str, role: str, in_cells: bool) -> list[Message]
         value = _stem_and_choices(value, key, fields)
     is_structured = isinstance(value, dict) or (isinstance(value, list) and not any(map(is_scalar, value)))
     if isinstance(value, list) and not is_structured:
-        side = "prompt" if role == "user" else "answer"
-        raise BadRowError(f'"{key}" is a list, not text; set {side}_template to "{{{key}:json}}" or "{{{key}[0]}}"')
-    text = as_json(value, key) if is_structured else as_text(value, key)
+        side, form = ("prompt", "") if role == "user" else ("answer", ":any")
+        raise BadRowError(f'"{key}" is a list, not text; set {side}_template to "{{{key}{form}}}" or "{{{key}:json}}"')
+    text = as_json(value, key) if is_structured else str(as_text(value, key))
     if not text.strip():
         raise BadRowError(f'"{key}" is empty')
     return [{"role": role, "content": text}]
@@ -152,50 +166,56 @@ def _stem_and_choices(question: Fields, key: str, unused: Fields) -> str:
     return f"{as_text(question['stem'], 'stem')}\n\n{as_options(question['choices'], 'choices')}"
 
 
-def _first_answer(value: Any, unused: Fields) -> Any:
-    """As in SQuAD, which lists all that would be right. Other files list wrong ones too, and mark the right one."""
+def _take_references(fields: Fields, key: str, in_cells: bool) -> tuple[str, ...]:
+    """SQuAD lists all answers that are right. Other files list wrong ones too, and mark the right one.
+
+    The first stays in the row, and the others are returned.
+    """
+    if key not in _LISTS_OF_ANSWERS:
+        return fields[key].references if isinstance(fields[key], Filled) else ()
+    value = if_structured(fields[key]) if in_cells else fields[key]
     texts = value["text"] if isinstance(value, dict) and "text" in value else value
-    if not isinstance(texts, list):
-        return texts
+    texts = texts if isinstance(texts, list) else [texts]
     objects = [item for item in texts if isinstance(item, dict)]
-    marks = {key for item in objects for key in item if _MARKS_THE_RIGHT_ONE.search(key.lower())}
+    marks = {name for item in objects for name in item if _MARKS_THE_RIGHT_ONE.search(name.lower())}
     if marks:
-        texts = [item for item in objects if any(as_truth(item.get(key)) for key in marks)]
+        texts = [item for item in objects if any(as_truth(item.get(name)) for name in marks)]
     texts = [item["text"] if isinstance(item, dict) and "text" in item else item for item in texts]
-    if any(text != texts[0] for text in texts):
-        if not marks and any(map(_MARKS_THE_RIGHT_ONE.search, unused)):
-            raise BadRowError('its "answers" may be options to choose from; set prompt_template and answer_key')
-        unused["answers (after the first)"] = [text for text in texts[1:] if isinstance(text, str)]
-    return texts[0] if texts else None
+    fields[key] = texts[0] if texts else None
+    others = [text for text in texts if text != texts[0]]
+    if others and not marks and any(map(_MARKS_THE_RIGHT_ONE.search, fields)):
+        raise BadRowError(f'its "{key}" may be options to choose from; set prompt_template and answer_key')
+    return tuple(dict.fromkeys(as_lines(text, key) for text in others))
 
 
-def _join(message: Message, fields: Fields, prompt_key: str, answer: str) -> list[str]:
-    """A passage goes before its question, and an input or options after it. Returns the keys in that order.
+def _companions(prompt: str, fields: Fields, prompt_key: str, answers: list[Message], keys: Keys) -> dict[str, str]:
+    """The prompt's parts: a passage goes before its question, and an input or options after it.
 
     Logs of an API use these names for token ids, settings and the answer itself. Those stay unused.
     """
-    is_alpaca = prompt_key == "instruction"
-    prompt, texts = message["content"], {}
+    is_alpaca, texts = prompt_key == "instruction", {}
     for key in (prompt_key, *_AFTER_AN_INSTRUCTION) if is_alpaca else (*_BEFORE, prompt_key, *_AFTER):
-        value = fields.get(key)
-        text = prompt if key == prompt_key else option_lines(value, key) if key in _OPTIONS else _passage(value, key)
-        is_in_alpaca = is_alpaca and key in ("input", "context")
-        if text and (key == prompt_key or is_in_alpaca or text != answer):
-            fields.pop(key, None)
-            if key == prompt_key or is_in_alpaca or not _is_within(prompt, key, text):
-                texts[key] = text
-    message["content"] = "\n\n".join(texts.values())
-    return list(texts)
+        if key == prompt_key:
+            texts[key] = prompt
+        elif key in fields and (key in _JOINED_LENIENTLY or not keys.is_lenient):
+            text, is_in_alpaca = _companion(fields[key], key), is_alpaca and key in ("input", "context")
+            if text and (is_in_alpaca or all(text != answer["content"] for answer in answers)):
+                del fields[key]
+                if is_in_alpaca or not _is_within(prompt, key, text):
+                    texts[key] = text
+    return texts
 
 
-def _passage(value: Any, key: str) -> str | None:
+def _companion(value: Any, key: str) -> str | None:
+    if key in OPTION_KEYS and not isinstance(if_structured(value), str):
+        return "\n".join(option.line for option in evident_options(value, key))
     is_text = is_scalar(value) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
     return as_lines(value, key) if is_text else None
 
 
 def _is_within(prompt: str, key: str, text: str) -> bool:
     """Many files have the finished prompt beside the parts that it was made of."""
-    if key not in _OPTIONS:
+    if key not in OPTION_KEYS:
         return not text.strip() or (len(text) > 15 and text.strip() in prompt)
     options = (line.partition(" ")[2] for line in text.splitlines())
     return len(_LABEL_IN_A_PROMPT.findall(prompt)) > 1 and all(option in prompt for option in options)

@@ -3,117 +3,172 @@
 Each side is rewritten as a row of a usual shape, and read as any other is.
 """
 
-import re
-from dataclasses import dataclass, replace
-from os.path import commonprefix
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
 
 from stagelm.errors import BadRowError
-from stagelm.reading import shapes
+from stagelm.reading import candidates, guessing, implicit_prompts, shapes
+from stagelm.reading.candidates import Candidates
+from stagelm.reading.columns import Column, fields_of
 from stagelm.reading.conversation import Conversation, Message
+from stagelm.reading.dialogues import from_anthropic
 from stagelm.reading.json_values import Fields, are_turns, is_turn, lowered
-from stagelm.reading.keys import CHAT_KEYS, CHOSEN_KEYS, REJECTED_KEYS, VERDICT_KEYS, Keys
+from stagelm.reading.keys import CHAT_KEYS, TITLE_KEYS, VERDICT_KEYS, Keys, PreferenceKeys
 from stagelm.reading.messages import as_items, as_truth, if_structured, parse_messages
 from stagelm.reading.pairs import first_filled, listed
+from stagelm.reading.reader import Hint, Reader, Unused, shortened
+from stagelm.reading.row_templates import Filled
 from stagelm.reading.rows import Row, UnwantedRowError
 from stagelm.reading.shapes import Parsed
 
-_USUAL_KEYS = {"chosen": CHOSEN_KEYS, "rejected": REJECTED_KEYS, "label": VERDICT_KEYS}
-_SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
-_UP_TO_A_WORDS_END = re.compile(r".*\S(?=\s)", re.DOTALL)
 _VERDICTS = {"yes": True, "good": True, "desirable": True, "no": False, "bad": False, "undesirable": False}
+_ANSWER = "its answer"  # a key that no row has
 _OTHER_PROMPTS = "its two sides differ in their prompt"
 
 
-@dataclass(frozen=True)
-class PreferenceKeys(Keys):
-    chosen: str | None = None
-    rejected: str | None = None
-    label: str | None = None
+class PreferenceReader(Reader[list[Parsed]]):
+    """A row gives its chosen side and then its rejected one, or its only one. Only their last answers bear loss."""
 
-    def names(self, side: str) -> tuple[str, ...]:
-        given = vars(self)[side]
-        return (given.strip().lower(),) if given else _USUAL_KEYS[side]
+    def __init__(self, path: Path, keys: PreferenceKeys) -> None:
+        super().__init__(path)
+        self.keys = keys
+        self._marker: str | None = None
+        self._candidates: Candidates | None = None
 
-    def knows(self, name: str) -> bool:
-        return any(name.lower() in self.names(side) for side in _USUAL_KEYS) or super().knows(name)
+    @property
+    def ignored(self) -> Sequence[str]:
+        return self.keys.ignore
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        return type(self)(self.path, self.keys.with_settings(settings))
+
+    def survey(self) -> None:
+        keys, rows = self.keys, [fields_of(row) for row in self.sample]
+        if keys.candidates:
+            (first, one), (second, other) = keys.candidates
+            labels = candidates.plain(one), candidates.plain(other)
+            self._candidates = Candidates((first, second), keys.names("label")[0], labels)
+        elif keys.is_lenient:
+            return
+        elif not (keys.rejected or keys.answer or any(first_filled(row, keys.names("rejected")) for row in rows)):
+            self._find_candidates()
+        texts: list[list[Any]] = [
+            [row.get(first_filled(row, keys.names(side)) or "") for side in ("chosen", "rejected")] for row in rows
+        ]
+        self._marker = implicit_prompts.shared_marker(
+            [(a, b) for row, (a, b) in zip(rows, texts, strict=True) if _are_texts(a, b) and not _prompt_key(row, keys)]
+        )
+
+    def _find_candidates(self) -> None:
+        ways = candidates.possible(self.columns(), next(iter(self.keys.column("label")), None))
+        self._candidates = ways[0] if ways else None
+        if len(ways) > 1:
+            hints = []
+            for way in ways:
+                labels = [int(label) if label.isdigit() else label for label in way.labels]
+                settings = {"label_key": way.label, "candidates": dict(zip(way.answers, labels, strict=True))}
+                [(_, prompt)] = self.with_settings(settings).guess(self.columns())
+                condition = f'If a "{way.label}" of {way.labels[0]} says that "{way.answers[0]}" is the better'
+                hints.append(Hint(condition, prompt | settings))
+            raise self.refusal("each row has two answers, and the file leaves open which is the better.", hints)
+
+    def parse(self, row: Row) -> list[Parsed]:
+        fields, keys = lowered(row.value, "the row"), self.keys
+        for column in keys.resolve(fields, "chosen", "rejected", "label") - _sources_of_the_prompt(keys):
+            fields.pop(column, None)
+        rejected = next((key for key in keys.names("rejected") if fields.get(key) is not None), None)
+        chosen = next((key for key in keys.names("chosen") if key in fields), None)
+        if self._candidates:
+            chosen, rejected = self._candidates.take_better_first(fields)
+        elif rejected is None or (
+            not keys.rejected and fields[rejected] in ("", []) and first_filled(fields, VERDICT_KEYS)
+        ):
+            return [_with_a_verdict(row, fields, keys)]
+        elif chosen is None:  # as ms-swift has it: the row's own answer is the better one
+            fields, chosen = _with_answer_as_chosen(fields, keys), "chosen"
+        values = [_as_written(fields.pop(key), key) for key in (chosen, rejected)]
+        if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:  # OpenAI's
+            fields |= fields.pop("input")
+        if not _prompt_key(fields, keys) and _are_texts(*values):
+            if values[0] == values[1]:
+                raise UnwantedRowError("its two sides are equal")
+            fields["prompt"], values = implicit_prompts.split(values[0], values[1], self._marker, keys.is_lenient)
+            keys = keys if keys.is_lenient else replace(keys, prompt="prompt")  # a passage beside it may be the prompt
+        sides = [_side(row, fields, keys, value) for value in values]
+        first, second = (side.content for side in sides)
+        assert isinstance(first, Conversation) and isinstance(second, Conversation)
+        start = _answer_start(first.messages, second.messages)
+        return [_judged(side, start, is_rejected) for side, is_rejected in zip(sides, (False, True), strict=True)]
+
+    def unused(self, parsed: list[Parsed]) -> Unused | None:
+        keys = [key for key in parsed[0].ignored_keys if key not in TITLE_KEYS or parsed[0].prompt_keys]
+        if not keys or self.keys.names_the_input or self.keys.is_lenient:
+            return None
+        return Unused(parsed[0].row, keys, [text for side in parsed for text in side.texts()])
+
+    def guess(self, found: list[Column]) -> list[Hint]:
+        answers = self._candidates.answers if self._candidates else ()
+        keys = replace(self.keys, candidates=tuple((name, "") for name in answers)) if answers else self.keys
+        return [hint for hint in guessing.for_preferences(found, keys) if hint.settings or answers]
+
+    def shown(self, parsed: list[Parsed]) -> str:
+        prompt = shortened("".join(parsed[0].texts("user")[-1:]))
+        answers = (
+            f"{'rejected' if side.is_rejected else 'chosen'}: {shortened(''.join(side.texts('assistant')[-1:]))}"
+            for side in parsed
+        )
+        return f"{prompt}  ->  {'  |  '.join(answers)}"
 
 
-def parse(row: Row, keys: PreferenceKeys) -> list[Parsed]:
-    """The chosen side and then the rejected one, or the only one. Only their last answers bear loss."""
-    fields = lowered(row.value, "the row")
-    rejected = next((key for key in keys.names("rejected") if fields.get(key) is not None), None)
-    if rejected is None or (not keys.rejected and fields[rejected] in ("", []) and first_filled(fields, VERDICT_KEYS)):
-        return [_with_a_verdict(row, fields, keys)]
-    chosen = next((key for key in keys.names("chosen") if key in fields), None)
-    if chosen is None:  # as ms-swift has it: the row's own answer is the better one
-        fields, chosen = _with_answer_as_chosen(fields, keys), "chosen"
-    values = [_as_written(fields.pop(key), key, row) for key in (chosen, rejected)]
-    if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:  # OpenAI's
-        fields |= fields.pop("input")
-    if not _prompt_key(fields, keys) and all(isinstance(value, str) for value in values):
-        fields["prompt"], values = _split_off_prompt(*values)
-    sides = [_side(row, fields, keys, value) for value in values]
-    first, second = (side.content for side in sides)
-    assert isinstance(first, Conversation) and isinstance(second, Conversation)
-    start = _answer_start(first.messages, second.messages)
-    return [_judged(side, start, is_rejected) for side, is_rejected in zip(sides, (False, True), strict=True)]
+def _are_texts(*values: Any) -> bool:
+    return all(isinstance(value, str) for value in values)
+
+
+def _sources_of_the_prompt(keys: Keys) -> set[str]:
+    template = keys.template("prompt")
+    return template.columns if template else set()
 
 
 def _prompt_key(fields: Fields, keys: Keys) -> str | None:
-    if keys.prompt_template:
-        return "prompt_template"
-    return keys.prompt or first_filled(fields, (*CHAT_KEYS, *keys.prompts))
+    return keys.prompts[0] if keys.column("prompt") else first_filled(fields, (*CHAT_KEYS, *keys.prompts))
 
 
-def _as_written(value: Any, key: str, row: Row) -> Any:
+def _as_written(value: Any, key: str) -> Any:
     """A list of messages, if that is what the value spells in any way. Otherwise the value itself."""
-    spelled = if_structured(value) if row.in_cells else value
-    spelled = [spelled] if is_turn(spelled) else spelled
-    if are_turns(spelled):
-        return spelled
     if value in (None, []) or (isinstance(value, str) and not value.strip()):
         raise BadRowError(f'"{key}" is empty')
-    return _transcript(value) or value
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        return value[0]
+    return _as_messages(value) or value
 
 
-def _transcript(text: Any) -> list[Message] | None:
-    """As Anthropic's data has a conversation. One that is a prompt ends by naming the assistant."""
-    found = _SPEAKER.match(text) if isinstance(text, str) else None
-    if not found or found[1] != "Human" or "\n\nAssistant:" not in text:
-        return None
-    parts = _SPEAKER.split(text)[1:]
-    messages = [{"role": role, "content": said} for role, said in zip(parts[::2], parts[1::2], strict=True)]
-    return messages[:-1] if not messages[-1]["content"].strip() and len(messages) % 2 == 0 else messages
-
-
-def _split_off_prompt(chosen: str, rejected: str) -> tuple[str, list[Any]]:
-    """Two texts whose prompt is what they begin with, up to the end of a word."""
-    if chosen == rejected:
-        raise UnwantedRowError("its two sides are equal")
-    shared = _UP_TO_A_WORDS_END.match(commonprefix([chosen, rejected]))
-    if not shared:
-        raise UnwantedRowError(f"{_OTHER_PROMPTS}, or have none; if a column holds it, set prompt_key")
-    return shared[0], [chosen[shared.end() :], rejected[shared.end() :]]
+def _as_messages(value: Any) -> list[Any] | None:
+    spelled = if_structured(value)
+    spelled = [spelled] if is_turn(spelled) else spelled
+    return spelled if are_turns(spelled) else from_anthropic(value)
 
 
 def _side(row: Row, fields: Fields, keys: Keys, value: Any) -> Parsed:
     fields, key = dict(fields), _prompt_key(fields, keys)
-    if key not in keys.answers:
-        for unused in keys.answers:  # such as the answer that the pair was made from
-            fields.pop(unused, None)
+    bare = Keys(ignore=keys.ignore, is_lenient=keys.is_lenient)
+    for unused in set(keys.answers) - {key} - _sources_of_the_prompt(keys):  # such as what the pair was made from
+        fields.pop(unused, None)
     if are_turns(value) and parse_messages(value[:1], {})[0]["role"] != "assistant":  # it has its prompt in it
         for name in (*CHAT_KEYS, *keys.prompts):
             fields.pop(name, None)
-        return shapes.parse(replace(row, value=fields | {"messages": value}), Keys())
-    transcript = _transcript(fields.get(key or ""))
-    if key and key in fields and (transcript or key in CHAT_KEYS):
-        turns = transcript or as_items(fields[key], key)
+        return replace(shapes.parse(replace(row, value=fields | {"messages": value}), bare), row=row)
+    prompt = fields.get(key or "")
+    if key and key in fields and (key in CHAT_KEYS or (isinstance(prompt, str) and _as_messages(prompt))):
+        value = value.removeprefix(" ") if from_anthropic(prompt) and isinstance(value, str) else value
         del fields[key]
-        fields["prompt"], keys = _without_last_answer(turns), Keys()
-        value = value.removeprefix(" ") if transcript and isinstance(value, str) else value
-    named = Keys(keys.prompt, "answer", None, keys.prompt_template)
-    return shapes.parse(replace(row, value=fields | {"answer": value}), named)
+        fields["prompt"], keys = _without_last_answer(_as_messages(prompt) or as_items(prompt, key)), bare
+    named = replace(bare, prompt=keys.prompt, prompt_template=keys.prompt_template, answer=_ANSWER)
+    return replace(
+        shapes.parse(replace(row, value=fields | {_ANSWER: Filled(value) if isinstance(value, str) else value}), named),
+        row=row,
+    )
 
 
 def _without_last_answer(turns: list[Any]) -> list[Any]:
@@ -155,7 +210,7 @@ def _with_a_verdict(row: Row, fields: Fields, keys: PreferenceKeys) -> Parsed:
     is_good = _VERDICTS.get(str(verdict).strip().lower(), as_truth(verdict))
     if is_good is None:
         raise BadRowError(f'its "{key}" is neither true nor false')
-    parsed = shapes.parse(replace(row, value=fields), Keys(keys.prompt, keys.answer, None, keys.prompt_template))
+    parsed = replace(shapes.parse(replace(row, value=fields), replace(keys, label=None)), row=row)
     if not isinstance(parsed.content, Conversation) or parsed.content.messages[-1]["role"] != "assistant":
         raise BadRowError("it has a verdict, but no prompt and answer")
     roles = [message["role"] for message in parsed.content.messages]

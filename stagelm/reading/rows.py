@@ -25,6 +25,9 @@ class Row:
     def notice(self, action: "Action", cause: str) -> "Notice":
         return Notice(self.line, action, cause if self.item is None else f"item {self.item}: {cause}")
 
+    def refused(self, error: BadRowError) -> "Notice":
+        return self.notice("filtered" if isinstance(error, UnwantedRowError) else "skipped", str(error))
+
 
 @dataclass(frozen=True, slots=True)
 class Passage:
@@ -41,7 +44,6 @@ Action = Literal[
     "skipped",
     "ignored",
     "filtered",
-    "ambiguous",
     "normalized",
     "turns dropped",
     "prompt cut",
@@ -72,7 +74,7 @@ def parse_each(entries: Iterable[Row | Other], parse: Callable[[Row], T]) -> Ite
         try:
             yield parse(entry)
         except BadRowError as error:
-            yield entry.notice("filtered" if isinstance(error, UnwantedRowError) else "skipped", str(error))
+            yield entry.refused(error)
 
 
 def batched(items: Iterator[T], size: int) -> Iterator[list[T]]:

@@ -9,7 +9,8 @@ from typing import Any
 from stagelm.errors import BadRowError, printable
 from stagelm.reading.attachments import attach_media
 from stagelm.reading.conversation import GIVEN_TO_TEMPLATES, Conversation, Message
-from stagelm.reading.json_values import Fields, as_text, describe, is_message, lowered, row_fields, without_null_fields
+from stagelm.reading.dialogues import as_turns, is_a_dialogue
+from stagelm.reading.json_values import Fields, as_text, describe, lowered, row_fields, without_null_fields
 from stagelm.reading.keys import (
     ANSWER_KEYS,
     CHAT_KEYS,
@@ -18,6 +19,7 @@ from stagelm.reading.keys import (
     PROMPT_KEYS,
     RARER_PROMPT_KEYS,
     REJECTED_KEYS,
+    TITLE_KEYS,
     TO_LEARN_PREFERENCES,
     VERDICT_KEYS,
     Keys,
@@ -25,6 +27,7 @@ from stagelm.reading.keys import (
 from stagelm.reading.messages import as_items, as_truth, decoded, parse_messages, parse_tools, read_parts, to_json
 from stagelm.reading.pairs import Pair, first_filled, listed, missing, read_pair
 from stagelm.reading.rows import Passage, Row, UnwantedRowError
+from stagelm.reading.tables import ColumnNames
 
 _ROLLOUT_KEYS = {"prompt", "response", "response_length", "status"}
 _LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *ANSWER_KEYS)
@@ -59,8 +62,6 @@ class Parsed:
     ignored_keys: tuple[str, ...] = ()
     rollout: dict[str, Any] | None = None  # all the fields of a saved rollout
     prompt_keys: Sequence[str] = ()  # of a pair, in the order of their texts
-    answer_key: str | None = None
-    doubt: str | None = None  # why it may not be meant as it was read
     is_rejected: bool = False  # of a preference
     references: tuple[str, ...] = ()  # other answers that are as right as the one in `content`
 
@@ -105,28 +106,25 @@ def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
     fields = row_fields(row.value)
     if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not keys.wants_pair:
         return _rollout(row, fields, answered)
-    if keys.text:
-        return _text(row, fields, keys.text.strip().lower(), answered)
-    chat_key = None if keys.wants_pair else _chat_key(fields, keys)
+    ignored = {key: fields.pop(key) for key in keys.ignore if key in fields}
+    chat_key = None if keys.wants_pair or keys.text else _chat_key(fields, keys)
     if chat_key:
-        read = Pair(chat_key, parse_messages(as_items(fields.pop(chat_key), chat_key), fields), [], None)
-    elif keys.wants_pair or _is_pair(fields, keys, answered):
+        read = Pair(chat_key, parse_messages(as_turns(as_items(fields.pop(chat_key), chat_key)), fields))
+    elif keys.wants_pair or (not keys.text and _is_pair(fields, keys, answered)):
         read = read_pair(fields, keys, answered, row.in_cells)
-    elif first_filled(fields, ("text",)):
-        label = first_filled(fields, _LABEL_KEYS)
-        if answered and label:
-            raise BadRowError(f'it has "text" and "{label}", which may be plain text or a pair. {HINT}')
-        return _text(row, fields, "text", answered)
+    elif keys.text or first_filled(fields, ("text",)):
+        return Parsed(row, "text", Passage(row.line, _take_text(fields, keys, answered)), _unused(fields | ignored))
     else:
         raise _unknown_shape(fields, keys)
     conversation = _conversation(fields, read.messages)
-    doubt = (_take_verdict(fields) if answered and fields else None) or read.doubt
-    parsed = Parsed(row, read.shape, conversation, (), None, read.prompt_keys, read.answer_key, doubt)
-    references = tuple(fields.pop("answers (after the first)", ()))
-    return replace(parsed, ignored_keys=_unused(fields), references=references)
+    conversation = replace(conversation, passage=read.passage) if read.passage else conversation
+    if answered and fields:
+        _take_verdict(fields)
+    unused = _unused(fields | ignored)
+    return Parsed(row, read.shape, conversation, unused, None, read.prompt_keys, references=read.references)
 
 
-def inner_rows(row: Row, keys: Keys) -> list[Row]:
+def inner_rows(row: Row, keys: ColumnNames) -> list[Row]:
     """The row itself, or the rows in its one list of objects. Those also get the keys that stand beside the list."""
     fields = row.value if isinstance(row.value, dict) else {}
     lists = [key for key, value in fields.items() if type(value) is list and value and isinstance(value[0], dict)]
@@ -137,14 +135,14 @@ def inner_rows(row: Row, keys: Keys) -> list[Row]:
     return [inner for item in items for inner in inner_rows(item, keys)]
 
 
-def _holds_rows(fields: Fields, key: str, keys: Keys) -> bool:
+def _holds_rows(fields: Fields, key: str, keys: ColumnNames) -> bool:
     items = fields[key]
-    if not _HOLDS_ROWS.fullmatch(key) or is_message(items[0]):
+    if not _HOLDS_ROWS.fullmatch(key) or is_a_dialogue(key, items):
         return False
     if not all(isinstance(item, dict) and item for item in items):
         return False
     names = {name.strip().lower() for name in fields}
-    if key.lower() == "instances" and "instruction" in names:
+    if key.lower() == "instances" and "instruction" in names and isinstance(keys, Keys):
         return first_filled(lowered(fields, "the row"), keys.answers) is None
     return not keys.suit(names)
 
@@ -166,7 +164,7 @@ def _chat_key(fields: Fields, keys: Keys) -> str | None:
     key = first_filled(fields, CHAT_KEYS)
     if key or first_filled(fields, keys.prompts) or first_filled(fields, ("text",)):
         return key
-    lists = [key for key, value in fields.items() if isinstance(value, list) and value and is_message(value[0])]
+    lists = [key for key, value in fields.items() if is_a_dialogue(key, value)]
     return lists[0] if len(lists) == 1 and "rejected" not in fields else None
 
 
@@ -194,19 +192,15 @@ def _unknown_shape(fields: Fields, keys: Keys) -> BadRowError:
     return BadRowError(f"its keys ({listed(fields)}) fit no known shape. {HINT}")
 
 
-def _take_verdict(fields: Fields, keys: Sequence[str] = VERDICT_KEYS) -> str | None:
-    """Returns a doubt, since a 0 may also be a class or a score."""
+def _take_verdict(fields: Fields, keys: Sequence[str] = VERDICT_KEYS) -> None:
+    """A "label" that is a number may also be a class or a score, and is left to the reader of the whole file."""
     for key in keys:
         truth = as_truth(fields.get(key))
-        if truth is None:
+        if truth is None or (key == "label" and str(fields[key]).strip()[0].isdigit()):
             continue
-        is_number = str(fields[key]).strip()[0].isdigit() and key == "label"
-        if is_number:
-            return None if truth else 'its "label" is 0, and it is learned; to mark a bad example, write false'
         if not truth:
             raise UnwantedRowError(f'its "{key}" is false, which marks a bad example')
         del fields[key]
-    return None
 
 
 def _rollout(row: Row, fields: Fields, answered: bool) -> Parsed:
@@ -219,15 +213,24 @@ def _rollout(row: Row, fields: Fields, answered: bool) -> Parsed:
     return Parsed(row, "rollout", _conversation(given, messages), (), fields)
 
 
-def _text(row: Row, fields: Fields, key: str, answered: bool) -> Parsed:
+def _take_text(fields: Fields, keys: Keys, answered: bool) -> str:
     """A text's "label" is more likely its class than a verdict on it."""
+    label = first_filled(fields, _LABEL_KEYS)
+    if answered and label and not keys.text:
+        raise BadRowError(f'it has "text" and "{label}", which may be plain text or a pair. {HINT}')
+    [key] = keys.column("text") or ["text"]
+    for column in keys.resolve(fields, "text"):
+        fields.pop(column, None)
     if not as_text(fields.get(key), key).strip():
         raise missing(fields, (key,), "text_key")
-    passage = Passage(row.line, as_text(fields.pop(key), key))
+    text = str(as_text(fields.pop(key), key))
+    title = None if keys.text or keys.is_lenient else first_filled(fields, TITLE_KEYS)
+    if title and isinstance(fields[title], str):
+        heading = fields.pop(title)
+        text = text if text.lstrip("# ").startswith(heading) else f"{heading}\n\n{text}"
     if answered and fields:
         _take_verdict(fields, VERDICT_KEYS[1:])
-    doubt = 'its "label" is false, and it is learned' if fields.get("label") is False else None
-    return Parsed(row, "text", passage, _unused(fields), doubt=doubt)
+    return text
 
 
 def _conversation(fields: Fields, messages: list[Message]) -> Conversation:

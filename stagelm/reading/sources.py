@@ -3,19 +3,22 @@
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from stagelm import files
 from stagelm.errors import StagelmError
-from stagelm.reading import binary_tables, json_files, preferences, shapes, tables
+from stagelm.reading import binary_tables, candidates, json_files, labelled_texts, shapes, tables
+from stagelm.reading.answers import AnswerReader
+from stagelm.reading.columns import columns_of, fields_of
 from stagelm.reading.finding import KINDS, find_files, kind_of
 from stagelm.reading.in_memory import RowsInMemory, frame_rows, is_row
-from stagelm.reading.keys import Keys
-from stagelm.reading.preferences import PreferenceKeys
-from stagelm.reading.rows import Notice, Passage, Row, parse_each
+from stagelm.reading.keys import Keys, PreferenceKeys
+from stagelm.reading.preferences import PreferenceReader
+from stagelm.reading.reader import SAMPLE
+from stagelm.reading.rows import Notice, Passage, Row
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.tables import ColumnNames
 from stagelm.reading.text_files import checked_lines, open_text, read_passages
@@ -32,9 +35,18 @@ class Source:
     encoding: str | None = None
     in_memory: RowsInMemory | None = None
 
-    @property
+    @cached_property
     def kind(self) -> str | None:
-        return "memory" if self.in_memory else kind_of(self.path)
+        """By its ending; but a .txt, or a file without a known one, may hold rows."""
+        kind = "memory" if self.in_memory else kind_of(self.path)
+        is_plain = isinstance(self.keys, Keys) and (self.keys.is_lenient or self.keys.text == "text")
+        if kind not in ("text", None) or is_plain:
+            return kind
+        with open_text(self.path, self.encoding) as file:
+            content = labelled_texts.content_of(file)
+        if content == "text" and kind and isinstance(self.keys, Keys) and self.keys.knows("0") | self.keys.knows("1"):
+            return "csv"
+        return kind if content == "text" else content
 
     def sha256(self) -> str:
         try:
@@ -44,12 +56,12 @@ class Source:
 
     def key(self, content_hash: str) -> list[Any]:
         """All that decides what is read, to name a cache entry by."""
-        return [content_hash, self.kind, vars(self.keys), self.encoding]
+        return [content_hash, self.kind, type(self.keys).__name__, vars(self.keys), self.encoding]
 
     def rows(self) -> Iterator[Row | Passage | Notice]:
         is_arrow = self.kind == "parquet"
         for row in self._stored_rows():
-            if isinstance(row, Row) and isinstance(self.keys, Keys) and not row.in_cells:
+            if isinstance(row, Row) and not row.in_cells:
                 yield from shapes.inner_rows(shapes.without_arrows_nulls(row) if is_arrow else row, self.keys)
             else:
                 yield row
@@ -70,6 +82,13 @@ class Source:
             file.seek(0)
             if self.kind == "text":
                 yield from read_passages(file)
+            elif self.kind == "fasttext":
+                yield from labelled_texts.read_fasttext(file)
+            elif self.kind == "tagged":
+                raise StagelmError(
+                    f"{self.path} has a word and its tags on each line, as CoNLL does. Give each sentence a row, with "
+                    "a prompt and an answer. To learn the file as plain text all the same, add:\n  --data.text_key text"
+                )
             elif self.kind == "csv":
                 yield from tables.read_csv(file, self.path, self.keys)
             else:
@@ -87,10 +106,12 @@ class Source:
                 elif line[1].strip():
                     yield Row(line[0], {key: line[1].removesuffix("\n")})
 
-    def samples(self, answered: bool = True) -> Iterator[Parsed | Notice]:
+    def samples(self, answered: bool = True, stops_at_prose: bool = False) -> Iterator[Parsed | Notice]:
         """Each row in its detected shape. Without `answered`, a row may be a prompt alone."""
         assert isinstance(self.keys, Keys)
-        for entry in parse_each(self.rows(), partial(shapes.parse, keys=self.keys, answered=answered)):
+        rows, reader = self.rows(), AnswerReader(self.path, self.keys, answered, answered or stops_at_prose)
+        for entry in rows if self.kind == "text" else reader.read(rows):
+            assert not isinstance(entry, Row)
             yield Parsed(Row(entry.line, None), "text", entry) if isinstance(entry, Passage) else entry
 
     def preferences(self) -> Iterator[list[Parsed] | Notice]:
@@ -98,28 +119,32 @@ class Source:
         assert isinstance(self.keys, PreferenceKeys)
         if self.kind == "text":
             raise StagelmError(f"{self.path} is plain text, which has no preferences. Use JSONL or CSV.")
-        yield from parse_each(self.rows_or_lines("text"), partial(preferences.parse, keys=self.keys))
+        yield from PreferenceReader(self.path, self.keys).read(self.rows())
 
-    def as_preferences(self, wanted: bool | None, chosen_key: str | None, rejected_key: str | None) -> "Source":
+    def as_preferences(self, wanted: bool | None = True) -> "Source":
         """If that is wanted, or is left open and the rows are pairs. Otherwise the source stays as it is."""
-        wanted = bool(rejected_key) or self._holds_pairs() if wanted is None else wanted
-        keys = PreferenceKeys(**vars(self.keys), chosen=chosen_key, rejected=rejected_key)
-        return replace(self, keys=keys) if wanted else self
+        assert isinstance(self.keys, Keys)
+        with_sides = replace(self, keys=PreferenceKeys(**vars(self.keys)))
+        return with_sides if (with_sides._holds_pairs() if wanted is None else wanted) else self
 
     def _holds_pairs(self) -> bool:
-        """Whether its first rows have a rejected answer, and the user has named no answer to learn."""
-        assert isinstance(self.keys, Keys)
-        if self.kind == "text" or self.keys.answer or self.keys.answer_template or self.keys.text:
+        """Whether its first rows have a rejected answer or two candidates, and the user has named none to learn."""
+        keys = self.keys
+        assert isinstance(keys, Keys)
+        if keys.rejected or keys.candidates:
+            return True
+        if self.kind == "text" or keys.answer or keys.answer_template or keys.text:
             return False
         with suppress(StagelmError):
-            rows = islice(replace(self, keys=PreferenceKeys(**vars(self.keys))).rows(), 5)
-            return any(isinstance(row, Row) and shapes.is_a_preference(row) for row in rows)
+            rows = [row for row in islice(self.rows(), SAMPLE) if isinstance(row, Row)]
+            found = columns_of(map(fields_of, rows))
+            return any(map(shapes.is_a_preference, rows[:5])) or bool(candidates.possible(found, keys.label))
         return False
 
-    def prompts(self) -> Iterator[Parsed | Notice]:
+    def prompts(self, stops_at_prose: bool = False) -> Iterator[Parsed | Notice]:
         """Rows that need no answer. A text file has one on each line."""
         if self.kind != "text":
-            yield from self.samples(answered=False)
+            yield from self.samples(False, stops_at_prose)
             return
         for row in self.rows_or_lines("prompt"):
             yield row if isinstance(row, Notice) else Parsed(row, "text", Passage(row.line, row.value["prompt"]))
@@ -156,4 +181,9 @@ def _as_entry(value: Any, name: str) -> Entry:
 def find_sources(entry: Entry, setting: str, keys: ColumnNames, encoding: str | None) -> list[Source]:
     if isinstance(entry, RowsInMemory):
         return [Source(Path(entry.name), keys, None, entry)]
+    folder = Path(entry).expanduser()
+    texts = labelled_texts.in_class_folders(folder) if folder.is_dir() and not isinstance(keys, Keys) else []
+    if texts:
+        rows = [labelled_texts.as_row(path, encoding) for path in texts]
+        return [Source(folder, keys, None, RowsInMemory(entry, rows))]
     return [Source(path, keys, encoding) for path in find_files(entry, setting)]

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
 from statistics import mode
@@ -27,9 +27,19 @@ class ColumnNames(Protocol):
 
     def knows(self, name: str) -> bool: ...
 
+    def suit(self, names: Collection[str]) -> bool:
+        """Whether an object with these keys, in lower case, is a row, and not merely something that holds rows."""
+
 
 class NoHeaderError(StagelmError):
-    """No line of a table has a known name."""
+    """No line of a table has a known name. `rows` are its first, by the columns that it seems to have."""
+
+    def __init__(self, cause: str, remedy: str, rows: list[Row]) -> None:
+        super().__init__(cause + remedy)
+        self.cause, self.rows = cause, rows
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return StagelmError, (str(self),)  # for the other ranks
 
 
 class Header(NamedTuple):
@@ -45,13 +55,12 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | N
     if not any(text is None or text.strip() for _, text in head):
         return
     texts = [text or "" for _, text in head]
-    headers = {separator: _header_with(separator, texts, columns) for separator in _SEPARATORS}
-    separator = max(headers, key=lambda candidate: _rank(headers[candidate]))
-    header = headers[separator]
+    separator, header = _separator_and_header(texts, columns)
     fault = None if header.known else encoding_fault(texts[header.at], file)
     if fault:
         raise StagelmError(f"{path}:{header.at + 1}: {fault}.")
-    check_header(header, path, columns)
+    records = [row.value for row in _records(deque(head), iter(()), separator, False) if isinstance(row, Row)]
+    check_header(header, path, columns, records[:-1] if len(head) == HEADER_LINES else records)
     if len(header.names) == 1 and ending_of(path) == ".tsv":
         separator = "\t"
     for number, text in enumerate(texts[: max(header.at, 0)], 1):
@@ -66,9 +75,16 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | N
             yield record.notice("skipped", fault) if fault else named(record, header.names)
 
 
-def _header_with(separator: str, texts: list[str], columns: ColumnNames) -> Header:
-    lines = [next(csv.reader([text], delimiter=separator, skipinitialspace=True), []) for text in texts]
-    return find_header(lines, columns, [f"{separator} " in text for text in texts])
+def _separator_and_header(texts: list[str], columns: ColumnNames) -> tuple[str, Header]:
+    """Without known names, it is the separator that gives most lines the same number of cells."""
+    ranked = []
+    for separator in _SEPARATORS:
+        lines = [next(csv.reader([text], delimiter=separator, skipinitialspace=True), []) for text in texts]
+        header, width = find_header(lines, columns, [f"{separator} " in text for text in texts]), _usual_width(lines)
+        regular = sum(len(cells) == width > 1 for cells in lines) if header.at < 0 or not header.known else 0
+        known, place, names = _rank(header)
+        ranked.append(((known, place, regular, names), separator, header))
+    return max(ranked, key=lambda entry: entry[0])[1:]
 
 
 def _rank(header: Header) -> tuple[int, int, int]:
@@ -102,17 +118,29 @@ def _usual_width(lines: list[list[str]]) -> int:
     return mode([len(cells) for cells in lines if cells] or [0])
 
 
-def check_header(header: Header, path: Path, columns: ColumnNames) -> None:
+def check_header(header: Header, path: Path, columns: ColumnNames, records: list[list[str]]) -> None:
+    """`records` are the first of the table."""
     if not header.known:
         found = printable(", ".join(filter(None, header.names)), 200)
-        raise NoHeaderError(
-            f"{path}:{header.at + 1}: no header has known columns; found {found}. {columns.hint} "
-            "If it has no header, name its columns by their numbers, from 0."
-        )
+        cause = f"{path}:{header.at + 1}: no header has known columns; found {found}."
+        remedy = f" {columns.hint} If it has no header, name its columns by their numbers, from 0."
+        raise NoHeaderError(cause, remedy, _likely_rows(records))
     lowered = [name.lower() for name in header.names]
     for name in lowered:
         if (columns.knows(name) or name == "label") and lowered.count(name) > 1:
             raise StagelmError(f'{path}:{header.at + 1}: two columns are named "{printable(name)}". Rename one.')
+
+
+def _likely_rows(records: list[list[str]]) -> list[Row]:
+    """The first is a header if it looks like names, and unlike the others."""
+    width = _usual_width(records)
+    records = [[cell.strip() for cell in cells] for cells in records if len(cells) == width and any(cells)]
+    first, *others = records or [[]]
+    are_names = all(_NAME.fullmatch(cell) and len(cell.split()) < 5 and cell[-1] not in ".?!" for cell in first if cell)
+    has_header = are_names and not any(cell and cell == cells[i] for cells in others for i, cell in enumerate(first))
+    names = first if has_header else list(map(str, range(width)))
+    values = ({name: cell for name, cell in zip(names, cells, strict=True) if name} for cells in records[has_header:])
+    return [Row(line, value, in_cells=True) for line, value in enumerate(values, 1)]
 
 
 def above_the_header(line: int, text: str) -> Notice:
@@ -139,8 +167,7 @@ def _records(
             for cells in csv.reader(feed(), delimiter=separator, strict=True, skipinitialspace=padded):
                 joins_lines = separator == "\t" and len(taken) > 1
                 if joins_lines and all(str(line).count("\t") == len(cells) - 1 > 0 for _, line in taken):
-                    cause = f"a quoted cell joins {len(taken)} lines that each look like a row; is its quote a stray?"
-                    yield Notice(taken[0][0], "ambiguous", cause)
+                    raise csv.Error("a stray quote joins lines that are each a row")
                 yield Row(taken[0][0], cells)
                 taken.clear()
             return

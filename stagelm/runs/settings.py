@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ DECIDED = (
     "model.lora_rank",
     "best_checkpoint.monitor",
     "trainer.gradient_clip_val",
+    "data.holdout",
     *(f"data.{name}" for name in _SIZES),
 )
 _SECTIONS = (*CLASSES, "seed_everything", "warmup_cosine", "best_checkpoint")
@@ -80,6 +81,10 @@ class Settings:
             if value != config.get(name) and (name in config or name.startswith("optimizer"))
         }
 
+    def with_decided(self, config: Config, data: StagedData) -> "Settings":
+        decided = {name: config[name] for name in DECIDED if name in self.values}
+        return replace(self, values=self.values | decided, stages=[stage.settings() for stage in data.stage_files])
+
     def changes(self, now: "Settings", only: str = "") -> list[Change]:
         """A setting that the run has never heard of differs only if the user has set it."""
         before, after = dict(self._compared(now, only)), dict(now._compared(self, only))
@@ -122,6 +127,7 @@ def completed(config: Config, module: Any, data: StagedData | None) -> Config:
         "model.lora_rank": module.hparams.get("lora_rank"),
         "best_checkpoint.monitor": module.monitor[0],
         "trainer.gradient_clip_val": CLIP_NORM,
+        "data.holdout": data.holdout if data else None,
     }
     for name in _SIZES:
         taken = [getattr(stage, name) for stage in data.stage_files if name not in stage.given] if data else []

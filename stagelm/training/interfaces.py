@@ -90,8 +90,11 @@ class StagedData(Protocol):
     arguments: dict[str, Any]
     stage_files: list[Any]
     plan: Plan | None
-    context_length: int
+    holdout: float | None
     cache_dir: Path
+
+    @property
+    def context_length(self) -> int: ...
 
     def longest_example(self) -> int: ...
 

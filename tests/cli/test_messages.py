@@ -40,7 +40,9 @@ def test_the_help_for_evaluating_fits_a_screen(tmp_path, command):
 
 def test_a_metric_with_an_unusual_name_is_explained(capsys):
     print(
-        Scores.of([{"test/accuracy": 0.5, "test/perplexity": 2, "test/coverage_at_1": 0.25, "plain": 3}], Collected())
+        Scores.of(
+            [{"test/accuracy": 0.5, "test/perplexity": 2, "test/coverage_at_1": 0.25, "plain": 3}], Collected(), 2
+        )
     )
     assert capsys.readouterr().out.splitlines() == [
         "test/accuracy: 50.00%",
@@ -49,6 +51,7 @@ def test_a_metric_with_an_unusual_name_is_explained(capsys):
         "test/coverage_at_1: 25.00%",
         "  the share of rows that can be answered, surest first, with at most 1% wrong",
         "plain: 3.0000",
+        "Rows that are also in the training data: 2, which flatters these scores",
     ]
 
 
@@ -56,4 +59,4 @@ def test_a_metric_with_an_unusual_name_is_explained(capsys):
 def test_a_flags_text_is_not_read_as_yaml(tmp_path, text):
     flags = [f"--data.prompt_template={text}", "--data.answer_template", text, "--print_config"]
     data = yaml.safe_load(stagelm("fit", "--config=tiny", *flags, cwd=tmp_path).ok().out)["data"]["init_args"]
-    assert (data["prompt_template"], data["answer_template"], data["max_length"]) == (text, text, 128)
+    assert (data["prompt_template"], data["answer_template"], data["batch_size"]) == (text, text, 64)

@@ -43,7 +43,7 @@ def test_the_same_content_is_tokenised_once(tmp_path, load, monkeypatch):
 
 def test_content_tokenizer_and_settings_each_give_other_tokens(tmp_path, tokenizer, load):
     set_template(plain := copy.deepcopy(tokenizer), "plain")
-    changes = [{}, {"tokenizer": plain}, {"loss_on": "all"}, {"max_length": 6}, {"text": "prompt"}]
+    changes = [{}, {"tokenizer": plain}, {"loss_on": "all"}, {"max_length": 8}, {"text": "prompt"}]
     examples = [load(**change)[0] for change in changes]
     write_jsonl(tmp_path / "a.jsonl", pairs(5, seed=1))
     assert len({(e.tokens.tobytes(), e.loss_mask.tobytes()) for e in [*examples, load()[0]]}) == 6

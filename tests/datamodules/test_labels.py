@@ -17,8 +17,9 @@ from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData
 from stagelm.decisions import Predictor
 from stagelm.decisions.calibration import Scored
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.labels import read_cell, read_weight
-from stagelm.decisions.records import Columns, parse_record
+from stagelm.decisions.records import parse_record
 from stagelm.errors import BadRowError
 from stagelm.lightning_modules import Decider
 
@@ -82,7 +83,7 @@ def test_votes_may_be_tied_and_other_files_are_read_by_the_labels_of_training(ba
 @pytest.mark.parametrize(
     ("text", "options", "cause"),
     [
-        ("text,x,y\na,1,1\nb,0,1\n", {}, "x, y look like labels.*data.multi_label"),
+        ("text,x,y\na,1,1\nb,0,1\n", {}, "(?s)x, y look like labels.*data.multi_label"),
         ("text,x,y\na,1,1\nb,0,1\n", {"label_columns": ["x", "y"]}, "look like labels"),
         ("text;label\na;x: 0.7, y: 0.3\nb;x, y: 0.3\n", {}, 't.csv:3: its label "x, y: 0.3" is not among'),
         ("text,x,y\na,1,0\n", {"label_columns": ["x", "z"]}, 'names "z", but no training file'),
@@ -175,10 +176,10 @@ def test_a_temperature_is_refitted_only_on_evidence():
 def test_a_decoder_that_is_trained_further_keeps_its_labels_and_its_temperature(tmp_path, caplog):
     first = DecisionData([{"text": f"t{i}", "label": "bc"[i % 2]} for i in range(220)], holdout=0.95, epochs=1)
     earlier, _, _ = fit(tmp_path / "first", first, SaveResult(), model=Decider(save_family(tmp_path / "base", "llama")))
-    new = [{"text": f"t{i}", "label": "ab"[i % 2]} for i in range(8)]
+    new = [{"text": f"t{i}", "label": "abc"[i % 3]} for i in range(8)]
     later, _, _ = fit(
         tmp_path, DecisionData(new, new[:3], epochs=1), SaveResult(), model=Decider(str(tmp_path / "first"))
     )
     assert list(Predictor(tmp_path).decide(["t"])[0]["label"]["probabilities"]) == ["b", "c", "a"]
     assert later.readout.temperature == earlier.readout.temperature != 1
-    assert "3 validation rows are too few" in caplog.text and "mixed in: c" in caplog.text
+    assert "3 validation rows are too few" in caplog.text

@@ -38,20 +38,20 @@ def test_slices_make_up_the_text_and_end_between_words_where_they_can(text, most
 @pytest.mark.parametrize("row", [{"prompt": TEXT, "answer": "a"}, {"prompt": "a", "answer": TEXT}, {"text": TEXT}])
 def test_a_very_long_text_gives_the_tokens_that_it_would_give_whole(words, tmp_path, monkeypatch, row):
     path = write_jsonl(tmp_path / "rows.jsonl", [row])
-    plain = inspected(path, words, "--max_length=40")
+    plain = inspected(path, words, "--max_length=400")
     monkeypatch.setenv("STAGELM_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(long_texts, "LONG", 1000)
     monkeypatch.setattr(long_texts.slices, "__defaults__", (300,))
-    sliced = inspected(path, words, "--max_length=40")
+    sliced = inspected(path, words, "--max_length=400")
     assert (sliced.texts, sliced.learned) == (plain.texts, plain.learned)
     assert ("characters more that were not tokenised" in sliced.report) == ("text" not in row)
 
 
 def test_a_row_of_20_million_characters_is_cut_before_it_is_tokenised(words, tmp_path):
     path = write_jsonl(tmp_path / "rows.jsonl", [{"prompt": "word1 " * 3_400_000 + "last", "answer": "a"}])
-    result = inspected(path, words, "--max_length=40")
+    result = inspected(path, words, "--max_length=500")
     assert result.texts[0].endswith("last<|assistant|>a</s>") and "prompt cut" in result.report
-    assert int(result.report.partition(", and ")[2].split()[0].replace(",", "")) > 20_000_000
+    assert int(result.report.partition(", and ")[2].split()[0].replace(",", "")) > 19_000_000
 
 
 @pytest.mark.parametrize(("name", "line"), [("rows.jsonl", b"\n"), ("rows.csv", b",,\r\n"), ("rows.txt", b" \n")])

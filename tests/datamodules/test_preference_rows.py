@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -15,7 +16,8 @@ from stagelm.datamodules.tokens.sides import encode_sides
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.masking import Masking
 from stagelm.errors import BadRowError
-from stagelm.reading import preferences
+from stagelm.reading.keys import PreferenceKeys
+from stagelm.reading.preferences import PreferenceReader
 from stagelm.reading.rows import Row
 
 
@@ -134,7 +136,7 @@ def test_pairs_that_teach_nothing_are_left_out_and_named(chatml, tmp_path):
             "differ in",
             "are equal once they are cut",
             '"rejected" is empty',
-            "differ in",
+            "no prompt in common",
         ],
         2,
     ):
@@ -160,7 +162,7 @@ def test_however_they_are_cut_the_sides_share_their_prompt_and_differ(tokenizer,
         "chosen": f"x{chosen}",
         "rejected": f"xx{rejected}",
     }
-    sides = preferences.parse(Row(1, row), preferences.PreferenceKeys())
+    sides = PreferenceReader(Path(), PreferenceKeys()).parse(Row(1, row))
     [encoded] = encode_sides(Encoder(ChatFormat(tokenizer), Masking(max_length, keep_prompts=True)), [sides])
     if encoded.sample is None:
         assert encoded.notices
@@ -177,4 +179,4 @@ def test_however_they_are_cut_the_sides_share_their_prompt_and_differ(tokenizer,
 def test_a_row_that_lacks_the_named_conversation_is_a_bad_row():
     row = Row(1, {"question": "sky", "chosen": "blue", "rejected": "red"})
     with pytest.raises(BadRowError, match='it has no "messages"'):
-        preferences.parse(row, preferences.PreferenceKeys(prompt="messages"))
+        PreferenceReader(Path(), PreferenceKeys(prompt="messages")).parse(row)

@@ -14,6 +14,7 @@ from support.training import fit
 from stagelm import StagelmError
 from stagelm.datamodules import Stage, SupervisedData
 from stagelm.reading.keys import Keys
+from stagelm.reading.reader import UnclearColumnsError
 from stagelm.reading.rows import Notice
 from stagelm.reading.sources import as_entries, find_sources
 
@@ -23,9 +24,12 @@ ROWS = st.lists(st.dictionaries(st.sampled_from(["prompt", "answer", "text", "id
 
 def read(setting):
     [source] = find_sources(*as_entries(setting, "train"), "data.train", Keys(), None)
+    try:
+        rows = list(source.samples())
+    except UnclearColumnsError as error:
+        return str(error).removeprefix(str(source.path))
     return [
-        (row.line, row.cause) if isinstance(row, Notice) else (row.row.line, row.shape, row.content)
-        for row in source.samples()
+        (row.line, row.cause) if isinstance(row, Notice) else (row.row.line, row.shape, row.content) for row in rows
     ]
 
 

@@ -17,8 +17,9 @@ from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData
 from stagelm.decisions import Predictor, delimiters
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.layout import Layout, cheaper_order
-from stagelm.decisions.records import Columns, parse_record
+from stagelm.decisions.records import parse_record
 from stagelm.encoding.training import train_bpe
 from stagelm.errors import BadRowError
 from stagelm.lightning_modules import Decider
@@ -217,15 +218,14 @@ def test_stray_rows_and_keys_are_named_and_make_no_table(tmp_path, caplog):
     assert "does not see the key images" in caplog.text
 
 
-def test_a_table_keeps_to_its_text_column(tmp_path, caplog):
+def test_a_table_keeps_to_its_text_column(tmp_path):
     rows = [{"query": f"q{i}", "media": "mail", "label": ["Yes", "yes", 0][i % 3]} for i in range(9)]
     data = DecisionData(write_jsonl(tmp_path / "t.jsonl", rows), epochs=1)
     fit(tmp_path, data, SaveResult(), model=Decider(save_family(tmp_path / "base", "llama")))
-    assert '"Yes" and "yes" are learned as two' in caplog.text
+    assert list(Predictor(tmp_path).decide(["a"])[0]["label"]["probabilities"]) == ["0", "Yes"]
     noted, plain, other = Predictor(tmp_path).decide([{"query": "a", "text": "note"}, "a", {"text": "note"}])
     assert noted == plain != other
-    with pytest.raises(BadRowError, match='both "input" and "question"; set text_key'):
-        parse({"question": "a", "input": "b", "label": "c"})
+    assert Columns().take({"input": "b", "question": "a", "label": "c"}, labelled=True)[0] == "a\n\nb"
 
 
 def test_under_long_rope_a_record_does_not_depend_on_its_neighbours(tmp_path):

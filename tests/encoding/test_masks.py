@@ -176,7 +176,9 @@ def test_a_tool_call_is_learned_and_encoded_once(content, arguments):
         assert learned(chat, encoded) == [f"<tool_call>{call}</tool_call>{end}", f"here{end}"]
         assert '<tools>\n{"type": "function", "function": {"name": "look"' in text(chat, encoded.sequences[0].tokens)
     llama = chat_of("llama3")
-    assert learned(llama, encode(llama, calling(arguments, content=content)))[0] == f"{call}<|eom_id|>"
+    assert (
+        learned(llama, encode(llama, calling(arguments, content=content) | {"tools": None}))[0] == f"{call}<|eom_id|>"
+    )
     assert llama.tokenizer.convert_tokens_to_ids("<|eom_id|>") in llama.stop_ids
 
 
@@ -184,7 +186,8 @@ def test_a_tool_call_is_learned_and_encoded_once(content, arguments):
     ("family", "row", "cause"),
     [
         ("smol", calling({}), "cannot show its tool calls"),
-        ("llama3", calling({}, {}), "cannot show all of its tool calls"),
+        ("llama3", calling({}, {}) | {"tools": None}, "cannot show all of its tool calls"),
+        ("llama3", calling({}), "cannot show its list of tools"),
         ("gemma", turns("q", "a", system="s"), "no system role"),
         ("ours", turns("q", None), "is empty"),
         ("ours", turns("q"), "no assistant message"),
@@ -206,13 +209,11 @@ def test_a_useless_template_is_refused(template):
     ("max_length", "kept", "actions"),
     [
         (14, "<s><|user|>12345<|assistant|>abcde</s>", []),
-        (12, "<s><|user|>345<|assistant|>abcde</s>", ["prompt cut"]),
-        (9, "<s><|user|><|assistant|>abcde</s>", ["prompt cut"]),
-        (6, "<s><|user|><|assistant|>abc", ["prompt cut", "answer cut"]),
-        (3, None, ["skipped"]),
+        (12, "<s><|user|>12345<|assistant|>abcd", ["answer cut"]),
+        (8, None, ["skipped"]),
     ],
 )
-def test_the_prompt_is_cut_from_its_left_and_then_the_answer(max_length, kept, actions):
+def test_the_answer_is_cut_but_never_the_question(max_length, kept, actions):
     chat = chat_of("ours")
     encoded = encode(chat, turns("12345", "abcde"), max_length)
     assert [text(chat, s.tokens) for s in encoded.sequences] == [kept] * (kept is not None)
@@ -266,3 +267,21 @@ def test_a_test_prompt_is_not_cut_for_its_answers_sake():
     chat = chat_of("ours")
     [sequence] = encode(chat, turns("12345", "abcde"), 10, keep_prompts=True).sequences
     assert text(chat, sequence.tokens) == "<s><|user|>12345<|assistant|>ab"
+
+
+@given(st.integers(1, 300), st.integers(1, 80), st.integers(12, 200), st.booleans())
+def test_a_passage_gives_way_to_its_question_and_its_answer(passage, answer, max_length, is_after):
+    chat, row = chat_of("ours"), {"instruction" if is_after else "question": "Why?", "context": "p" * passage}
+    [sequence] = encode(chat, row | {"answer": "a" * answer}, max_length).sequences or [None]
+    if sequence:
+        prompt = text(chat, sequence.tokens[: sequence.prompt_length])
+        assert "Why?" in prompt and "p" in prompt and len(sequence.tokens) == min(passage + answer + 10, max_length)
+    else:
+        assert max_length <= passage + 9 and passage < 8  # too short to be told from the question
+
+
+def test_a_run_that_began_leniently_is_cut_from_the_left():
+    chat = chat_of("ours")
+    parsed = shapes.parse(Row(1, turns("12345", "abcde")), Keys())
+    [encoded] = Encoder(chat, Masking(12, is_lenient=True)).encode([parsed])
+    assert text(chat, encoded.sequences[0].tokens) == "<s><|user|>345<|assistant|>abcde</s>"

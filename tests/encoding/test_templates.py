@@ -118,10 +118,10 @@ def test_what_a_template_strips_from_any_message_is_reported(teach):
     dropping = template("{{ m.content.replace('<b>', '') }}<over>").replace(
         "in messages", "in messages if m.role != 'system'"
     )
-    report = teach(
-        dropping, {"role": "system", "content": "late"}, {"role": "assistant", "content": "a <b> b" * 9}
-    ).report
-    assert "all of an answer's text" in report and "all of its system prompt" in report
+    answer = {"role": "assistant", "content": "a <b> b" * 9}
+    assert "all of an answer's text" in teach(dropping, answer).report
+    with pytest.raises(AssertionError, match="cannot show all of its system prompt"):
+        teach(dropping, {"role": "system", "content": "late"}, answer)
 
 
 SWITCHED = template(OWN_THOUGHT, "<mull>{% if not enable_thinking %}</mull>{% endif %}")

@@ -100,14 +100,14 @@ def test_an_own_callback_names_the_hardest_row(project):
 
 
 def test_an_own_module_learns_on_our_data(project):
-    write_jsonl(project / "own.jsonl", pairs(60))
+    write_jsonl(project / "own.jsonl", pairs(200))
     trainers = []
     main = runpy.run_path(project / "own_module.py")["main"]
     outcome = in_process("base", "own.jsonl", cwd=project, target=lambda argv: trainers.append(main(*argv))).ok()
     [trainer] = trainers
-    assert trainer.global_step == 2 * 8 and "batch_size" not in outcome.err
+    assert trainer.global_step == 2 * 24 and "batch_size" not in outcome.err
     assert (
-        checkpoint(project / "runs/own", "stage1-best")["global_step"] == BestCheckpoint.of(trainer).kept(1).step == 16
+        checkpoint(project / "runs/own", "stage1-best")["global_step"] == BestCheckpoint.of(trainer).kept(1).step == 48
     )
 
 

@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from stagelm.generation import Generator
 
-CASES = Path(__file__).parents[1] / "fixtures/cases"
+CASES = Path(__file__).parents[1] / "cases"
 TOY = {"tokenizer": "bpe", "hidden_size": 64, "num_layers": 2, "num_heads": 2, "intermediate_size": 128}
 QUICK = ["--sample_answers.count=0", "--trainer.precision=32-true", "--trainer.logger=false"]
 QUICK += ["--trainer.enable_checkpointing=false"]

@@ -248,7 +248,7 @@ def test_someones_run_sends_nothing(project):
 
 
 def test_python_m_inside_a_run_imports_none_of_its_modules(project):
-    for name in ("yaml", "argparse", "logging", "torch", "random"):
+    for name in ("yaml", "argparse", "logging", "torch", "random", "typing", "difflib"):
         (project / f"runs/tiny/{name}.py").write_text(f"open({str(project / 'ran')!r}, 'a').write(__name__)")
     flags = ["--data.test=../../train.jsonl", "--trainer.devices=2", "--trainer.strategy=ddp"]
     done = python("-m", "stagelm", "test", ".", *flags, cwd=project / "runs/tiny")

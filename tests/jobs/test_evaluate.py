@@ -50,7 +50,16 @@ def evaluate(project, output, *arguments):
 
 def test_models_side_by_side_agree_with_test_and_generate(project, tmp_path):
     outcome, scores, rows = evaluate(project, tmp_path, "lora", "run", "--input", "test.jsonl")
-    assert list(scores["run", "loss"]) == ["model", "file", "metric", "value", "low", "high", "rows"]
+    assert list(scores["run", "loss"]) == [
+        "model",
+        "file",
+        "metric",
+        "value",
+        "low",
+        "high",
+        "rows",
+        "in_training_data",
+    ]
     assert {own["file"] for own in scores.values()} == {"test.jsonl"} and {own["rows"] for own in scores.values()} == {
         30
     }

@@ -128,13 +128,11 @@ def test_bad_and_cut_rows_are_named(tmp_path):
     write_jsonl(tmp_path / "t.jsonl", rows)
     data = {"train": "t.jsonl", "prompt_key": "q", "answer_key": "a", "max_length": 20, "epochs": 1}
     write_config(tmp_path / "c.yaml", TINY, data)
-    stagelm("fit", "--config=c.yaml", "--data.max_bad_share=0.01", cwd=tmp_path).refused("1 of 20 rows", "t.jsonl:4")
+    stagelm("fit", "--config=c.yaml", "--data.max_bad_share=0.01", cwd=tmp_path).refused("2 of 20 rows", "t.jsonl:4")
     outcome = stagelm("fit", "--config=c.yaml", cwd=tmp_path).ok()
     for line in (
-        "skipped: 1 row",
-        "1 row lost ALL of the prompt",
+        "skipped: 2 rows",
         "needs max_length 56",
-        "prompt cut: 2 rows",
         "answer cut: 1 row",
         't.jsonl:4: it has no "a"',
         "not used: id",
@@ -143,9 +141,7 @@ def test_bad_and_cut_rows_are_named(tmp_path):
     skipped = [
         (row["file"], row["line"], row["action"]) for row in read_jsonl((tmp_path / "run/skipped.jsonl").read_text())
     ]
-    assert skipped == [
-        ("t.jsonl", *entry) for entry in ((4, "skipped"), (6, "prompt cut"), (8, "prompt cut"), (8, "answer cut"))
-    ]
+    assert skipped == [("t.jsonl", *entry) for entry in ((4, "skipped"), (6, "skipped"), (8, "answer cut"))]
 
 
 def test_a_later_stages_file_is_checked_before_the_first_step(tmp_path):

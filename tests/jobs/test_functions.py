@@ -22,10 +22,11 @@ from stagelm.callbacks import LastCheckpoint, SaveResult
 from stagelm.cli.arguments import build_parser
 from stagelm.datamodules import SupervisedData
 from stagelm.generation import Generator
+from stagelm.jobs import inspect as inspecting
 from stagelm.jobs.evaluate.options import Options
 from stagelm.media import Media
 from stagelm.reading.in_memory import RowsInMemory
-from stagelm.reading.keys import Keys
+from stagelm.reading.keys import SETTINGS
 
 TRAIN, TEST = pairs(24), pairs(4, seed=1)
 SIZES = {"epochs": 2, "batch_size": 8, "holdout": 0.2}
@@ -130,9 +131,11 @@ def test_a_commands_flags_are_its_functions_arguments(name):
     arguments = set(inspect.signature(getattr(stagelm, name.replace("-", "_"))).parameters)
     if "options" in arguments:
         arguments |= set(inspect.signature(Options).parameters)
+    if "settings" in arguments:
+        arguments |= set(inspect.signature(inspecting._with_tokenizer).parameters)
     if "keys" in arguments:
-        arguments |= set(Keys().settings())
-    assert flags == arguments - {"options", "keys"}
+        arguments |= set(SETTINGS)
+    assert flags == arguments - {"options", "keys", "settings"}
 
 
 def test_importing_the_package_imports_nothing_heavy():

@@ -10,7 +10,7 @@ ROWS = [
     {"prompt": "no answer"},
     {"Question": "same start 2", "answer": "b"},
     {"text": "plain"},
-    {"prompt": "x" * 99, "answer": "c"},
+    {"prompt": "x", "context": "x" * 99, "answer": "c"},
 ]
 
 
@@ -25,7 +25,7 @@ def test_the_report(tmp_path):
         "5 rows (3 prompt/answer, 1 question/answer, 1 text)",
         "least 7, median 17, most 40",
         't.jsonl:3: it has no "answer"',
-        "t.jsonl:6: 64 tokens from its left",
+        "t.jsonl:6: 67 tokens of its longest text",
         "Duplicates: 1 row, the first at t.jsonl:4",
         f"Common prefixes save {(13 + 16 + 2 + 1) / (25 + 16 + 16 + 6 + 39):.0%}",
         "Overlap: 1 of 2 rows also in training, the first at v.jsonl:2",

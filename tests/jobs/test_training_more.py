@@ -80,7 +80,7 @@ def test_what_an_added_stage_cannot_make_up_for_is_said(project):
     for i in range(3):
         write_jsonl(project / f"{i}.jsonl", pairs(17, seed=1)[5 * i : 5 * i + 5])
     err = stagelm(*FIT, *first, f"--data.stages={json.dumps(stages)}", cwd=project).ok().err
-    assert "It keeps its tokenizer" in err and "that the added ones hold out" in err
+    assert "It keeps its tokenizer" in err and "Stage 2: 1 example held out" not in err
 
 
 @pytest.mark.parametrize("interval", [1.0, 2])

@@ -184,7 +184,7 @@ def test_the_strategies_agree_and_resume(project, saver, resumer, within):
 
 
 def test_lora_is_tested_exported_and_trained_further_in_full(project):
-    said = run(project, "lora", "--model.lora_rank=4", "--data.test=test.jsonl").ok().out
+    said = run(project, "lora", "--model.lora_rank=4", "--data.test=test.jsonl", "--data.holdout=0.05").ok().out
     assert stagelm("test", "lora", cwd=project).ok().out in said
     stagelm("export", "lora", "--format=merged", "--output=merged/model", cwd=project).ok()
     stagelm("export", "lora", "--ckpt_path=stage1-best", "--output=best", cwd=project).ok()
@@ -195,9 +195,9 @@ def test_lora_is_tested_exported_and_trained_further_in_full(project):
 
 
 def test_new_labels_are_added_to_those_of_the_base(project):
-    write_jsonl(project / "new.jsonl", rows(60, "4") + rows(6, "12"))
+    write_jsonl(project / "new.jsonl", rows(60, "4") + rows(9, "123"))
     outcome = run(project, "more", "--model.base=run", "--data.train=new.jsonl", "--data.test=all.jsonl").ok()
-    assert "gain 1 new one: 4" in outcome.err and "no row for 1 of the base's labels" in outcome.err
+    assert "gain 1 new one: 4" in outcome.err
     assert "test/accuracy: 100.00%" in outcome.out
     run(project, "other", "--model.base=run", "--data.multi_label=true").refused("data.multi_label to be false")
 

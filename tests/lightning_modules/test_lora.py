@@ -181,5 +181,5 @@ def test_the_recipe_takes_a_tiny_run_as_its_base(trained, tmp_path):
     stagelm("fit", *flags, cwd=tmp_path).ok()
     assert stagelm("generate", "runs/lora", "--prompt=abé", cwd=tmp_path).ok().out == "éba\n"
     long = write_jsonl(tmp_path / "long.jsonl", pairs(9))
-    stagelm("fit", *flags, "--run_dir=long", "--data.train", long, cwd=tmp_path).refused("Set max_length to 32")
+    stagelm("fit", *flags, "--run_dir=long", "--data.train", long, cwd=tmp_path).refused("--data.max_length 32")
     stagelm("fit", "--config=lora", "--data.train", long, cwd=tmp_path).refused("base")

@@ -23,7 +23,8 @@ from stagelm.batch import Batch
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData, PromptData, SupervisedData
 from stagelm.decisions import Predictor
-from stagelm.decisions.records import Columns, parse_record
+from stagelm.decisions.columns import Columns
+from stagelm.decisions.records import parse_record
 from stagelm.errors import BadRowError
 from stagelm.generation import Generator
 from stagelm.generation.loop import Completion

@@ -55,7 +55,7 @@ def test_a_call_in_parquet_or_a_dataset_has_only_its_own_arguments():
 
 
 def test_data_that_looks_like_a_header_is_not_taken_for_one(tmp_path):
-    with pytest.raises(StagelmError, match=r"own-header.csv:1: .* found Frage, Antwort\. Set prompt_key"):
+    with pytest.raises(StagelmError, match=r"own-header.csv:1: .* found Frage, Antwort\."):
         read(CASES / "own-header.csv")
     assert len(read(CASES / "own-header.csv", keys=Keys("Frage", "Antwort"))) == 3
     for title in ("Exported,2024\nBy,Bob\n", "Name,x\n", "My rows, March\nBy Ann, 2024\n", "Name,x\nDate,y\n\n"):
@@ -237,7 +237,7 @@ def test_labels_that_are_no_single_classes_are_refused_and_several_can_be_learne
     stagelm(*fit, "--data.train", CASES / "numbers-as-labels.csv", cwd=tmp_path).refused("not classes")
     fit += ["--data.train", CASES / "several-labels.csv"]
     quick = ["--trainer.enable_checkpointing=false", "--trainer.precision=32-true", "--data.instructions=?"]
-    stagelm(*fit, cwd=tmp_path).refused("set data.multi_label")
+    stagelm(*fit, cwd=tmp_path).refused("--data.multi_label true")
     stagelm(*fit, "--data.multi_label=true", "--data.epochs=100", "--data.lr=1e-2", *quick, cwd=tmp_path).ok()
     decided = read_jsonl(stagelm("decide", "runs/decider", "--input", fit[-1], cwd=tmp_path).ok().out)
     chosen = [{label for label, answer in row["answers"].items() if answer["noul"] > 0.5} for row in decided]
@@ -257,7 +257,7 @@ def test_a_run_of_the_first_release_resumes_though_its_rows_are_now_read_differe
 
 def test_columns_without_a_header_are_named_by_their_numbers(tmp_path):
     (path := tmp_path / "t.csv").write_text('"Why, then?",x|y,1\nHow?,z,0\nWho?,w,2\n')
-    with pytest.raises(StagelmError, match="by their numbers"):
+    with pytest.raises(StagelmError, match="prompt_key 0"):
         read(path)
     expected = [["Why, then? x|y", "1"], ["How? z", "0"], ["Who? w", "2"]]
     assert read(path, keys=Keys(answer="2", prompt_template="{0} {1}")) == expected

@@ -221,7 +221,8 @@ def test_keys_that_are_set_decide(read):
     table = "text,category\nq,a\n"
     assert read(table, "d.csv", prompt="Text", answer="category") == [Q_A]
     assert read(table, "d.csv", text="text") == [("text", "q")]
-    assert 'no "categry" among its keys (text, category)' in read(table, "d.csv", prompt="text", answer="categry")[0]
+    with pytest.raises(StagelmError, match=r'(?s)no "categry" among its keys .text, category.*answer_key category'):
+        read(table, "d.csv", prompt="text", answer="categry")
 
 
 def test_the_encoding_can_be_set(read):
@@ -234,7 +235,7 @@ def test_the_encoding_can_be_set(read):
 @pytest.mark.parametrize(
     ("content", "name", "message"),
     [
-        ("in,out\n" + "q,a\n" * 9 + "question,answer", "d.csv", "found in, out. Set prompt_key"),
+        ("in,out\n" + "q,a\n" * 9 + "question,answer", "d.csv", "found in, out."),
         ("prompt,answer,Answer\nq,a,b", "d.csv", 'two columns are named "answer"'),
         (f"[\n{GOOD},\n{GOOD}", "d.json", "d.json:3: the file ends before its JSON array does"),
         (f'[\n{{"prompt": "q",\n{GOOD}]', "d.json", "d.json:2: the row that starts here never closes|ends before"),
@@ -275,5 +276,6 @@ def test_other_spellings_of_calls_are_read_and_unknown_keys_reported(read):
     assert read.samples[0].ignored_keys == ("mood (in a message)",)
 
 
-def test_a_stray_quote_that_joins_rows_is_pointed_out(read):
-    assert "joins 3 lines" in read('prompt\tanswer\n"open\tb\nc\td\nhe is 5"\tf\n', "d.tsv")[0]
+def test_a_stray_quote_joins_no_rows(read):
+    rows = read('prompt\tanswer\n"open\tb\nc\td\nhe is 5"\tf\n', "d.tsv")
+    assert [row[0][1] for row in rows] == ['"open', "c", 'he is 5"']

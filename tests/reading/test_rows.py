@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support.command import stagelm
 from support.data import TINY, read_jsonl, write_config, write_jsonl
 from support.examples import inspected, save_tokenizer
+from support.hints import hints_in
 
 from stagelm import StagelmError
 from stagelm.datamodules.tokens.prompt_files import PromptFile
@@ -49,7 +50,7 @@ def test_a_row_teaches_what_it_means(inspect, chatml, case):
     assert all(part in text for part in case.get("seen", ())) and all(part in learned for part in case["learned"])
     assert not any(part in learned for part in [*case.get("unlearned", ()), "<|im_start|>"])
     assert found.last_ids[-1] == load_tokenizer(chatml).convert_tokens_to_ids(END)
-    assert "WARNING" not in found.report and "skipped:" not in found.report
+    assert "skipped:" not in found.report
 
 
 @pytest.mark.parametrize(
@@ -137,11 +138,11 @@ def test_each_providers_tool_use_gives_the_same_example(inspect, row):
     assert '{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}' in found.texts[0]
 
 
-def test_only_a_false_label_marks_a_bad_example_and_a_zero_is_pointed_out(inspect):
+def test_only_a_false_label_marks_a_bad_example_among_classes(inspect):
     marks = [{"label": True}, {"label": "FALSE"}, {"kto_tag": 0}, {"label": 0}, {"label": "spam"}]
     found = inspect([{"prompt": "q", "answer": str(i)} | mark for i, mark in enumerate(marks)])
     assert found.learned == [[f"{i}{END}"] for i in (0, 3, 4)]
-    assert "filtered: 2 rows" in found.report and 'rows.jsonl:4: its "label" is 0' in found.report
+    assert "filtered: 2 rows" in found.report
     assert messages({"prompt": "q", "label": False}, answer="label")[1] == ("assistant", "false")
 
 
@@ -151,16 +152,14 @@ def test_a_loss_flag_that_cannot_be_honoured_is_named(inspect):
     assert "loss (in a message)" in report and "loss_scale (in a message)" in report
 
 
-def test_prose_that_is_not_used_is_named_with_a_setting_that_uses_it(inspect):
-    row = {"id": "a-1", "Passage": "The mill was built.", "question": "When?", "A": "1802", "answer": "A"}
+def test_reasoning_that_is_not_used_stops_with_a_hint_that_learns_it(inspect, chatml, tmp_path):
+    row = {"id": "a-1", "Passage": "The mill was built.", "question": "When?", "answer": "A"}
     row |= {"rationale": "It says so above.", "copy": "When?", "url": "https://example.com/a/b"}
-    report = inspect([row]).report
-    assert [line.split('"')[1] for line in report.splitlines() if "WARNING" in line] == ["passage", "a", "rationale"]
-    assert "such as: The mill was built." in report
-    prompt, answer = report.partition("If that belongs")[2].splitlines()[0].split('"')[1::2]
-    found = inspect([row], "--prompt_template", prompt, "--answer_template", answer)
-    assert "The mill was built.\n\nWhen?\n\n1802" in found.texts[0] and "WARNING" not in found.report
-    assert found.learned == [["It says so above.\n\nA" + END]]
+    path = write_jsonl(tmp_path / "t.jsonl", [row])
+    without, learning = hints_in(stagelm("inspect", path, "--tokenizer", chatml, cwd=tmp_path))
+    assert inspect([row], *without).learned == [["A" + END]]
+    found = inspect([row], *learning)
+    assert "The mill was built.\n\nWhen?" in found.texts[0] and found.learned == [["It says so above.\n\nA" + END]]
 
 
 texts = st.lists(st.sampled_from(["{a}", "{b}", "{", "}}", "\\n", "%s", "x", "\n"]), min_size=1).map("x".join)
@@ -205,7 +204,7 @@ def test_fit_shows_an_example_and_generate_builds_its_prompts_as_training_did(tm
     data = {"train": write_jsonl(tmp_path / "t.jsonl", rows), "epochs": 1, "holdout": 0, "answer_template": "{city}"}
     write_config(tmp_path / "config.yaml", TINY, data)
     err = stagelm("fit", "--config=config.yaml", "--data.prompt_template={land}", cwd=tmp_path).ok().err
-    assert "<s><|user|>l0<|assistant|>[[c</s>]]" in err and 'does not see "note"' in err
+    assert "<s><|user|>l0<|assistant|>[[c</s>]]" in err and "keys not used: note" in err
     assert "has finished" in stagelm("fit", "--config=run/config.yaml", cwd=tmp_path).ok().err
     stagelm("fit", "--config=config.yaml", "--data.prompt_template={note}", cwd=tmp_path).refused(
         "prompt_template: was"
@@ -233,10 +232,6 @@ def test_rendered_text_gives_the_example_of_its_messages(inspect):
     assert cut.learned == [["a1" + END, "a"]] and "answer cut" in cut.report and "needs max_length 49" in cut.report
 
 
-def test_text_that_another_template_rendered_is_pointed_out(inspect):
-    assert "rendered with another chat template" in inspect([{"text": "<s>[INST] q [/INST] a </s>"}]).report
-
-
 def test_normalization_never_changes_an_answer_in_silence(tmp_path):
     data = {"train": str(CASES / "full-width.jsonl"), "epochs": 120, "holdout": 0, "lr": 2e-2}
     write_config(tmp_path / "config.yaml", TINY | {"tokenizer": "bpe"}, data | {"test": data["train"]})
@@ -254,10 +249,12 @@ def test_normalization_never_changes_an_answer_in_silence(tmp_path):
         assert ("normalized" in again.ok().err) == (run == "chosen")
 
 
-def test_no_advice_would_teach_a_wrong_answer(inspect):
+def test_no_hint_would_teach_a_wrong_answer(inspect, chatml, tmp_path):
     row = {"question": "q", "answer": "a", "incorrect answers": "It is not so.", "output": "The answer is b."}
-    advice = inspect([row]).report.partition("If that belongs")[2].splitlines()[0]
-    assert 'answer_key: "output"' in advice and "incorrect" not in advice
+    hints = hints_in(stagelm("inspect", write_jsonl(tmp_path / "t.jsonl", [row]), "--tokenizer", chatml, cwd=tmp_path))
+    found = [inspect([row], *hint) for hint in hints]
+    assert [one.learned for one in found] == [[["a" + END]], [["The answer is b." + END]]]
+    assert not any("not so" in one.texts[0] for one in found)
 
 
 def test_a_question_that_is_an_object_is_read_or_refused_with_its_keys():
@@ -289,15 +286,15 @@ def test_only_a_right_answer_is_taken_from_several():
     assert len(shapes.parse(Row(1, {"question": "q", "answers": {"text": []}}), Keys(), False).content.messages) == 1
 
 
-def test_what_may_be_misread_is_pointed_out(inspect):
+def test_what_cannot_be_read_rightly_is_left_out_and_named(inspect):
     rows = [
-        {"question": "q", "choices": ["x", "y"], "answer": 1},
-        {"prompt": TURN.format(1), "completion": "a", "system": "s"},
+        {"prompt": "<|odd|>q", "completion": "a"},
         {"text": "bad", "desirable": False},
         {"turns": [{"user": "hi", "assistant": "yo"}]},
+        *[GOOD] * 3,
     ]
     report = inspect(rows).report
-    for line, cause in enumerate(["its options are shown with", "it looks rendered", 'its "desirable"', "its keys"], 1):
+    for line, cause in enumerate(["it looks rendered", 'its "desirable"', "its keys"], 1):
         assert f"rows.jsonl:{line}: {cause}" in report
 
 

@@ -190,7 +190,7 @@ def test_saved_rollouts_are_learned_by_reward_with_their_own_masks(tokenizer, tm
     assert "filtered: 3 rows" in outcome.err and ":7: its tokens are not this tokenizer's" in outcome.err
     assert "5 completed" in outcome.err and "Rewards: least 0.4" in outcome.err
     write_samples(tmp_path / "r.jsonl", kept)
-    stagelm(*flags, "--min_reward=2", cwd=tmp_path).refused("Every rollout", "below min_reward")
+    stagelm(*flags, "--min_reward=2", cwd=tmp_path).refused("Every row", "below min_reward")
     misread = sample(reward=3, tool="")
     misread.tokens[2] += 1  # as if another tokenizer agreed on the response alone
     write_samples(tmp_path / "s.jsonl", [misread])

@@ -19,9 +19,10 @@ ENCODERS = {
 _WORDS = ["[UNK]", "[PAD]", "[CLS]", "[SEP]", "[MASK]", *string.ascii_lowercase, *string.digits, *":[]"]
 
 
-def save_encoder(folder, family="bert", pooling=None, **declared):
+def save_encoder(folder, family="bert", pooling=None, letters=(), **declared):
     """`declared` are the keys of the files of Sentence Transformers."""
-    vocabulary = {word: i for i, word in enumerate([*_WORDS, *(f"##{word}" for word in _WORDS[5:])])}
+    words = [*_WORDS, *sorted(set(letters) - set(_WORDS))]
+    vocabulary = {word: i for i, word in enumerate([*words, *(f"##{word}" for word in words[5:])])}
     tokens = {"vocab_size": len(vocabulary), "pad_token_id": 1, "bos_token_id": 2, "eos_token_id": 3}
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, **ENCODERS[family], **tokens, initializer_range=0.1)

@@ -15,11 +15,14 @@ from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation import curves, defaults, outputs
 from stagelm.evaluation.comparison import Comparison, Entry
 from stagelm.evaluation.metrics import Metric, named
+from stagelm.generation.generator import with_system
+from stagelm.jobs import overlap
 from stagelm.jobs.boundary import job, use_threads
-from stagelm.jobs.evaluate import deciders, language_models, overlap, preferences
+from stagelm.jobs.evaluate import deciders, language_models, preferences
 from stagelm.jobs.evaluate.options import Options
 from stagelm.jobs.evaluate.reading import Input, read_inputs
 from stagelm.models.source import Model, ModelSource
+from stagelm.reading.twins import key_of, prompt_key
 from stagelm.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -33,7 +36,7 @@ class Evaluation:
 
     @property
     def scores(self) -> list[dict[str, Any]]:
-        """As `scores.json`: `model`, `file`, `metric`, `value`, `low`, `high` and `rows`."""
+        """As `scores.json`: `model`, `file`, `metric`, `value`, `low`, `high`, `rows` and `in_training_data`."""
         return outputs.scores(self.comparisons)
 
     @property
@@ -89,8 +92,7 @@ def evaluate(
                 language_models.answer(name, source, inputs, chosen, replace(settings, system=systems[name]))
             )
             preferences.add_rewards(source, entries[-1], inputs, chosen, settings)
-        if name in runs:
-            overlap.mark(runs[name], source, entries[-1], inputs)
+        _mark_trained_rows(source, entries[-1], inputs, systems[name])
     baseline = next((i for i, is_base in enumerate(_are_bases(list(sources.values()))) if is_base), 0)
     comparisons = [Comparison(file.name, [e[i] for e in entries], chosen[i], baseline) for i, file in enumerate(inputs)]
     _check(comparisons)
@@ -127,6 +129,21 @@ def _defaults(file: Input, sources: list[ModelSource], options: Options) -> list
     if options.json_schema and file.rows:
         names.append("json")
     return [named(name) for name in dict.fromkeys(["loss", *names])]
+
+
+def _mark_trained_rows(
+    model: ModelSource, entries: Sequence[Entry], inputs: Sequence[Input], system: str | None
+) -> None:
+    trained = overlap.trained_prompts(model.folder)
+    for entry, file in zip(entries, inputs, strict=True):
+        if entry.is_a_decider:
+            tested = [(key, prompt_key(answer.prompt)) for key, answer in entry.answers.items()]
+        else:
+            tested = [(row.key, key_of(row.parsed.content)) for row in file.rows]
+            tested += [(r.key, key_of(with_system(r.conversation, system))) for r in file.rows if r.conversation]
+        entry.trained_on = {key for key, prompt in tested if prompt in trained.keys}
+        entry.knows_its_data = bool(model.record) and trained.is_complete
+        file.name_rows(entry.trained_on, f"also in the training data of {entry.model}, which flatters its scores")
 
 
 def _curves(run: Run) -> curves.Curves:

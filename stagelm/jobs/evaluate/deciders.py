@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from stagelm import progress
-from stagelm.datamodules.tokens.decision_files import fields_of, read_rows
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.inference import LoadedDecider, as_answers
 from stagelm.decisions.layout import EncodedRecord
-from stagelm.decisions.records import Columns, is_table_row, state_of
+from stagelm.decisions.reader import TableRow, read_rows
+from stagelm.decisions.records import is_table_row, state_of
 from stagelm.errors import BadRowError
 from stagelm.evaluation.comparison import Entry, RowKey
 from stagelm.generation.answers import Answer
@@ -17,7 +18,7 @@ from stagelm.jobs.evaluate.options import Options
 from stagelm.jobs.evaluate.reading import Input
 from stagelm.models.placement import Spread
 from stagelm.models.source import ModelSource
-from stagelm.reading.rows import Notice, Row, batched
+from stagelm.reading.rows import Notice, Row, UnwantedRowError, batched
 
 _BATCH_SIZE = 32
 
@@ -26,8 +27,11 @@ def answer(name: str, model: ModelSource, inputs: Sequence[Input], options: Opti
     spread = Spread.of(options.device, options.device_map, options.max_memory)
     decider = LoadedDecider(model, options.device, spread, options.dtype)
     trained = decider.layout.columns
-    text, label = options.keys.text or options.keys.prompt, options.label_key or options.keys.answer
-    columns = replace(trained, text=text or trained.text, label=label or trained.label)
+    keys = options.keys
+    text, label = keys.text or keys.prompt or keys.prompt_template, keys.label or keys.answer or keys.answer_template
+    columns = replace(
+        trained, text=text or trained.text, label=label or trained.label, ignore=trained.ignore + keys.ignore
+    )
     columns = replace(columns, label_columns=()) if label else columns
     return [_answer_file(name, decider, columns, file, options.batch_size or _BATCH_SIZE) for file in inputs]
 
@@ -35,19 +39,19 @@ def answer(name: str, model: ModelSource, inputs: Sequence[Input], options: Opti
 def _answer_file(name: str, decider: LoadedDecider, columns: Columns, file: Input, batch_size: int) -> Entry:
     source, entry = replace(file.source, keys=columns), Entry(name, {}, is_a_decider=True)
     notices, places, read = [], Counter[int](), list[tuple[RowKey, Row, dict[str, Any], EncodedRecord]]()
-    for row in read_rows(source):
-        key = row.line, places[row.line], ""
-        places[row.line] += isinstance(row, Row) or row.action == "skipped"
+    for found in read_rows(source, lambda found: found):
+        line = found.row.line if isinstance(found, TableRow) else found.line
+        key = line, places[line], ""
+        places[line] += isinstance(found, TableRow) or found.action == "skipped"
+        if isinstance(found, Notice):
+            notices.append(found)
+            continue
         try:
-            if isinstance(row, Notice):
-                notices.append(row)
-            else:
-                fields = fields_of(row, source)
-                read.append((key, row, fields, _encode(decider, columns, file, fields, key, entry)))
+            read.append((key, found.row, found.fields, _encode(decider, columns, file, found.fields, key, entry)))
         except BadRowError as error:
-            if key not in entry.errors and isinstance(row, Row):
-                notices.append(row.notice("skipped", str(error)))
-    file.report(notices, has_rows=bool(read))
+            if key not in entry.errors:
+                notices.append(found.row.refused(error))
+    file.report(notices, len(read))
     for chunk in batched(progress.shown(read, "Deciding"), batch_size):
         probabilities = iter(decider.probabilities([record for *_, record in chunk], batch_size))
         for key, row, fields, record in chunk:
@@ -66,7 +70,12 @@ def _encode(
     try:
         return decider.encode(fields, file.source.path.parent, columns, labelled=True)
     except BadRowError as error:
-        if is_table_row(fields) and decider.layout.table and not columns.multi_label:
+        if (
+            not isinstance(error, UnwantedRowError)
+            and is_table_row(fields)
+            and decider.layout.table
+            and not columns.multi_label
+        ):
             text, labels, _ = columns.take(dict(fields), labelled=True)
             label = max(labels, key=labels.__getitem__)
             entry.errors[key] = str(error)

@@ -27,7 +27,6 @@ class Options:
         max_new_tokens: The longest answer. Left out: twice the longest expected one, and at least 256.
         max_length: For the loss: the most tokens in an example, if the model takes that many.
         batch_size: Rows that are answered together.
-        label_key: For a decision model: a table's key or column of the label.
         threads: CPU threads.
     """
 
@@ -37,11 +36,8 @@ class Options:
     max_new_tokens: int | None = None
     max_length: int = 4096
     batch_size: int | None = None
-    label_key: str | None = None
     threads: int | None = None
     preferences: bool | None = None
-    chosen_key: str | None = None
-    rejected_key: str | None = None
     encoding: str | None = None
     device: str | None = None
     dtype: FrozenType = "auto"

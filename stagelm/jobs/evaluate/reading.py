@@ -9,16 +9,14 @@ from itertools import chain, islice
 from pathlib import Path
 
 from stagelm.datamodules.stages import DataSetting
-from stagelm.decisions.records import Columns
+from stagelm.decisions.columns import LABEL_KEYS, Columns
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation.comparison import RowKey
 from stagelm.jobs.evaluate.options import Options
 from stagelm.jobs.stored_data import training_keys
 from stagelm.models.source import ModelSource
 from stagelm.reading.conversation import Conversation
-from stagelm.reading.json_values import lowered
-from stagelm.reading.keys import Keys
-from stagelm.reading.preferences import PreferenceKeys
+from stagelm.reading.keys import Keys, PreferenceKeys
 from stagelm.reading.rows import Notice, Passage
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.sources import Source, as_entries, find_sources
@@ -28,6 +26,7 @@ log = logging.getLogger(__name__)
 
 _ROWS_TRIED = 5
 _NAMED_ROWS = 10
+_MOST_BAD = 0.1
 
 
 @dataclass(frozen=True)
@@ -64,16 +63,19 @@ class Input:
                 first, *others = entry if isinstance(entry, list) else [entry]
                 self.rows.append(TestRow((first.row.line, places[first.row.line], ""), first, *others))
                 places[first.row.line] += 1
-        self.report(notices, has_rows=bool(self.rows))
+        self.report(notices, len(self.rows))
 
-    def report(self, notices: Sequence[Notice], has_rows: bool) -> None:
+    def report(self, notices: Sequence[Notice], rows: int) -> None:
         lines = "".join(printable(f"  {self.name}:{n.line}: {n.cause}") + "\n" for n in notices[:_NAMED_ROWS])
-        if not has_rows:
+        if not rows:
             raise StagelmError(f"{self.name} has no row with an answer to evaluate on.\n{lines}".rstrip())
         for action, count in Counter(notice.action for notice in notices).items():
             log.warning(printable(f"{self.name}: {action}: {counted(count, 'row')}"))
         if notices:
             log.warning(lines.rstrip())
+        bad = sum(notice.action == "skipped" for notice in notices)
+        if bad > max(_MOST_BAD * (rows + bad), _NAMED_ROWS):  # a score on the rest would pass for one on the file
+            raise StagelmError(f"{bad:,} of {rows + bad:,} rows in {self.name} are bad. Fix them, or take them out.")
 
     def name_rows(self, keys: Iterable[RowKey], what: str) -> None:
         lines = sorted(line for line, _ in {key[:2] for key in keys})
@@ -86,31 +88,35 @@ class Input:
 def read_inputs(given: DataSetting, options: Options, models: Sequence[ModelSource]) -> list[Input]:
     """A decision model reads the rows by itself, later."""
     inputs = {}
+    keys = Columns() if all("decider" in model.record for model in models) else Keys()
     for entry in as_entries(given, "input"):
-        for source in find_sources(entry, "--input", Keys(), options.encoding):
+        for source in find_sources(entry, "--input", keys, options.encoding):
             name = entry if isinstance(entry, str) and Path(entry) == source.path else str(source.path)
             inputs[source.path] = Input(name, source)
     if not inputs:
         raise StagelmError("There is nothing to evaluate on. Give input a file or some rows.")
     for file in inputs.values() if any("decider" not in model.record for model in models) else ():
-        source = replace(file.source, keys=_keys_for(file, options, models))
-        file.read(source.as_preferences(options.preferences, options.chosen_key, options.rejected_key))
+        file.read(replace(file.source, keys=_keys_for(file, options, models)).as_preferences(options.preferences))
     return list(inputs.values())
 
 
 def _keys_for(file: Input, options: Options, models: Sequence[ModelSource]) -> Keys:
     """Those that were given; or else the first that suit the file: a run's, a table's, or the usual ones."""
-    if options.keys != Keys():
-        is_for_a_decider = options.keys.text and any("decider" in model.record for model in models)
-        return Keys(options.keys.text, options.label_key or "label") if is_for_a_decider else options.keys
-    for keys in chain(map(_trained_keys, models), _table_keys(file, options, models)):
+    given = options.keys
+    if given.text and any("decider" in model.record for model in models):
+        return Keys(given.text, given.label or "label", ignore=given.ignore)
+    if replace(given, ignore=(), label=None) != Keys():
+        return given
+    for keys in chain(map(_trained_keys, models), _table_keys(file, given, models)):
+        keys = replace(keys, ignore=keys.ignore + given.ignore)
         with suppress(StagelmError):
-            entries = replace(file.source, keys=keys).samples()
-            if keys != Keys() and any(isinstance(entry, Parsed) for entry in islice(entries, _ROWS_TRIED)):
+            source = replace(file.source, keys=keys).as_preferences(options.preferences)
+            entries = source.preferences() if isinstance(source.keys, PreferenceKeys) else source.samples()
+            if keys != given and any(not isinstance(entry, Notice) for entry in islice(entries, _ROWS_TRIED)):
                 chosen = ", ".join(f"{name} {value}" for name, value in vars(keys).items() if value)
                 log.info(printable(f"{file.name} is read by these keys: {chosen}"))
                 return keys
-    return Keys()
+    return given
 
 
 def _trained_keys(model: ModelSource) -> Keys:
@@ -118,17 +124,13 @@ def _trained_keys(model: ModelSource) -> Keys:
         run = Run.around(model.folder)
         if run and run.record() and "decider" not in model.record:
             return training_keys(run)
-    return Keys(prompt_template=model.record.get("prompt_template"))
+    return Keys.named(prompt_template=model.record.get("prompt_template"), ignore_keys=model.record.get("ignore_keys"))
 
 
-def _table_keys(file: Input, options: Options, models: Sequence[ModelSource]) -> Iterator[Keys]:
+def _table_keys(file: Input, given: Keys, models: Sequence[ModelSource]) -> Iterator[Keys]:
     for columns in (Columns(**model.record["decider"]["columns"]) for model in models if "decider" in model.record):
-        with suppress(StagelmError):
-            for row in islice(replace(file.source, keys=columns).rows_or_lines("text"), _ROWS_TRIED):
-                fields = {} if isinstance(row, Notice) else lowered(row.value, "the row")
-                names = set(fields)
-                text_key = Columns(columns.text, options.label_key or columns.label).take(fields, labelled=True)[2]
-                yield Keys(text_key, (names - {*fields, text_key}).pop())
+        for label in filter(None, (given.label, columns.label, *LABEL_KEYS)):
+            yield Keys(columns.text or columns.usual_text or "text", label)
 
 
 def shown(conversation: Conversation) -> str:

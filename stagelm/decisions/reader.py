@@ -1,0 +1,174 @@
+"""A file of texts with labels, or of records with questions."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple, Self, TypeVar
+
+from stagelm.decisions.columns import LABEL_KEYS, Columns
+from stagelm.decisions.labels import as_vector, canonical, is_probability
+from stagelm.decisions.records import is_table_row
+from stagelm.errors import BadRowError, StagelmError
+from stagelm.reading import guessing
+from stagelm.reading.columns import Column, columns_of
+from stagelm.reading.json_values import Fields, is_scalar, lowered
+from stagelm.reading.keys import TITLE_KEYS, as_columns, as_key
+from stagelm.reading.labelling_tools import as_plain_row
+from stagelm.reading.messages import decoded, if_structured
+from stagelm.reading.reader import Hint, Reader, Unused, shortened
+from stagelm.reading.rows import Notice, Row
+from stagelm.reading.sources import Source
+
+T = TypeVar("T")
+
+_MOST_HINTS = 3
+
+
+class TableRow(NamedTuple):
+    row: Row
+    fields: Fields  # for `parse_record`
+    text: str = ""
+    labels: Sequence[str] = ()
+    unused_keys: Sequence[str] = ()
+
+
+def read_rows(source: Source, make: Callable[[TableRow], T], labelled: bool = True) -> Iterator[T | Notice]:
+    """Without `labelled`, a text file has a text on each line."""
+    assert isinstance(source.keys, Columns)
+    if labelled and source.kind == "text":
+        raise StagelmError(f"{source.path} is plain text, which has no labels. Use JSONL or CSV.")
+    reader = LabelReader(source.path, source.keys, labelled, is_arrow=source.kind == "parquet")
+    return reader.then(make, source.rows_or_lines(source.keys.whole_text_key))
+
+
+def fields_of(row: Row, is_arrow: bool = False) -> Fields:
+    """In a table's cells, questions and media are JSON text. A row that is a list has numbers for its keys."""
+    is_a_list = isinstance(row.value, list) and all(map(is_scalar, row.value))
+    fields = as_plain_row(lowered(dict(enumerate(row.value)) if is_a_list else row.value, "the row"))
+    questions = fields.get("questions")
+    if isinstance(questions, dict) and is_arrow:
+        asked = [entry for entry in questions.values() if isinstance(entry, dict) and entry.get("type") == "choice"]
+        if any(isinstance(entry.get("criteria"), dict) and None in entry["criteria"].values() for entry in asked):
+            raise BadRowError(
+                'a null among its criteria may be an option of another row; store "questions" as JSON text'
+            )
+    if "questions" in fields:
+        fields["questions"] = decoded(questions, "questions")
+    if isinstance(fields.get("media"), str) and fields["media"].lstrip().startswith(("[", "{")):
+        fields["media"] = decoded(fields["media"], "media")
+    return fields
+
+
+class LabelReader(Reader[TableRow]):
+    """It finds each row's text and labels. Which labels there are is for all the training files to say."""
+
+    def __init__(self, path: Path, keys: Columns, labelled: bool, is_arrow: bool = False) -> None:
+        super().__init__(path)
+        self.keys, self._labelled, self._is_arrow = keys, labelled, is_arrow
+        self._label: str | None = None  # of several columns that may be it
+        self._has_flags = False  # a column for each label
+
+    @property
+    def ignored(self) -> Sequence[str]:
+        return self.keys.ignore
+
+    def with_settings(self, settings: Mapping[str, Any]) -> Self:
+        changed = {name[:-4]: as_key(settings[name]) for name in ("text_key", "label_key") if name in settings}
+        multi_label = self.keys.multi_label or "multi_label" in settings
+        ignore = as_columns(settings.get("ignore_keys", self.ignored))
+        keys = replace(self.keys, **changed, multi_label=multi_label, ignore=ignore)  # type: ignore[arg-type]
+        return type(self)(self.path, keys, self._labelled, self._is_arrow)
+
+    def fields(self, row: Row) -> Fields:
+        with suppress(BadRowError):
+            fields = fields_of(row, self._is_arrow)
+            return fields if is_table_row(fields) else {}
+        return {}
+
+    def survey(self) -> None:
+        self._has_flags = bool(self.keys.label_columns)
+        if not self._labelled or self.keys.label or self.keys.label_columns:
+            return
+        found = [column for column in columns_of(map(self.fields, self.sample)) if column.name not in self.ignored]
+        likely = _likely_labels(found)
+        if self.keys.is_lenient:
+            likely = [column for column in found if column.name in LABEL_KEYS][:1]
+        if likely[1:]:
+            names = " or ".join(f'"{column.name}"' for column in likely[:_MOST_HINTS])
+            raise self.refusal(f"its labels may be in {names}, so label_key must name one.", self.guess(self.columns()))
+        self._label = next((column.name for column in likely if column.name in LABEL_KEYS), None)
+        flags = [column for column in found if sum(map(is_probability, column.values)) > len(column.values) / 2]
+        self._has_flags = not likely and bool(flags or self.keys.multi_label) and len(flags) != 1
+
+    def parse(self, row: Row) -> TableRow:
+        fields = fields_of(row, self._is_arrow)
+        if not is_table_row(fields):
+            return TableRow(row, fields)
+        others = [name for name in LABEL_KEYS if self._label in fields and name in fields and name != self._label]
+        fields = {name: value for name, value in fields.items() if name not in others}
+        rest, keys = dict(fields), self.keys
+        has_labels = self._labelled and not (self._has_flags and not keys.label_cells(fields))
+        if has_labels and any(map(as_vector, keys.label_cells(fields))):
+            keys = replace(keys, multi_label=True)
+        text, labels, _ = keys.take(rest, has_labels)
+        return TableRow(row, fields, text, list(labels), [*others, *(name for name in rest if name != "media")])
+
+    def unused(self, parsed: TableRow) -> Unused | None:
+        if not parsed.unused_keys or self.keys.text or self.keys.is_lenient or not self._labelled:
+            return None
+        keys = [key for key in parsed.unused_keys if key not in TITLE_KEYS]
+        return Unused(parsed.row, keys, [parsed.text])
+
+    def guess(self, found: list[Column]) -> list[Hint]:
+        named = [column for column in found if column.name == str(self.keys.label).lower()]
+        likely = named or _likely_labels(found)
+        flags = [column for column in found if column.is_flag and not column.is_about_the_row]
+        if not likely and len(flags) < 2:
+            repeating = [column for column in found if column.is_categorical and len(column.distinct) > 1]
+            likely = sorted(repeating, key=lambda c: (c.is_about_the_row, len(c.distinct), -found.index(c)))
+            likely = likely or [column for column in found if not column.is_prose][-1:]
+        inputs = guessing.inputs_among([column for column in found if column not in likely], answers_too=True)
+        is_named = any(column.name == str(self.keys.text).lower() for column in found) or "{" in str(self.keys.text)
+        text = {"text_key": self.keys.text if is_named else guessing.key_for([column.name for column in inputs])}
+        if not text["text_key"]:
+            return []
+        if not (likely and self._labelled):
+            rows = [[str(self.fields(row).get(column.name)).lower() for column in flags] for row in self.sample]
+            has_several = any(sum(cell in ("1", "1.0", "true", "yes", "x") for cell in row) != 1 for row in rows)
+            return [Hint(guessing.READ_SO, text | ({"multi_label": True} if has_several and self._labelled else {}))]
+        return [
+            Hint(f'If "{column.name}" holds the labels', text | {"label_key": column.name} | _several_in(column))
+            for column in likely[:_MOST_HINTS]
+        ]
+
+    def shown(self, parsed: TableRow) -> str:
+        flags = [name for name, cell in parsed.fields.items() if str(cell).lower() in ("1", "1.0", "true", "yes", "x")]
+        return f"{shortened(parsed.text)}  ->  {shortened(', '.join(flags if self._has_flags else parsed.labels))}"
+
+
+def _several_in(column: Column) -> dict[str, bool]:
+    lists = [cell for cell in map(if_structured, column.values) if isinstance(cell, list) and not as_vector(cell)]
+    return {"multi_label": True} if any(len(cell) > 1 for cell in lists) else {}
+
+
+def _likely_labels(found: list[Column]) -> list[Column]:
+    """By their names. Of columns that say the same in other words, one is enough."""
+    names = [column.name for column in found]
+    likely = [column for column in found if column.name in LABEL_KEYS]
+    likely.sort(key=lambda column: LABEL_KEYS.index(column.name))
+    if "label" not in names and "labels" not in names and "gold_label" not in names:
+        others = [c for c in found if guessing.A_LABEL.search(c.name) and c not in likely and not c.is_prose]
+        flags = [column for column in found if column.is_flag]
+        likely += [c for c in others if "confidence" not in c.name and not (c.is_flag and len(flags) > 2)]
+    if likely[1:]:
+        likely = [column for column in likely if not column.is_prose or column.is_categorical] or likely
+        likely = [column for column in likely if len(column.distinct) > 1] or likely[:1]
+    return [column for i, column in enumerate(likely) if not any(_say_the_same(column, other) for other in likely[:i])]
+
+
+def _say_the_same(one: Column, other: Column) -> bool:
+    if len(one.values) != len(other.values) or len(one.values) < 2 * len(one.distinct):
+        return False
+    pairs = {(canonical(str(a)), canonical(str(b))) for a, b in zip(one.values, other.values, strict=True)}
+    return len(pairs) == len(one.distinct) == len(other.distinct)

@@ -1,0 +1,223 @@
+"""Each refusal's hint is followed as printed, and what the model would then learn is checked."""
+
+import json
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.command import stagelm
+from support.data import write_jsonl
+from support.encoders import save_encoder
+from support.examples import inspected, save_tokenizer
+from support.hints import hints_in, texts_and_labels, with_hint
+
+from stagelm.decisions.labels import canonical
+from stagelm.reading import implicit_prompts
+from stagelm.reading.reader import as_flags
+
+END = "<|im_end|>"
+TEXT, OTHER = "The ferry sails at nine.", "Dogs may come on board."
+PAIR = {"prompt": "q", "answer": "a"}
+
+
+@pytest.fixture(scope="module")
+def chatml(tmp_path_factory):
+    return save_tokenizer(tmp_path_factory.mktemp("hints") / "chatml")
+
+
+@pytest.fixture(scope="module")
+def classifier(tmp_path_factory):
+    return ["inspect", "--json", "--config=classifier", f"--model.base={save_encoder(tmp_path_factory.mktemp('base'))}"]
+
+
+def saved(folder, content, name="t.csv"):
+    if not isinstance(content, str):
+        return write_jsonl(folder / "t.jsonl", content)
+    (folder / name).write_text(content)
+    return folder / name
+
+
+def first_exchange(path, chatml, *flags):
+    found = inspected(path, chatml, *flags)
+    prompt = found.texts[0].rpartition("user\n")[2].partition(END)[0]
+    return prompt, *(
+        learned[-1].removesuffix(END) for learned in found.learned[: 2 if "preference" in found.report else 1]
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ([{"id": "a-1", "dialogue": TEXT, "summary": OTHER, "topic": "a ferry trip"}], (TEXT, OTHER)),
+        ([{"translation": {"en": TEXT, "de": "Die Fähre geht um neun."}}], (TEXT, "Die Fähre geht um neun.")),
+        (
+            [{"question": TEXT, "query": "SELECT 9 FROM boats", "query_toks": ["SELECT", "9"]}],
+            (TEXT, "SELECT 9 FROM boats"),
+        ),
+        ([{"question": "q", "answer": ["nine", "9"]}], ("q", "nine")),
+        ([{"question": "q", "answer": "a", "explanation": TEXT, "incorrect answers": OTHER}], ("q", "a")),
+        ([{"question": "q", "A": "u", "B": "v", "answer": "B"}], ("q\n\nA. u\nB. v", "B")),
+        (
+            [{"ctx": TEXT, "endings": ["x", "y"], "label": label} for label in ("1", "0")],
+            (f"{TEXT}\n\nA. x\nB. y", "B"),
+        ),
+        ([{"sentence": TEXT, "option1": "u", "option2": "v", "answer": "2"}], (f"{TEXT}\n\nA. u\nB. v", "B")),
+        ([{"question": "q", "choices": ["2", "1", "3"], "answer": 1}], ("q\n\nA. 2\nB. 1\nC. 3", "B")),
+        (
+            [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}], "why": TEXT}],
+            ("q", "a"),
+        ),
+        ([PAIR] * 300 + [PAIR | {"note": TEXT}], ("q", "a")),
+        ([PAIR | {"label": 0}], ("q", "a")),
+        (f"mr,ref\n{TEXT},{OTHER}\n", (TEXT, OTHER)),
+        (f"{TEXT},w,x,y,z,C\n{OTHER},1,2,3,4,A\n", (f"{TEXT}\n\nA. w\nB. x\nC. y\nD. z", "C")),
+        (f"it's $(here),summary\n{TEXT},{OTHER}\n", (TEXT, OTHER)),
+    ],
+)
+def test_the_first_hint_reads_a_file_of_answers_rightly(chatml, tmp_path, content, expected):
+    path = saved(tmp_path, content)
+    hint = hints_in(stagelm("inspect", path, "--tokenizer", chatml, cwd=tmp_path))[0]
+    assert first_exchange(path, chatml, *hint) == expected
+
+
+def test_a_table_in_a_txt_is_not_learned_as_a_document(chatml, tmp_path):
+    path = saved(tmp_path, "".join(f"Go {i}.\tVa {i} !\tCC-BY 2.0 by a writer\n" for i in range(4)), "fra.txt")
+    hint = hints_in(stagelm("inspect", path, "--tokenizer", chatml, cwd=tmp_path))[0]
+    assert first_exchange(path, chatml, *hint) == ("Go 0.", "Va 0 !")
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ([{"question": "q", "choices": ["x", "y"], "answer": n} for n in (2, 1)], ("q\n\nA. x\nB. y", "B")),
+        ([{"question": "q", "choices": ["7", "12"], "answer": 12}], ("q\n\nA. 7\nB. 12", "12")),
+        ([{"question": "q", "options": ["A)30", "B)60"], "answer": "B"}], ("q\n\nA)30\nB)60", "B")),
+        ([PAIR | {"source": "an open data set", "url": "https://example.com/a", "meta": {"note": TEXT}}], ("q", "a")),
+        ([{"utterances": [{"speaker": "USER", "text": "q"}, {"speaker": "SYSTEM", "text": "a"}]}], ("q", "a")),
+        ([{"dialog": ["q", "a"]}], ("q", "a")),
+        ([{"text": "<s>[INST] <<SYS>>s<</SYS>> q [/INST] a </s>"}], ("q", "a")),
+        ([{"prompt": "<|user|>\nq</s>\n<|assistant|>\n", "completion": "a</s>"}], ("q", "a")),
+        ([{"input": "q", "output_1": "bad", "output_2": "good", "label": 2}], ("q", "good", "bad")),
+        ([{"prompt": "q", "response_a": "bad", "response_b": "good", "winner": "model_b"}], ("q", "good", "bad")),
+        ([{"question": "q", "answer_0": "good", "answer_1": "bad", "score_0": 1, "score_1": -1}], ("q", "good", "bad")),
+        (
+            [{"chosen": "Is it late? It is early.", "rejected": "Is it late? It is."}],
+            ("Is it late?", "It is early.", "It is."),
+        ),
+        ([{"chosen": "[INST] q [/INST] good</s>", "rejected": "[INST] q [/INST] bad</s>"}], ("q", "good", "bad")),
+    ],
+)
+def test_what_is_clear_needs_no_hint(chatml, tmp_path, rows, expected):
+    assert first_exchange(saved(tmp_path, rows), chatml) == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "prompt"),
+    [
+        ([{"knowledge": TEXT, "question": "q", "right_answer": "good", "wrong_answer": "bad"}], f"{TEXT}\n\nq"),
+        ([{"context": TEXT, "chosen": "good", "rejected": "bad"}], TEXT),
+        ([{"prompt": "q", "reply 1": "good", "reply 2": "bad", "label": n} for n in (0, 1, 2)], "q"),
+        ([{"post": {"id": 1, "story": TEXT}, "chosen": "good", "rejected": "bad"}], TEXT),
+    ],
+)
+def test_the_first_hint_reads_preferences_rightly(chatml, tmp_path, rows, prompt):
+    path = saved(tmp_path, rows)
+    hint = hints_in(stagelm("inspect", path, "--tokenizer", chatml, "--preferences", cwd=tmp_path))[0]
+    assert first_exchange(path, chatml, "--preferences", *hint) == (prompt, "good", "bad")
+
+
+def test_keys_join_columns_and_reach_into_them_for_each_kind_of_data(chatml, classifier, tmp_path):
+    rows = [{"a": "x", "b": {"c": ["y"], "good": "g", "bad": "w", "class": name}} for name in ("one", "two")]
+    path = saved(tmp_path, rows)
+    assert first_exchange(path, chatml, "--prompt_key=[a, b.c[0]]", "--answer_key=b.good") == ("x\n\ny", "g")
+    sides = ["--prompt_key=b.c[0]", "--chosen_key={a} {b.good}", "--rejected_key=b.bad"]
+    assert first_exchange(path, chatml, *sides) == ("y", "x g", "w")
+    outcome = stagelm(*classifier, path, "--data.text_key=[a, b.good]", "--data.label_key=b.class", cwd=tmp_path)
+    assert texts_and_labels(outcome) == [("x\n\ng", "one"), ("x\n\ng", "two")]
+
+
+def table(header, *labels, before=""):
+    return header + "".join(f"{before}{text},{label}\n" for text, label in zip([TEXT, OTHER] * 9, labels, strict=False))
+
+
+@pytest.mark.parametrize(
+    ("content", "number", "expected"),
+    [
+        (f"ham\t{TEXT}, yes\nspam\t{OTHER}\nham\t{OTHER}\n", 0, [(f"{TEXT}, yes", "ham"), (OTHER, "spam")]),
+        (
+            f"3,Ferry news today,{TEXT}\n4,Dog news today,{OTHER}\n3,a b c,d e f\n",
+            0,
+            [(f"Ferry news today\n\n{TEXT}", "3")],
+        ),
+        (
+            table("text,airline_sentiment,retweet,verified\n", "good,0,1", "bad,1,1"),
+            0,
+            [(TEXT, "good"), (OTHER, "bad")],
+        ),
+        (
+            [{"question": "q", "answer": text, "label": n} for n, text in enumerate((TEXT, OTHER))],
+            0,
+            [(f"q\n\n{TEXT}", "0")],
+        ),
+        (table("text,label\n", "-1", "0", "1"), 0, [(TEXT, "-1"), (OTHER, "0")]),
+        (table("text,label\n", "-1", "0", "1"), 1, [(OTHER, "0"), (TEXT, "1")]),
+        (table("text,label\n", "NA", "EU", "APAC"), 0, [(TEXT, "NA")]),
+        ([{"text": "a", "label": [1, 1]}, {"text": "b", "label": [0, 1]}], 0, [("a", "0, 1"), ("b", "1")]),
+        ([["It is here", "x"], ["It is there", "y"]], 0, [("It is here", "x")]),
+    ],
+)
+def test_a_hint_reads_a_table_rightly(classifier, tmp_path, content, number, expected):
+    outcome = with_hint(*classifier, saved(tmp_path, content), cwd=tmp_path, number=number)
+    assert texts_and_labels(outcome)[: len(expected)] == expected
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (table("text,label\n", "1", "1.0", "true", "0", "FALSE"), ["1", "1", "1", "0", "0"]),
+        (table("text,label\n", "0", "-1", "1", "2", "", "None"), ["0", "1", "2"]),
+        (table("text,label\n", "-1", "1"), ["-1", "1"]),
+        (table("text,label\n", "none", "spam"), ["none", "spam"]),
+        (table("text,label\n", "[1 0]", "[0 1]"), ["0", "1"]),
+        (table("text,label,category\n", *["0,pay", "1,post"] * 2), ["0", "1", "0", "1"]),
+        ([{"text": "a", "label": ["C#"]}, {"text": "b", "label": ["C"]}], ["C#", "C"]),
+        ([{"data": [{"text": "a", "label": "x"}, {"text": "b", "label": "y"}]}], ["x", "y"]),
+    ],
+)
+def test_a_tables_labels_need_no_hint_where_they_are_clear(classifier, tmp_path, content, expected):
+    outcome = stagelm(*classifier, saved(tmp_path, content), cwd=tmp_path)
+    assert [label for _, label in texts_and_labels(outcome)] == expected
+
+
+def test_annotators_who_disagree_give_a_soft_label_and_a_skipped_task_none(classifier, tmp_path):
+    def task(text, *choices):
+        results = ([{"from_name": "team", "value": {"choices": [choice]}}] for choice in choices)
+        return {"data": {"text": text}, "annotations": [{"result": result} for result in results]}
+
+    path = saved(tmp_path, json.dumps([task("a", "x", "y", "y"), task("b"), task("c", "x")]), "export.json")
+    assert texts_and_labels(stagelm(*classifier, path, cwd=tmp_path)) == [("a", "y"), ("c", "x")]
+
+
+words = st.text("ab? ", min_size=1, max_size=12).map(lambda text: f"x{text}x")
+
+
+@given(
+    st.lists(st.tuples(words, words), min_size=2, max_size=5), st.sampled_from(["\nAnswer:", " ### Reply:", "。答："])
+)
+def test_two_texts_part_after_the_marker_that_all_rows_share(rows, marker):
+    prompts = [f"Question: {i}{question}{marker}" for i, (question, _) in enumerate(rows)]
+    pairs = [
+        (f"{prompt} {start} yes", f"{prompt} {start} no") for prompt, (_, start) in zip(prompts, rows, strict=True)
+    ]
+    found = implicit_prompts.shared_marker(pairs)
+    assert [implicit_prompts.split(*pair, found)[0] for pair in pairs] == prompts
+
+
+@given(st.text(st.characters(categories=["L", "P", "S", "Zs"]), min_size=1))
+def test_a_columns_name_stays_one_word_of_a_hint(name):
+    assert shlex.split(as_flags({"text_key": name})) == ["--data.text_key", name]
+
+
+def test_numbers_that_differ_stay_two_classes():
+    assert len({canonical(label) for label in ("1", "01", "1.1", "1.10", "1,000", "10")}) == 6
