@@ -4,13 +4,14 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stagelm import progress, ranks
 from stagelm.batch import Ids
 from stagelm.decisions.backbone import DecisionBackbone, OrderSetting
-from stagelm.decisions.calibration import Scored
+from stagelm.decisions.calibration import Scored, Validation, metrics_of
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.inference import Answers, answers_of, as_answers
 from stagelm.decisions.layout import BaseLayout, DecisionBatch, DecisionExample, ReadoutKind
@@ -122,28 +123,31 @@ class Decider(LoraLM):
         batch = self.as_batch(batch)
         return answers_of(batch.records, self.readout.probabilities(self(batch).details.scores, batch.examples))
 
-    # The temperature and the metrics need all of an evaluation's scores at once.
+    # A fit needs all of a validation's scores at once, for the temperature.
 
     def update_metrics(self, batch: DecisionBatch, tags: list[str]) -> None:
         scored = self(batch).details
         answers = as_answers(batch.records, self.readout.probabilities(scored.scores, batch.examples))
-        self.collected.add_answers(tags, answers, (replace(scored, scores=scored.scores.cpu()), len(batch.records)))
+        scored = replace(scored, scores=scored.scores.cpu(), targets=scored.targets.to_sparse())
+        kept = scored if trainers.is_fitting(self.trainer) else scored.outcomes(float(self.readout.temperature))
+        self.collected.add_answers(tags, answers, (kept, len(batch.records)))
 
     def on_validation_epoch_end(self) -> None:
         """A fit sets the temperature anew at each validation, so the best checkpoint is the best once calibrated."""
         metrics = {}
         for tag, details in over_ranks(self.collected.details).items():  # all files together come first
             parts, rows = zip(*details, strict=True)
-            scored = Scored.joined(parts)
             if tag == "valid/{}" and trainers.is_fitting(self.trainer):
-                metrics["valid/temperature"] = self._calibrate(scored, sum(rows))
-            found = scored.metrics(float(self.readout.temperature))
+                metrics["valid/temperature"] = self._calibrate(Validation(parts), sum(rows))
+            if trainers.is_fitting(self.trainer):
+                parts = (Validation(parts).outcomes(float(self.readout.temperature)),)
+            found = metrics_of(np.concatenate(parts))
             metrics |= {tag.replace("{}", name, 1): value for name, value in found.items()}
         self.step_runner.log_evaluation(metrics | self.collected.compute(self.derive_metrics) | metrics)
 
     on_test_epoch_end = on_validation_epoch_end
 
-    def _calibrate(self, scored: Scored, rows: int) -> float:
+    def _calibrate(self, scored: Validation, rows: int) -> float:
         earlier = float(self.readout.temperature)
         refitted = scored.refitted(earlier, rows)
         if refitted is None and self.trainer.is_global_zero and not self._has_warned:

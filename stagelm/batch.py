@@ -47,7 +47,7 @@ class Example:
     file: str = ""
     line: int = 0
     media: tuple[Media, ...] = ()  # one for each placeholder among the tokens
-    references: tuple[str, ...] = ()  # other texts that would be as right as its last answer
+    references: tuple[str, ...] = ()  # other answers as right as its last; if that was cut, first its whole text
     labels: Ids | None = None  # what is to be predicted in place of each token, if not the token itself
     routed_experts: NDArray[np.int16] | None = None  # [its first tokens, layers, experts a token], to be used again
 

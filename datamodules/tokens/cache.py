@@ -38,6 +38,7 @@ from stagelm.errors import StagelmError
 from stagelm.generation.answers import Answerer
 from stagelm.media import Media
 from stagelm.models.adapters.base import BackboneAdapter, TextOnlyAdapter
+from stagelm.reading.conversation import Conversation
 from stagelm.reading.keys import PreferenceKeys
 from stagelm.reading.rows import Notice, Passage
 from stagelm.reading.sources import Source
@@ -46,6 +47,7 @@ log = logging.getLogger(__name__)
 
 FORMAT = 4  # part of each folder's name; raise it whenever the same input would give other tokens
 _LOSS_BIT = np.uint32(1 << 31)
+_LONGEST_REFERENCE = 100_000  # characters
 _WRITE_TOKENS = 200_000
 _MAPPED_BYTES = 1 << 20  # smaller arrays are read outright, since each map holds a file descriptor
 
@@ -180,8 +182,8 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
             for sequence in row.sequences:
                 if sequence.media and row.sample:
                     media.write(json.dumps([examples, row.sample.shape, list(map(astuple, sequence.media))]) + "\n")
-                if row.sample and row.sample.references and sequence is row.sequences[-1]:
-                    references.write(json.dumps([examples, row.sample.references]) + "\n")
+                if sequence is row.sequences[-1] and (texts := _references(row)):
+                    references.write(json.dumps([examples, texts]) + "\n")
                 examples += 1
                 waiting.append(sequence)
                 size += len(sequence.tokens)
@@ -190,6 +192,14 @@ def _write(rows: Iterator[Encoded], folder: Path, name: str) -> None:
                 waiting, size = [], 0
         _append(waiting, tokens, index)
     (folder / "summary.json").write_text(json.dumps(vars(summary)))
+
+
+def _references(row: Encoded) -> tuple[str, ...]:
+    """An answer that was cut comes first, whole."""
+    is_cut = row.rendered and "answer cut" in row.rendered.losses
+    if not (row.sample and is_cut and isinstance(row.sample.content, Conversation)):
+        return row.sample.references if row.sample else ()
+    return (row.sample.content.messages[-1]["content"][:_LONGEST_REFERENCE], *row.sample.references)
 
 
 def _count(summary: Summary, row: Encoded) -> None:

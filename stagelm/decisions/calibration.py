@@ -20,53 +20,70 @@ _EVIDENCE = 1.92  # nats; between those numbers of rows, a likelihood-ratio test
 
 @dataclass(frozen=True)
 class Scored:
+    """The questions of one batch."""
+
     scores: Tensor  # [questions, options], padded with -inf
-    targets: Tensor  # [questions, options]
+    targets: Tensor  # [questions, options]; it may be sparse
     labels: Tensor  # [questions]
 
-    @classmethod
-    def joined(cls, parts: Sequence["Scored"]) -> "Scored":
-        width = max(part.scores.shape[1] for part in parts)
+    def outcomes(self, temperature: float) -> NDArray[np.float64]:
+        """[questions, 5]: the loss (against soft targets), NLL, Brier score, confidence, and whether it is right."""
+        scores, truth = self.scores.double() / temperature, functional.one_hot(self.labels, self.scores.shape[1])
+        probabilities = scores.softmax(-1)
+        confidence, chosen = probabilities.max(-1)
+        losses = cross_entropy(scores, self.targets.to_dense()), cross_entropy(scores, truth)
+        return torch.stack(
+            [*losses, (probabilities - truth).square().sum(-1), confidence, chosen == self.labels], 1
+        ).numpy()
 
-        def padded(name: str, filler: float) -> Tensor:
-            tensors = [getattr(part, name).double() for part in parts]
-            return torch.cat([functional.pad(x, (0, width - x.shape[1]), value=filler) for x in tensors])
+    def slope(self, temperature: float) -> float:
+        """Of the loss, by the inverse temperature."""
+        scores = self.scores.double()
+        return float(
+            (((scores / temperature).softmax(-1) - self.targets.to_dense()) * scores.nan_to_num(neginf=0)).sum()
+        )
 
-        return cls(padded("scores", -torch.inf), padded("targets", 0), torch.cat([part.labels for part in parts]))
+
+def metrics_of(outcomes: NDArray[np.float64]) -> dict[str, float]:
+    loss, nll, brier, confidence, right = outcomes.T
+    counts, confidences, accuracies = confidence_bins(confidence, right > 0)
+    return {
+        "loss": float(loss.mean()),
+        "accuracy": float(right.mean()),
+        "nll": float(nll.mean()),
+        "brier": float(brier.mean()),
+        "calibration_error": float((counts * abs(confidences - accuracies)).sum() / counts.sum()),
+        **{f"coverage_at_{percent}": _coverage(confidence, right > 0, percent / 100) for percent in (1, 5)},
+    }
+
+
+@dataclass(frozen=True)
+class Validation:
+    """It is gone through batch by batch, so that no more than its scores is ever held."""
+
+    batches: Sequence[Scored]
+
+    def outcomes(self, temperature: float) -> NDArray[np.float64]:
+        return np.concatenate([batch.outcomes(temperature) for batch in self.batches])
 
     def best_temperature(self) -> float:
         """The loss is convex in the inverse temperature, so its derivative has one root."""
-        finite = self.scores.nan_to_num(neginf=0)
-        return _root(lambda t: float((((self.scores / t).softmax(-1) - self.targets) * finite).sum()))
+        return _root(lambda temperature: sum(batch.slope(temperature) for batch in self.batches))
 
     def refitted(self, earlier: float, rows: int) -> float | None:
         """The best temperature, or None if that many rows cannot show it to be better than the earlier one."""
         best = self.best_temperature()
         if self._expected_mistakes(best) < 1:  # then the rows do not tell how rare a mistake is
             best = max(best, min(earlier, _root(lambda temperature: 1 - self._expected_mistakes(temperature))))
-        before, after = (cross_entropy(self.scores / t, self.targets).sum() for t in (earlier, best))
+        before, after = (self.outcomes(temperature)[:, 0].sum() for temperature in (earlier, best))
         return best if rows >= _ENOUGH_ROWS or (rows >= _FEWEST_ROWS and before - after > _EVIDENCE) else None
 
     def _expected_mistakes(self, temperature: float) -> float:
         return float((1 - self._verdicts(temperature)[0]).sum())
 
-    def metrics(self, temperature: float) -> dict[str, float]:
-        """`loss` is against the soft targets, where there are any. All else is against the labels."""
-        scores, truth = self.scores / temperature, functional.one_hot(self.labels, self.scores.shape[1])
-        confidence, correct = self._verdicts(temperature)
-        counts, confidences, accuracies = confidence_bins(confidence, correct)
-        return {
-            "loss": float(cross_entropy(scores, self.targets).mean()),
-            "accuracy": float(correct.mean()),
-            "nll": float(cross_entropy(scores, truth).mean()),
-            "brier": float((scores.softmax(-1) - truth).square().sum(-1).mean()),
-            "calibration_error": float((counts * abs(confidences - accuracies)).sum() / counts.sum()),
-            **{f"coverage_at_{percent}": _coverage(confidence, correct, percent / 100) for percent in (1, 5)},
-        }
-
     def _verdicts(self, temperature: float) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
-        confidence, chosen = (self.scores / temperature).softmax(-1).max(-1)
-        return confidence.numpy(), (chosen == self.labels).numpy()
+        *_, confidence, right = self.outcomes(temperature).T
+        return confidence, right > 0
 
     def reliability_diagram(self, temperature: float) -> NDArray[np.uint8]:
         """[height, width, 3]: accuracy against confidence, with the number of answers over each bar."""

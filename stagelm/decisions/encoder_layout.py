@@ -5,7 +5,7 @@ A long text takes several windows, `[CLS] prefix text [SEP]`, one after the othe
 
 import sys
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -17,6 +17,7 @@ from stagelm.decisions.columns import Columns
 from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedQuestion, EncodedRecord
 from stagelm.decisions.records import Asked, Question, Record
 from stagelm.decisions.scripts import MOST_UNKNOWN, MULTILINGUAL, unknown_share
+from stagelm.decisions.sparse import Sparse
 from stagelm.encoding import long_texts
 from stagelm.encoding.segments import Place, Segmenter
 from stagelm.errors import BadRowError, StagelmError, printable
@@ -42,7 +43,8 @@ class EncoderLayout(BaseLayout):
         first, stop = framed.special_tokens_mask.index(0), len(framed) - framed.special_tokens_mask[::-1].index(0)
         self._start, self._end = framed.ids[:first], framed.ids[stop:]
         self._unknown_id = tokenizer.unk_token_id
-        self._pairs: dict[tuple[str, int], tuple[Asked, EncodedQuestion]] = {}
+        self._usual: list[tuple[Asked, EncodedQuestion]] = []
+        self._zeros: list[float] = []
         self._use(pooling)
 
     def _use(self, pooling: Pooling) -> None:
@@ -72,7 +74,7 @@ class EncoderLayout(BaseLayout):
     def use_table(self, table: Question, columns: Columns, label_rows: dict[str, float]) -> None:
         if self.inherited and columns.multi_label != self.columns.multi_label:
             raise StagelmError(f"The base's head needs data.multi_label to be {str(self.columns.multi_label).lower()}.")
-        self._pairs.clear()
+        self._usual = []
         super().use_table(table, columns, label_rows)
 
     def _ids(self, text: str) -> list[int]:
@@ -95,7 +97,7 @@ class EncoderLayout(BaseLayout):
         tokens = self.tokens(record.state)
         if len(tokens) > _MOST_TOKENS:
             raise BadRowError(f"it takes {len(tokens):,} tokens, more than the limit of {_MOST_TOKENS:,}")
-        return EncodedRecord(tokens, (), list(map(self._paired, record.asked)), file, line, record.state)
+        return EncodedRecord(tokens, (), self._paired(record.asked), file, line, record.state)
 
     def check_readable(self, text: str) -> None:
         if unknown_share(self._segmenter.plain(Place.START), self._unknown_id, text) > MOST_UNKNOWN:
@@ -104,10 +106,12 @@ class EncoderLayout(BaseLayout):
                 f"with --model.base {MULTILINGUAL}"
             )
 
-    def _paired(self, asked: Asked) -> tuple[Asked, EncodedQuestion]:
-        """With several labels a row has a question for each, so equal ones are held once."""
-        pair = asked, _NO_QUESTION
-        return pair if asked.target else self._pairs.setdefault((asked.id, asked.label), pair)
+    def _paired(self, asked: Sequence[Asked]) -> Sequence[tuple[Asked, EncodedQuestion]]:
+        if not isinstance(asked, Sparse):
+            return [(one, _NO_QUESTION) for one in asked]
+        if len(self._usual) != len(asked):
+            self._usual, self._zeros = [(one, _NO_QUESTION) for one in asked.usual], [0.0] * len(asked)
+        return Sparse(self._usual, {place: (one, _NO_QUESTION) for place, one in asked.others.items()})
 
     def beside_state(self, record: EncodedRecord) -> int:
         return 0
@@ -115,8 +119,12 @@ class EncoderLayout(BaseLayout):
     def examples(self, record: EncodedRecord, seed: int | None = None) -> list[DecisionExample]:
         """One for all of its questions. With several labels, its target has the probability of each."""
         first, _ = record.asked[0]
-        yes_or_no = [asked for asked, _ in record.asked if asked.question.type == "noul"]
-        target = tuple(asked.target[1] if asked.target else asked.label for asked in yes_or_no) or first.target
+        target: Sequence[float] | None = first.target
+        if isinstance(record.asked, Sparse):
+            others = record.asked.others.items()
+            target = Sparse(
+                self._zeros, {i: asked.target[1] if asked.target else asked.label for i, (asked, _) in others}
+            )
         source: dict[str, Any] = {"file": record.file, "line": record.line}
         return [DecisionExample(record.state, np.zeros(0, bool), label=first.label, target=target, **source)]
 
@@ -129,8 +137,9 @@ class EncoderLayout(BaseLayout):
         examples, tokens, counts = [], 0, Counter[int]()
 
         def labels_of(record: EncodedRecord) -> list[int]:
-            given = [asked.label for asked, _ in record.asked]
-            return np.flatnonzero(given).tolist() if self.columns.multi_label else given
+            if isinstance(record.asked, Sparse):
+                return [place for place, (asked, _) in record.asked.others.items() if asked.label]
+            return [asked.label for asked, _ in record.asked]
 
         known = {label for record in first for label in labels_of(record)}
         records = first + [record for record in every if not known.issuperset(labels_of(record))]
@@ -141,7 +150,7 @@ class EncoderLayout(BaseLayout):
                 tokens += len(record.state)
                 counts.update(labels_of(record))
         for label, name in enumerate(self.table.texts):
-            target = tuple(float(i == label) for i in range(len(self.table.keys))) if self.columns.multi_label else None
+            target = Sparse(self._zeros, {label: 1.0}) if self.columns.multi_label else None
             if any(map(str.isalpha, name)):
                 examples.append(DecisionExample(self.tokens(name), np.zeros(0, bool), label=label, target=target))
         return examples

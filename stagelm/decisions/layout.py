@@ -42,7 +42,7 @@ class DecisionExample(Example):
 
     options: Ids = field(default_factory=lambda: np.zeros(0, np.int64))  # each one's end position, or its letter's id
     label: int = 0
-    target: tuple[float, ...] | None = None
+    target: Sequence[float] | None = None
     shared: int = 0  # the length of what comes first
 
     @property
@@ -66,7 +66,7 @@ class EncodedQuestion:
 class EncodedRecord:
     state: Ids  # with its delimiter and placeholders
     media: tuple[Media, ...]
-    asked: list[tuple[Asked, EncodedQuestion]]
+    asked: Sequence[tuple[Asked, EncodedQuestion]]
     file: str
     line: int
     text: str

@@ -56,7 +56,7 @@ class LinearHead(Readout):
     def targets(self, examples: Sequence[DecisionExample], width: int) -> tuple[Tensor, Tensor]:
         if not self._multi_label:
             return super().targets(examples, width)
-        yes = torch.tensor([example.target for example in examples], dtype=torch.float32).flatten()
+        yes = torch.tensor([list(example.target or ()) for example in examples], dtype=torch.float32).flatten()
         return torch.stack([1 - yes, yes], 1), (yes >= 0.5).long()
 
     def _label_weights(self, examples: Sequence[DecisionExample]) -> Tensor:

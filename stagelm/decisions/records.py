@@ -14,6 +14,7 @@ from stagelm.decisions.labels import (
     read_weight,
     weighted_parts,
 )
+from stagelm.decisions.sparse import Sparse
 from stagelm.errors import BadRowError, printable
 from stagelm.media import Media
 from stagelm.reading.json_values import as_text, describe, lowered
@@ -55,6 +56,10 @@ class Question:
             Question("noul", f"{self.instructions} {text}", ("false", "true"), ("no", "yes")) for text in self.texts
         )
         return [(Asked(key, one, 0), Asked(key, one, 1)) for key, one in zip(self.keys, asked, strict=True)]
+
+    @cached_property
+    def none_applies(self) -> list["Asked"]:
+        return [no for no, _ in self.one_by_one]
 
     def has(self, key: str) -> bool:
         return key in self._places or canonical(key) in self._places
@@ -101,7 +106,7 @@ class Asked:
 @dataclass(frozen=True)
 class Record:
     state: str
-    asked: tuple[Asked, ...]
+    asked: Sequence[Asked]
     media: tuple[Media, ...] = ()
     unused_keys: tuple[str, ...] = ()
     is_from_table: bool = False
@@ -135,7 +140,7 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
     is_plain_column = isinstance(fields.get("media"), str) and is_table  # a table's own column, such as "mail"
     media = () if is_plain_column else _parse_media(fields.pop("media", None))
     unused = tuple(key for key, item in fields.items() if item not in (None, ""))
-    return Record(state, tuple(asked), media, unused, is_table)
+    return Record(state, asked, media, unused, is_table)
 
 
 def _asked_to_choose(table: Question, labels: Labels) -> Asked:
@@ -144,13 +149,13 @@ def _asked_to_choose(table: Question, labels: Labels) -> Asked:
     return Asked(TABLE_QUESTION, table, max(places, key=places.__getitem__, default=0), target)
 
 
-def _asked_one_by_one(table: Question, labels: Labels) -> list[Asked]:
-    asked = [no for no, _ in table.one_by_one]
+def _asked_one_by_one(table: Question, labels: Labels) -> Sequence[Asked]:
+    asked = {}
     for label, weight in labels.items():
         place = table.place_of(label, "label")
         likelier = table.one_by_one[place][weight >= 0.5]
         asked[place] = likelier if weight == 1 else replace(likelier, target=(1 - weight, weight))
-    return asked
+    return Sparse(table.none_applies, asked)
 
 
 def state_of(fields: dict[str, Any], columns: Columns) -> str:

@@ -131,5 +131,10 @@ def answer_examples(
         ends = output.tokens[-1] in chat.stop_ids, bool(reference) and reference[-1] in chat.stop_ids
         prompt = decode(chat.tokenizer, request.prompt)
         answer = Answer(prompt, text(reference), text(output.tokens), *ends, example.file, example.line)
-        answers.append(replace(answer, references=example.references))
+        if example.references and not answer.is_whole:
+            answers.append(
+                replace(answer, expected=example.references[0], references=example.references[1:], is_whole=True)
+            )
+        else:
+            answers.append(replace(answer, references=example.references))
     return answers

@@ -16,7 +16,7 @@ from stagelm import StagelmError
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import DecisionData
 from stagelm.decisions import Predictor
-from stagelm.decisions.calibration import Scored
+from stagelm.decisions.calibration import Scored, Validation, metrics_of
 from stagelm.decisions.columns import Columns
 from stagelm.decisions.labels import read_cell, read_weight
 from stagelm.decisions.records import parse_record
@@ -35,7 +35,7 @@ def learned(folder, base, text, **options):
     data = DecisionData(folder / "t.csv", epochs=1, holdout=0, **options)
     module, recorder, _ = fit(folder, data, model=Decider(base), limit_val_batches=1.0 if "valid" in options else 0)
     examples = sorted(recorder.steps[0][2], key=lambda example: example.line)
-    return module.layout.table.keys, [example.target or example.label for example in examples]
+    return module.layout.table.keys, [tuple(example.target or ()) or example.label for example in examples]
 
 
 @pytest.mark.parametrize(
@@ -141,11 +141,18 @@ def drawn(count, widths, sharpness):
 
 
 def test_the_temperature_undoes_overconfidence():
-    scored = Scored.joined(drawn(4000, [2, 7], 3))
+    scored = Validation(drawn(4000, [2, 7], 3))
     best = scored.best_temperature()
     assert best == pytest.approx(3, rel=0.05)
-    assert scored.metrics(best)["nll"] < min(scored.metrics(best * factor)["nll"] for factor in (0.99, 1.01))
-    assert scored.metrics(best)["calibration_error"] < 0.02 < 0.1 < scored.metrics(1)["calibration_error"]
+    assert metrics_of(scored.outcomes(best))["nll"] < min(
+        metrics_of(scored.outcomes(best * factor))["nll"] for factor in (0.99, 1.01)
+    )
+    assert (
+        metrics_of(scored.outcomes(best))["calibration_error"]
+        < 0.02
+        < 0.1
+        < metrics_of(scored.outcomes(1))["calibration_error"]
+    )
 
 
 def test_the_metrics_equal_their_definitions():
@@ -161,15 +168,15 @@ def test_the_metrics_equal_their_definitions():
         "calibration_error": sum(abs(sum(c - right for c, right in members)) for members in bins) / 300,
         **{f"coverage_at_{n}": max(len(p) for p in passed if p.count(False) <= n / 100 * len(p)) / 300 for n in (1, 5)},
     }
-    assert Scored.joined(parts).metrics(1.5) == pytest.approx(expected | {"loss": expected["nll"]}, abs=1e-5)
+    assert metrics_of(Validation(parts).outcomes(1.5)) == pytest.approx(expected | {"loss": expected["nll"]}, abs=1e-5)
 
 
 def test_a_temperature_is_refitted_only_on_evidence():
-    assert Scored.joined(drawn(3, [7], 3)).refitted(1.3, 3) is None
-    assert Scored.joined(drawn(60, [7], 1)).refitted(1, 60) is None
-    assert Scored.joined(drawn(60, [7], 3)).refitted(1, 60) == pytest.approx(3, rel=0.3)
+    assert Validation(drawn(3, [7], 3)).refitted(1.3, 3) is None
+    assert Validation(drawn(60, [7], 1)).refitted(1, 60) is None
+    assert Validation(drawn(60, [7], 3)).refitted(1, 60) == pytest.approx(3, rel=0.3)
     labels = torch.zeros(250, dtype=torch.long)
-    flawless = Scored.joined([Scored(torch.tensor([[2.0, 0]] * 250), torch.eye(2)[labels], labels)])
+    flawless = Validation([Scored(torch.tensor([[2.0, 0]] * 250), torch.eye(2)[labels], labels)])
     assert torch.tensor(2 / flawless.refitted(1, 250)).sigmoid() == pytest.approx(249 / 250)
 
 

@@ -171,6 +171,15 @@ def test_test_counts_the_best_of_several_references(tmp_path):
     assert "exact_match: 100.00%" in out
 
 
+def test_an_expected_answer_that_max_length_cuts_is_still_scored_whole(tmp_path):
+    rows = [{"prompt": "q", "answer": "mail"}]
+    fit_toy(tmp_path, rows, epochs=40, lr=0.02).ok()
+    assert (
+        "exact_match: 100.00%"
+        in stagelm("test", "run", "--data.test=t.jsonl", "--data.max_length=6", cwd=tmp_path).ok().out
+    )
+
+
 # Classifiers
 
 
