@@ -27,6 +27,7 @@ from stagelm.datamodules.tokens.decision_tables import (
 )
 from stagelm.decisions import delimiters
 from stagelm.decisions.columns import Columns
+from stagelm.decisions.labels import is_missing
 from stagelm.decisions.layout import DecisionBatch, EncodedRecord, Layout, cheaper_order
 from stagelm.decisions.reader import read_rows
 from stagelm.decisions.records import Question
@@ -134,9 +135,9 @@ class DecisionData(StagedDataModule):
             return
         known = list(self._options or (layout.inherited.keys if layout.inherited else ()))
         if not (self.is_lenient or columns.label_columns or columns.positions):
+            if not self._options:
+                check_classes({label.casefold(): rows for label, rows in counts.items() if not is_missing(label)})
             counts = as_classes(counts, known, is_open=not self._options)
-        if not (self._options or columns.label_columns or columns.positions or self.is_lenient):
-            check_classes(counts)
         table = Question.of_table(
             self._instructions, self._options or dict.fromkeys(columns.positions or sorted(counts))
         )

@@ -34,6 +34,7 @@ class PreferenceData(ChatData):
         rejected_key: The same for the rejected answer.
         label_key: The key or column that says whether a row's one answer is good, or which of its two is the better.
         candidates: For two answers side by side: each one's column, with the label that says that it is the better.
+            For one answer: its column, with the label that says that it is good.
     """
 
     batch_type = PreferenceBatch
@@ -45,7 +46,7 @@ class PreferenceData(ChatData):
         chosen_key: KeySetting = None,
         rejected_key: KeySetting = None,
         label_key: str | None = None,
-        candidates: dict[str, str | int] | None = None,
+        candidates: dict[str, bool | int | str] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(*data, text_key=None, **kwargs)

@@ -11,12 +11,11 @@ from typing import Any
 
 from stagelm.decisions.columns import Columns
 from stagelm.decisions.labels import (
-    MAYBE_MISSING,
-    MISSING,
     SEPARATORS,
     as_vector,
     canonical,
     is_probability,
+    may_be_missing,
     read_weight,
     split_labels,
     weighted_parts,
@@ -24,6 +23,7 @@ from stagelm.decisions.labels import (
 from stagelm.decisions.reader import TableRow, read_rows
 from stagelm.decisions.records import Question, is_table_row
 from stagelm.errors import BadRowError, StagelmError, counted, printable
+from stagelm.reading.columns import named
 from stagelm.reading.messages import if_structured
 from stagelm.reading.reader import as_flags
 from stagelm.reading.sources import Source
@@ -34,6 +34,9 @@ _FEW_CLASSES = 11  # as many as a scale from 0 to 5 in halves has
 _A_WEIGHT = re.compile(r"""[:=][\s"']*[\d.]""")
 _RARER_SEPARATORS = "#/+& "  # they count only where a label is made of others
 _ADD_MULTI_LABEL = "If a row may have several labels, add:\n  --data.multi_label true"
+_NO_LABEL = named(
+    "id", "index", "train", "test", "valid", "split", "fold", "confidence", "weight", "unclear", "verified"
+)
 _MOSTLY = 0.9  # a column with a few stray cells is a label's all the same, and those rows are named as bad
 
 
@@ -75,6 +78,9 @@ class TableRows:
             if not columns.multi_label and _has_several(vectors):
                 raise StagelmError(f"Each row has a flag for each label, and may have several. {_ADD_MULTI_LABEL}")
             return replace(columns, positions=tuple(options or map(str, range(size))))
+        lists = [cell for cell in map(if_structured, cells) if isinstance(cell, list) and len(cell) > 1]
+        if lists and not columns.multi_label:
+            raise StagelmError(f"{counted(len(lists), 'row')} list several labels. {_ADD_MULTI_LABEL}")
         labels = {label for cell in cells if isinstance(if_structured(cell), str) for label in split_labels(cell)}
         joins = _RARER_SEPARATORS if columns.multi_label else ""
         found = (mark for mark in joins if any(_is_joined(label, mark, labels) for label in labels - set(options)))
@@ -88,7 +94,11 @@ class TableRows:
         by_column = defaultdict[str, list[Any]](list)
         for fields in self._rows:
             for name, cell in fields.items():
-                by_column[name] += [] if cell in (None, "") or given.knows(name) or name in given.ignore else [cell]
+                by_column[name] += (
+                    []
+                    if cell in (None, "") or given.knows(name) or name in given.ignore or _NO_LABEL.search(name)
+                    else [cell]
+                )
         names = [name for name, cells in by_column.items() if sum(map(is_probability, cells)) > _MOSTLY * len(cells)]
         return (
             replace(given, label_columns=tuple(self._spellings.get(name, name) for name in names))
@@ -144,15 +154,16 @@ def as_classes(counts: dict[str, float], known: Sequence[str], is_open: bool) ->
     names = {canonical(label): label for label in reversed(known)}
     classes, exact = defaultdict[str, float](float), set(known)
     for label in sorted(counts, key=lambda label: -counts[label]):
-        classes[label if label in exact else names.setdefault(canonical(label), label)] += counts[label]
-    missing = [label for label in classes if label not in exact and canonical(label) in MISSING | MAYBE_MISSING]
+        is_a_letter = label.lower() in ("y", "n") and len(set(map(canonical, counts))) > _FEW_CLASSES
+        classes[label if label in exact or is_a_letter else names.setdefault(canonical(label), label)] += counts[label]
+    missing = [label for label in classes if label not in exact and may_be_missing(label)]
     others = [label for label in classes if label not in missing]
     for label in missing if is_open else ():
         verdict = _is_a_class(label, others)
         if verdict is None:
             raise StagelmError(
-                f'The label "{label}" may be a class, or may stand for a row that has no label.\nIf it is a class, '
-                f"add:\n  {as_flags({'options': sorted([*others, label])})}\nIf not, add:\n  "
+                f'The label "{printable(label, 60)}" may be a class, or may stand for a row that has no label.\n'
+                f"If it is a class, add:\n  {as_flags({'options': sorted([*others, label])})}\nIf not, add:\n  "
                 + as_flags({"options": sorted(others)})
             )
         others += [label] if verdict else []
@@ -170,6 +181,8 @@ def _is_a_class(label: str, others: Sequence[str]) -> bool | None:
             other.islower() == label.islower() and other[0].isupper() == label[0].isupper() for other in others
         )
         return False if are_numbers else is_spelled_alike or None
+    if name in ("missing", "undefined", "nil", "tbd"):
+        return False if are_numbers else None
     if name == "-" and "+" in rest:
         return True
     are_codes = all(other.isupper() and len(other) < 6 for other in others)

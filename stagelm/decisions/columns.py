@@ -14,7 +14,7 @@ from stagelm.reading.row_templates import RowTemplate, as_lines, row_template
 
 LABEL_KEYS = ("label", "category", "intent", "class", "target", "answer", "labels", "gold_label")
 
-_TEXT_KEYS = ("text", "prompt", "sentence", "query", "input", "question")
+TEXT_KEYS = ("text", "prompt", "sentence", "query", "input", "question")
 _RARER_TEXT_KEYS = ("content", "review", "tweet", "message", "utterance", "comment_text", "comment")
 _PAIRS = (
     *("sentence1", "sentence2", "sentence_1", "sentence_2", "sentence_a", "sentence_b", "question1", "question2"),
@@ -51,7 +51,7 @@ class Columns:
     ignore: tuple[str, ...] = ()
     is_lenient: bool = False  # one column is the text, each spelling is a class, and no doubt stops the reading
 
-    hint: ClassVar[str] = "Set text_key and label_key."
+    hint: ClassVar[str] = "Set text_key, and for training label_key."
 
     def __post_init__(self) -> None:
         for name in ("label_columns", "positions", "ignore"):  # JSON gives lists
@@ -96,8 +96,9 @@ class Columns:
     def take(self, fields: Fields, labelled: bool, is_label: Callable[[str], bool] = bool) -> tuple[str, Labels, str]:
         """A row's text, its labels, and the key or template of the text. They are removed from `fields`."""
         sources = self._label.resolve(fields) if self._label and labelled else set()
+        names = list(fields)
         text, key = self._take_text(fields)
-        labels = self._take_labels(fields, is_label) if labelled else {}
+        labels = self._take_labels(fields, is_label, names) if labelled else {}
         for name in sources:
             fields.pop(name, None)
         if not text.strip() and not fields.get("media"):
@@ -125,17 +126,19 @@ class Columns:
                 raise BadRowError(f'it has no "{name}", though the model was trained on {" and ".join(trained)}')
             return [name for name in trained if name in present]
         if self.is_lenient:
-            return [_present(fields, _TEXT_KEYS, "text_key")]
+            return [_present(fields, TEXT_KEYS, "text_key")]
         texts = [name for name in _JOINED if name in present]
         if set(texts) <= set(PASSAGE_KEYS):
             texts += [name for name in _RARER_TEXT_KEYS if name in present][:1]
+        for name in (name for name in trained if name not in _HEADINGS and not texts and set(present) & {*TITLE_KEYS}):
+            raise BadRowError(f'it has no "{name}", though the model was trained on it; set text_key')
         headings = _HEADINGS if {"body", "message"} & set(texts) else TITLE_KEYS
-        return [name for name in headings if name in present] + texts or [_present({}, _TEXT_KEYS, "text_key", fields)]
+        return [name for name in headings if name in present] + texts or [_present({}, TEXT_KEYS, "text_key", fields)]
 
-    def _take_labels(self, fields: Fields, is_label: Callable[[str], bool]) -> Labels:
+    def _take_labels(self, fields: Fields, is_label: Callable[[str], bool], listed: list[str]) -> Labels:
         if fields.keys().isdisjoint(self._label_columns):
             names = [self._label.name] if self._label else [name for name in LABEL_KEYS if name not in self.ignore]
-            name = _present(fields, names, "label_key")
+            name = _present(fields, names, "label_key", listed)
             cell = fields.pop(name)
             vector = as_vector(cell) if self.positions else []
             if vector and len(vector) != len(self.positions):
@@ -154,7 +157,7 @@ class Columns:
         return labels
 
 
-def _present(fields: Fields, names: Sequence[str], setting: str, listed: Fields | None = None) -> str:
+def _present(fields: Fields, names: Sequence[str], setting: str, listed: Collection[str] = ()) -> str:
     """The first of the names that the row has."""
     for name in (name for name in names if name in fields):
         return name

@@ -15,25 +15,13 @@ from stagelm.reading.rows import UnwantedRowError
 Labels = dict[str, float]
 
 _WORDS = dict.fromkeys(("true", "yes", "y", "x"), 1.0) | dict.fromkeys(("false", "no", "n", ""), 0.0)
-MISSING = {
-    "na",
-    "n/a",
-    "#n/a",
-    "#na",
-    "<na>",
-    "null",
-    "nan",
-    "\\n",
-    "#value!",
-    "#ref!",
-    "?",
-    "-",
-    "unlabeled",
-    "unlabelled",
-}
-MAYBE_MISSING = {"none", "-1", "-100", "-999"}
+_MISSING = re.compile(r"n[ ./]?a\.?|<na>|null|nan|\\n|#(n/?a|[\w/]+[!?])|[?.]+|-+|\(?blank\)|unlabell?ed")
+_MAYBE_MISSING = {"none", "-1", "-9", "-99", "-100", "-999", "missing", "undefined", "nil", "tbd"}
 SEPARATORS = ",;|"
 
+_BETWEEN_WORDS = re.compile(r"_|(?<=[^\W\d])-(?=[^\W\d])|(?<=[^\W\d]{2})\.$")
+_TRUTHS = dict.fromkeys(("true", "yes", "y"), "1") | dict.fromkeys(("false", "no", "n"), "0")
+_NAMES_A_LABEL = ("label", "name", "class", "value", "id")
 _WHOLE_NUMBER = re.compile(r"\+?(-?\d+)(?:[.,]0{1,2})?", re.ASCII)
 _NUMBER = re.compile(r"((?:\d+[.,]?\d*|[.,]\d+)(?:e[-+]?\d+)?)\s*(%?)", re.ASCII)
 _A_PROBABILITY = re.compile(r"[01]\.?0*|0?\.\d+|true|false")
@@ -43,21 +31,25 @@ _BETWEEN_PARTS = re.compile(r"[;|]|,(?![\d\s%]*(?:[,;|]|$))")  # but for a decim
 
 
 def canonical(label: str) -> str:
-    """The same for all spellings of a class: Billing and billing; card_arrival and card arrival; 1, 1.0 and true."""
-    plain = " ".join(unicodedata.normalize("NFC", label).casefold().replace("_", " ").split())
+    """The same for all spellings of a class: Billing and billing; card_arrival and card-arrival; 1, 1.0 and true."""
+    plain = " ".join(_BETWEEN_WORDS.sub(" ", unicodedata.normalize("NFKC", label).casefold()).split())
     whole = _WHOLE_NUMBER.fullmatch(plain)
-    return {"true": "1", "false": "0"}.get(plain, whole[1] if whole else plain)
+    return whole[1] if whole else _TRUTHS.get(plain, plain)
+
+
+def is_missing(label: str) -> bool:
+    """Whether programs write this where a row has no label."""
+    return bool(_MISSING.fullmatch(label.strip().casefold()))
 
 
 def may_be_missing(label: str) -> bool:
-    """Whether some program or data set writes this where a row has no label."""
-    return canonical(label) in MISSING | MAYBE_MISSING
+    return is_missing(label) or canonical(label) in _MAYBE_MISSING
 
 
 def read_weight(value: Any, what: str) -> float:
     """A number, perhaps as text, with a decimal comma or in percent; or a word such as yes. Nothing is 0."""
-    is_missing = isinstance(value, float) and math.isnan(value)  # as pandas has it
-    text = "" if is_missing else as_text(value, what).strip().lower()
+    is_nan = isinstance(value, float) and math.isnan(value)  # as pandas has it
+    text = "" if is_nan else as_text(value, what).strip().lower()
     if text in _WORDS:
         return _WORDS[text]
     number = _NUMBER.fullmatch(text)
@@ -111,6 +103,8 @@ def read_cell(
     structured = if_structured(cell)
     if isinstance(structured, dict) and isinstance(structured.get("choices"), list):  # as Label Studio's tables have it
         cell = structured = structured["choices"]
+    if isinstance(structured, dict) and not structured.keys().isdisjoint(("score", "confidence", "probability")):
+        cell = structured = next((structured[key] for key in _NAMES_A_LABEL if key in structured), structured)
     weights = structured if isinstance(structured, dict) else weighted_parts(cell)
     if weights and isinstance(cell, str):
         as_it_stands = re.split("[,;|]", cell) if multi_label else [cell]

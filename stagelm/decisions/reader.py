@@ -3,26 +3,30 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
-from stagelm.decisions.columns import LABEL_KEYS, Columns
-from stagelm.decisions.labels import as_vector, canonical, is_probability
+from stagelm.decisions.columns import LABEL_KEYS, TEXT_KEYS, Columns
+from stagelm.decisions.labels import as_vector, canonical, is_probability, split_labels
 from stagelm.decisions.records import is_table_row
 from stagelm.errors import BadRowError, StagelmError
 from stagelm.reading import guessing
 from stagelm.reading.columns import Column, columns_of
+from stagelm.reading.guessing import key_for, quoted
 from stagelm.reading.json_values import Fields, is_scalar, lowered
 from stagelm.reading.keys import TITLE_KEYS, as_columns, as_key
 from stagelm.reading.labelling_tools import as_plain_row
+from stagelm.reading.left_out import Unused
 from stagelm.reading.messages import decoded, if_structured
-from stagelm.reading.reader import Hint, Reader, Unused, shortened
+from stagelm.reading.reader import Hint, Reader, shortened
 from stagelm.reading.rows import Notice, Row
 from stagelm.reading.sources import Source
 
 T = TypeVar("T")
 
 _MOST_HINTS = 3
+_MARKS = ("1", "1.0", "true", "yes", "x")
 
 
 class TableRow(NamedTuple):
@@ -88,6 +92,8 @@ class LabelReader(Reader[TableRow]):
 
     def survey(self) -> None:
         self._has_flags = bool(self.keys.label_columns)
+        if not (self.keys.text or self.keys.usual_text or self.keys.is_lenient):
+            self._refuse_renderings()
         if not self._labelled or self.keys.label or self.keys.label_columns:
             return
         found = [column for column in columns_of(map(self.fields, self.sample)) if column.name not in self.ignored]
@@ -101,6 +107,16 @@ class LabelReader(Reader[TableRow]):
         flags = [column for column in found if sum(map(is_probability, column.values)) > len(column.values) / 2]
         self._has_flags = not likely and bool(flags or self.keys.multi_label) and len(flags) != 1
 
+    def _refuse_renderings(self) -> None:
+        """A text that holds another is most likely a finished prompt, which may well end with the label."""
+        rows = [fields for fields in map(self.fields, self.sample) if fields]
+        names = [name for name in TEXT_KEYS if name not in self.ignored and rows and all(name in row for row in rows)]
+        for inner, outer in permutations(names, 2):
+            texts = [(str(row[inner]).strip(), str(row[outer]).strip()) for row in rows]
+            if sum(part in whole and part != whole for part, whole in texts) > len(rows) / 2:
+                hints = [Hint(f'If the text is "{name}"', {"text_key": name}) for name in (inner, outer)]
+                raise self.refusal(f'its "{outer}" holds its "{inner}" and more, which may give the label away.', hints)
+
     def parse(self, row: Row) -> TableRow:
         fields = fields_of(row, self._is_arrow)
         if not is_table_row(fields):
@@ -109,7 +125,9 @@ class LabelReader(Reader[TableRow]):
         fields = {name: value for name, value in fields.items() if name not in others}
         rest, keys = dict(fields), self.keys
         has_labels = self._labelled and not (self._has_flags and not keys.label_cells(fields))
-        if has_labels and any(map(as_vector, keys.label_cells(fields))):
+        if has_labels and any(
+            as_vector(cell) or isinstance(if_structured(cell), list) for cell in keys.label_cells(fields)
+        ):
             keys = replace(keys, multi_label=True)
         text, labels, _ = keys.take(rest, has_labels)
         return TableRow(row, fields, text, list(labels), [*others, *(name for name in rest if name != "media")])
@@ -118,38 +136,61 @@ class LabelReader(Reader[TableRow]):
         if not parsed.unused_keys or self.keys.text or self.keys.is_lenient or not self._labelled:
             return None
         keys = [key for key in parsed.unused_keys if key not in TITLE_KEYS]
-        return Unused(parsed.row, keys, [parsed.text])
+        return Unused(parsed.row, keys, [parsed.text], ", ".join(parsed.labels))
 
     def guess(self, found: list[Column]) -> list[Hint]:
-        named = [column for column in found if column.name == str(self.keys.label).lower()]
-        likely = named or _likely_labels(found)
+        likely = [column for column in found if column.name == str(self.keys.label).lower()] or _likely_labels(found)
         flags = [column for column in found if column.is_flag and not column.is_about_the_row]
         if not likely and len(flags) < 2:
             repeating = [column for column in found if column.is_categorical and len(column.distinct) > 1]
-            likely = sorted(repeating, key=lambda c: (c.is_about_the_row, len(c.distinct), -found.index(c)))
+            likely = sorted(
+                repeating, key=lambda c: (c.is_about_the_row, c.is_numeric and not c.is_flag, len(c.distinct))
+            )
             likely = likely or [column for column in found if not column.is_prose][-1:]
-        inputs = guessing.inputs_among([column for column in found if column not in likely], answers_too=True)
-        is_named = any(column.name == str(self.keys.text).lower() for column in found) or "{" in str(self.keys.text)
-        text = {"text_key": self.keys.text if is_named else guessing.key_for([column.name for column in inputs])}
-        if not text["text_key"]:
-            return []
         if not (likely and self._labelled):
             rows = [[str(self.fields(row).get(column.name)).lower() for column in flags] for row in self.sample]
-            has_several = any(sum(cell in ("1", "1.0", "true", "yes", "x") for cell in row) != 1 for row in rows)
-            return [Hint(guessing.READ_SO, text | ({"multi_label": True} if has_several and self._labelled else {}))]
+            has_several = self._labelled and any(sum(cell in _MARKS for cell in row) != 1 for row in rows)
+            several = {"multi_label": True} if has_several else {}
+            return [Hint(f"If the text is {names}", text | several) for names, text in self._texts(found, None)]
+        texts = [self._texts(found, column) for column in likely[:_MOST_HINTS]]
         return [
-            Hint(f'If "{column.name}" holds the labels', text | {"label_key": column.name} | _several_in(column))
-            for column in likely[:_MOST_HINTS]
+            Hint(f"If the text is {names}, and {quoted([column.name])} its label", text | _labels_in(column))
+            for place in range(2)
+            for column, ways in zip(likely, texts, strict=False)
+            for names, text in ways[place : place + 1]
+        ]
+
+    def _texts(self, found: list[Column], label: Column | None) -> list[tuple[str, dict[str, Any]]]:
+        """All that may be of it; and then the first alone, since another may give the label away."""
+        if any(column.name == str(self.keys.text).lower() for column in found) or "{" in str(self.keys.text):
+            return [("as you named it", {"text_key": self.keys.text})]
+        others = [column for column in found if column is not label]
+        inputs = guessing.inputs_among(others, answers_too=True)
+        inputs += [
+            column
+            for column in others
+            if inputs and column.name == "target" and column not in inputs and not column.is_numeric
+        ]
+        ways = [inputs, inputs[:1]] if inputs[1:] else [inputs] if inputs else []
+        return [
+            (quoted([c.name for c in way]), {"text_key": key_for([c.field if way[1:] else c.name for c in way])})
+            for way in ways
         ]
 
     def shown(self, parsed: TableRow) -> str:
-        flags = [name for name, cell in parsed.fields.items() if str(cell).lower() in ("1", "1.0", "true", "yes", "x")]
+        flags = [name for name, cell in parsed.fields.items() if str(cell).lower() in _MARKS]
         return f"{shortened(parsed.text)}  ->  {shortened(', '.join(flags if self._has_flags else parsed.labels))}"
 
 
-def _several_in(column: Column) -> dict[str, bool]:
-    lists = [cell for cell in map(if_structured, column.values) if isinstance(cell, list) and not as_vector(cell)]
-    return {"multi_label": True} if any(len(cell) > 1 for cell in lists) else {}
+def _labels_in(column: Column) -> dict[str, Any]:
+    cells = [cell for cell in column.values if not as_vector(cell) and not isinstance(if_structured(cell), dict)]
+    split = [split_labels(cell) for cell in cells]
+    alone = {labels[0] for labels in split if len(labels) == 1}
+    are_several = (
+        len(labels) > 1 and (isinstance(cell, list) or alone.issuperset(labels))
+        for cell, labels in zip(cells, split, strict=True)
+    )
+    return {"label_key": column.name} | ({"multi_label": True} if any(are_several) else {})
 
 
 def _likely_labels(found: list[Column]) -> list[Column]:

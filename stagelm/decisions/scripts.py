@@ -20,7 +20,9 @@ def unknown_share(tokenizer: Tokenizer, unknown_id: int | None, text: str) -> fl
         return 0
     encoding = tokenizer.encode(text, add_special_tokens=False)
     lost = (text[start:end] for i, (start, end) in zip(encoding.ids, encoding.offsets, strict=True) if i == unknown_id)
-    return sum(map(str.isalpha, "".join(lost))) / max(sum(map(str.isalpha, text)), 1)
+    return sum(letter.isalpha() and not letter.isascii() for letter in "".join(lost)) / max(
+        sum(map(str.isalpha, text)), 1
+    )
 
 
 def need_more_than_latin(texts: Sequence[str]) -> bool:

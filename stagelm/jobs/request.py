@@ -67,7 +67,10 @@ class Request:
         if isinstance(part, Flag):
             name = configs.setting_name(part.name)
             if name in _TEXTS or (name == "optimizer" and part.text in torch.optim.__all__):
-                return self._add({name: None if part.text == "null" else part.text})
+                text = (
+                    f"{{{part.text}}}" if name.endswith("_key") and str(part.text)[:1] == "#" else part.text
+                )  # or a comment
+                return self._add({name: None if text == "null" else text})
             is_a_section = str(part.text).endswith((".yaml", ".yml", ".json", "}")) and "." not in name
             self.given.add(f"{name}." if is_a_section else ".".join(name.rstrip("+").split(".")[:2]))
             self.stored.pop(name, None)

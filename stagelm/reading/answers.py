@@ -9,9 +9,10 @@ from stagelm.reading import guessing, shapes
 from stagelm.reading.columns import AN_ANSWER, REASONING, Column, fields_of
 from stagelm.reading.conversation import Conversation
 from stagelm.reading.keys import REJECTED_KEYS, TITLE_KEYS, TO_LEARN_PREFERENCES, Keys
+from stagelm.reading.left_out import Unused
 from stagelm.reading.options import readings
 from stagelm.reading.pairs import first_filled, options_of
-from stagelm.reading.reader import Hint, Reader, Unused, shortened
+from stagelm.reading.reader import Hint, Reader, shortened
 from stagelm.reading.rows import Row
 from stagelm.reading.shapes import Parsed
 
@@ -66,11 +67,17 @@ class AnswerReader(Reader[Parsed]):
         is_named = self.keys.names_the_input or (self.keys.answer and not parsed.prompt_keys)
         if not parsed.ignored_keys or is_named or self.keys.is_lenient or not self._stops_at_prose:
             return None
-        explained = [*TITLE_KEYS, *(REJECTED_KEYS if self.keys.answer else ())]  # a chat's title is none of its turns
+        explained = [
+            *(() if parsed.prompt_keys else TITLE_KEYS),
+            *(REJECTED_KEYS if self.keys.answer else ()),
+        ]  # a chat's title is none of its turns
         keys = [key for key in parsed.ignored_keys if key not in explained]
         if not self._answered:
             keys = [key for key in keys if not (AN_ANSWER.search(key) or REASONING.search(key))]
-        return Unused(parsed.row, keys, parsed.texts())
+        if not self._left_out.wants(keys):
+            return None
+        answers = parsed.texts("assistant") if isinstance(parsed.content, Conversation) else []
+        return Unused(parsed.row, keys, parsed.texts(), "".join(answers[-1:]))
 
     def guess(self, found: list[Column]) -> list[Hint]:
         if self._answered and not self.keys.answer and any(map(shapes.is_a_preference, self.sample)):

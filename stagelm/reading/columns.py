@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from statistics import median
 from typing import Any
 
 from stagelm.errors import printable
 from stagelm.reading.json_values import Fields, are_turns, as_written, is_scalar
+from stagelm.reading.keys import PASSAGE_KEYS
 from stagelm.reading.messages import if_structured
 from stagelm.reading.rows import Row
 
@@ -18,40 +18,74 @@ def named(*words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![a-z])({'|'.join(words)})s?(?![a-z])")
 
 
-OPTION = re.compile(r"(op|option|choice|ending|sol|solution|answer|ans|candidate|alternative)[_ ]?([a-j]|\d)|[a-j]")
-OPTIONS = named("option", "choice", "ending", "candidate", "alternative")
+OPTION = re.compile(
+    r"((opt?|option|choice|ending|sol|solution|answer|ans|candidate|alternative)[_ ]?)\(?([a-j]|\d)\)?|\(?[a-j]\)?"
+)
+OPTIONS = named("option", "choice", "ending", "candidate", "alternative", "possible", "answers")
 AN_ANSWER = named(
     *("answer", "response", "output", "completion", "reply", "solution", "summary", "summaries", "highlight", "tldr"),
     *("translation", "target", "tgt", "reference", "ref", "correct", "gold", "sql", "code", "command", "cmd", "result"),
+    *("truth", "expected"),
 )
 REASONING = named("rationale", "explanation", "exp", "reason", "reasoning", "thinking", "thought", "cot", "step")
 # These give the answer away, or are about the row and no part of it.
 NOT_FOR_THE_MODEL = named(
     *("incorrect", "wrong", "rejected", "chosen", "negative", "distractor", "canary", "test", "tok", "token", "parse"),
-    *("note", "comment_on", "remark", "critique", "feedback", "justification", "original", "generation", "annotation"),
-    *("annotator", "reviewer", "prediction", "support", "supporting"),
+    *("note", "comment_on", "remark", "critique", "feedback", "justification", "generation", "annotation"),
+    *("annotator", "reviewer", "prediction", "pred", "support", "supporting"),
 )
+# However short they are, an answer depends on them.
+A_CONDITION = re.compile(r"aspect(_term)?|term|entity|(target|tgt|to)_lang(uage)?|schema|table")
+NO_VALUE = {"", "n/a", "#n/a", "na", "nan", "null", "none", "-"}
+MOST_COLUMNS = 1000
+
 _ID = named("id", "idx", "index", "uid", "uuid", "guid", "qid", "hash", "fname", "filename", "file", "path", "unnamed")
-_ABOUT_THE_ROW = named(
-    *("source", "dataset", "split", "subset", "category", "subcategory", "topic", "subject", "domain", "task", "type"),
-    *("model", "author", "name", "lang", "language", "date", "time", "timestamp", "created", "updated", "tag", "genre"),
-    *("location", "keyword", "level", "difficulty", "origin", "generator", "label", "timezone", "username"),
+_WHO_AND_WHEN = named(
+    *(
+        "dataset",
+        "split",
+        "subset",
+        "model",
+        "author",
+        "generator",
+        "origin",
+        "worker",
+        "annotator",
+        "user",
+        "username",
+    ),
+    *("date", "time", "timestamp", "created", "updated", "timezone", "label"),
 )
-_NEVER_PROSE = named("meta", "metadata", "info", "licen[cs]e", "url", "link", "canary", "attribution", "copyright")
-_A_CREDIT = re.compile(r"https?://\S+$|CC[- ]?(BY|0)\b")
+_ABOUT_THE_ROW = named(
+    *("source", "category", "subcategory", "topic", "subject", "domain", "task", "type", "name", "lang", "language"),
+    *("tag", "genre", "location", "keyword", "level", "difficulty"),
+)
+_METADATA = re.compile(r"(meta|metadata|(extra_|original_)?info)(\..*)?")
+_NEVER_PROSE = named("licen[cs]e", "url", "link", "canary", "attribution", "copyright")
+_A_CREDIT = re.compile(r"https?://\S+$|cc[- ]?(by|0)\b")
 _NUMBER = re.compile(r"[-+]?[\d.,]+(e[-+]?\d+)?%?")
 _FEWEST_WORDS, _WORDS_OF_A_NAME = 3, 7
 _LETTERS_OF_A_WORD = 2  # in scripts that put no spaces between words
 
 
-@dataclass
+@dataclass(eq=False)
 class Column:
     name: str  # in lower case; a path, if it lies within another
     values: list[Any]  # those that are not empty
+    is_needed: bool = False  # the rows show that their answers depend on it
+    is_optional: bool = False  # some rows lack its key
+
+    @property
+    def field(self) -> str:
+        """As a template names it."""
+        return f"{self.name}?" if self.is_optional else self.name
 
     @cached_property
-    def _words(self) -> float:
-        return median([max(map(_count_words, texts_in(value)), default=0) for value in self.values] or [0])
+    def _words(self) -> int:
+        """That a quarter of its values reach."""
+        filled = (value for value in self.values if str(value).strip().lower() not in NO_VALUE)
+        counts = sorted(map(_words_in, filled)) or [0]
+        return counts[len(counts) * 3 // 4]
 
     @cached_property
     def distinct(self) -> set[str]:
@@ -60,6 +94,12 @@ class Column:
     @property
     def is_scalar(self) -> bool:
         return all(is_scalar(if_structured(value)) for value in self.values)
+
+    @property
+    def is_text(self) -> bool:
+        """Or a list of texts."""
+        items = (item for value in self.values for item in (value if isinstance(value, list) else [value]))
+        return all(isinstance(item, str) for item in items)
 
     @property
     def is_numeric(self) -> bool:
@@ -74,15 +114,29 @@ class Column:
         return are_turns(if_structured(self.values[0]))
 
     @property
-    def is_about_the_row(self) -> bool:
-        """An id, a counter, a source and the like."""
-        if _NEVER_PROSE.search(self.name) or _A_CREDIT.match(str(self.values[0])):
+    def is_bookkeeping(self) -> bool:
+        """An id, a credit, or who made the row and when."""
+        credits = sum(bool(_A_CREDIT.match(value)) for value in self.distinct)
+        if _NEVER_PROSE.search(self.name) or credits > len(self.distinct) / 2:
             return True
-        is_an_id = len(self.distinct) == len(self.values) > 1 and all(
-            re.fullmatch(r"\S*\d\S*", v) for v in self.distinct
+        if _METADATA.fullmatch(self.name):
+            inner = {self.name.rpartition(".")[2], *(key for v in self.values if isinstance(v, dict) for key in v)}
+            return inner.isdisjoint(PASSAGE_KEYS)
+        is_named_so = _ID.search(self.name) or _WHO_AND_WHEN.search(self.name)
+        return bool(is_named_so and self._words <= _WORDS_OF_A_NAME)
+
+    @property
+    def is_about_the_row(self) -> bool:
+        """Also a source, a topic, or a code that each row has for itself."""
+        is_unique = len(self.distinct) == len(self.values)
+        is_a_code = (
+            is_unique
+            and len(self.values) > 1
+            and all(re.fullmatch(r"[\w.:#/-]*\d[\w.:#/-]*", v) for v in self.distinct)
         )
-        is_named_so = _ID.search(self.name) or _ABOUT_THE_ROW.search(self.name)
-        return bool(is_named_so and self._words <= _WORDS_OF_A_NAME) or (is_an_id and self._words <= 1)
+        most_words = _FEWEST_WORDS if len(self.distinct) > max(len(self.values) / 2, 1) else _WORDS_OF_A_NAME
+        is_named_so = _ABOUT_THE_ROW.search(self.name) and self._words <= most_words
+        return self.is_bookkeeping or bool(is_named_so) or (is_a_code and self._words <= 1)
 
     @property
     def is_categorical(self) -> bool:
@@ -98,16 +152,29 @@ class Column:
 
     @property
     def example(self) -> str:
-        return printable(self.values[0] if isinstance(self.values[0], str) else as_written(self.values[0]), 70)
+        value = next((value for value in self.values if str(value).strip().lower() not in NO_VALUE), self.values[0])
+        return printable(value if isinstance(value, str) else as_written(value), 70)
 
 
 def columns_of(rows: Iterable[Fields]) -> list[Column]:
     found: dict[str, Column] = {}
+    rows = [fields for fields in rows if fields]
     for fields in rows:
         for name, value in fields.items():
             if value not in (None, "", [], {}):
                 found.setdefault(name, Column(name, [])).values.append(value)
-    return list(found.values())
+    for column in list(found.values())[:MOST_COLUMNS]:
+        column.is_optional = any(column.name not in fields for fields in rows)
+    return list(found.values())[:MOST_COLUMNS]
+
+
+def lettered(found: Iterable[Column], has_header: bool = False) -> list[Column]:
+    """Those that are each one option of a question."""
+    found = [column for column in found if not column.is_flag]
+    options = [column for column in found if OPTION.fullmatch(column.name)]
+    is_named = has_header or any(not column.name.isdigit() for column in found)
+    options = options or [column for column in found if column.name.isdigit() and is_named]
+    return options if len(options) > 1 else []
 
 
 def fields_of(row: Row) -> Fields:
@@ -138,6 +205,13 @@ def texts_in(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from texts_in(item)
+
+
+def _words_in(value: Any) -> int:
+    """Of a list, in a usual item; of an object, in its longest text."""
+    counts = sorted(map(_count_words, texts_in(value))) or [0]
+    is_flat = isinstance(value, list) and all(map(is_scalar, value))
+    return counts[len(counts) // 2 if is_flat else -1]
 
 
 def _count_words(text: str) -> int:

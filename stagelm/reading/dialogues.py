@@ -29,17 +29,29 @@ def is_a_dialogue(key: str, value: Any) -> bool:
         return False
     if isinstance(value[0], str):
         return len(value) > 1 and bool(_ALTERNATING.fullmatch(key))
-    return is_message(value[0]) or all(map(_spoken, value))
+    return is_message(value[0]) or all(map(_spoken, value)) or all(map(_exchange, value))
 
 
 def as_turns(items: list[Any]) -> list[Any]:
     """Messages stay as they are."""
     if len(items) > 1 and all(isinstance(item, str) for item in items):
         return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(items)]
+    exchanges = [_exchange(item) for item in items if not is_message(item)]
+    if exchanges and len(exchanges) == len(items) and all(exchanges):
+        return [message for exchange in exchanges for message in exchange]
     if not items or (is_message(items[0]) and not items[0].keys().isdisjoint(("content", "value", "parts"))):
         return items
     spoken = list(map(_spoken, items))
     return spoken if all(spoken) else items
+
+
+def _exchange(item: Any) -> list[Message]:
+    """Of an object such as {"human": ..., "assistant": ...}."""
+    said = (
+        {ROLE_OF.get(str(key).lower(), str(key)): text for key, text in item.items()} if isinstance(item, dict) else {}
+    )
+    roles = ("user", "assistant")
+    return [{"role": role, "content": said[role]} for role in roles] if said.keys() == {*roles} else []
 
 
 def _spoken(item: Any) -> Message | None:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 from typing import Any
 
+from stagelm.errors import printable
 from stagelm.reading import columns
-from stagelm.reading.columns import AN_ANSWER, NOT_FOR_THE_MODEL, OPTION, OPTIONS, REASONING, Column
+from stagelm.reading.columns import AN_ANSWER, NOT_FOR_THE_MODEL, OPTIONS, REASONING, Column
 from stagelm.reading.keys import (
     ANSWER_KEYS,
     PASSAGE_KEYS,
@@ -17,7 +18,7 @@ from stagelm.reading.keys import (
     Keys,
     joined,
 )
-from stagelm.reading.messages import if_structured
+from stagelm.reading.messages import as_verdict, if_structured
 from stagelm.reading.options import Option, options_in, readings
 from stagelm.reading.pairs import BESIDE_A_PROMPT
 from stagelm.reading.reader import Hint
@@ -26,7 +27,10 @@ A_LABEL = columns.named(
     *("label", "class", "category", "categories", "intent", "sentiment", "polarity", "stance", "emotion", "judgment"),
     *("target", "tag", "topic", "rating", "star", "verdict", "decision", "cop"),
 )
-_A_QUESTION = columns.named(*PROMPT_KEYS, *RARER_PROMPT_KEYS, "src", "text", "sentence", "request", "ctx")
+_A_PROMPT = columns.named(
+    *PROMPT_KEYS, *RARER_PROMPT_KEYS, *PASSAGE_KEYS, "q", "src", "source", "request", "ctx", "dialog(ue)?"
+)
+_A_TEXT = columns.named("text", "sentence")
 _READ_BY_THEMSELVES = columns.named("system", "tools", "functions", "history", "image", "video", "audio")
 _BETTER = columns.named(
     "chosen", "preferred", "accepted", "good", "better", "best", "winner", "positive", "right", "correct", "j", "w"
@@ -45,52 +49,99 @@ _WORSE = columns.named(
     "k",
     "l",
 )
-READ_SO = "To read it so"
-_READINGS = {0: "If 0 is the first option", 1: "If 1 is the first option", None: "If it is the answer's own text"}
+_READINGS = {0: "0 is the first option", 1: "1 is the first option", None: "it is the answer's own text"}
 
 
 def for_answers(found: list[Column], keys: Keys, answered: bool) -> list[Hint]:
     options = _options(found)
     others = [column for column in found if column not in options]
-    answer = _answer(others, keys) if answered or any(AN_ANSWER.search(c.name) for c in others) else None
-    options = options or (_unnamed_options(others, answer) if answer else [])
-    prompt = _prompt([column for column in others if column is not answer and column not in options], keys, options)
+    answers = _answers(others, keys, bool(options))
     if not answered:
-        return [Hint(READ_SO, prompt)] if prompt else []
-    if not (answer and prompt):
-        texts = [column.name for column in found if column.is_prose and column.is_scalar]
-        return [Hint("To learn it as plain text", {"text_key": key_for(texts)})] if texts else []
-    hints = [Hint(condition, prompt | setting) for condition, setting in _answer_settings(answer, options, keys)]
-    for column in (column for column in others if column is not answer and column.is_prose and column.is_scalar):
-        if REASONING.search(column.name) and answer.is_scalar and not (options and answer.is_numeric):
-            setting = _setting("answer", joined([column.name, answer.name]), keys)
-            hints.append(Hint(f'To learn "{column.name}" before the answer', prompt | setting))
-        elif AN_ANSWER.search(column.name) and not NOT_FOR_THE_MODEL.search(column.name):
-            hints.append(
-                Hint(f'To learn "{column.name}" as the answer', prompt | _setting("answer", column.name, keys))
-            )
-    return hints
+        prompt = _prompt(
+            [column for column in others if column not in answers[:1] or not AN_ANSWER.search(column.name)],
+            keys,
+            options,
+        )
+        return [Hint("If that is the prompt", prompt)] if prompt else []
+    hints = []
+    for answer in answers:
+        shown = options or _unnamed_options(others, answer)
+        prompt = _prompt([column for column in others if column is not answer and column not in shown], keys, shown)
+        hints += [Hint(why, prompt | setting) for why, setting in _answer_settings(answer, shown, keys) if prompt]
+        reasoning = [column.name for column in others if REASONING.search(column.name) and column.is_prose]
+        if prompt and reasoning and answer is answers[0] and answer.is_scalar and not (shown and answer.is_numeric):
+            setting = _setting("answer", joined([reasoning[0], answer.name]), keys)
+            hints.append(Hint(f"To learn {quoted(reasoning[:1])} before the answer", prompt | setting))
+    texts = [column.name for column in found if column.is_prose and column.is_scalar]
+    return hints or ([Hint("To learn it as plain text", {"text_key": key_for(texts)})] if texts else [])
 
 
 def for_preferences(found: list[Column], keys: Keys) -> list[Hint]:
-    texts = [column for column in found if not (column.is_numeric or column.is_flag or column.is_about_the_row)]
+    if keys.candidates[1:]:
+        return [Hint("If that is the prompt", _prompt([c for c in found if c.name not in dict(keys.candidates)], keys))]
+    texts = [
+        c for c in found if not (c.is_numeric or c.is_flag or c.is_about_the_row or (c.is_categorical and c.values[4:]))
+    ]
 
     def side(name: str, pattern: re.Pattern[str]) -> Column | None:
         named = [c for c in found if c.name in keys.column(name)] or [c for c in texts if pattern.search(c.name)]
-        return min(named, key=lambda column: len(column.name), default=None)
+        return min(named, key=lambda column: (column.name.endswith("s"), len(column.name)), default=None)
+
+    def as_pair(chosen: Column, rejected: Column) -> Hint:
+        prompt = _prompt([column for column in found if column not in (chosen, rejected)], keys)
+        better, worse = (f"{c.name}[0]" if c.is_text and not c.is_scalar else c.name for c in (chosen, rejected))
+        condition = f"If {quoted([better])} is the better answer and {quoted([worse])} the worse"
+        return Hint(condition, prompt | {"chosen_key": better, "rejected_key": worse})
 
     chosen, rejected = side("chosen", _BETTER), side("rejected", _WORSE)
-    if keys.candidates:
-        return [Hint(READ_SO, _prompt([c for c in found if c.name not in dict(keys.candidates)], keys))]
     if rejected:
-        chosen = chosen or _answer([column for column in found if column is not rejected], keys)
-        prompt = _prompt([column for column in found if column not in (chosen, rejected)], keys)
-        return [Hint(READ_SO, prompt | {"chosen_key": chosen.name, "rejected_key": rejected.name})] if chosen else []
-    verdicts = [column for column in found if column.is_flag and len(column.distinct) == 2]
-    answer = _answer([column for column in found if column not in verdicts], keys)
-    prompt = _prompt([column for column in found if column is not answer], keys)
-    settings = prompt | _setting("answer", answer.name, keys) if answer and prompt else {}
-    return [Hint(f'If "{c.name}" says that an answer is good', settings | {"label_key": c.name}) for c in verdicts[:3]]
+        rest = [column for column in found if column is not rejected]
+        is_clear = chosen and not chosen.name.endswith("s")
+        likely = [] if is_clear else _answers(rest, keys, False)[:1]
+        return [as_pair(better, rejected) for better in dict.fromkeys([*likely, *filter(None, [chosen])])]
+    verdicts = [c for c in found if {as_verdict(value) for value in c.values} >= {True, False} and len(c.distinct) < 4]
+    answers = [c for c in texts if c.is_prose and not (_A_PROMPT.search(c.name) or REASONING.search(c.name))]
+    answers = [c for c in answers if AN_ANSWER.search(c.name)] or answers[-2:]
+    if len(answers) == 2 and (len(texts) == 3 or (texts[3:] and not answers[0].name.isdigit())):
+        return _with_winners(answers, verdicts, found, keys) or [as_pair(*answers), as_pair(*answers[::-1])]
+    grades = [c for c in found if A_LABEL.search(c.name) and c.is_categorical and c.is_scalar and len(c.distinct) < 6]
+    hints = for_answers([column for column in found if column not in (verdicts or grades)], keys, True)[:1]
+    if not verdicts and hints and "answer_key" in hints[0].settings:
+        prompt, answer = dict(hints[0].settings), hints[0].settings["answer_key"]
+        del prompt["answer_key"]
+        return [
+            Hint(
+                f"If an answer is good just where {quoted([c.name])} is {printable(value, 60)}",
+                prompt | {"label_key": c.name, "candidates": {answer: value}},
+            )
+            for c in grades[:1]
+            for value in sorted(c.distinct)
+        ]
+    return [
+        Hint(f"If {quoted([column.name])} says whether an answer is good", settings | {"label_key": column.name})
+        for _, settings in hints
+        for column in verdicts
+    ]
+
+
+def _with_winners(answers: list[Column], verdicts: list[Column], found: list[Column], keys: Keys) -> list[Hint]:
+    prompt, hints = _prompt([column for column in found if column not in answers], keys), []
+    for column in verdicts[:2]:
+        labels = {as_verdict(value): value for value in column.values}
+        for first, second in (answers, answers[::-1]):
+            candidates = {first.name: labels[True], second.name: labels[False]}
+            condition = f"If {quoted([column.name])} says whether {quoted([first.name])} is the better"
+            hints.append(Hint(condition, prompt | {"label_key": column.name, "candidates": candidates}))
+    return hints
+
+
+def quoted(names: Sequence[str]) -> str:
+    """Columns without a header go by their numbers."""
+    return " and ".join(f"column {name}" if name.isdigit() else f'"{printable(name, 60)}"' for name in names)
+
+
+def key_for(names: Sequence[str]) -> str:
+    return names[0] if len(names) == 1 else joined(names)
 
 
 def _setting(side: str, value: str, keys: Keys) -> dict[str, Any]:
@@ -110,9 +161,9 @@ def _prompt(found: Sequence[Column], keys: Keys, options: Sequence[Column] = ())
     turns = [column for column in parts if column.holds_turns]
     if turns or (len(parts) == 1 and parts[0].is_scalar and not options):
         return _setting("prompt", (turns or parts)[0].name, keys)
-    lettered = r"\n".join(f"{letter}. {{{c.name}}}" for letter, c in zip(ascii_uppercase, options, strict=False))
+    lettered = r"\n".join(f"{letter}. {{{c.field}}}" for letter, c in zip(ascii_uppercase, options, strict=False))
     listed = f"{{{options[0].name}:options}}" if len(options) == 1 else lettered
-    text = r"\n\n".join(filter(None, [joined([column.name for column in parts]), listed]))
+    text = r"\n\n".join(filter(None, [joined([column.field for column in parts]), listed]))
     return _setting("prompt", text, keys) if parts else {}
 
 
@@ -123,35 +174,37 @@ def inputs_among(found: Sequence[Column], answers_too: bool = False) -> list[Col
         unwanted = (NOT_FOR_THE_MODEL, REASONING, _READ_BY_THEMSELVES, _WORSE, *([] if answers_too else [AN_ANSWER]))
         return not any(pattern.search(name.rpartition(".")[2]) for pattern in unwanted)
 
-    usual = {*PROMPT_KEYS, *RARER_PROMPT_KEYS, *BESIDE_A_PROMPT} - {"history"}
+    usual = {*PROMPT_KEYS, *RARER_PROMPT_KEYS, *BESIDE_A_PROMPT} - {"history", "user", "human"}
     texts = [column for column in found if not column.is_numeric and not column.is_flag and is_wanted(column.name)]
-    parts = [c for c in texts if c.is_prose or (c.name in usual and c.name not in ("user", "human"))]
+    parts = [column for column in texts if column.is_prose or column.name in usual]
     if not parts:
-        short = [c for c in texts if _A_QUESTION.search(c.name)] or [c for c in texts if not c.is_about_the_row]
-        parts = sorted(short, key=lambda column: -len(column.distinct))[:1] or [c for c in texts if c.name == "source"]
+        short = [c for c in texts if _is_named_an_input(c.name) and (len(texts) == 1 or not c.is_about_the_row)]
+        short = short or [column for column in texts if not column.is_about_the_row]
+        parts = sorted(short, key=lambda column: -len(column.distinct))[:1]
     parts = parts or [column for column in found if column.name == "history"]
+    if len(parts) > 2 and not any(_is_named_an_input(column.name) for column in parts):
+        parts = parts[:1]  # as among many translations
+    parts += [c for c in found if (c.is_needed or columns.A_CONDITION.fullmatch(c.name)) and c not in parts]
+    if not any(column.is_text or column.holds_turns for column in parts):
+        return []  # to learn from raw JSON is seldom meant
 
     def place(column: Column) -> int:
-        name = column.name.rpartition(".")[2]
-        first = ("instruction", *TITLE_KEYS, *PASSAGE_KEYS)
-        return (
-            first.index(name)
-            if name in first
-            else len(first) + (name in PROMPT_KEYS) + 2 * bool(AN_ANSWER.search(name))
-        )
+        name, first = column.name.rpartition(".")[2], ("instruction", *TITLE_KEYS, *PASSAGE_KEYS)
+        is_an_answer = answers_too and AN_ANSWER.search(name)
+        return first.index(name) if name in first else len(first) + (2 if is_an_answer else name in PROMPT_KEYS)
 
     return sorted(parts, key=place)
 
 
-def key_for(names: Sequence[str]) -> str:
-    return names[0] if len(names) == 1 else joined(names)
+def _is_named_an_input(name: str) -> bool:
+    return bool(_A_PROMPT.search(name) or _A_TEXT.search(name) or name in TITLE_KEYS)
 
 
 def _options(found: Sequence[Column]) -> list[Column]:
     """One column that lists them, or one column for each."""
-    listed = [column for column in found if OPTIONS.search(column.name) and options_in(column.values[0], column.name)]
-    apart = [column for column in found if OPTION.fullmatch(column.name) and not column.is_flag]
-    return listed[:1] or (apart if len(apart) > 1 else [])
+    has_an_answer = any(column.name in (*ANSWER_KEYS, "label", "correct", "right") for column in found)
+    listed = [c for c in found if OPTIONS.search(c.name) and (c.name != "answers" or has_an_answer)]
+    return [column for column in listed if options_in(column.values[0], column.name)][:1] or columns.lettered(found)
 
 
 def _unnamed_options(found: list[Column], answer: Column) -> list[Column]:
@@ -161,24 +214,29 @@ def _unnamed_options(found: list[Column], answer: Column) -> list[Column]:
     return before if is_a_letter and len(before) > 1 else []
 
 
-def _answer(found: Sequence[Column], keys: Keys) -> Column | None:
-    prompt = keys.template("prompt")
-    names = {column.name: column for column in found if not (prompt and column.name in prompt.columns)}
-    template = keys.template("answer")
-    usual = [*(template.columns if template else ()), *ANSWER_KEYS, *RARER_ANSWER_KEYS]
-    usual += ["query"] if "question" in names else []
-    wanted = [c for c in found if not NOT_FOR_THE_MODEL.search(c.name) and not REASONING.search(c.name)]
+def _answers(found: Sequence[Column], keys: Keys, has_options: bool) -> list[Column]:
+    """The likeliest first. Without a name to go by, either of two texts may be it."""
+    prompt, template = keys.template("prompt"), keys.template("answer")
+    names = {c.name: c for c in found if not (prompt and c.name in prompt.columns) and not c.is_needed}
+    if template and template.names[0] in names:
+        return [names[template.names[0]]]
+    usual = [*ANSWER_KEYS, *RARER_ANSWER_KEYS, *(["query"] if "question" in names else ["a"] if "q" in names else [])]
+    wanted = [c for c in names.values() if not NOT_FOR_THE_MODEL.search(c.name) and not REASONING.search(c.name)]
     named = [c for c in wanted if AN_ANSWER.search(c.name.rpartition(".")[2]) and not re.search("start|end|id", c.name)]
-    texts = [column for column in wanted if not column.is_about_the_row and not column.is_numeric]
-    likely = [
-        *(names[name] for name in usual if name in names),
-        *sorted(named, key=lambda column: (column.is_about_the_row, not column.is_scalar)),
-        *(column for column in found if A_LABEL.search(column.name) and (len(texts) < 2 or "label" in column.name)),
-        *(reversed([column for column in texts[1:] if column.is_prose])),
-        *(reversed(texts[1:])),
-    ]
+    named = sorted(named, key=lambda column: (column.is_about_the_row, not column.is_scalar))
+    labels = [column for column in wanted if A_LABEL.search(column.name) or (has_options and column.name == "right")]
+    texts = [column for column in wanted if not column.is_about_the_row and not column.is_numeric and column.is_text]
+    prose = [column for column in texts if column.is_prose]
     letters = [column for column in texts[3:] if column.name.isdigit() and column.distinct <= set("abcde")]
-    return next((column for column in letters + likely if column.name in names), None)
+    by_name = [*letters, *(names[name] for name in usual if name in names), *named]
+    if by_name:
+        others = [column for column in (*by_name, *labels) if column.is_prose or "decision" in column.name]
+        return list(dict.fromkeys([by_name[0], *(c for c in others if c.is_scalar or c is by_name[0])]))
+    if labels and (has_options or len(texts) < 2):
+        return labels[:1]
+    unnamed = [column for column in (prose if prose[1:] else texts) if not _A_PROMPT.search(column.name)]
+    is_open = len(unnamed) > 1 and not prompt and not any(_A_PROMPT.search(column.name) for column in texts)
+    return [*([*unnamed[1:3], unnamed[0]] if is_open else unnamed[::-1][:2]), *labels[:1]]
 
 
 def _answer_settings(answer: Column, options: Sequence[Column], keys: Keys) -> list[Hint]:
@@ -190,11 +248,11 @@ def _answer_settings(answer: Column, options: Sequence[Column], keys: Keys) -> l
         and Column(name, values[0]).is_scalar
     ):
         return [
-            Hint("If each of the listed answers is right by itself", _setting("answer", f"{{{name}:any}}", keys)),
-            Hint("If the whole list is the answer", _setting("answer", f"{{{name}:json}}", keys)),
+            Hint(f"If each item of {quoted([name])} is a right answer", _setting("answer", f"{{{name}:any}}", keys)),
+            Hint(f"If all of {quoted([name])} is the answer", _setting("answer", f"{{{name}:json}}", keys)),
         ]
     if not (options and answer.is_numeric):
-        return [Hint(READ_SO, _setting("answer", name, keys))]
+        return [Hint(f"If {quoted([name])} is the answer", _setting("answer", name, keys))]
     if len(options) == 1:
         rows = [options_in(value, name) for value in options[0].values]
     else:
@@ -207,6 +265,9 @@ def _answer_settings(answer: Column, options: Sequence[Column], keys: Keys) -> l
 def numbered_answers(name: str, possible: Sequence[int | None], keys: Keys) -> list[Hint]:
     forms = {0: ":letter", 1: ":letter1", None: ""}
     return [
-        Hint(_READINGS[first] if possible[1:] else READ_SO, _setting("answer", f"{{{name}{forms[first]}}}", keys))
+        Hint(
+            f"If {quoted([name])} is the answer, and {_READINGS[first]}",
+            _setting("answer", f"{{{name}{forms[first]}}}", keys),
+        )
         for first in possible
     ]

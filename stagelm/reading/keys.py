@@ -51,7 +51,7 @@ class Keys:
     chosen: str | None = None
     rejected: str | None = None
     label: str | None = None
-    candidates: tuple[tuple[str, str], ...] = ()  # two answers' columns, each with the label that says it is better
+    candidates: tuple[tuple[str, str], ...] = ()  # answers' columns, each with the label that says that it is good
     ignore: tuple[str, ...] = ()
     first_option: int | None = None  # the number of the first option, where a file's answers are such numbers
     is_lenient: bool = False  # no companion but a context joins a prompt, and no doubt stops the reading
@@ -66,8 +66,8 @@ class Keys:
         for side in ("prompt", "answer"):
             if vars(self)[side] and vars(self)[f"{side}_template"]:
                 raise StagelmError(f"Set {side}_key or {side}_template, but not both.")
-        if self.candidates and (len(self.candidates) != 2 or self.chosen or self.rejected):
-            raise StagelmError("candidates names two columns, in place of chosen_key and rejected_key.")
+        if self.candidates and (len(self.candidates) > 2 or self.chosen or self.rejected):
+            raise StagelmError("candidates names one or two columns, in place of chosen_key and rejected_key.")
         for side in _SIDES:
             self.template(side)
 

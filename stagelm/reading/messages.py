@@ -33,6 +33,9 @@ _LOSS_FLAGS = dict.fromkeys(("loss", "loss_scale", "loss_weight", "loss_mask", "
 _LOSS_FLAGS |= {"masked": True}
 _KNOWN = {"role", "from", "content", "value", "name", "tool_call_id", *_REASONING, *_CALLS, *_WEIGHTS}
 _TRUTH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_VERDICTS = dict.fromkeys(("yes", "good", "desirable", "correct", "accepted", "up", "thumbs up", "like", "👍"), True)
+_VERDICTS |= dict.fromkeys(("no", "bad", "undesirable", "incorrect", "wrong", "rejected", "down", "thumbs down"), False)
+_VERDICTS |= dict.fromkeys(("dislike", "👎", "-1"), False)
 # NumPy puts no commas between its items. Strings are matched whole, so that nothing within them is changed.
 _AS_NUMPY_PRINTS = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?|array(?=\()|,\s*dtype=\w+""")
 _LONGEST_REPR = 1_000_000  # Python's parser takes a hundred times the memory
@@ -45,6 +48,11 @@ def to_json(value: Any) -> str:
 def as_truth(value: Any) -> bool | None:
     """None for what is neither true nor false."""
     return _TRUTH.get(str(value).strip().lower()) if is_scalar(value) else None
+
+
+def as_verdict(value: Any) -> bool | None:
+    """Whether it says that an answer is good. None for what says neither."""
+    return _VERDICTS.get(str(value).strip().lower().replace("_", " "), as_truth(value)) if is_scalar(value) else None
 
 
 def decoded(value: Any, field: str) -> Any:

@@ -11,10 +11,12 @@ from stagelm.reading.messages import if_structured
 OPTION_KEYS = ("options", "choices")
 
 _HAS_LABEL = re.compile(r"\s*\(?([A-Za-z]|\d{1,2})\s?(?:\)|[.:](?!\d))")
+_AN_OPTIONS_KEY = re.compile(r"(?i)((option|choice|opt|answer)[_ ]?)?.{1,2}")
 _NUMBERS = "12345678910"
 _LABELS = ("label", "key", "letter", "id")
+_TEXTS = {"text", "value"}
 _NEARLY_ALL = 0.95
-_ENOUGH_TO_SHOW_A_ZERO = 12  # rows
+_ENOUGH_TO_SHOW_A_ZERO = 5  # rows
 
 
 class Option(NamedTuple):
@@ -26,9 +28,12 @@ class Option(NamedTuple):
 def options_in(value: Any, name: str) -> list[Option]:
     """They keep their own labels, or else get letters. Empty if the value holds no options."""
     value = if_structured(value)
+    if isinstance(value, str) and "|" in value and not _HAS_LABEL.match(value):
+        value = [text.strip() for text in value.split("|")]
     if isinstance(value, dict) and value and all(isinstance(item, list) for item in value.values()):
         value = [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=False)]
-    if isinstance(value, list) and value and all(isinstance(item, dict) and "text" in item for item in value):
+    if isinstance(value, list) and value and all(isinstance(item, dict) and item.keys() & _TEXTS for item in value):
+        value = [item | {"text": item[min(item.keys() & _TEXTS)]} for item in value]
         key = next((key for key in _LABELS if all(key in item for item in value)), None)
         value = {as_text(item[key], name): item["text"] for item in value} if key else [i["text"] for i in value]
     if isinstance(value, list) and all(map(is_scalar, value)):
@@ -50,7 +55,7 @@ def evident_options(value: Any, name: str) -> list[Option]:
     """Logs of an API have settings and completions under the same names."""
     value = if_structured(value)
     if isinstance(value, dict):
-        are_options = "text" in value or all(len(label) < 3 for label in value)
+        are_options = "text" in value or all(map(_AN_OPTIONS_KEY.fullmatch, value))
     else:
         items = value if isinstance(value, list) else ()
         are_options = all(is_scalar(item) or (isinstance(item, dict) and "index" not in item) for item in items)

@@ -17,9 +17,12 @@ _AFTER = ("input", "hypothesis", *OPTION_KEYS)
 _AFTER_AN_INSTRUCTION = ("input", *_BEFORE, "hypothesis", *OPTION_KEYS)  # as in Alpaca and Dolly
 _JOINED_LENIENTLY = ("input", "context", "body", *OPTION_KEYS)
 BESIDE_A_PROMPT = {*_AFTER_AN_INSTRUCTION, "history"}
+_NO_VALUE = {"nan", "NaN", "NULL", "null", "#N/A", "N/A", "<noinput>", "<no input>"}  # as programs fill an empty cell
 _LISTS_OF_ANSWERS = ("answers", "references")
 _LABEL_IN_A_PROMPT = re.compile(r"(?:^|[\s(])[A-Da-d1-4][.):]\s")
-_MARKS_THE_RIGHT_ONE = re.compile("correct|label|gold|answer_?(id|index|idx)")
+_MARKS_THE_RIGHT_ONE = re.compile(
+    r"correct|label|gold|answer_?(id|index|idx|key|num)|(?<![a-z])(right|true|best)(?![a-z])|^solution$"
+)
 
 
 class Pair(NamedTuple):
@@ -49,6 +52,8 @@ def read_pair(fields: Fields, keys: Keys, answered: bool, in_cells: bool = False
         raise missing(fields, prompt_keys, "prompt_key")
     if prompt_key == answer_key:
         raise BadRowError(f'"{prompt_key}" cannot be both prompt and answer; for plain text, set text_key')
+    if answered and answer_key and fields[answer_key] in ("#N/A", "nan") and not keys.is_lenient:
+        raise BadRowError(f'"{answer_key}" is {fields[answer_key]}, which stands for no value')
     if answer_key is None and answered:
         raise missing(fields, answer_keys, "answer_key")
     passage = fields[prompt_key].passage if isinstance(fields[prompt_key], Filled) else None
@@ -177,7 +182,12 @@ def _take_references(fields: Fields, key: str, in_cells: bool) -> tuple[str, ...
     texts = value["text"] if isinstance(value, dict) and "text" in value else value
     texts = texts if isinstance(texts, list) else [texts]
     objects = [item for item in texts if isinstance(item, dict)]
-    marks = {name for item in objects for name in item if _MARKS_THE_RIGHT_ONE.search(name.lower())}
+    marks = {
+        name
+        for item in objects
+        for name, value in item.items()
+        if _MARKS_THE_RIGHT_ONE.search(name.lower()) or type(value) is bool
+    }
     if marks:
         texts = [item for item in objects if any(as_truth(item.get(name)) for name in marks)]
     texts = [item["text"] if isinstance(item, dict) and "text" in item else item for item in texts]
@@ -198,7 +208,13 @@ def _companions(prompt: str, fields: Fields, prompt_key: str, answers: list[Mess
         if key == prompt_key:
             texts[key] = prompt
         elif key in fields and (key in _JOINED_LENIENTLY or not keys.is_lenient):
-            text, is_in_alpaca = _companion(fields[key], key), is_alpaca and key in ("input", "context")
+            if isinstance(fields[key], str) and fields[key].strip() in _NO_VALUE and not keys.is_lenient:
+                del fields[key]
+                continue
+            text, is_in_alpaca = (
+                _companion(fields[key], key, keys.is_lenient),
+                is_alpaca and key in ("input", "context"),
+            )
             if text and (is_in_alpaca or all(text != answer["content"] for answer in answers)):
                 del fields[key]
                 if is_in_alpaca or not _is_within(prompt, key, text):
@@ -206,8 +222,9 @@ def _companions(prompt: str, fields: Fields, prompt_key: str, answers: list[Mess
     return texts
 
 
-def _companion(value: Any, key: str) -> str | None:
-    if key in OPTION_KEYS and not isinstance(if_structured(value), str):
+def _companion(value: Any, key: str, is_lenient: bool) -> str | None:
+    is_written_out = isinstance(if_structured(value), str) and (is_lenient or not evident_options(value, key))
+    if key in OPTION_KEYS and not is_written_out:
         return "\n".join(option.line for option in evident_options(value, key))
     is_text = is_scalar(value) or (isinstance(value, list) and all(isinstance(item, str) for item in value))
     return as_lines(value, key) if is_text else None

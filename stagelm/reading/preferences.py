@@ -16,14 +16,14 @@ from stagelm.reading.conversation import Conversation, Message
 from stagelm.reading.dialogues import from_anthropic
 from stagelm.reading.json_values import Fields, are_turns, is_turn, lowered
 from stagelm.reading.keys import CHAT_KEYS, TITLE_KEYS, VERDICT_KEYS, Keys, PreferenceKeys
-from stagelm.reading.messages import as_items, as_truth, if_structured, parse_messages
+from stagelm.reading.left_out import Unused
+from stagelm.reading.messages import as_items, as_verdict, if_structured, parse_messages
 from stagelm.reading.pairs import first_filled, listed
-from stagelm.reading.reader import Hint, Reader, Unused, shortened
+from stagelm.reading.reader import Hint, Reader, shortened
 from stagelm.reading.row_templates import Filled
 from stagelm.reading.rows import Row, UnwantedRowError
 from stagelm.reading.shapes import Parsed
 
-_VERDICTS = {"yes": True, "good": True, "desirable": True, "no": False, "bad": False, "undesirable": False}
 _ANSWER = "its answer"  # a key that no row has
 _OTHER_PROMPTS = "its two sides differ in their prompt"
 
@@ -46,11 +46,11 @@ class PreferenceReader(Reader[list[Parsed]]):
 
     def survey(self) -> None:
         keys, rows = self.keys, [fields_of(row) for row in self.sample]
-        if keys.candidates:
+        if keys.candidates[1:]:
             (first, one), (second, other) = keys.candidates
             labels = candidates.plain(one), candidates.plain(other)
             self._candidates = Candidates((first, second), keys.names("label")[0], labels)
-        elif keys.is_lenient:
+        elif keys.is_lenient or keys.candidates:
             return
         elif not (keys.rejected or keys.answer or any(first_filled(row, keys.names("rejected")) for row in rows)):
             self._find_candidates()
@@ -61,16 +61,33 @@ class PreferenceReader(Reader[list[Parsed]]):
             [(a, b) for row, (a, b) in zip(rows, texts, strict=True) if _are_texts(a, b) and not _prompt_key(row, keys)]
         )
 
+        are_whole = (_are_texts(*pair) and not _as_messages(pair[0]) for pair in texts)
+        if rows and self._marker is None and all(are_whole) and not any(_prompt_key(row, keys) for row in rows):
+            self._refuse_short_prompt()
+
+    def _refuse_short_prompt(self) -> None:
+        """Beside two texts that merely begin alike, even a word may be the prompt."""
+        sides = (*self.keys.names("chosen"), *self.keys.names("rejected"))
+        for column in self.columns():
+            is_varied = column.is_scalar and len(column.distinct) > len(column.values) / 2
+            if is_varied and not (
+                column.name in sides or column.is_bookkeeping or column.is_numeric or column.is_prose
+            ):
+                name = guessing.quoted([column.name])
+                hints = [Hint(f"If {name} is the prompt", {"prompt_key": column.name})]
+                hints.append(Hint("If it is what both begin with", {"ignore_keys": [*self.ignored, column.name]}))
+                raise self.refusal(f"its rows have no usual prompt, but they have {name}.", hints)
+
     def _find_candidates(self) -> None:
         ways = candidates.possible(self.columns(), next(iter(self.keys.column("label")), None))
         self._candidates = ways[0] if ways else None
-        if len(ways) > 1:
+        if ways and (ways[1:] or not ways[0].is_sure):
             hints = []
             for way in ways:
-                labels = [int(label) if label.isdigit() else label for label in way.labels]
+                labels = [int(label) if label.lstrip("-").isdigit() else label for label in way.labels]
                 settings = {"label_key": way.label, "candidates": dict(zip(way.answers, labels, strict=True))}
                 [(_, prompt)] = self.with_settings(settings).guess(self.columns())
-                condition = f'If a "{way.label}" of {way.labels[0]} says that "{way.answers[0]}" is the better'
+                condition = f'If "{way.answers[0]}" is the better where "{way.label}" is {way.labels[0]}'
                 hints.append(Hint(condition, prompt | settings))
             raise self.refusal("each row has two answers, and the file leaves open which is the better.", hints)
 
@@ -106,7 +123,12 @@ class PreferenceReader(Reader[list[Parsed]]):
         keys = [key for key in parsed[0].ignored_keys if key not in TITLE_KEYS or parsed[0].prompt_keys]
         if not keys or self.keys.names_the_input or self.keys.is_lenient:
             return None
-        return Unused(parsed[0].row, keys, [text for side in parsed for text in side.texts()])
+        return Unused(
+            parsed[0].row,
+            keys,
+            [text for side in parsed for text in side.texts()],
+            "".join(parsed[0].texts("assistant")[-1:]),
+        )
 
     def guess(self, found: list[Column]) -> list[Hint]:
         answers = self._candidates.answers if self._candidates else ()
@@ -139,7 +161,9 @@ def _as_written(value: Any, key: str) -> Any:
     """A list of messages, if that is what the value spells in any way. Otherwise the value itself."""
     if value in (None, []) or (isinstance(value, str) and not value.strip()):
         raise BadRowError(f'"{key}" is empty')
-    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+    if isinstance(value, list) and isinstance(value[0], str):
+        if value[1:]:
+            raise BadRowError(f'"{key}" is a list, not text; a key such as "{key}[0]" picks one of its items')
         return value[0]
     return _as_messages(value) or value
 
@@ -207,7 +231,10 @@ def _with_a_verdict(row: Row, fields: Fields, keys: PreferenceKeys) -> Parsed:
             f"among its keys ({listed(fields)}); chosen_key and rejected_key, or label_key, can name others"
         )
     verdict = fields.pop(key)
-    is_good = _VERDICTS.get(str(verdict).strip().lower(), as_truth(verdict))
+    is_good = as_verdict(verdict)
+    if keys.candidates:
+        [(answer, good)] = keys.candidates
+        is_good, keys = candidates.plain(verdict) == candidates.plain(good), replace(keys, answer=answer, candidates=())
     if is_good is None:
         raise BadRowError(f'its "{key}" is neither true nor false')
     parsed = replace(shapes.parse(replace(row, value=fields), replace(keys, label=None)), row=row)

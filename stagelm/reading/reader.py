@@ -17,26 +17,20 @@ from stagelm.reading import columns
 from stagelm.reading.columns import Column
 from stagelm.reading.finding import SPLIT
 from stagelm.reading.json_values import Fields
+from stagelm.reading.left_out import SAMPLE, LeftOut, Unused
 from stagelm.reading.rows import Notice, Passage, Row, parse_each
 from stagelm.reading.tables import NoHeaderError
 
 T = TypeVar("T")
 Made = TypeVar("Made")
 
-SAMPLE = 200  # rows
-_WORKS = 0.8  # the share of them that a hint's settings must be able to read
-_MOST_COLUMNS = 1000
+_WORKS = 0.8  # the share of the sample that a hint's settings must be able to read
+_MOST_HINTS = 4
 
 
 class Hint(NamedTuple):
     condition: str  # as in "To learn the summary"
     settings: dict[str, Any]
-
-
-class Unused(NamedTuple):
-    row: Row
-    keys: Sequence[str]
-    seen: Sequence[str]  # the texts that the model gets of that row
 
 
 class UnclearColumnsError(StagelmError):
@@ -49,8 +43,7 @@ class Reader(Generic[T]):
     def __init__(self, path: Path) -> None:
         self.path = path
         self.sample: list[Row] = []
-        self._unused: dict[str, Column] = {}
-        self._notes: dict[str, int] = {}
+        self._left_out = LeftOut()
 
     def survey(self) -> None:
         """Settle what only the `sample` as a whole can tell."""
@@ -96,9 +89,9 @@ class Reader(Generic[T]):
         if len(faults) > len(first) / 2 and (hints := self._tried(self.guess(self.columns()))):
             cause = faults[0].cause.partition("; ")[0].partition(". ")[0]
             raise UnclearColumnsError(f"{self.path}:{faults[0].line}: {cause}.{hints}")
-        self._refuse_prose()
+        self._refuse_unexplained()
         yield from chain(first, self._noted(rows))
-        self._refuse_prose()
+        self._refuse_unexplained()
 
     def then(self, make: Callable[[T], Made], entries: Iterable[Row | Notice]) -> Iterator[Made | Notice]:
         """Read, and make something of each row. One that `make` refuses becomes a notice."""
@@ -110,7 +103,7 @@ class Reader(Generic[T]):
 
     def columns(self) -> list[Column]:
         found = columns.columns_of(columns.flattened(self.fields(row)) for row in self.sample)
-        return [column for column in found[:_MOST_COLUMNS] if column.name.partition(".")[0] not in self.ignored]
+        return [column for column in found if column.name.partition(".")[0] not in self.ignored]
 
     def refusal(self, cause: str, hints: Iterable[Hint]) -> UnclearColumnsError:
         return UnclearColumnsError(f"{self.path}: {cause}{self._tried(hints)}")
@@ -126,42 +119,32 @@ class Reader(Generic[T]):
     def _noted(self, entries: Iterable[Row | Notice]) -> Iterator[T | Notice]:
         for entry in parse_each(entries, self.parse):
             unused = None if isinstance(entry, Notice) else self.unused(entry)
-            if unused:
-                self._note(unused)
+            if unused and self._left_out.wants(keys := [key for key in unused.keys if key not in self.ignored]):
+                self._left_out.note(unused._replace(keys=keys), self.fields(unused.row))
             yield entry
 
-    def _note(self, unused: Unused) -> None:
-        """Each column is looked into in the first rows that have it, wherever those are."""
-        for key in unused.keys:
-            if key in self.ignored or self._notes.get(key, 0) >= SAMPLE or len(self._notes) > _MOST_COLUMNS:
-                continue
-            self._notes[key] = self._notes.get(key, 0) + 1
-            value = self.fields(unused.row).get(key)
-            if _is_unseen(value, unused.seen):
-                self._unused.setdefault(key, Column(key, [])).values.append(value)
-
-    def _refuse_prose(self) -> None:
-        unseen = [column for column in self._unused.values() if len(column.values) > self._notes[column.name] / 2]
-        options = [column for column in unseen if columns.OPTION.fullmatch(column.name) and not column.is_flag]
-        options = options if len(options) > 1 else []
-        options += [c for c in unseen if columns.OPTIONS.search(c.name) and isinstance(c.values[0], list)]
-        unexplained = [column for column in unseen if column.is_prose or column in options]
+    def _refuse_unexplained(self) -> None:
+        unexplained = self._left_out.unexplained()
         if not unexplained:
             return
         names = [column.name for column in unexplained]
-        hints = [hint for hint in self.guess(self.columns()) if _uses_any(hint, names)]
+        self.sample = list({id(row): row for row in (*self._left_out.rows_with(names), *self.sample)}.values())
+        found = self.columns()
+        for column in found:
+            column.is_needed = any(other.is_needed and column.name == other.name for other in unexplained)
+        hints = [hint for hint in self.guess(found) if _uses_any(hint, names)]
         ignoring = Hint(f"To do without {'them' if names[1:] else 'it'}", {"ignore_keys": [*self.ignored, *names]})
         is_wanted = hints and _uses_any(hints[0], names, "prompt_|text_")
         listed = "".join(f'\n  "{printable(column.name, 60)}", as in: {column.example}' for column in unexplained[:8])
         raise self.refusal(
-            f"the model would not see {'these columns' if names[1:] else 'this column'} of text:{listed}",
-            [*hints, ignoring] if is_wanted else [ignoring, *hints],
+            f"the model would not see {'these columns' if names[1:] else 'this column'}:{listed}",
+            [*hints[:2], ignoring] if is_wanted else [ignoring, *hints],
         )
 
     def _tried(self, hints: Iterable[Hint]) -> str:
         """Those that work on the sample, each with the first row as it would then be read."""
         lines = ""
-        for condition, settings in hints:
+        for condition, settings in islice(hints, _MOST_HINTS):
             try:
                 reader = self.with_settings(settings)
                 reader.sample = self.sample
@@ -175,7 +158,7 @@ class Reader(Generic[T]):
                 lines += (
                     f"\n{condition}, add:\n  {as_flags(settings)}\n  The first row is then: {reader.shown(read[0])}"
                 )
-        return lines
+        return lines and f"{lines}\nCheck that row. The same flags can name any other columns."
 
 
 def as_flags(settings: Mapping[str, Any]) -> str:
@@ -200,15 +183,4 @@ def _uses_any(hint: Hint, names: Sequence[str], settings: str = "") -> bool:
     values = [str(value) for setting, value in hint.settings.items() if re.match(settings, setting)]
     return any(
         value == name or f"{{{name}" in value or value.startswith(f"{name}.") for name in names for value in values
-    )
-
-
-def _is_unseen(value: Any, seen: Sequence[str]) -> bool:
-    """Many files have the parts of an example beside it, or all of it once more, as Alpaca's "text" is."""
-    texts = [text.strip() for text in columns.texts_in(value) if text.strip()] or [str(value)] * (value is not None)
-    texts = [text for text in texts if text not in ("user", "assistant", "system", "human", "gpt")]
-    is_a_copy = len(seen) > 1 and any(all(part.strip() in text for part in (seen[0][:50], seen[-1])) for text in texts)
-    is_long = [len(text) > 10 for text in texts]
-    return not is_a_copy and any(
-        not (long and any(text in s for s in seen)) for text, long in zip(texts, is_long, strict=True)
     )

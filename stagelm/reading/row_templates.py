@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from functools import lru_cache, partial
 from string import Formatter, ascii_uppercase
 from typing import Any, NamedTuple
@@ -44,7 +45,7 @@ class RowTemplate:
             self._parse(text)
         self._fields = [part for part in self._parts if isinstance(part, _Field)]
         self.names = [field.name for field in self._fields]
-        self.columns = {*self.names} | {field.steps[0] for field in self._fields}
+        self.columns = {*self.names} | {field.steps[0].removesuffix("?") for field in self._fields}
 
     def _parse(self, text: str) -> None:
         if "\n" not in text:  # a shell leaves \n as it is typed
@@ -66,7 +67,7 @@ class RowTemplate:
             raise StagelmError(f"{self._setting} names no column, so it would be the same for all rows. {remedy}")
 
     def is_served_by(self, names: Collection[str]) -> bool:
-        return all(field.name in names or field.steps[0] in names for field in self._fields)
+        return all(field.name in names or field.steps[0] in names or field.name.endswith("?") for field in self._fields)
 
     def resolve(self, row: Fields) -> set[str]:
         """Put its value into the row, under its name. Returns the other columns that it was made of."""
@@ -82,7 +83,8 @@ class RowTemplate:
         }
         if not any(text.strip() for text in texts.values()):
             return Filled()
-        filled = Filled(self._joined(texts))
+        is_optional = any(name.endswith("?") for name in self.names)
+        filled = Filled(self._joined(texts).strip() if is_optional else self._joined(texts))
         passages = [texts[field.name] for field in self._fields if not (field.form or _ASKS.search(field.name))]
         filled.passage = max(passages, key=len, default=None)
         for field in (field for field in self._fields if field.form == "any"):
@@ -96,6 +98,10 @@ class RowTemplate:
     def _value(self, field: _Field, row: Mapping[str, Any]) -> Any:
         if field.name in row:  # a column's name may hold a dot
             return row[field.name]
+        if field.name.endswith("?") and not self.is_a_key:  # it may be absent
+            with suppress(BadRowError):
+                return self._value(_Field(field.name[:-1], _STEP.findall(field.name[:-1]), ""), row)
+            return None
         value: Any = row
         for step in field.steps:
             value = if_structured(value)

@@ -1,7 +1,7 @@
 """Tell from its keys what a row holds: a conversation, a prompt and its answer, or plain text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,13 +24,24 @@ from stagelm.reading.keys import (
     VERDICT_KEYS,
     Keys,
 )
-from stagelm.reading.messages import as_items, as_truth, decoded, parse_messages, parse_tools, read_parts, to_json
+from stagelm.reading.messages import (
+    as_items,
+    as_truth,
+    as_verdict,
+    decoded,
+    parse_messages,
+    parse_tools,
+    read_parts,
+    to_json,
+)
 from stagelm.reading.pairs import Pair, first_filled, listed, missing, read_pair
 from stagelm.reading.rows import Passage, Row, UnwantedRowError
 from stagelm.reading.tables import ColumnNames
 
 _ROLLOUT_KEYS = {"prompt", "response", "response_length", "status"}
 _LABEL_KEYS = ("label", "labels", "category", "intent", "class", "target", "summary", *ANSWER_KEYS)
+_VERDICT_KEYS = (*VERDICT_KEYS, "is_correct", "is_good")
+_PLAIN_VERDICTS = ("true", "false", "good", "bad", "correct", "incorrect", "desirable", "undesirable")
 _SYSTEM_KEYS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 # Under other names, such as "turns" or "entities", the objects of a list do not stand alone.
 _HOLDS_ROWS = re.compile(
@@ -119,7 +130,9 @@ def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
     conversation = _conversation(fields, read.messages)
     conversation = replace(conversation, passage=read.passage) if read.passage else conversation
     if answered and fields:
-        _take_verdict(fields)
+        _take_verdict(
+            fields, VERDICT_KEYS if keys.is_lenient else _VERDICT_KEYS, as_truth if keys.is_lenient else as_verdict
+        )
     unused = _unused(fields | ignored)
     return Parsed(row, read.shape, conversation, unused, None, read.prompt_keys, references=read.references)
 
@@ -127,12 +140,21 @@ def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
 def inner_rows(row: Row, keys: ColumnNames) -> list[Row]:
     """The row itself, or the rows in its one list of objects. Those also get the keys that stand beside the list."""
     fields = row.value if isinstance(row.value, dict) else {}
+    if _holds_rows_by_id(fields, keys):
+        return [replace(row, value=item, item=row.item or n) for n, item in enumerate(fields.values(), 1)]
     lists = [key for key, value in fields.items() if type(value) is list and value and isinstance(value[0], dict)]
     if len(lists) != 1 or not _holds_rows(fields, lists[0], keys):
         return [row]
     beside = {key: value for key, value in fields.items() if key != lists[0]}
     items = (replace(row, value=beside | item, item=row.item or n) for n, item in enumerate(fields[lists[0]], 1))
     return [inner for item in items for inner in inner_rows(item, keys)]
+
+
+def _holds_rows_by_id(fields: Fields, keys: ColumnNames) -> bool:
+    if len(fields) < 3 or not all(isinstance(item, dict) for item in fields.values()):
+        return False
+    shared = set.intersection(*map(set, fields.values()))
+    return len(shared) > 1 and not keys.suit({key.lower() for key in fields})
 
 
 def _holds_rows(fields: Fields, key: str, keys: ColumnNames) -> bool:
@@ -192,14 +214,16 @@ def _unknown_shape(fields: Fields, keys: Keys) -> BadRowError:
     return BadRowError(f"its keys ({listed(fields)}) fit no known shape. {HINT}")
 
 
-def _take_verdict(fields: Fields, keys: Sequence[str] = VERDICT_KEYS) -> None:
-    """A "label" that is a number may also be a class or a score, and is left to the reader of the whole file."""
+def _take_verdict(fields: Fields, keys: Sequence[str], read: Callable[[Any], bool | None] = as_truth) -> None:
+    """A "label" such as 0 or no may also be a class or a score, and is left to the reader of the whole file."""
     for key in keys:
-        truth = as_truth(fields.get(key))
-        if truth is None or (key == "label" and str(fields[key]).strip()[0].isdigit()):
+        truth = read(fields.get(key))
+        if truth is None or (key == "label" and str(fields[key]).strip().lower() not in _PLAIN_VERDICTS):
             continue
         if not truth:
-            raise UnwantedRowError(f'its "{key}" is false, which marks a bad example')
+            raise UnwantedRowError(
+                f'its "{key}" is {printable(str(fields[key]).lower(), 20)}, which marks a bad example'
+            )
         del fields[key]
 
 

@@ -16,8 +16,8 @@ from stagelm.reading.columns import columns_of, fields_of
 from stagelm.reading.finding import KINDS, find_files, kind_of
 from stagelm.reading.in_memory import RowsInMemory, frame_rows, is_row
 from stagelm.reading.keys import Keys, PreferenceKeys
+from stagelm.reading.left_out import SAMPLE
 from stagelm.reading.preferences import PreferenceReader
-from stagelm.reading.reader import SAMPLE
 from stagelm.reading.rows import Notice, Passage, Row
 from stagelm.reading.shapes import Parsed
 from stagelm.reading.tables import ColumnNames
@@ -138,7 +138,9 @@ class Source:
         with suppress(StagelmError):
             rows = [row for row in islice(self.rows(), SAMPLE) if isinstance(row, Row)]
             found = columns_of(map(fields_of, rows))
-            return any(map(shapes.is_a_preference, rows[:5])) or bool(candidates.possible(found, keys.label))
+            return any(map(shapes.is_a_preference, rows[:5])) or any(
+                way.is_sure for way in candidates.possible(found, keys.label)
+            )
         return False
 
     def prompts(self, stops_at_prose: bool = False) -> Iterator[Parsed | Notice]:

@@ -121,10 +121,12 @@ def _usual_width(lines: list[list[str]]) -> int:
 def check_header(header: Header, path: Path, columns: ColumnNames, records: list[list[str]]) -> None:
     """`records` are the first of the table."""
     if not header.known:
-        found = printable(", ".join(filter(None, header.names)), 200)
-        cause = f"{path}:{header.at + 1}: no header has known columns; found {found}."
+        rows = _likely_rows(records)
+        names = list(rows[0].value) if rows and "0" not in rows[0].value else header.names
+        place = f"{path}:{header.at + 1}" if names == header.names else path
+        cause = f"{place}: no header has known columns; found {printable(', '.join(filter(None, names)), 200)}."
         remedy = f" {columns.hint} If it has no header, name its columns by their numbers, from 0."
-        raise NoHeaderError(cause, remedy, _likely_rows(records))
+        raise NoHeaderError(cause, remedy, rows)
     lowered = [name.lower() for name in header.names]
     for name in lowered:
         if (columns.knows(name) or name == "label") and lowered.count(name) > 1:
@@ -137,7 +139,11 @@ def _likely_rows(records: list[list[str]]) -> list[Row]:
     records = [[cell.strip() for cell in cells] for cells in records if len(cells) == width and any(cells)]
     first, *others = records or [[]]
     are_names = all(_NAME.fullmatch(cell) and len(cell.split()) < 5 and cell[-1] not in ".?!" for cell in first if cell)
-    has_header = are_names and not any(cell and cell == cells[i] for cells in others for i, cell in enumerate(first))
+    columns = list(zip(first, zip(*others, strict=True), strict=False))
+    heads_numbers = any(cell and not cell.isdigit() and all(map(str.isdigit, below)) for cell, below in columns)
+    has_header = (are_names or (heads_numbers and len(others) > 2)) and not any(
+        cell and cell in below for cell, below in columns
+    )
     names = first if has_header else list(map(str, range(width)))
     values = ({name: cell for name, cell in zip(names, cells, strict=True) if name} for cells in records[has_header:])
     return [Row(line, value, in_cells=True) for line, value in enumerate(values, 1)]

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoTokenizer
 
+from stagelm import StagelmError
 from stagelm.decisions import Predictor
 from stagelm.generation import loop
 
@@ -187,6 +188,9 @@ def test_both_texts_of_a_pair_reach_the_classifier(classifier, tmp_path):
     stagelm(*classifier, "--data.train", CASES / "classifier-second-text.jsonl", cwd=tmp_path).ok()
     first, second = Predictor(tmp_path / "run").decide([{"question": "is it", "passage": p} for p in ("yes", "never")])
     assert first["label"]["probabilities"] != second["label"]["probabilities"]
+    for row in ({"question": "is it"}, {"title": "is it", "description": "yes"}):
+        with pytest.raises(StagelmError, match="though the model was trained on"):
+            Predictor(tmp_path / "run").decide([row])
 
 
 @pytest.mark.parametrize(
@@ -319,4 +323,6 @@ def test_a_pair_has_its_prompt_once_and_its_answers_whole(chatml, case, prompt, 
 
 def test_kto_needs_both_verdicts(trained, tmp_path):
     flags = ["--model.loss=kto", "--model.base", trained / "run", "--data.train", CASES / "kto-one-verdict.jsonl"]
-    stagelm("fit", "--config=dpo", *flags, *QUICK, cwd=tmp_path).refused("4 answers that are labelled true, and 0")
+    stagelm("fit", "--config=dpo", *flags, *QUICK, "--data.max_length=32", cwd=tmp_path).refused(
+        "4 answers that are labelled true, and 0"
+    )

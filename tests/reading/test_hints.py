@@ -68,6 +68,17 @@ def first_exchange(path, chatml, *flags):
             [{"messages": [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}], "why": TEXT}],
             ("q", "a"),
         ),
+        ([{"question": "q", "opt1": "u", "opt2": "v", "answer": "B"}], ("q\n\nA. u\nB. v", "B")),
+        ([{"question": "q", "possible_answers": ["u", "v"], "answer": "B"}], ("q\n\nA. u\nB. v", "B")),
+        ([{"question": "q", "answers": ["u", "v"], "right": n} for n in (1, 0)], ("q\n\nA. u\nB. v", "B")),
+        ([{"question": "Print?", "code": f"f({n})", "answer": str(n)} for n in (1, 2)], ("f(1)\n\nPrint?", "1")),
+        ([PAIR | {"metadata": {"context": TEXT}}], (f"{TEXT}\n\nq", "a")),
+        ([PAIR | {"snippet": text} for text in (TEXT, "N/A", "N/A")], (f"{TEXT}\n\nq", "a")),
+        ([{"instruction": "q", "source": text, "output": "a"} for text in (TEXT, OTHER)], (f"q\n\n{TEXT}", "a")),
+        ([{f"id{i}": {"original_text": TEXT, "summary": OTHER, f"k{i}": 1} for i in range(3)}], (TEXT, OTHER)),
+        ([PAIR | {"details": TEXT}] + [PAIR] * 5, (f"{TEXT}\n\nq", "a")),
+        (f"Q,A,label\n{TEXT},{OTHER},0\n", (TEXT, OTHER)),
+        (f"ID,section_text,dialogue\n0,{OTHER},{TEXT}\n", (TEXT, OTHER)),
         ([PAIR] * 300 + [PAIR | {"note": TEXT}], ("q", "a")),
         ([PAIR | {"label": 0}], ("q", "a")),
         (f"mr,ref\n{TEXT},{OTHER}\n", (TEXT, OTHER)),
@@ -96,6 +107,20 @@ def test_a_table_in_a_txt_is_not_learned_as_a_document(chatml, tmp_path):
         ([PAIR | {"source": "an open data set", "url": "https://example.com/a", "meta": {"note": TEXT}}], ("q", "a")),
         ([{"utterances": [{"speaker": "USER", "text": "q"}, {"speaker": "SYSTEM", "text": "a"}]}], ("q", "a")),
         ([{"dialog": ["q", "a"]}], ("q", "a")),
+        ([{"category": "c", "conversation": [{"human": "q", "assistant": "a"}]}], ("q", "a")),
+        (
+            [{"question": "q", "answers": [{"text": "w", "is_right": False}, {"text": "a", "is_right": True}]}],
+            ("q", "a"),
+        ),
+        ([PAIR | {"answer": "w", "is_correct": False}, PAIR | {"answer": "w", "label": "bad"}, PAIR], ("q", "a")),
+        ([PAIR | {"input": "nan"}], ("q", "a")),
+        ([{"question": "q", "choices": "u|v", "answer": n} for n in ("1", "0")], ("q\n\nA. u\nB. v", "B")),
+        ([{"prompt": "q", "response_a": "bad", "response_b": "good", "label": "B>A"}], ("q", "good", "bad")),
+        ([{"prompt": "q", "response_a": "bad", "response_b": "good", "rank_a": 2, "rank_b": 1}], ("q", "good", "bad")),
+        (
+            [{"chosen": f"Q: {n}\nA: It is: good", "rejected": f"Q: {n}\nA: It is: bad"} for n in "xy"],
+            ("Q: x\nA:", "It is: good", "It is: bad"),
+        ),
         ([{"text": "<s>[INST] <<SYS>>s<</SYS>> q [/INST] a </s>"}], ("q", "a")),
         ([{"prompt": "<|user|>\nq</s>\n<|assistant|>\n", "completion": "a</s>"}], ("q", "a")),
         ([{"input": "q", "output_1": "bad", "output_2": "good", "label": 2}], ("q", "good", "bad")),
@@ -116,6 +141,8 @@ def test_what_is_clear_needs_no_hint(chatml, tmp_path, rows, expected):
     ("rows", "prompt"),
     [
         ([{"knowledge": TEXT, "question": "q", "right_answer": "good", "wrong_answer": "bad"}], f"{TEXT}\n\nq"),
+        ([{"prompt": "q", "chosen": ["good", "g"], "rejected": ["bad", "b"]}], "q"),
+        ([{"prompt": "q", "response1": "good", "response2": "bad", "preference": n} for n in (-1, 1)], "q"),
         ([{"context": TEXT, "chosen": "good", "rejected": "bad"}], TEXT),
         ([{"prompt": "q", "reply 1": "good", "reply 2": "bad", "label": n} for n in (0, 1, 2)], "q"),
         ([{"post": {"id": 1, "story": TEXT}, "chosen": "good", "rejected": "bad"}], TEXT),
@@ -125,6 +152,13 @@ def test_the_first_hint_reads_preferences_rightly(chatml, tmp_path, rows, prompt
     path = saved(tmp_path, rows)
     hint = hints_in(stagelm("inspect", path, "--tokenizer", chatml, "--preferences", cwd=tmp_path))[0]
     assert first_exchange(path, chatml, "--preferences", *hint) == (prompt, "good", "bad")
+
+
+def test_a_verdict_may_be_any_grade(chatml, tmp_path):
+    grades = ["helpful", "off topic", "vague"] * 2
+    path = saved(tmp_path, [{"prompt": f"q{i}", "response": "a", "grade_label": g} for i, g in enumerate(grades)])
+    outcome = with_hint("inspect", path, "--tokenizer", chatml, "--preferences", "--json", cwd=tmp_path)
+    assert [json.loads(row)["side"] for row in outcome.out.splitlines()] == ["chosen", "rejected", "rejected"] * 2
 
 
 def test_keys_join_columns_and_reach_into_them_for_each_kind_of_data(chatml, classifier, tmp_path):
@@ -164,6 +198,17 @@ def table(header, *labels, before=""):
         (table("text,label\n", "-1", "0", "1"), 1, [(OTHER, "0"), (TEXT, "1")]),
         (table("text,label\n", "NA", "EU", "APAC"), 0, [(TEXT, "NA")]),
         ([{"text": "a", "label": [1, 1]}, {"text": "b", "label": [0, 1]}], 0, [("a", "0, 1"), ("b", "1")]),
+        ([{"sentence": s, "text": f"{s} Label: {n}", "label": n} for n, s in enumerate("uv")], 0, [("u", "0")]),
+        (
+            [{"text": TEXT, "aspect": name, "label": name[0]} for name in ("food", "wine")],
+            0,
+            [(f"{TEXT}\n\nfood", "f")],
+        ),
+        (
+            "Quality,#1 ID,#1 String\n" + "".join(f"{n % 2},{n}0,{TEXT} {n}\n" for n in range(4)),
+            0,
+            [(f"{TEXT} 0", "0")],
+        ),
         ([["It is here", "x"], ["It is there", "y"]], 0, [("It is here", "x")]),
     ],
 )
@@ -177,6 +222,9 @@ def test_a_hint_reads_a_table_rightly(classifier, tmp_path, content, number, exp
     [
         (table("text,label\n", "1", "1.0", "true", "0", "FALSE"), ["1", "1", "1", "0", "0"]),
         (table("text,label\n", "0", "-1", "1", "2", "", "None"), ["0", "1", "2"]),
+        (table("text,label\n", "yes", "Y", "TRUE", "no", "n.a.", "#DIV/0!", "--"), ["yes", "yes", "yes", "no"]),
+        (table("text,label\n", "top-up", "top_up", "Top up.", "fee"), ["top-up", "top-up", "top-up", "fee"]),
+        ([{"text": "a", "label": {"value": n, "confidence": 0.9}} for n in (0, 1)], ["0", "1"]),
         (table("text,label\n", "-1", "1"), ["-1", "1"]),
         (table("text,label\n", "none", "spam"), ["none", "spam"]),
         (table("text,label\n", "[1 0]", "[0 1]"), ["0", "1"]),

@@ -290,7 +290,7 @@ def test_what_cannot_be_read_rightly_is_left_out_and_named(inspect):
     rows = [
         {"prompt": "<|odd|>q", "completion": "a"},
         {"text": "bad", "desirable": False},
-        {"turns": [{"user": "hi", "assistant": "yo"}]},
+        {"turns": [{"one": "hi", "other": "yo"}]},
         *[GOOD] * 3,
     ]
     report = inspect(rows).report
