@@ -208,7 +208,8 @@ def check_classes(counts: dict[str, float]) -> None:
     rows = round(sum(counts.values()))
     are_numbers = all(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", label) for label in counts)
     are_ids = {label.removesuffix(".0") for label in counts} <= set(map(str, range(len(counts) + 1)))
-    if are_numbers and not are_ids and len(counts) > max(_FEW_CLASSES, rows / 3):
+    has_fractions = any(re.search(r"[.,]\d*[1-9]", label) for label in counts)
+    if are_numbers and not are_ids and len(counts) > max(_FEW_CLASSES, 0 if has_fractions else rows / 3):
         raise StagelmError(
             f"The labels are {len(counts):,} different numbers in {counted(rows, 'row')}, such as "
             f"{printable(max(counts), 20)}: these are measurements, not classes. Group them into a few levels, or set "

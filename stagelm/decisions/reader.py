@@ -184,6 +184,7 @@ class LabelReader(Reader[TableRow]):
 
 def _labels_in(column: Column) -> dict[str, Any]:
     cells = [cell for cell in column.values if not as_vector(cell) and not isinstance(if_structured(cell), dict)]
+    cells = [cell for cell in cells if is_scalar(items := if_structured(cell)) or all(map(is_scalar, items))]
     split = [split_labels(cell) for cell in cells]
     alone = {labels[0] for labels in split if len(labels) == 1}
     are_several = (

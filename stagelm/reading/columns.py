@@ -14,8 +14,8 @@ from stagelm.reading.rows import Row
 
 
 def named(*words: str) -> re.Pattern[str]:
-    """Finds any of these as a word of a column's name, as `answer` in `gold_answer2`."""
-    return re.compile(rf"(?<![a-z])({'|'.join(words)})s?(?![a-z])")
+    """Finds any of these as a word of a column's name, as `answer` in `gold_answer2` or in `answerText`."""
+    return re.compile(rf"(?<![a-z])({'|'.join(words)})(s|text|title|body)?(?![a-z])")
 
 
 OPTION = re.compile(
@@ -32,7 +32,7 @@ REASONING = named("rationale", "explanation", "exp", "reason", "reasoning", "thi
 NOT_FOR_THE_MODEL = named(
     *("incorrect", "wrong", "rejected", "chosen", "negative", "distractor", "canary", "test", "tok", "token", "parse"),
     *("note", "comment_on", "remark", "critique", "feedback", "justification", "generation", "annotation"),
-    *("annotator", "reviewer", "prediction", "pred", "support", "supporting"),
+    *("annotator", "error", "reviewer", "prediction", "pred", "support", "supporting"),
 )
 # However short they are, an answer depends on them.
 A_CONDITION = re.compile(r"aspect(_term)?|term|entity|(target|tgt|to)_lang(uage)?|schema|table")
@@ -50,6 +50,7 @@ _WHO_AND_WHEN = named(
         "generator",
         "origin",
         "worker",
+        "writer",
         "annotator",
         "user",
         "username",

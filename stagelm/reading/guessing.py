@@ -10,6 +10,7 @@ from stagelm.reading import columns
 from stagelm.reading.columns import AN_ANSWER, NOT_FOR_THE_MODEL, OPTIONS, REASONING, Column
 from stagelm.reading.keys import (
     ANSWER_KEYS,
+    CHAT_KEYS,
     PASSAGE_KEYS,
     PROMPT_KEYS,
     RARER_ANSWER_KEYS,
@@ -30,6 +31,7 @@ A_LABEL = columns.named(
 _A_PROMPT = columns.named(
     *PROMPT_KEYS, *RARER_PROMPT_KEYS, *PASSAGE_KEYS, "q", "src", "source", "request", "ctx", "dialog(ue)?"
 )
+_A_QUESTION = columns.named("question")
 _A_TEXT = columns.named("text", "sentence")
 _READ_BY_THEMSELVES = columns.named("system", "tools", "functions", "history", "image", "video", "audio")
 _BETTER = columns.named(
@@ -53,6 +55,8 @@ _READINGS = {0: "0 is the first option", 1: "1 is the first option", None: "it i
 
 
 def for_answers(found: list[Column], keys: Keys, answered: bool) -> list[Hint]:
+    if any(column.name in CHAT_KEYS and not column.is_text for column in found):
+        return []  # what is wrong lies within the conversation
     options = _options(found)
     others = [column for column in found if column not in options]
     answers = _answers(others, keys, bool(options))
@@ -73,7 +77,7 @@ def for_answers(found: list[Column], keys: Keys, answered: bool) -> list[Hint]:
             setting = _setting("answer", joined([reasoning[0], answer.name]), keys)
             hints.append(Hint(f"To learn {quoted(reasoning[:1])} before the answer", prompt | setting))
     texts = [column.name for column in found if column.is_prose and column.is_scalar]
-    return hints or ([Hint("To learn it as plain text", {"text_key": key_for(texts)})] if texts else [])
+    return hints or ([Hint("To learn it as plain text", {"text_key": key_for(texts)})] if 0 < len(texts) < 3 else [])
 
 
 def for_preferences(found: list[Column], keys: Keys) -> list[Hint]:
@@ -93,7 +97,9 @@ def for_preferences(found: list[Column], keys: Keys) -> list[Hint]:
         condition = f"If {quoted([better])} is the better answer and {quoted([worse])} the worse"
         return Hint(condition, prompt | {"chosen_key": better, "rejected_key": worse})
 
-    chosen, rejected = side("chosen", _BETTER), side("rejected", _WORSE)
+    rejected = side("rejected", _WORSE)
+    texts = [column for column in texts if not (rejected and _WORSE.search(column.name))]
+    chosen = side("chosen", _BETTER)
     if rejected:
         rest = [column for column in found if column is not rejected]
         is_clear = chosen and not chosen.name.endswith("s")
@@ -105,6 +111,7 @@ def for_preferences(found: list[Column], keys: Keys) -> list[Hint]:
     if len(answers) == 2 and (len(texts) == 3 or (texts[3:] and not answers[0].name.isdigit())):
         return _with_winners(answers, verdicts, found, keys) or [as_pair(*answers), as_pair(*answers[::-1])]
     grades = [c for c in found if A_LABEL.search(c.name) and c.is_categorical and c.is_scalar and len(c.distinct) < 6]
+    grades.sort(key=lambda column: "label" not in column.name)
     hints = for_answers([column for column in found if column not in (verdicts or grades)], keys, True)[:1]
     if not verdicts and hints and "answer_key" in hints[0].settings:
         prompt, answer = dict(hints[0].settings), hints[0].settings["answer_key"]
@@ -176,7 +183,14 @@ def inputs_among(found: Sequence[Column], answers_too: bool = False) -> list[Col
 
     usual = {*PROMPT_KEYS, *RARER_PROMPT_KEYS, *BESIDE_A_PROMPT} - {"history", "user", "human"}
     texts = [column for column in found if not column.is_numeric and not column.is_flag and is_wanted(column.name)]
-    parts = [column for column in texts if column.is_prose or column.name in usual]
+    parts = [
+        column
+        for column in texts
+        if (column.is_prose and (column.is_text or column.holds_turns)) or column.name in usual
+    ]
+    asking = [column for column in parts if _A_QUESTION.search(column.name)]
+    if asking[1:]:  # such as a question's title and its text, beside which there is little else to see
+        parts = [column for column in parts if _is_named_an_input(column.name) or column.name in usual]
     if not parts:
         short = [c for c in texts if _is_named_an_input(c.name) and (len(texts) == 1 or not c.is_about_the_row)]
         short = short or [column for column in texts if not column.is_about_the_row]
@@ -222,6 +236,8 @@ def _answers(found: Sequence[Column], keys: Keys, has_options: bool) -> list[Col
         return [names[template.names[0]]]
     usual = [*ANSWER_KEYS, *RARER_ANSWER_KEYS, *(["query"] if "question" in names else ["a"] if "q" in names else [])]
     wanted = [c for c in names.values() if not NOT_FOR_THE_MODEL.search(c.name) and not REASONING.search(c.name)]
+    if sum(column.is_prose for column in names.values()) == 2 and not any(name in names for name in usual):
+        wanted += [column for column in names.values() if column.is_prose and column not in wanted]
     named = [c for c in wanted if AN_ANSWER.search(c.name.rpartition(".")[2]) and not re.search("start|end|id", c.name)]
     named = sorted(named, key=lambda column: (column.is_about_the_row, not column.is_scalar))
     labels = [column for column in wanted if A_LABEL.search(column.name) or (has_options and column.name == "right")]

@@ -35,7 +35,7 @@ _KNOWN = {"role", "from", "content", "value", "name", "tool_call_id", *_REASONIN
 _TRUTH = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _VERDICTS = dict.fromkeys(("yes", "good", "desirable", "correct", "accepted", "up", "thumbs up", "like", "👍"), True)
 _VERDICTS |= dict.fromkeys(("no", "bad", "undesirable", "incorrect", "wrong", "rejected", "down", "thumbs down"), False)
-_VERDICTS |= dict.fromkeys(("dislike", "👎", "-1"), False)
+_VERDICTS |= dict.fromkeys(("dislike", "👎", "-1", "unsafe", "unhelpful"), False) | {"safe": True, "helpful": True}
 # NumPy puts no commas between its items. Strings are matched whole, so that nothing within them is changed.
 _AS_NUMPY_PRINTS = re.compile(r"""('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\})(\s+(?=['"{]))?|array(?=\()|,\s*dtype=\w+""")
 _LONGEST_REPR = 1_000_000  # Python's parser takes a hundred times the memory

@@ -34,7 +34,7 @@ def options_in(value: Any, name: str) -> list[Option]:
         value = [dict(zip(value, items, strict=True)) for items in zip(*value.values(), strict=False)]
     if isinstance(value, list) and value and all(isinstance(item, dict) and item.keys() & _TEXTS for item in value):
         value = [item | {"text": item[min(item.keys() & _TEXTS)]} for item in value]
-        key = next((key for key in _LABELS if all(key in item for item in value)), None)
+        key = next((key for key in _LABELS if all(is_scalar(item.get(key, [])) for item in value)), None)
         value = {as_text(item[key], name): item["text"] for item in value} if key else [i["text"] for i in value]
     if isinstance(value, list) and all(map(is_scalar, value)):
         texts = [as_text(item, name) for item in value]

@@ -86,7 +86,7 @@ class PreferenceReader(Reader[list[Parsed]]):
             for way in ways:
                 labels = [int(label) if label.lstrip("-").isdigit() else label for label in way.labels]
                 settings = {"label_key": way.label, "candidates": dict(zip(way.answers, labels, strict=True))}
-                [(_, prompt)] = self.with_settings(settings).guess(self.columns())
+                [(_, prompt)] = guessing.for_preferences(self.columns(), self.keys.with_settings(settings))
                 condition = f'If "{way.answers[0]}" is the better where "{way.label}" is {way.labels[0]}'
                 hints.append(Hint(condition, prompt | settings))
             raise self.refusal("each row has two answers, and the file leaves open which is the better.", hints)
@@ -105,7 +105,9 @@ class PreferenceReader(Reader[list[Parsed]]):
             return [_with_a_verdict(row, fields, keys)]
         elif chosen is None:  # as ms-swift has it: the row's own answer is the better one
             fields, chosen = _with_answer_as_chosen(fields, keys), "chosen"
-        values = [_as_written(fields.pop(key), key) for key in (chosen, rejected)]
+        if chosen == rejected:
+            raise BadRowError(f'"{chosen}" cannot be both the chosen and the rejected answer')
+        values = [_as_written(fields.pop(key, None), key) for key in (chosen, rejected)]
         if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:  # OpenAI's
             fields |= fields.pop("input")
         if not _prompt_key(fields, keys) and _are_texts(*values):

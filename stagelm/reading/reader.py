@@ -44,6 +44,7 @@ class Reader(Generic[T]):
         self.path = path
         self.sample: list[Row] = []
         self._left_out = LeftOut()
+        self._is_a_trial = False  # of a hint, which needs no hints of its own
 
     def survey(self) -> None:
         """Settle what only the `sample` as a whole can tell."""
@@ -103,7 +104,7 @@ class Reader(Generic[T]):
 
     def columns(self) -> list[Column]:
         found = columns.columns_of(columns.flattened(self.fields(row)) for row in self.sample)
-        return [column for column in found if column.name.partition(".")[0] not in self.ignored]
+        return [column for column in found if column.name.partition(".")[0] not in ("", *self.ignored)]
 
     def refusal(self, cause: str, hints: Iterable[Hint]) -> UnclearColumnsError:
         return UnclearColumnsError(f"{self.path}: {cause}{self._tried(hints)}")
@@ -134,7 +135,9 @@ class Reader(Generic[T]):
             column.is_needed = any(other.is_needed and column.name == other.name for other in unexplained)
         hints = [hint for hint in self.guess(found) if _uses_any(hint, names)]
         ignoring = Hint(f"To do without {'them' if names[1:] else 'it'}", {"ignore_keys": [*self.ignored, *names]})
-        is_wanted = hints and _uses_any(hints[0], names, "prompt_|text_")
+        is_wanted = hints and (
+            _uses_any(hints[0], names, "prompt_|text_") or hints[0].settings.get("prompt_key") == "text"
+        )
         listed = "".join(f'\n  "{printable(column.name, 60)}", as in: {column.example}' for column in unexplained[:8])
         raise self.refusal(
             f"the model would not see {'these columns' if names[1:] else 'this column'}:{listed}",
@@ -144,10 +147,10 @@ class Reader(Generic[T]):
     def _tried(self, hints: Iterable[Hint]) -> str:
         """Those that work on the sample, each with the first row as it would then be read."""
         lines = ""
-        for condition, settings in islice(hints, _MOST_HINTS):
+        for condition, settings in islice(hints, 0 if self._is_a_trial else _MOST_HINTS):
             try:
                 reader = self.with_settings(settings)
-                reader.sample = self.sample
+                reader.sample, reader._is_a_trial = self.sample, True
                 reader.survey()
             except StagelmError:
                 continue

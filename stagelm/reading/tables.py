@@ -59,8 +59,8 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | N
     fault = None if header.known else encoding_fault(texts[header.at], file)
     if fault:
         raise StagelmError(f"{path}:{header.at + 1}: {fault}.")
-    records = [row.value for row in _records(deque(head), iter(()), separator, False) if isinstance(row, Row)]
-    check_header(header, path, columns, records[:-1] if len(head) == HEADER_LINES else records)
+    first = () if header.known else islice(_records(deque(head), lines, separator, False), HEADER_LINES)
+    check_header(header, path, columns, [record.value for record in first if isinstance(record, Row)])
     if len(header.names) == 1 and ending_of(path) == ".tsv":
         separator = "\t"
     for number, text in enumerate(texts[: max(header.at, 0)], 1):

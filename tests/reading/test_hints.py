@@ -2,6 +2,8 @@
 
 import json
 import shlex
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -12,9 +14,14 @@ from support.encoders import save_encoder
 from support.examples import inspected, save_tokenizer
 from support.hints import hints_in, texts_and_labels, with_hint
 
+from stagelm import StagelmError
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.labels import canonical
+from stagelm.decisions.reader import read_rows
 from stagelm.reading import implicit_prompts
+from stagelm.reading.in_memory import RowsInMemory
 from stagelm.reading.reader import as_flags
+from stagelm.reading.sources import Source
 
 END = "<|im_end|>"
 TEXT, OTHER = "The ferry sails at nine.", "Dogs may come on board."
@@ -77,6 +84,12 @@ def first_exchange(path, chatml, *flags):
         ([{"instruction": "q", "source": text, "output": "a"} for text in (TEXT, OTHER)], (f"q\n\n{TEXT}", "a")),
         ([{f"id{i}": {"original_text": TEXT, "summary": OTHER, f"k{i}": 1} for i in range(3)}], (TEXT, OTHER)),
         ([PAIR | {"details": TEXT}] + [PAIR] * 5, (f"{TEXT}\n\nq", "a")),
+        ([{"text": TEXT, "code": "def one(): return the + rest"}], (TEXT, "def one(): return the + rest")),
+        (
+            f"questionTitle,questionText,about,answerText\nA b c?,{TEXT},Is a good man,{OTHER}\n",
+            (f"A b c?\n\n{TEXT}", OTHER),
+        ),
+        ("dialogue,note\n" + f'"{TEXT}{chr(10) * 60}{TEXT}",{OTHER}\n' * 2, (TEXT + "\n" * 60 + TEXT, OTHER)),
         (f"Q,A,label\n{TEXT},{OTHER},0\n", (TEXT, OTHER)),
         (f"ID,section_text,dialogue\n0,{OTHER},{TEXT}\n", (TEXT, OTHER)),
         ([PAIR] * 300 + [PAIR | {"note": TEXT}], ("q", "a")),
@@ -155,7 +168,7 @@ def test_the_first_hint_reads_preferences_rightly(chatml, tmp_path, rows, prompt
 
 
 def test_a_verdict_may_be_any_grade(chatml, tmp_path):
-    grades = ["helpful", "off topic", "vague"] * 2
+    grades = ["apt", "off topic", "vague"] * 2
     path = saved(tmp_path, [{"prompt": f"q{i}", "response": "a", "grade_label": g} for i, g in enumerate(grades)])
     outcome = with_hint("inspect", path, "--tokenizer", chatml, "--preferences", "--json", cwd=tmp_path)
     assert [json.loads(row)["side"] for row in outcome.out.splitlines()] == ["chosen", "rejected", "rejected"] * 2
@@ -269,3 +282,24 @@ def test_a_columns_name_stays_one_word_of_a_hint(name):
 
 def test_numbers_that_differ_stay_two_classes():
     assert len({canonical(label) for label in ("1", "01", "1.1", "1.10", "1,000", "10")}) == 6
+
+
+NAMES = "prompt question instruction input context title text answer answers label options a b chosen rejected "
+NAMES += "response_a response_b winner score_a score_b messages conversation data annotations note id 0 {x} x.y x? #"
+SCALARS = st.sampled_from([None, "", "q", "A", TEXT, OTHER, "a|b", "[1 0]", "[INST] q [/INST]", 0, 1, -1, 2.5, True])
+KEYS = st.sampled_from(["text", "role", "content", "label", "value", "choices", "result", "speaker"])
+VALUES = st.recursive(
+    SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=3), max_leaves=4
+)
+
+
+@given(st.lists(st.sampled_from(NAMES.split()), min_size=1, max_size=5, unique=True), st.data())
+def test_any_rows_are_read_or_refused_with_a_message(names, data):
+    rows = data.draw(st.lists(st.fixed_dictionaries(dict.fromkeys(names, VALUES)), min_size=1, max_size=3))
+    source = Source(Path("rows"), in_memory=RowsInMemory("rows", rows))
+    table = read_rows(replace(source, keys=Columns()), lambda read: read)
+    for entries in (source.samples(), source.prompts(True), source.as_preferences().preferences(), table):
+        try:
+            assert len(list(entries)) > 0
+        except StagelmError as error:
+            assert str(error).startswith("rows")
