@@ -84,7 +84,7 @@ class Column:
     @cached_property
     def _words(self) -> int:
         """That a quarter of its values reach."""
-        filled = (value for value in self.values if str(value).strip().lower() not in NO_VALUE)
+        filled = (if_structured(value) for value in self.values if str(value).strip().lower() not in NO_VALUE)
         counts = sorted(map(_words_in, filled)) or [0]
         return counts[len(counts) * 3 // 4]
 

@@ -9,8 +9,12 @@ from stagelm.reading.messages import ROLE_OF
 
 _SPEAKERS = ("speaker", "name", "author", "sender", "participant", "role")
 _TEXTS = ("text", "utterance", "message", "content")
-_ROLE_OF_SPEAKER = ROLE_OF | dict.fromkeys(("customer", "client", "usr", "seeker"), "user")
-_ROLE_OF_SPEAKER |= dict.fromkeys(("agent", "system", "sys", "supporter"), "assistant")
+_ROLE_OF_SPEAKER = ROLE_OF | dict.fromkeys(
+    ("customer", "client", "usr", "seeker", "speaker", "patient", "student"), "user"
+)
+_ROLE_OF_SPEAKER |= dict.fromkeys(
+    ("agent", "system", "sys", "supporter", "listener", "doctor", "teacher", "tutor"), "assistant"
+)
 _ALTERNATING = re.compile("dialog(ue)?|conversation|utterances")  # "turns" are often the user's alone
 
 _ANTHROPIC = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")

@@ -55,7 +55,7 @@ _READINGS = {0: "0 is the first option", 1: "1 is the first option", None: "it i
 
 
 def for_answers(found: list[Column], keys: Keys, answered: bool) -> list[Hint]:
-    if any(column.name in CHAT_KEYS and not column.is_text for column in found):
+    if any(column.name in (*CHAT_KEYS, "dialog", "dialogue") and not column.is_text for column in found):
         return []  # what is wrong lies within the conversation
     options = _options(found)
     others = [column for column in found if column not in options]
@@ -108,6 +108,14 @@ def for_preferences(found: list[Column], keys: Keys) -> list[Hint]:
     verdicts = [c for c in found if {as_verdict(value) for value in c.values} >= {True, False} and len(c.distinct) < 4]
     answers = [c for c in texts if c.is_prose and not (_A_PROMPT.search(c.name) or REASONING.search(c.name))]
     answers = [c for c in answers if AN_ANSWER.search(c.name)] or answers[-2:]
+    for column in (c for c in found if {label.strip("()") for label in c.distinct} - {"equal", "tie"} == {"a", "b"}):
+        labels = sorted(column.distinct - {"equal", "tie"})
+        settings = {
+            "label_key": column.name,
+            "candidates": {c.name: label for c, label in zip(answers, labels, strict=False)},
+        }
+        condition = f"If {quoted([column.name])} says which of {quoted([c.name for c in answers])} is the better"
+        return [Hint(condition, _prompt([c for c in found if c not in answers], keys) | settings)]
     if len(answers) == 2 and (len(texts) == 3 or (texts[3:] and not answers[0].name.isdigit())):
         return _with_winners(answers, verdicts, found, keys) or [as_pair(*answers), as_pair(*answers[::-1])]
     grades = [c for c in found if A_LABEL.search(c.name) and c.is_categorical and c.is_scalar and len(c.distinct) < 6]
@@ -124,11 +132,18 @@ def for_preferences(found: list[Column], keys: Keys) -> list[Hint]:
             for c in grades[:1]
             for value in sorted(c.distinct)
         ]
-    return [
-        Hint(f"If {quoted([column.name])} says whether an answer is good", settings | {"label_key": column.name})
-        for _, settings in hints
-        for column in verdicts
-    ]
+    return [_judged_by(column, settings, found, keys) for _, settings in hints for column in verdicts]
+
+
+def _judged_by(verdict: Column, settings: dict[str, Any], found: list[Column], keys: Keys) -> Hint:
+    """Of several models' answers, a verdict is on the one whose name ends as its own does."""
+    ending = "_" + verdict.name.rpartition("_")[2]
+    for column in (column for column in found if AN_ANSWER.search(column.name) and column.name.endswith(ending)):
+        settings = settings if column is verdict else settings | _setting("answer", column.name, keys)
+    answer = settings.get("answer_key", "the answer")
+    return Hint(
+        f"If {quoted([verdict.name])} says whether {quoted([answer])} is good", settings | {"label_key": verdict.name}
+    )
 
 
 def _with_winners(answers: list[Column], verdicts: list[Column], found: list[Column], keys: Keys) -> list[Hint]:

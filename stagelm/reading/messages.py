@@ -52,7 +52,11 @@ def as_truth(value: Any) -> bool | None:
 
 def as_verdict(value: Any) -> bool | None:
     """Whether it says that an answer is good. None for what says neither."""
-    return _VERDICTS.get(str(value).strip().lower().replace("_", " "), as_truth(value)) if is_scalar(value) else None
+    return (
+        _VERDICTS.get(str(value).strip().lower().replace("_", " ").removesuffix(".0"), as_truth(value))
+        if is_scalar(value)
+        else None
+    )
 
 
 def decoded(value: Any, field: str) -> Any:

@@ -80,8 +80,10 @@ def _separator_and_header(texts: list[str], columns: ColumnNames) -> tuple[str, 
     ranked = []
     for separator in _SEPARATORS:
         lines = [next(csv.reader([text], delimiter=separator, skipinitialspace=True), []) for text in texts]
-        header, width = find_header(lines, columns, [f"{separator} " in text for text in texts]), _usual_width(lines)
-        regular = sum(len(cells) == width > 1 for cells in lines) if header.at < 0 or not header.known else 0
+        records = list(csv.reader(texts, delimiter=separator, skipinitialspace=True))  # a cell may span lines
+        width = max(_usual_width(lines), _usual_width(records))
+        header = find_header(lines, columns, [f"{separator} " in text for text in texts], width)
+        regular = sum(len(cells) == width > 1 for cells in records + lines) if header.at < 0 or not header.known else 0
         known, place, names = _rank(header)
         ranked.append(((known, place, regular, names), separator, header))
     return max(ranked, key=lambda entry: entry[0])[1:]
@@ -91,7 +93,7 @@ def _rank(header: Header) -> tuple[int, int, int]:
     return header.known, -max(header.at, 0) if header.known else 0, len(header.names)
 
 
-def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool]) -> Header:
+def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool], cells: int = 0) -> Header:
     """The line with most known names. If none has any, the widest of the first few.
 
     A line under others of its own form is data, whatever words it holds. They may be a title, though: if there is only
@@ -99,15 +101,15 @@ def find_header(lines: list[list[str]], columns: ColumnNames, spaced: list[bool]
     """
     headers: list[Header] = []
     forms: list[tuple[int, bool]] = []  # of the lines since the last empty one
-    for at, cells in enumerate(lines):
-        names = [cell.strip() for cell in cells]
+    for at, line in enumerate(lines):
+        names = [cell.strip() for cell in line]
         width, known = sum(map(bool, names)), sum(map(columns.knows, names))
         as_wide, alike = sum(above == width for above, _ in forms), forms.count((width, spaced[at]))
         is_under_names = alike and all(map(_NAME.fullmatch, filter(None, headers[at - len(forms)].names)))
         is_data = as_wide > _MOST_TITLE_LINES or (is_under_names and alike > (known > 1))
         headers.append(Header(0 if is_data and width > 1 else known, at, names))
         forms = [*forms, (width, spaced[at])] if width else []
-    best, numbers = max(headers, key=_rank), [str(i) for i in range(_usual_width(lines))]
+    best, numbers = max(headers, key=_rank), [str(i) for i in range(cells or _usual_width(lines))]
     by_number = sum(map(columns.knows, numbers))
     if by_number and not (best.at == 0 and sum(map(columns.knows, set(best.names))) >= max(by_number, 2)):
         return Header(by_number, -1, numbers)

@@ -154,6 +154,13 @@ def test_what_is_clear_needs_no_hint(chatml, tmp_path, rows, expected):
     ("rows", "prompt"),
     [
         ([{"knowledge": TEXT, "question": "q", "right_answer": "good", "wrong_answer": "bad"}], f"{TEXT}\n\nq"),
+        (
+            "".join(
+                f'"{TEXT}{chr(10) * 3}{OTHER}",{a} it is,{b} it is,({n})\n'
+                for a, b, n in (("bad", "good", "b"), ("one", "two", "a"))
+            ),
+            f"{TEXT}\n\n\n{OTHER}",
+        ),
         ([{"prompt": "q", "chosen": ["good", "g"], "rejected": ["bad", "b"]}], "q"),
         ([{"prompt": "q", "response1": "good", "response2": "bad", "preference": n} for n in (-1, 1)], "q"),
         ([{"context": TEXT, "chosen": "good", "rejected": "bad"}], TEXT),
@@ -164,7 +171,8 @@ def test_what_is_clear_needs_no_hint(chatml, tmp_path, rows, expected):
 def test_the_first_hint_reads_preferences_rightly(chatml, tmp_path, rows, prompt):
     path = saved(tmp_path, rows)
     hint = hints_in(stagelm("inspect", path, "--tokenizer", chatml, "--preferences", cwd=tmp_path))[0]
-    assert first_exchange(path, chatml, "--preferences", *hint) == (prompt, "good", "bad")
+    found, *answers = first_exchange(path, chatml, "--preferences", *hint)
+    assert (found, [answer.split()[0] for answer in answers]) == (prompt, ["good", "bad"])
 
 
 def test_a_verdict_may_be_any_grade(chatml, tmp_path):
@@ -172,6 +180,13 @@ def test_a_verdict_may_be_any_grade(chatml, tmp_path):
     path = saved(tmp_path, [{"prompt": f"q{i}", "response": "a", "grade_label": g} for i, g in enumerate(grades)])
     outcome = with_hint("inspect", path, "--tokenizer", chatml, "--preferences", "--json", cwd=tmp_path)
     assert [json.loads(row)["side"] for row in outcome.out.splitlines()] == ["chosen", "rejected", "rejected"] * 2
+
+
+def test_a_verdict_goes_with_the_answer_of_its_own_name(chatml, tmp_path):
+    rows = [{"question": "q", "gold_answer": "g", "answer_x": text, "judge_x": text == "u"} for text in "uv"]
+    path = saved(tmp_path, rows)
+    hint = hints_in(stagelm("inspect", path, "--tokenizer", chatml, "--preferences", cwd=tmp_path))[0]
+    assert inspected(path, chatml, "--preferences", *hint).learned == [["u" + END], ["v" + END]]
 
 
 def test_keys_join_columns_and_reach_into_them_for_each_kind_of_data(chatml, classifier, tmp_path):
