@@ -70,11 +70,12 @@ class Session:
             self._limit_reach(request.origin)
         if guard.trusts_all and "model.trust_remote_code" in self.config:
             self._set("model.trust_remote_code", True)
-        if command != "estimate":
+        is_about_the_run = command != "estimate" and (command != "inspect" or bool(request.origin))
+        if is_about_the_run:
             self._keep_stored_values()
         self._left_out = {name: None for name in DECIDED if name in self.config and self.config[name] is None}
         self._instantiate()
-        record = self.run.record() if command != "estimate" and self.run.has_work() else None
+        record = self.run.record() if is_about_the_run and self.run.has_work() else None
         migrations.keep_reading(record.reader if record else migrations.READER, self.data)
         if not record and "model.base" not in self.given and not request.origin:
             self._suit_base_to_data()

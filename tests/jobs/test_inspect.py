@@ -58,3 +58,11 @@ def test_one_run_reads_text_and_then_learns_to_chat_with_the_users_template(tmp_
     assert counts == [(8, 200), (10, sum(len(row["answer"]) + 1 for row in pairs(10)))]
     saved = AutoTokenizer.from_pretrained(tmp_path / "run/model")
     assert saved.apply_chat_template([{"role": "user", "content": "q"}], tokenize=False) == "q="
+
+
+def test_a_run_in_the_configs_folder_has_no_say_in_what_other_data_shows(tmp_path):
+    write_jsonl(tmp_path / "short.jsonl", pairs(4))
+    write_jsonl(tmp_path / "long.jsonl", [{"prompt": "q", "answer": "a" * 300}])
+    write_config(tmp_path / "c.yaml", TINY, {"train": "short.jsonl", "epochs": 1})
+    stagelm("fit", "--config=c.yaml", cwd=tmp_path).ok()
+    assert "No row is skipped or cut" in stagelm("inspect", "long.jsonl", "--config=c.yaml", cwd=tmp_path).ok().out
