@@ -24,6 +24,7 @@ nav:
   - Manual:
       - tutorial.md
       - training.md
+      - tuning.md
       - data.md
       - chat-templates.md
       - tokenizers.md

@@ -4,6 +4,7 @@ import argparse
 import os
 import platform
 import tempfile
+from contextlib import nullcontext
 from importlib import import_module, metadata
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from benchmarks.harness import Setup
 NAMES = ("tiny_speed", "lora_speed", "frozen_types", "large_batch", "decoding", "generation_speed", "few_steps")
 NAMES += ("sharding", "preparation", "banking", "shapes", "policies", "drafting", "templates", "preferences")
 NAMES += ("preference_losses", "schemas", "estimates", "growth", "soak", "classifier", "serving")
-NAMES += ("captions", "routing", "distillation", "integrity")
+NAMES += ("captions", "routing", "distillation", "integrity", "suite", "tuning")
 
 
 def machine() -> str:
@@ -33,9 +34,11 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--rounds", type=int, default=3, help="how often the contenders take turns")
     parser.add_argument("--cases", nargs="+", default=(), help="rows of the speed tables, by their full names")
+    parser.add_argument("--keep", type=Path, help="a folder to work in. The suite goes on from what it finds there")
     arguments = parser.parse_args()
     for name in arguments.only:
-        with tempfile.TemporaryDirectory() as scratch:
+        with nullcontext(arguments.keep.resolve()) if arguments.keep else tempfile.TemporaryDirectory() as scratch:
+            Path(scratch).mkdir(parents=True, exist_ok=True)
             setup = Setup(arguments.data.resolve(), Path(scratch), arguments.rounds, arguments.cases)
             print(import_module(f"benchmarks.{name}").run(setup), end="\n\n", flush=True)
     print(machine())

@@ -32,6 +32,7 @@ def _write(folder: Path, use: str) -> Path:
 def run(setup: Setup) -> str:
     train, valid, test = (_write(setup.scratch, use) for use in _SIZES)
     flags = [f"--model.base={_BASE}", f"--data.train={train}", f"--data.valid={valid}", "--data.batch_size=4"]
+    flags += ["--data.epochs=2", "--data.lr=3e-4"]
     tuned, report = setup.scratch / "tuned", setup.scratch / "report"
     trained = fit(setup, "lora", *flags, run_dir=tuned)
     flags = [f"--input={test}", f"--output={report}", "--max_new_tokens=12", "--metrics", "exact_match", "chrf"]

@@ -11,7 +11,7 @@ from typing import Any
 from benchmarks.harness import Measured, Setup, call, fit, measure, metrics_of, report, spread, table
 
 SMALL = "sentence-transformers/all-MiniLM-L6-v2"
-LARGER = ["--model.base=sentence-transformers/all-mpnet-base-v2", "--data.lr=4e-5"]
+LARGER = ["--model.base=sentence-transformers/all-mpnet-base-v2"]
 
 Rows = list[dict[str, str]]
 
@@ -100,10 +100,16 @@ class _Work:
     def whole(self) -> str:
         return self._compared("All rows", self.train, 1, self.run)
 
-    def few(self) -> str:
+    def _few(self, count: int) -> str:
         draw = random.Random(0)
-        rows = [row for members in self.by_class.values() for row in draw.sample(members, 10)]
-        return self._compared("10 rows a class", _written(self.setup.scratch / "few.csv", rows), 20)
+        rows = [row for members in self.by_class.values() for row in draw.sample(members, count)]
+        return self._compared(f"{count} rows a class", _written(self.setup.scratch / "few.csv", rows), 5)
+
+    def five(self) -> str:
+        return self._few(5)
+
+    def ten(self) -> str:
+        return self._few(10)
 
     def larger(self) -> str:
         return _scores("All rows", {" ".join(LARGER): self._ours(self.train, *LARGER)})
@@ -152,5 +158,5 @@ def _scores(title: str, contenders: dict[str, Measured]) -> str:
 
 def run(setup: Setup) -> str:
     work = _Work(setup)
-    cases = setup.cases or ("whole", "few", "added", "deciding", "larger")
+    cases = setup.cases or ("whole", "five", "ten", "added", "deciding", "larger")
     return "\n\n".join(getattr(work, case)() for case in cases)

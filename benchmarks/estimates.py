@@ -11,7 +11,7 @@ def run(setup: Setup) -> str:
     header, *lines = (setup.data / "banking77/train.csv").read_text().splitlines(True)
     banking.write_text("".join([header, *(line for line in lines[::10] if line.count('"') in (0, 2) and "," in line)]))
     cases = {
-        "tiny": [f"--data.train={scan}", "--data.max_length=512", "--data.stages=null", "--data.epochs=2"],
+        "tiny": [f"--data.train={scan}", "--data.max_length=512", "--data.epochs=2"],
         "lora": [
             f"--data.train={setup.data / 'snips/train.jsonl'}",
             f"--model.base={SMOL}",

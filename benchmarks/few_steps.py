@@ -61,16 +61,15 @@ def _shakespeare(setup: Setup) -> list[list[str]]:
     valid.write_text(text[cut:], encoding="utf-8")
     plain = call(setup, small_gpt, train=train, valid=valid)
     rows = [["nanoGPT's settings", f"{plain.report['loss']:.3f} nats a character", f"{plain.seconds:.0f}"]]
-    for recipe in ("shakespeare", "shakespeare-long"):
-        measured = fit(setup, recipe, "--data.train", train, "--data.valid", valid, run_dir=setup.scratch / recipe)
-        last = json.loads((setup.scratch / recipe / "history.json").read_text())[-1]
-        rows.append([recipe, f"{last['valid_loss']:.3f} nats a character", f"{measured.seconds:.0f}"])
-    return rows
+    run_dir = setup.scratch / "shakespeare"
+    measured = fit(setup, "shakespeare", "--data.train", train, "--data.valid", valid, run_dir=run_dir)
+    last = json.loads((run_dir / "history.json").read_text())[-1]
+    return [*rows, ["shakespeare", f"{last['valid_loss']:.3f} nats a character", f"{measured.seconds:.0f}"]]
 
 
 def _scan(setup: Setup) -> list[list[str]]:
     files = ["--data.train", setup.data / "scan/train.jsonl", "--data.test", setup.data / "scan/test.jsonl"]
-    runs = {recipe: fit(setup, recipe, *files) for recipe in ("scan", "scan-fast")}
+    runs = {recipe: fit(setup, recipe, *files) for recipe in ("scan", "tiny")}
     return [[name, f"{metrics_of(ran)['exact_match']} exact match", f"{ran.seconds:.0f}"] for name, ran in runs.items()]
 
 

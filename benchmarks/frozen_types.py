@@ -2,7 +2,7 @@
 
 import json
 
-from benchmarks.harness import SMOL, Setup, fit, measure, table
+from benchmarks.harness import SMOL, UNPACKED, Setup, fit, measure, table
 
 _TRAIN, _VALID = 320, 64
 
@@ -14,7 +14,8 @@ def run(setup: Setup) -> str:
     train.write_text("".join(lines[:_TRAIN]))
     valid.write_text("".join(lines[-_VALID:]))
     flags = ["--model.base", SMOL, "--data.train", train, "--data.valid", valid, "--data.epochs=1"]
-    for dtype in setup.cases or ("auto", "int8", "nf4"):
+    flags += ["--data.batch_size=8", "--data.lr=3e-4", "--verdict.rows=0"]
+    for dtype in setup.cases or (UNPACKED, "int8", "nf4"):
         run_dir, scores = setup.scratch / dtype, setup.scratch / f"{dtype}-scores"
         trained = fit(setup, "lora", *flags, "--model.dtype", dtype, "--sample_answers.count=0", run_dir=run_dir)
         measure(setup, "-m", "stagelm", "evaluate", run_dir, "--input", valid, "--metrics=loss", "--output", scores)

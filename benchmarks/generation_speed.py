@@ -4,7 +4,7 @@ import json
 import time
 from pathlib import Path
 
-from benchmarks.harness import Setup, call, fit, metrics_of, report, speed_table
+from benchmarks.harness import SCAN_MODEL, Setup, call, fit, metrics_of, report, speed_table
 
 _PROMPTS, _BATCH, _NEW_TOKENS = 1000, 64, 64
 
@@ -40,7 +40,9 @@ def transformers(run_dir: str, path: str) -> None:
 def run(setup: Setup) -> str:
     """It first trains the `scan` recipe, whose exact match it reports too."""
     run_dir, test = setup.scratch / "scan", setup.data / "scan/test.jsonl"
-    trained = fit(setup, "scan", "--data.train", setup.data / "scan/train.jsonl", "--data.test", test, run_dir=run_dir)
+    trained = fit(
+        setup, SCAN_MODEL, "--data.train", setup.data / "scan/train.jsonl", "--data.test", test, run_dir=run_dir
+    )
     sides = (ours, transformers)
     pairs = [tuple(call(setup, side, run_dir=run_dir, path=test) for side in sides) for _ in range(setup.rounds)]
     same = sum(a == b for a, b in zip(*(side.report["answers"] for side in pairs[0]), strict=True))

@@ -17,6 +17,8 @@ from stagelm.hardware import has_native_bf16
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROOT = Path(__file__).parents[1]
+SCAN_MODEL = str(ROOT / "benchmarks/scan.yaml")
+UNPACKED = "bfloat16" if has_native_bf16("cpu") else "float32"
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,7 @@ def fit(
     """Measure the real `stagelm fit`, in a new run folder, with one callback of `benchmarks.probes`."""
     callback = {"class_path": f"benchmarks.probes.{probe}", "init_args": probe_arguments}
     probing = ["--trainer.callbacks+=" + json.dumps(callback, default=str)] if probe else []
+    probing += ["--verdict.rows=0"] if probe else []
     run_dir = run_dir or Path(tempfile.mkdtemp(dir=setup.scratch))
     return measure(setup, "-m", "stagelm", "fit", "--config", recipe, "--run_dir", run_dir, *flags, *probing)
 

@@ -4,7 +4,7 @@ import json
 import random
 import string
 
-from benchmarks.harness import Setup, call, fit, table
+from benchmarks.harness import UNPACKED, Setup, call, fit, table
 
 _ROWS, _LENGTH = 32, 512
 
@@ -36,7 +36,7 @@ def run(setup: Setup) -> str:
     train.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
     flags = ["--model.base", base, "--data.train", train, f"--data.batch_size={_ROWS}", f"--data.max_length={_LENGTH}"]
     rows = []
-    for dtype in setup.cases or ("auto", "int8"):
+    for dtype in setup.cases or (UNPACKED, "int8"):
         run_dir = setup.scratch / dtype
         measured = fit(
             setup, "lora", *flags, "--data.epochs=1", "--data.holdout=0", "--model.dtype", dtype, run_dir=run_dir

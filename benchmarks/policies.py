@@ -5,7 +5,18 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Setup, call, fit, measure, metrics_of, report, speed_table, step_seconds, table
+from benchmarks.harness import (
+    SCAN_MODEL,
+    Setup,
+    call,
+    fit,
+    measure,
+    metrics_of,
+    report,
+    speed_table,
+    step_seconds,
+    table,
+)
 
 _STEPS = {"grpo": 100, "distill": 60}
 _PROMPTS, _GROUP, _NEW_TOKENS, _TIMED_STEPS = 32, 8, 64, 12
@@ -17,10 +28,10 @@ def _exact_match(setup: Setup, run_dir: Path, data: Path) -> float:
 
 
 def _student(setup: Setup, train: Path, valid: Path) -> Path:
-    """The `scan` recipe, stopped once it answers 43% of the validation prompts."""
+    """It is stopped once it answers 43% of the validation prompts."""
     run_dir, files = setup.scratch / "student", [f"--data.train={train}", f"--data.valid={valid}"]
     for steps in range(450, 2000, 25):
-        fit(setup, "scan", *files, f"--trainer.max_steps={steps}", run_dir=run_dir)
+        fit(setup, SCAN_MODEL, *files, f"--trainer.max_steps={steps}", run_dir=run_dir)
         if _exact_match(setup, run_dir, valid) >= 43:
             break
     return run_dir
@@ -95,7 +106,7 @@ def run(setup: Setup) -> str:
     train.write_text("".join(rows[:-1000]))
     valid.write_text("".join(rows[-1000:]))
     files, teacher = [f"--data.train={train}", f"--data.valid={valid}"], setup.scratch / "teacher"
-    fit(setup, "scan", *files, "--data.epochs=4", run_dir=teacher)
+    fit(setup, SCAN_MODEL, *files, "--data.epochs=4", run_dir=teacher)
     student = _student(setup, train, valid)
     results = [
         [name, "", f"{_exact_match(setup, run, test):.2f}%", ""]

@@ -71,14 +71,14 @@ def _inputs(kind: Any, sides: Any) -> dict[str, Tensor]:
 def run(setup: Setup) -> str:
     """The base is a small model, trained here. Each loss is taken at the third step, away from the reference."""
     path, base = setup.data / "preferences/train.jsonl", setup.scratch / "base"
-    shape = ["--model.hidden_size=64", "--model.num_heads=4", "--model.num_layers=2", "--model.tokenizer=bpe"]
+    shape = ["--model.hidden_size=64", "--model.num_heads=4", "--model.num_layers=2", "--model.vocab_size=868"]
     fit(setup, "tiny", f"--data.train={path}", *shape, "--data.max_length=256", "--trainer.max_steps=20", run_dir=base)
     rows = [json.loads(line) for line in path.read_text().splitlines()[:8]]
     unused = Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}] * 2)  # its loss is called directly
     lines = []
     for name, (ours, kind, config, theirs) in _CASES.items():
         seen, quiet = _LastStep(), dict.fromkeys(("logger", "enable_progress_bar", "enable_checkpointing"), False)
-        module = PreferenceLM(str(base), name.split()[0], lr=1e-3, **ours)  # type: ignore[arg-type]
+        module = PreferenceLM(str(base), name.split()[0], lr=1e-3, **{"sft_weight": 0} | ours)  # type: ignore[arg-type]
         Trainer(callbacks=[seen], **quiet).fit(
             module, datamodule=PreferenceData(rows, epochs=3, holdout=0, max_length=256)
         )

@@ -54,6 +54,7 @@ def run(setup: Setup) -> str:
     )
     for name, _, bf16 in setup.runs({f"an epoch of {_PAIRS} pairs": None}):
         flags = [f"--model.base={SMOL}", f"--data.train={path}", "--data.holdout=0", "--data.epochs=1"]
+        flags += ["--model.sft_weight=0", "--data.lr=5e-4"]
         flags += [f"--data.batch_size={_BATCH}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
         ours, theirs, sizes = [], {rows: list[Measured]() for rows in _ROWS}, list(_ROWS)
         for number in range(setup.rounds):  # the first tries each size, and the rest keep the fastest

@@ -6,6 +6,10 @@ from pathlib import Path
 
 from benchmarks.harness import Measured, Setup, call, fit, report, speed_table, step_seconds
 
+_SIZES = {"vocab_size": 868, "hidden_size": 288, "num_layers": 6, "num_heads": 9, "intermediate_size": 608}
+_MODEL = [f"--model.{name}={size}" for name, size in _SIZES.items()]
+_MODEL += ["--model.tokenizer=hybrid", "--data.batch_size=64", "--data.lr=8e-4"]
+
 
 def plain_loop(folder: str, bf16: bool) -> None:
     """Padded rows, SDPA, autocast and foreach AdamW."""
@@ -31,7 +35,7 @@ def plain_loop(folder: str, bf16: bool) -> None:
 
 def _pair(setup: Setup, flags: list[str], steps: int, bf16: bool) -> tuple[Measured, Measured]:
     flags = [*flags, f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}", f"--trainer.max_steps={steps}"]
-    ours = fit(setup, "tiny", *flags, "--trainer.accelerator=cpu", probe="Steps", keep_in=setup.scratch)
+    ours = fit(setup, "tiny", *_MODEL, *flags, "--trainer.accelerator=cpu", probe="Steps", keep_in=setup.scratch)
     return ours, call(setup, plain_loop, folder=setup.scratch, bf16=bf16)
 
 

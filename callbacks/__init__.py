@@ -1,5 +1,6 @@
 """Callbacks for any `Trainer`. Those that write do so under its `default_root_dir`."""
 
+from stagelm.callbacks.before_and_after import BeforeAndAfter
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
 from stagelm.callbacks.full_optimizer_state import FullOptimizerState
 from stagelm.callbacks.last_checkpoint import LastCheckpoint
@@ -12,6 +13,7 @@ from stagelm.callbacks.stage_switch import StageSwitch
 from stagelm.callbacks.warmup_cosine import WarmupCosine
 
 __all__ = [
+    "BeforeAndAfter",
     "BestCheckpoint",
     "FullOptimizerState",
     "LastCheckpoint",

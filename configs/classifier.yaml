@@ -10,10 +10,7 @@ model:
 data:
   class_path: DecisionData
   init_args:
-    batch_size: 32
     max_length: 8192
-    epochs: 4
-    lr: 1.0e-4
 warmup_cosine:
   warmup_share: 0.06
   final_share: 0.0

@@ -12,6 +12,7 @@ data:
   class_path: SupervisedData
   init_args:
     test: runs/demo-data/test.jsonl
+    batch_size: 64
     max_length: 48
     stages:  # "three forty five pm", then "quarter to four pm", then both
       - {train: runs/demo-data/digital.jsonl, valid: runs/demo-data/digital-valid.jsonl, epochs: 6, lr: 2.0e-3}

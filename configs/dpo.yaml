@@ -8,7 +8,6 @@ model:
     beta: 0.1
 data:
   class_path: PreferenceData
-  init_args:
-    batch_size: 8
-    epochs: 1
-    lr: 5.0e-4
+warmup_cosine:
+  decay_share: 0.6
+  final_share: 0.0

@@ -1,15 +1,17 @@
-# The reference recipe: stagelm fit --config tiny --data.train FILE
-# To give the stages their own data, copy this file and add `train:` to each.
+# A model from scratch: stagelm fit --config tiny --data.train FILE
+# Its sizes, epochs, learning rate and batch size follow from the data.
 run_dir: runs/tiny
 model:
   class_path: TinyLM
   init_args:
-    tokenizer: hybrid
+    tokenizer: bpe
+    vocab_size: null
+    hidden_size: null
+    num_layers: null
+    num_heads: null
+    intermediate_size: null
 data:
   class_path: SupervisedData
-  init_args:
-    batch_size: 64
-    stages:
-      - {epochs: 3, lr: 8.0e-4}
-      - {epochs: 7, lr: 4.0e-4}
-      - {epochs: 3, lr: 1.5e-4}
+warmup_cosine:
+  decay_share: 0.6
+  final_share: 0.0

@@ -3,7 +3,7 @@
 import inspect
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -15,20 +15,22 @@ from transformers import TokenizersBackend
 
 from stagelm import files, ranks
 from stagelm.batch import Ids
-from stagelm.datamodules.holdout import SHARE, StageSplits, hold_out, usual_share
+from stagelm.datamodules import planning
+from stagelm.datamodules.holdout import SHARE, Fold, StageSplits, hold_out, usual_share
 from stagelm.datamodules.sampler import Batches, Pool, Split
 from stagelm.datamodules.stages import DataSetting, Stage, StageFiles, given, resolve_stages
 from stagelm.datamodules.tokens import report
 from stagelm.datamodules.tokens.example_files import ExampleFile, check_all
 from stagelm.encoding.storage import pad_id
 from stagelm.encoding.training import Corpus
-from stagelm.errors import StagelmError, at_least, counted
+from stagelm.errors import StagelmError, counted
 from stagelm.models.adapters.base import BackboneAdapter, TextOnlyAdapter
-from stagelm.plan import LrSource, Plan, PlannedStage, derive_seed, global_seed
+from stagelm.plan import Plan, derive_seed, global_seed
 from stagelm.reading.sources import Source, as_entries
 from stagelm.reading.tables import ColumnNames
 from stagelm.reading.twins import TrainedPrompts
 from stagelm.training import trainers
+from stagelm.training.defaults import Profile, Schedule
 from stagelm.training.interfaces import BatchType, HasTokenizer, PreparesTokenizer
 
 log = logging.getLogger(__name__)
@@ -49,7 +51,7 @@ class StagedDataModule(LightningDataModule):
         test: The same to test on, and to predict.
         keys: How rows are read. The subclass gives these.
         stages: The stages, in order. Left out, there is one.
-        epochs: For every stage that sets none. This and the next three default to the class's `defaults`.
+        epochs: For every stage that sets none. Left out, a job suits this and the next two to the model.
         lr: The peak learning rate, for every stage that sets none.
         batch_size: Rows in a batch, over all devices.
         max_length: Tokens in an example. Left out, it is enough for the longest row, as far as the model allows.
@@ -64,6 +66,7 @@ class StagedDataModule(LightningDataModule):
     Attributes:
         batch_type: The class of its batches.
         defaults: The epochs, learning rate, batch size and length that hold where none is given.
+        suggest: Gives the first three in their place. A job sets it to its module's `suggested`, and so can you.
     """
 
     batch_type: ClassVar[type[BatchType]]
@@ -111,7 +114,11 @@ class StagedDataModule(LightningDataModule):
         self._test_split: Split | None = None
         self._adapter: BackboneAdapter = TextOnlyAdapter()
         self._pad_id = 0
+        self.fewest_to_hold_out = 0  # rows; fewer are all trained on, unless `holdout` is given
+        self.fold: Fold | None = None  # of a cross-validation
         self.plan: Plan | None = None
+        self.profile: Profile | None = None
+        self.suggest: Callable[[Profile], Schedule | None] | None = None
         self.trained_before = TrainedPrompts()  # by the runs that the module goes on from
         self.finished_stages = 0  # of a run to which the others were added afterwards
         self.tests_after_fit = False  # if not, the test rows of a fit may be meant for `predict`, and lack answers
@@ -160,9 +167,10 @@ class StagedDataModule(LightningDataModule):
         if stage != "fit":
             return
         self.plan, settings = self._make_plan(), [stage.settings() for stage in self.stage_files]
-        self._limit_epochs(self.plan)
+        has_epochs = "epochs" in self._given.union(*(stage.given for stage in self.stage_files))
+        planning.limit_epochs(self._trainer, self.plan, has_epochs)
         if ranks.is_first():
-            self._report_idle_settings()
+            planning.report_idle_settings(self._trainer, self.stage_files, self._idle, "lr" in self._given)
             for name, count in (("validation", self.rows_trained_on("valid")), ("test", self.rows_trained_on("test"))):
                 if count:
                     log.warning(
@@ -195,25 +203,8 @@ class StagedDataModule(LightningDataModule):
                 f"{name} needs a module whose `tokenizer` is a fast one of Transformers, with an end-of-sequence token."
             )
         self._adapter, self._pad_id = ours.backbone.adapter if ours else TextOnlyAdapter(), pad_id(tokenizer)
+        self._modules_tokenizer = tokenizer
         self.prepare(tokenizer, purpose)
-
-    def _limit_epochs(self, plan: Plan) -> None:
-        """A trainer's `max_epochs` stands. So does its want of one, unless the data was given epochs."""
-        limit = self._trainer.max_epochs
-        is_given = "epochs" in self._given or any("epochs" in stage.given for stage in self.stage_files)
-        if limit == trainers.LIGHTNINGS_MAX_EPOCHS or (limit == -1 and is_given):
-            trainers.limit_epochs(self._trainer, plan.epochs)
-
-    def _report_idle_settings(self) -> None:
-        for name in sorted(self._idle):
-            log.warning(f"data.{name} has no effect on training, since every stage sets its own")
-        module = trainers.module_of(self._trainer)
-        if module is None or module.lr is None:
-            return
-        if all("lr" in stage.given for stage in self.stage_files):
-            log.warning("model.lr has no effect on training, since every stage sets its own")
-        elif "lr" in self._given:
-            log.info(f"model.lr, {module.lr:g}, takes the place of data.lr")
 
     def train_dataloader(self) -> Batches:
         assert self.plan
@@ -299,6 +290,17 @@ class StagedDataModule(LightningDataModule):
         picked = [split.pool.examples(split.order(global_seed(), 0)[:count]) for split in splits]
         return [examples[i] for i in range(count) for examples in picked if i < len(examples)][:count]
 
+    def held_out_batches(self, rows: int, batch_size: int) -> tuple[list[Batches], bool]:
+        """Of a seeded sample of the last stage's validation rows, or else of the test rows; and whether of those."""
+        tested = [self._test_split] if self._test_split and self.tests_after_fit else []
+        splits = self._splits[-1].valid or tested
+        loaders, share = [], rows / max(sum(map(len, splits)), 1)
+        for split in splits:
+            sample = split.order(global_seed(), 0)[: max(round(share * len(split)), 1)]
+            loader = self.batches(replace(split, groups=[np.sort(sample)]), self.stage_files[-1], False)
+            loaders.append(replace(loader, batch_size=batch_size))
+        return loaders, splits is tested
+
     def checksums(self) -> dict[str, str | None]:
         """For the settings that count by their content, other than the stages' files."""
         return {}
@@ -320,6 +322,7 @@ class StagedDataModule(LightningDataModule):
             self._choose_max_length(purpose)
         if purpose in ("fit", "validate"):
             self._splits = [self._load_stage(stage, purpose) for stage in self.stage_files]
+            self._suit_schedule()
             self._hold_out()
         if not self._test or purpose == "validate":
             return
@@ -333,9 +336,17 @@ class StagedDataModule(LightningDataModule):
     def _choose_max_length(self, purpose: str) -> None:
         """For the stages that set none. Here it stays the class's default."""
 
+    def _suit_schedule(self) -> None:
+        """The stages share what they leave out, and the largest of them decides it."""
+        self.profile = planning.profile_of(max((s.train for s in self._splits), key=len), self._modules_tokenizer)
+        schedule = self.suggest and self.suggest(self.profile)
+        for name, value in vars(schedule).items() if schedule else ():
+            for stage in (stage for stage in self.stage_files if name not in self._given | stage.given):
+                setattr(stage, name, value)
+
     def _hold_out(self) -> None:
         shares = [
-            self.holdout if self.holdout is not None else SHARE if stage.patience else usual_share(splits.train.pool)
+            self.holdout if self.holdout is not None else SHARE if stage.patience else self._usual_share(splits.train)
             for stage, splits in zip(self.stage_files, self._splits, strict=True)
         ]
         lacking = {share for share, splits in zip(shares, self._splits, strict=True) if not splits.valid}
@@ -343,7 +354,15 @@ class StagedDataModule(LightningDataModule):
             log.info("The data is too small to hold rows out for validation, so all are trained on")
         if len(lacking) == 1:
             self.holdout = lacking.pop()
-        hold_out(self._splits, shares, self._classes, self.finished_stages, twins=not self.is_lenient)
+        hold_out(self._splits, shares, self._classes, self.finished_stages, not self.is_lenient, self.fold)
+
+    def _usual_share(self, split: Split) -> float:
+        return usual_share(split.pool) if len(split) >= self.fewest_to_hold_out else 0.0
+
+    @property
+    def has_validation(self) -> bool:
+        """In its last stage."""
+        return bool(self._splits[-1].valid)
 
     def _load_test(self, use: Use) -> None:
         last = self.stage_files[-1]
@@ -376,28 +395,11 @@ class StagedDataModule(LightningDataModule):
         return None
 
     def _make_plan(self) -> Plan:
-        limit, accumulation = self._trainer.limit_train_batches, self._trainer.accumulate_grad_batches
-        at_least(1, accumulate_grad_batches=accumulation)
-        interval = self._trainer.val_check_interval if self._trainer.check_val_every_n_epoch else None
-        planned: list[PlannedStage] = []
-        for stage, splits in zip(self.stage_files, self._splits, strict=True):
-            batches = len(self.batches(splits.train, stage, True))
-            batches = min(batches, limit) if isinstance(limit, int) else int(batches * limit)
-            if not batches:
-                raise StagelmError(f"trainer.limit_train_batches leaves stage {stage.number} no batch.")
-            if isinstance(interval, int) and interval > batches:
-                raise StagelmError(
-                    f"trainer.val_check_interval is {interval}, but stage {stage.number} has only {batches} batches "
-                    "an epoch. Lower it, or set trainer.check_val_every_n_epoch to null to count across epochs."
-                )
-            first_epoch, from_best = sum(earlier.epochs for earlier in planned), stage.start_from == "best"
-            lr_from: LrSource = "stage" if "lr" in stage.given else "data" if "lr" in self._given else "default"
-            valid = sum(map(len, splits.valid))
-            if stage.patience and not valid:
-                raise StagelmError(f"Stage {stage.number} has a patience, but nothing to validate on. Set valid.")
-            schedule = stage.epochs, batches, accumulation, stage.lr, lr_from
-            planned.append(PlannedStage(stage.number, first_epoch, *schedule, from_best, stage.patience, valid))
-        return Plan(tuple(planned))
+        sizes = [
+            (stage, len(self.batches(splits.train, stage, True)), sum(map(len, splits.valid)))
+            for stage, splits in zip(self.stage_files, self._splits, strict=True)
+        ]
+        return planning.make_plan(self._trainer, sizes, "lr" in self._given)
 
     def _stage_index(self) -> int:
         if self.plan and self._trainer.state.fn == "fit":

@@ -200,7 +200,7 @@ class DecisionData(StagedDataModule):
             self._layout.order = cheaper_order(batches)
             if ranks.is_first():
                 log.info(f"The cheaper order for this data is {self._layout.order}")
-        if stage == "fit" and not self._splits[-1].valid and ranks.is_first():
+        if stage == "fit" and not (self.has_validation or self.fewest_to_hold_out) and ranks.is_first():
             log.warning("The last stage has no validation data, so the probabilities will not be calibrated")
 
     def collate(self, examples: list[EncodedRecord], step_labels: int, seed: int | None) -> DecisionBatch:

@@ -17,6 +17,7 @@ from stagelm.plan import derive_seed, global_seed
 log = logging.getLogger(__name__)
 
 Digests = NDArray[np.uint64]
+Fold = tuple[int, int]  # its place from 0, and the number of folds
 
 SHARE = 0.05
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 1000
@@ -35,15 +36,25 @@ def usual_share(pool: Pool) -> float:
 
 
 def hold_out(
-    stages: list[StageSplits], shares: list[float], classes: Callable[[Split], Ids | None], finished: int, twins: bool
+    stages: list[StageSplits],
+    shares: list[float],
+    classes: Callable[[Split], Ids | None],
+    finished: int,
+    twins: bool,
+    fold: Fold | None = None,
 ) -> None:
-    """What one stage holds out, no stage trains on. The first `finished` stages were trained before the others came."""
+    """What one stage holds out, no stage trains on. The first `finished` stages were trained before the others came.
+
+    A fold is held out of the last stage, in place of the shares.
+    """
     groups = _groups([splits.train.pool for splits in stages], twins)
     chosen = [
         _joined(()) if splits.valid else choose(splits.train.pool, group, share, global_seed(), classes(splits.train))
         for splits, group, share in zip(stages, groups, shares, strict=True)
     ]
-    if finished and len(added := _joined(chosen[finished:])):  # what those have learned cannot judge the others
+    if fold:
+        chosen = [_fold(stages[-1].train.pool, groups[-1], fold, classes(stages[-1].train))]
+    elif finished and len(added := _joined(chosen[finished:])):  # what those have learned cannot judge the others
         unseen = np.setdiff1d(added, np.setdiff1d(_joined(groups[:finished]), _joined(chosen[:finished])))
         chosen = [*chosen[:finished], unseen if twins else added]
     for number, (splits, group) in enumerate(zip(stages, groups, strict=True), 1):
@@ -73,16 +84,21 @@ def _groups(pools: list[Pool], twins: bool) -> list[Digests]:
     return [np.where(np.isin(p.column("key"), common), p.column("digest"), p.column("key")) for p in pools]
 
 
+def _draw(pool: Pool, groups: Digests, seed: int) -> tuple[Ids, Digests]:
+    """The first example of each group, and its lot. An odd multiplier permutes the digests, so stages that share rows
+    tend to hold out the same ones."""
+    by_digest = np.argsort(pool.column("digest"), kind="stable")
+    firsts = by_digest[np.sort(np.unique(groups[by_digest], return_index=True)[1])]
+    return firsts, pool.column("digest")[firsts] * np.uint64(derive_seed(seed, "holdout") | 1)
+
+
 def choose(pool: Pool, groups: Digests, share: float, seed: int, classes: Ids | None) -> Digests:
     """Groups are chosen by content, so that no twin of a row, in any stage, need stay in training.
 
     Of `classes`, each gives its share, and keeps at least one row.
     """
-    by_digest = np.argsort(pool.column("digest"), kind="stable")
-    firsts = by_digest[np.sort(np.unique(groups[by_digest], return_index=True)[1])]
+    firsts, lots = _draw(pool, groups, seed)
     count = min(math.ceil(share * len(firsts)), _MOST_HELD_OUT, len(firsts) - 1)
-    # An odd multiplier permutes the digests, so stages that share rows tend to hold out the same ones.
-    lots = pool.column("digest")[firsts] * np.uint64(derive_seed(seed, "holdout") | 1)
     if classes is None:
         return groups[firsts[np.argpartition(lots, count)[:count]]]
     order = np.lexsort((lots, classes[firsts]))
@@ -90,3 +106,10 @@ def choose(pool: Pool, groups: Digests, share: float, seed: int, classes: Ids | 
     places, totals = np.arange(len(order)) - np.repeat(starts, sizes), np.repeat(sizes, sizes)
     turns = np.lexsort((lots[order], (places + 0.5) / totals))
     return groups[firsts][order][turns[(places < totals - 1)[turns]][:count]]
+
+
+def _fold(pool: Pool, groups: Digests, fold: Fold, classes: Ids | None) -> Digests:
+    """The groups of each class are dealt to the folds in turn."""
+    firsts, lots = _draw(pool, groups, global_seed())
+    order = np.lexsort((lots,) if classes is None else (lots, classes[firsts]))
+    return groups[firsts][order][fold[0] :: fold[1]][:_MOST_HELD_OUT]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -23,8 +23,10 @@ from stagelm.models import Backbone, dtypes, folders
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.models.log_probs import log_probs
 from stagelm.models.next_token import next_token_loss
+from stagelm.models.scoring import by_example
 from stagelm.plan import global_seed
 from stagelm.training import building, checkpoints, compacting, optimizers, padded, trainers
+from stagelm.training.defaults import Profile, Schedule
 from stagelm.training.history import History
 from stagelm.training.interfaces import VALID_LOSS, BatchType
 from stagelm.training.micro_batches import is_additive
@@ -53,6 +55,7 @@ class BaseModule(LightningModule):
         batch_type: The class of its batches, which tells the datamodule that it is trained on.
         writes_text: Whether it generates answers, to be shown during training and scored in a test.
         answer_metrics: The metrics of the answers that its `update_metrics` adds to `collected`.
+        graded_sums: If it writes no text: those of its outcomes' sums that the verdict gives, beside the loss.
         is_additive: Whether a batch's loss is the sum of its parts', so that it may be split into micro-batches. A
             subclass with a loss of its own gets whole batches unless it sets this itself.
         root_methods: The methods other than `forward` that run the network. FSDP gathers the weights for them.
@@ -63,8 +66,9 @@ class BaseModule(LightningModule):
     batch_type: ClassVar[type[BatchType]] = Batch
     writes_text: ClassVar[bool] = True
     answer_metrics: ClassVar[tuple[str, ...]] = ()
+    graded_sums: ClassVar[tuple[str, ...]] = ("accuracy",)
     is_additive: ClassVar[bool] = True
-    root_methods: ClassVar[tuple[str, ...]] = ("answer",)
+    root_methods: ClassVar[tuple[str, ...]] = ("answer", "log_probs_of")
     monitor: tuple[str, Literal["min", "max"]] = VALID_LOSS, "min"
     network: nn.Module  # there from `configure_model` on
 
@@ -121,6 +125,10 @@ class BaseModule(LightningModule):
         if "log_perplexity" in metrics:
             metrics["perplexity"] = math.exp(min(metrics.pop("log_perplexity"), 80))
         return metrics
+
+    def suggested(self, data: Profile) -> Schedule | None:
+        """For a job whose data leaves them out: the epochs, learning rate and batch size that suit this module."""
+        return None
 
     # The tokenizer and the network
 
@@ -228,8 +236,8 @@ class BaseModule(LightningModule):
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         batch = self.as_batch(batch)
         self.step_runner.evaluate(batch, ["test/{}"])
-        if self.writes_text and self.batch_type is Batch and self.tokenizer is not None:
-            self.collected.add_answers(["test/{}"], self.answer(batch.to_answer()))
+        if self.writes_text and isinstance(batch, Batch) and self.tokenizer is not None:
+            self.collected.unanswered["test/{}",] += batch.to_answer()
 
     def update_metrics(self, batch: Any, tags: list[str]) -> None:
         """Add a batch to `collected`. In each of `tags`, {} stands for a metric's name."""
@@ -237,6 +245,7 @@ class BaseModule(LightningModule):
         self.collected.add_sums(tags, outcome.with_loss(), outcome.count)
 
     def on_validation_epoch_end(self) -> None:
+        self.collected.answer_the_rest(self.answer)
         self.step_runner.log_evaluation(self.collected.compute(self.derive_metrics))
 
     on_test_epoch_start, on_test_epoch_end = on_validation_epoch_start, on_validation_epoch_end
@@ -244,6 +253,29 @@ class BaseModule(LightningModule):
     def answer(self, examples: Sequence[Any]) -> list[Answer]:
         fast_dtype = trainers.fast_dtype(self.trainer) if self._trainer else None
         return answer_examples(self.causal_lm, self.adapter, self.backbone.chat(self.network), examples, fast_dtype)
+
+    def graded(self, batch: Any) -> list[Answer]:
+        """For the verdict: each example's answer and loss; of a module that writes no text, the batch's sums."""
+        if not self.writes_text:
+            outcome = self(batch)
+            sums = {name: (float(total), outcome.count) for name, total in outcome.with_loss().items()}
+            shown = {name: sums[name] for name in (*self.graded_sums, "loss") if name in sums}
+            return [Answer("", None, "", sums=shown)] if outcome.count else []
+        prompted, losses = batch.to_answer(), self.example_losses(batch)
+        answers = dict(zip(prompted, self.answer(prompted), strict=True))
+        return [
+            replace(answers.get(e, Answer("", None, "", file=e.file, line=e.line)), loss=loss, labels=len(e.targets))
+            for e, loss in zip(batch.examples, losses, strict=True)
+        ]
+
+    def example_losses(self, batch: Batch) -> list[float]:
+        return (
+            -by_example(self.step_runner.micro_batches.score(self.log_probs_of, batch, self.device), batch)
+        ).tolist()
+
+    def log_probs_of(self, batch: Batch) -> Tensor:
+        """As `log_probs`, from outside a forward pass."""
+        return self.log_probs(batch)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> list[Any]:
         """The greedy answer to each example's last prompt, as text. An answer that the example holds is not used."""

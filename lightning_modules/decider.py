@@ -1,6 +1,7 @@
 """A pretrained decoder or encoder that chooses among options, with calibrated probabilities."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +20,14 @@ from stagelm.decisions.linear_head import LinearHead, readout_for
 from stagelm.decisions.readout import cross_entropy
 from stagelm.errors import StagelmError, counted
 from stagelm.evaluation.collected import over_ranks
+from stagelm.generation.answers import Answer
 from stagelm.hardware import placed
 from stagelm.lightning_modules.lora import LoraLM
 from stagelm.models.adapters.encoder import EncoderAdapter, micro_batches
 from stagelm.models.adapters.pooling import PoolingMode
 from stagelm.models.scoring import evaluating
-from stagelm.training import checkpoints, trainers
+from stagelm.training import checkpoints, defaults, trainers
+from stagelm.training.defaults import Profile, Schedule
 from stagelm.training.outcome import Outcome
 
 log = logging.getLogger(__name__)
@@ -66,10 +69,17 @@ class Decider(LoraLM):
         settings = self.backbone.settings()
         self.backbone = DecisionBackbone(**settings, readout=readout, order=order, pooling=pooling, prefix=prefix)
         self._has_warned = False
+        self.validated: Sequence[Scored] = ()  # at a fit's latest validation
 
     @property
     def layout(self) -> BaseLayout:
         return self.backbone.layout
+
+    def suggested(self, data: Profile) -> Schedule | None:
+        if not isinstance(self.adapter, EncoderAdapter):
+            return None
+        config = self.backbone.source.config()
+        return defaults.for_encoder(data, config.hidden_size, config.num_hidden_layers, bool(self.backbone.lora_rank))
 
     def build(self) -> None:
         super().build()
@@ -123,11 +133,19 @@ class Decider(LoraLM):
         batch = self.as_batch(batch)
         return answers_of(batch.records, self.readout.probabilities(self(batch).details.scores, batch.examples))
 
+    def graded(self, batch: DecisionBatch) -> list[Answer]:
+        groups = self.step_runner.micro_batches.split(batch)
+        parts = list(map(batch.select, groups)) if len(groups) > 1 else [batch]
+        return [answer for part in parts for answer in self._as_answers(part, self(part).details)]
+
+    def _as_answers(self, batch: DecisionBatch, scored: Scored) -> list[Answer]:
+        return as_answers(batch.records, self.readout.probabilities(scored.scores, batch.examples))
+
     # A fit needs all of a validation's scores at once, for the temperature.
 
     def update_metrics(self, batch: DecisionBatch, tags: list[str]) -> None:
         scored = self(batch).details
-        answers = as_answers(batch.records, self.readout.probabilities(scored.scores, batch.examples))
+        answers = self._as_answers(batch, scored)
         scored = replace(scored, scores=scored.scores.cpu(), targets=scored.targets.to_sparse())
         kept = scored if trainers.is_fitting(self.trainer) else scored.outcomes(float(self.readout.temperature))
         self.collected.add_answers(tags, answers, (kept, len(batch.records)))
@@ -138,6 +156,7 @@ class Decider(LoraLM):
         for tag, details in over_ranks(self.collected.details).items():  # all files together come first
             parts, rows = zip(*details, strict=True)
             if tag == "valid/{}" and trainers.is_fitting(self.trainer):
+                self.validated = parts
                 metrics["valid/temperature"] = self._calibrate(Validation(parts), sum(rows))
             if trainers.is_fitting(self.trainer):
                 parts = (Validation(parts).outcomes(float(self.readout.temperature)),)

@@ -11,9 +11,10 @@ from torch import Tensor
 from stagelm import ranks
 from stagelm.batch import Batch
 from stagelm.errors import StagelmError, at_least, printable
-from stagelm.lightning_modules.grpo import GRPO
+from stagelm.lightning_modules.grpo import GRPO, Sums
 from stagelm.models import folders
 from stagelm.models.fingerprints import Expected, Fingerprint, described
+from stagelm.models.scoring import by_example
 from stagelm.models.source import ModelSource, absolute_name
 from stagelm.rollouts.objective import Tokens
 from stagelm.rollouts.prompts import Prompt
@@ -113,15 +114,22 @@ class Distiller(GRPO):
         loss, sums = super().loss(log_probs, replace(tokens, advantages=advantages))
         return loss, sums | {"teacher_kl": -gain.sum()}
 
-    def sample_metrics(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:
-        """Without rewards, `loss` is the teacher's loss on the student's tokens."""
-        examples = [
-            example_of(sample, prompt) for prompt, sample in zip(prompts, samples, strict=True) if sample.is_usable
+    @property
+    def validation_loss(self) -> str:
+        return "reward" if self.rewards else "teacher_loss"
+
+    def sample_sums(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> list[Sums]:
+        """With the teacher's loss on the student's tokens."""
+        usable = [(sample, prompt) for prompt, sample in zip(prompts, samples, strict=True) if sample.is_usable]
+        batch = Batch.from_examples([example_of(*pair) for pair in usable])
+        losses = zip(
+            (-by_example(self.score("teacher", batch), batch)).tolist(), batch.label_counts.tolist(), strict=True
+        )
+        failed = math.log(len(self.tokenizer)), 1  # or failing would look good
+        return [
+            (sums if self.rewards else {}) | {"teacher_loss": next(losses) if sample.is_usable else failed}
+            for sample, sums in zip(samples, super().sample_sums(prompts, samples), strict=True)
         ]
-        losses = (-self.score("teacher", Batch.from_examples(examples))).tolist()
-        losses += [math.log(len(self.tokenizer))] * (len(samples) - len(examples))  # or failing would look good
-        metrics = super().sample_metrics(prompts, samples) | {"teacher_loss": losses}
-        return metrics if self.rewards else metrics | {"loss": losses, "reward": []}
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)

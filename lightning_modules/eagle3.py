@@ -63,6 +63,7 @@ class Eagle3Draft(BaseModule):
     kind = "Eagle3Draft"
     is_additive = True
     writes_text = False
+    graded_sums = ("accuracy_0",)
     backbone: DraftBackbone
     network: Draft
     feature_scale: Tensor

@@ -1,6 +1,7 @@
 """Learn from rewards on the model's own responses."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, ClassVar, Literal, Self
@@ -33,7 +34,12 @@ from stagelm.rollouts.sglang import SGLangEngine
 from stagelm.rollouts.slime.args import check_args, make_args
 from stagelm.runs.run import Run
 from stagelm.training import checkpoints, trainers
+from stagelm.training.defaults import Profile
 from stagelm.training.outcome import Outcome
+
+Sums = dict[str, tuple[float, float]]  # for each metric, a total and its count
+
+_LENGTH = "response_length"
 
 
 class GRPO(LoraLM):
@@ -71,7 +77,7 @@ class GRPO(LoraLM):
     kind = "GRPO"
     is_additive = True
     batch_type = PromptBatch
-    root_methods = ("answer", "sample_share", "update_metrics")
+    root_methods = ("answer", "sample_share", "_measured")
     monitor: tuple[str, Literal["min", "max"]] = "valid/reward", "max"
     needs_rewards: ClassVar[bool] = True
 
@@ -140,6 +146,9 @@ class GRPO(LoraLM):
         if stage == "fit" and self.objective.kl_weight:
             is_new_lora = self.backbone.lora_rank and not self.backbone.source.lora_folder
             self.scorers["reference"] = self._score_base if is_new_lora else self.load_scorer(self.backbone.open_base())
+
+    def suggested(self, data: Profile) -> None:
+        """The rules for supervised learning do not hold for a policy."""
 
     # Rollouts
 
@@ -295,21 +304,37 @@ class GRPO(LoraLM):
         return [answer.generated for answer in self.answer(self.as_batch(batch).examples)]
 
     def update_metrics(self, batch: PromptBatch, tags: list[str]) -> None:
-        prompts = batch.examples
-        samples = self._greedy(prompts)
-        answers = list(map(self._as_answer, prompts, samples))
-        metrics = self.sample_metrics(prompts, samples)
-        metrics["exact_match"] = [a.exact for a, p in zip(answers, prompts, strict=True) if p.label is not None]
-        for name, values in metrics.items():
-            self.collected.add_sums(tags, {name: sum(values)}, len(values))
+        answers, loss = self._measured(batch.examples), self.validation_loss
+        for prompt, answer in zip(batch.examples, answers, strict=True):
+            total, count = answer.sums[loss]
+            sums = {"loss": (-total if loss == "reward" else total, count), **answer.sums}
+            sums |= {} if prompt.label is None else {"exact_match": (answer.exact, 1)}
+            for name, (total, count) in sums.items():
+                self.collected.add_sums(tags, {name: total}, int(count))
         self.collected.add_answers(tags, answers)
 
-    def sample_metrics(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> dict[str, list[float]]:
-        """Values to be averaged. A sample without a reward counts as 0, or failing would be a way to look good."""
+    def graded(self, batch: PromptBatch) -> list[Answer]:
+        self._update_server()
+        answers = self._measured(batch.examples)
+        return [replace(answer, sums={n: s for n, s in answer.sums.items() if n != _LENGTH}) for answer in answers]
+
+    def _measured(self, prompts: Sequence[Prompt]) -> list[Answer]:
+        samples = self._greedy(prompts)
+        found = zip(prompts, samples, self.sample_sums(prompts, samples), strict=True)
+        return [
+            replace(self._as_answer(prompt, sample), sums=sums | {_LENGTH: (sample.response_length, 1)})
+            for prompt, sample, sums in found
+        ]
+
+    @property
+    def validation_loss(self) -> str:
+        """The metric that `valid/loss` repeats; a reward, with the other sign."""
+        return "reward"
+
+    def sample_sums(self, prompts: Sequence[Prompt], samples: Sequence[Sample]) -> list[Sums]:
+        """A sample without a reward counts as 0, or failing would be a way to look good."""
         key = self.hparams["reward_key"]
-        rewards = [s.reward_value(key) if s.is_usable and s.reward is not None else 0.0 for s in samples]
-        lengths: list[float] = [sample.response_length for sample in samples]
-        return {"loss": [-reward for reward in rewards], "reward": rewards, "response_length": lengths}
+        return [{"reward": (s.reward_value(key) if s.is_usable and s.reward is not None else 0.0, 1)} for s in samples]
 
     def answer(self, examples: Sequence[Prompt]) -> list[Answer]:
         return list(map(self._as_answer, examples, self._greedy(examples)))

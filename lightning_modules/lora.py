@@ -4,6 +4,8 @@ from typing import Any
 
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.models import Pretrained
+from stagelm.training import defaults
+from stagelm.training.defaults import Profile, Schedule
 from stagelm.training.optimizers import OptimizerFactory
 
 
@@ -42,3 +44,6 @@ class LoraLM(BaseModule):
         super().__init__(Pretrained(base, **kwargs), lr, compile=compile, tokens_per_pass=tokens_per_pass, **adamw)
         self.save_hyperparameters(ignore="optimizer")
         self.save_hyperparameters(self.backbone.settings())
+
+    def suggested(self, data: Profile) -> Schedule | None:
+        return defaults.for_decoder(data, self.backbone.hidden_size, self.backbone.lora_scale)

@@ -14,6 +14,8 @@ from torch.optim import Optimizer
 from stagelm import ranks
 from stagelm.batch import Batch, Example
 from stagelm.errors import StagelmError, at_least, one_of
+from stagelm.evaluation.collected import Collected
+from stagelm.generation.answers import Answer
 from stagelm.hardware import placed
 from stagelm.lightning_modules.lora import LoraLM
 from stagelm.lightning_modules.reference import Reference
@@ -21,7 +23,8 @@ from stagelm.models import Pretrained, folders
 from stagelm.models.scoring import by_example
 from stagelm.preferences import losses
 from stagelm.preferences.batch import PreferenceBatch, Side
-from stagelm.training import checkpoints, trainers
+from stagelm.training import checkpoints, defaults, trainers
+from stagelm.training.defaults import Profile, Schedule
 from stagelm.training.outcome import Outcome
 
 Loss = Literal["dpo", "ipo", "simpo", "orpo", "kto"]
@@ -39,7 +42,8 @@ class PreferenceLM(LoraLM):
         loss: dpo, ipo, simpo or orpo, for pairs; or kto, which also takes single answers with a label.
         beta: The higher, the closer the model stays to its reference. For orpo, the weight of the odds ratio.
         label_smoothing: For dpo and simpo: the share of pairs that may be labelled the wrong way round.
-        sft_weight: Of a supervised term: the mean loss on the tokens of the chosen answers.
+        sft_weight: Of a supervised term: the mean loss on the tokens of the chosen answers, which keeps the model
+            fluent. The default is 1, or 0 for orpo, which has such a term.
         simpo_gamma: For simpo: the margin that is aimed at.
         desirable_weight: For kto: of the chosen answers.
         undesirable_weight: For kto: of the rejected answers.
@@ -50,7 +54,6 @@ class PreferenceLM(LoraLM):
     kind = "PreferenceLM"
     is_additive = True
     batch_type = PreferenceBatch
-    root_methods = ("answer", "log_probs_of")
 
     def __init__(
         self,
@@ -59,7 +62,7 @@ class PreferenceLM(LoraLM):
         *,
         beta: float = 0.1,
         label_smoothing: float = 0.0,
-        sft_weight: float = 0.0,
+        sft_weight: float | None = None,
         simpo_gamma: float = 0.5,
         desirable_weight: float = 1.0,
         undesirable_weight: float = 1.0,
@@ -78,6 +81,8 @@ class PreferenceLM(LoraLM):
         at_least(0, desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
         rank = _usual_rank(Path(base)) if lora_rank is None else lora_rank
         super().__init__(base, lora_rank=rank, lora_dropout=lora_dropout, **kwargs)
+        self.hparams["sft_weight"] = float(loss != "orpo") if sft_weight is None else sft_weight
+        self._has_usual_sft_weight = sft_weight is None
         self.is_unpaired = loss == "kto"
         self.reference = None
         if loss in ("dpo", "ipo", "kto"):
@@ -87,6 +92,9 @@ class PreferenceLM(LoraLM):
     @property
     def context(self) -> int | None:
         return self.backbone.source.context
+
+    def suggested(self, data: Profile) -> Schedule:
+        return defaults.for_preferences(data, self.backbone.hidden_size, self.backbone.lora_scale)
 
     # The loss
 
@@ -165,14 +173,35 @@ class PreferenceLM(LoraLM):
         for name, over in _MEANS_OVER.items():
             if means.get(over):
                 metrics[name] = means[name] / means[over]
+        if means.get("chosen_tokens"):
+            metrics["chosen_loss"] = -means["log_prob_chosen"] / means["chosen_tokens"]
         if "reward_chosen" in metrics and "reward_rejected" in metrics:
             metrics["reward_margin"] = metrics["reward_chosen"] - metrics["reward_rejected"]
         return metrics
 
-    # The reference
+    def graded(self, batch: PreferenceBatch) -> list[Answer]:
+        """One for each row, with the loss of its chosen answer. Before the first step no side has gained."""
+        sides, chosen = batch.examples, batch.to_answer()
+        losses, written = self.example_losses(batch), dict(zip(chosen, self.answer(chosen), strict=True))
+        before = self.reference_log_probs(sides).tolist() if self.reference and self.global_step else None
+        answers = []
+        for unit in batch.units():
+            side, loss = sides[unit[0]], losses[unit[0]]
+            answer = Answer("", None, "", file=side.file, line=side.line)
+            if side.is_chosen:
+                answer = replace(written[side], loss=loss, labels=len(side.targets))
+            if unit[1:]:
+                answer = replace(answer, preferred="chosen" if loss < losses[unit[1]] else "rejected")
+            if before:
+                reward = sum((1 if sides[i].is_chosen else -1) * (-losses[i] - before[i]) for i in unit)
+                answer = replace(answer, reward=reward)
+            answers.append(replace(answer, sides={"chosen" if side.is_chosen else "rejected": ""}))
+        return answers
 
-    def log_probs_of(self, batch: Batch) -> Tensor:
-        return self.log_probs(batch)
+    def on_test_epoch_start(self) -> None:
+        self.collected = Collected(["repetition"])
+
+    # The reference
 
     def _prepare_reference(self) -> None:
         data = trainers.data_of(self.trainer)
@@ -205,6 +234,11 @@ class PreferenceLM(LoraLM):
             self.reference.is_the_module = False
         return super().load_state_dict(state_dict, strict, assign)
 
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(checkpoint)
+        if self._has_usual_sft_weight:  # the run goes on with its own
+            self.hparams["sft_weight"] = checkpoint["hyper_parameters"]["sft_weight"]
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         super().on_save_checkpoint(checkpoint)
         if self.reference:
@@ -233,6 +267,7 @@ def _sums(sides: Sequence[Side], log_probs: Tensor, rewards: Tensor, signs: Tens
     sums: dict[str, Any] = {
         "pairs": len(firsts),
         "rows": len(firsts) + len(alone),
+        "chosen_tokens": sum(len(side.targets) for side in sides if side.is_chosen),
         "accuracy": (log_probs[firsts] > log_probs[seconds]).sum(),
         "reward_accuracy": (rewards[firsts] > rewards[seconds]).sum() + ((signs * rewards)[alone] > 0).sum(),
     }

@@ -14,6 +14,8 @@ from stagelm.encoding.training import Corpus, Normalization
 from stagelm.errors import StagelmError, at_least
 from stagelm.lightning_modules.base import BaseModule
 from stagelm.models import Backbone, checksums, folders
+from stagelm.training import defaults, trainers
+from stagelm.training.defaults import Profile, Schedule
 
 _CONTEXT_ON_A_LOADER = 2048
 
@@ -21,7 +23,8 @@ _CONTEXT_ON_A_LOADER = 2048
 class TinyLM(BaseModule):
     """A `LlamaForCausalLM` with tied embeddings, trained from scratch.
 
-    Beside these settings it takes those of `BaseModule`, such as `lr` and `optimizer`.
+    Beside these settings it takes those of `BaseModule`, such as `lr` and `optimizer`. Each of the five sizes
+    that is null follows from the data, as in the recipe `tiny`.
 
     Args:
         tokenizer: bpe or hybrid, to train one on the stages' data; or a folder or hub name.
@@ -43,16 +46,17 @@ class TinyLM(BaseModule):
     """
 
     kind = "TinyLM"
+    backbone: "_Llama"
 
     def __init__(
         self,
         tokenizer: str = "bpe",
         *,
-        vocab_size: int = 868,
-        hidden_size: int = 288,
-        num_layers: int = 6,
-        num_heads: int = 9,
-        intermediate_size: int = 608,
+        vocab_size: int | None = 868,
+        hidden_size: int | None = 288,
+        num_layers: int | None = 6,
+        num_heads: int | None = 9,
+        intermediate_size: int | None = 608,
         whitespace_only: bool = False,
         normalization: Normalization = "none",
         dropout: float = 0.0,
@@ -71,18 +75,19 @@ class TinyLM(BaseModule):
         at_least(1, hidden_size=hidden_size, num_layers=num_layers, num_heads=num_heads)
         at_least(1, intermediate_size=intermediate_size, context_length=context_length)
         at_least(0, embedding_lr_factor=embedding_lr_factor)
-        if hidden_size % (2 * num_heads):
-            raise StagelmError(f"hidden_size ({hidden_size}) must be a multiple of twice num_heads ({num_heads}).")
+        if hidden_size and hidden_size % (2 * (num_heads or 1)):
+            raise StagelmError(f"hidden_size ({hidden_size}) must be a multiple of twice num_heads ({num_heads or 1}).")
         if not 0 <= dropout < 1:
             raise StagelmError(f"dropout must be from 0 to below 1, but is {dropout}.")
         splitting = {"whitespace_only": whitespace_only, "add_prefix_space": add_prefix_space}
         training.refuse_bpe_options(str(tokenizer), **splitting, normalization=normalization != "none")
-        shape = {"hidden_size": hidden_size, "num_hidden_layers": num_layers, "num_attention_heads": num_heads}
+        shape = {"hidden_size": hidden_size, "num_layers": num_layers, "num_heads": num_heads}
         backbone = _Llama(
             str(tokenizer),
             vocab_size,
             splitting | {"normalization": normalization},
-            shape | {"intermediate_size": intermediate_size, "attention_dropout": dropout},
+            shape | {"intermediate_size": intermediate_size},
+            dropout,
             context_length,
             activation_checkpointing,
             zero_init,
@@ -92,13 +97,27 @@ class TinyLM(BaseModule):
         self.save_hyperparameters(ignore="optimizer")
         self.save_hyperparameters(self._settings | {"tokenizer": str(tokenizer)})
 
+    def suggested(self, data: Profile) -> Schedule:
+        shape = defaults.new_model_shape(data, **self.backbone.shape)
+        return defaults.for_new_model(data, shape["hidden_size"], shape["num_layers"])
+
+    def build(self) -> None:
+        data, backbone = trainers.data_of(self.trainer) if self._trainer else None, self.backbone
+        if None in backbone.shape.values():
+            if not (data and data.profile):
+                raise StagelmError("A size that is null follows from the training files of a fit. Give it a number.")
+            backbone.shape = defaults.new_model_shape(data.profile, **backbone.shape)
+        super().build()
+        self.hparams.update(backbone.shape, vocab_size=backbone.vocab_size or self.causal_lm.config.vocab_size)
+
 
 @dataclass(eq=False)
 class _Llama(Backbone):
     tokenizer_name: str
-    vocab_size: int
+    vocab_size: int | None
     bpe_options: dict[str, Any]
     shape: dict[str, Any]
+    dropout: float
     context: int | None
     activation_checkpointing: bool
     zero_init: bool
@@ -120,8 +139,11 @@ class _Llama(Backbone):
         if name in training.KINDS and self._is_created:
             raise StagelmError("This TinyLM was built on token ids alone, so it cannot read text. Set its tokenizer.")
 
+        if corpus and name in training.KINDS:
+            self.vocab_size = self.vocab_size or ranks.on_first(lambda: training.suitable_size(corpus, name))
+
         def make() -> dict[str, str]:
-            if corpus and name in training.KINDS:
+            if corpus and self.vocab_size and name in training.KINDS:
                 return storage.to_texts(training.train_on(corpus, name, self.vocab_size, **self.bpe_options))
             for folder in (Path(name), Path(name, "model")):
                 checksums.verify(folder, weights=False)
@@ -134,12 +156,16 @@ class _Llama(Backbone):
         self._is_created = True
         tokenizer = self.tokenizer
         config = LlamaConfig(
-            vocab_size=len(tokenizer) if tokenizer else self.vocab_size,
+            vocab_size=len(tokenizer) if tokenizer else self.vocab_size or training.SMALLEST_VOCABULARY,
             max_position_embeddings=self.context,
             tie_word_embeddings=True,
             bos_token_id=tokenizer.bos_token_id if tokenizer else None,
             eos_token_id=tokenizer.eos_token_id if tokenizer else None,
-            **self.shape,
+            hidden_size=self.shape["hidden_size"],
+            num_hidden_layers=self.shape["num_layers"],
+            num_attention_heads=self.shape["num_heads"],
+            intermediate_size=self.shape["intermediate_size"],
+            attention_dropout=self.dropout,
         )
         model = LlamaForCausalLM(config)
         for name, weight in model.named_parameters():

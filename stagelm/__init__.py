@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stagelm.jobs.inspect import inspect
     from stagelm.jobs.measure import test, validate
     from stagelm.jobs.tokenizer import tokenizer
+    from stagelm.jobs.tune import tune
     from stagelm.runs.run import Run
 
 __all__ = [
@@ -32,6 +33,7 @@ __all__ = [
     "inspect",
     "test",
     "tokenizer",
+    "tune",
     "validate",
 ]
 __version__ = "0.2.0"

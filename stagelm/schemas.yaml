@@ -33,6 +33,33 @@ run:  # RUN/run.json
         given: *texts
         recipes: *texts
 
+verdict:  # RUN/verdict.json
+  type: object
+  required: [changes, rows, source, losses, is_finished]
+  properties:
+    rows: *integer
+    source: {enum: [held_out, test, folds]}
+    losses: {type: array, items: &number {type: number}}
+    changes:
+      type: array
+      items:
+        type: object
+        required: [metric, before, after, p_value]
+        properties:
+          metric: *text
+          p_value: &number_or_null {type: [number, "null"]}
+          after: &score
+            type: object
+            required: [value, low, high, rows]
+            additionalProperties: false
+            properties: {value: *number, low: *number_or_null, high: *number_or_null, rows: *integer}
+          before: {<<: *score, type: [object, "null"]}
+
+folds:  # RUN/folds.json
+  type: object
+  required: [key, temperature, metrics, verdict]
+  properties: {temperature: *number, metrics: {type: object, additionalProperties: *number}}
+
 model:  # RUN/model/stagelm.json
   type: object
   required: [origin, weights, tokenizer, data, seed, parameters, trained_parameters, processed_tokens, loss_tokens]

@@ -17,6 +17,7 @@ from stagelm.exporting import gguf_types
 
 TRAINER_COMMANDS = {
     "fit": "train a model, or resume its run",
+    "tune": "train the best model that can be found within --budget, with the flags of fit",
     "estimate": "predict the time, memory and disk of a fit, from a few real steps",
     "validate": "report a run's validation loss",
     "test": "report a run's loss, and exact match or calibration, on --data.test",

@@ -1,4 +1,4 @@
-"""`stagelm fit`, `estimate`, `validate` and `test`, whose flags are the keys of a config."""
+"""`stagelm fit`, `tune`, `estimate`, `validate` and `test`, whose flags are the keys of a config."""
 
 import json
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+import stagelm
 from stagelm import hardware
 from stagelm.cli.arguments import TRUST
 from stagelm.cli.failures import shared_failure
@@ -16,6 +17,7 @@ from stagelm.jobs.estimate import estimate
 from stagelm.jobs.fit import fit
 from stagelm.jobs.request import Flag
 from stagelm.jobs.session import Session
+from stagelm.runs.run import Run
 
 _USUAL_CLASSES = {"model.help": "TinyLM", "data.help": "SupervisedData"}  # alone, these would describe the base classes
 
@@ -27,7 +29,13 @@ def run(command: str, argv: list[str], startup_seconds: float) -> None:
     parts, trust = list(parts_of([word for word in argv if word not in switches], command)), TRUST in argv
     result: Any
     if command == "fit":
-        result = fit(parts, trust_remote_code=trust).test_scores
+        result = _outcome(fit(parts, trust_remote_code=trust))
+    elif command == "tune":
+        budgets = [part for part in parts if isinstance(part, Flag) and part.name == "budget"]
+        parts = [part for part in parts if part not in budgets]
+        result = _outcome(
+            stagelm.tune(parts, budget=budgets[-1].text or "" if budgets else "10m", trust_remote_code=trust)
+        )
     elif command == "estimate":
         result = estimate(parts, trust_remote_code=trust)
         result.parts["starting"] += startup_seconds
@@ -38,6 +46,10 @@ def run(command: str, argv: list[str], startup_seconds: float) -> None:
         result = getattr(measure, command)(_run_to_measure(command, parts), config=parts, trust_remote_code=trust)
     if result and is_global_rank_zero():
         print(result)
+
+
+def _outcome(run: Run) -> str:
+    return "\n\n".join(str(part) for part in (run.test_scores, is_global_rank_zero() and run.verdict) if part)
 
 
 def parts_of(argv: list[str], command: str) -> Iterator[Any]:

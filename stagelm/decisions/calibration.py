@@ -14,7 +14,7 @@ from stagelm.decisions.readout import cross_entropy
 
 _BINS = 15
 _LOWEST, _HIGHEST = 0.25, 20.0  # on validation data without a mistake, the likelihood alone would go on to 0
-_FEWEST_ROWS, _ENOUGH_ROWS = 30, 200
+FEWEST_ROWS, _ENOUGH_ROWS = 30, 200
 _EVIDENCE = 1.92  # nats; between those numbers of rows, a likelihood-ratio test at 5% decides
 
 
@@ -76,7 +76,7 @@ class Validation:
         if self._expected_mistakes(best) < 1:  # then the rows do not tell how rare a mistake is
             best = max(best, min(earlier, _root(lambda temperature: 1 - self._expected_mistakes(temperature))))
         before, after = (self.outcomes(temperature)[:, 0].sum() for temperature in (earlier, best))
-        return best if rows >= _ENOUGH_ROWS or (rows >= _FEWEST_ROWS and before - after > _EVIDENCE) else None
+        return best if rows >= _ENOUGH_ROWS or (rows >= FEWEST_ROWS and before - after > _EVIDENCE) else None
 
     def _expected_mistakes(self, temperature: float) -> float:
         return float((1 - self._verdicts(temperature)[0]).sum())

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable
@@ -30,6 +31,10 @@ SMALLEST_VOCABULARY = len(SPECIAL_TOKENS) + 256
 _BATCH = 1000
 _LONGEST_WORD = 4096  # characters; a longer one is counted in parts, since each merge walks through a whole word
 _CACHE_FORMAT = 2  # raise it whenever the same file would give another tokenizer
+_COUNTED_CHARACTERS, _LARGEST_SUITABLE = 50_000_000, 16_384
+_COMMON, _MERGES_FOR_A_WORD = 100, 3
+_UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff"
+_WORD = {"bpe": re.compile(rf"[{_UNSPACED}]| ?[^\W\d_{_UNSPACED}]{{2,30}}"), "hybrid": re.compile(r"[^\0-\x7f]")}
 WHITESPACE_ONLY = r" ?\S+|\s+(?!\S)|\s+"  # a word keeps the one space before it
 
 
@@ -100,6 +105,26 @@ def train_hybrid(texts: Iterable[str], vocab_size: int, *, min_frequency: int = 
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
     return _finish(tokenizer)
+
+
+def suitable_size(corpus: Corpus, kind: str) -> int:
+    """Room for the characters, or the words, that are common enough to be learned as wholes.
+
+    Digits and strings of random letters earn none, so a model that has to take them apart gets them one by one.
+    """
+
+    def count(folder: Path) -> None:
+        counts, left = Counter[str](), _COUNTED_CHARACTERS
+        for text in corpus.texts():
+            counts.update(_WORD[kind].findall(text, 0, left))
+            if (left := left - len(text)) <= 0:
+                break
+        common = (word for word, times in counts.items() if times >= (_COMMON if kind == "bpe" else 1))
+        merges = sum(min(len(word.encode()) - 1, _MERGES_FOR_A_WORD) if kind == "bpe" else 1 for word in common)
+        files.write_json(folder / "size.json", min(SMALLEST_VOCABULARY + merges, _LARGEST_SUITABLE))
+
+    key = files.digest([_CACHE_FORMAT, __version__, corpus.key(), kind, "size"])
+    return files.read_json(files.cached(corpus.cache_dir / "tokenizers" / key, count) / "size.json")
 
 
 def train_on(corpus: Corpus, kind: str, vocab_size: int = 868, **bpe_options: Any) -> TokenizersBackend:

@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from stagelm import ranks
+from stagelm import progress, ranks
 from stagelm.evaluation import defaults, metrics
 from stagelm.evaluation.scores import Counted
 from stagelm.generation.answers import Answer, without_reasoning
 
 ANSWER_ACCURACY = "answer_accuracy"  # among a language model's curves, `accuracy` is by token
+ROWS_AT_ONCE = 64
 
 
 class Collected:
@@ -22,6 +23,7 @@ class Collected:
     def __init__(self, names: Sequence[str] | None = ()) -> None:
         self.names = names  # of the metrics of answers; None for those that suit the answers
         self.answers: dict[str, list[Answer]] = defaultdict(list)
+        self.unanswered: dict[tuple[str, ...], list[Any]] = defaultdict(list)  # examples, by their tags
         self.details: dict[str, list[Any]] = defaultdict(list)  # for metrics that need all rows at once
         self.counted: dict[str, Counted] = {}  # by each metric's full name, once they are computed
         self._sums: dict[tuple[str, str], tuple[Any, int]] = {}  # by tag and name; they stay on the device
@@ -33,8 +35,19 @@ class Collected:
 
     def add_answers(self, tags: Sequence[str], answers: Sequence[Answer], details: Any = None) -> None:
         for tag in tags:
-            self.answers[tag] += map(_as_scored, answers)
+            self.answers[tag] += map(as_scored, answers)
             self.details[tag].append(details)
+
+    def answer_the_rest(self, answer: Callable[[list[Any]], list[Answer]]) -> None:
+        """A step of decoding costs much the same for few rows or many. All ranks call this together, as FSDP needs."""
+        for tags, examples in self.unanswered.items():
+            places = sorted(range(len(examples)), key=lambda i: len(examples[i].tokens))
+            answers: dict[int, Answer] = {}
+            for start in progress.shown(range(0, ranks.largest(len(places)), ROWS_AT_ONCE), "Answering", "batches"):
+                some = places[start : start + ROWS_AT_ONCE]
+                answers.update(zip(some, answer([examples[i] for i in some]), strict=True))
+            self.add_answers(tags, [answers[i] for i in range(len(examples))])
+        self.unanswered.clear()
 
     def compute(self, derive_metrics: Callable[[dict[str, float]], dict[str, float]]) -> dict[str, float]:
         """By their full names. All ranks call this together, and get the same values however they shared the rows."""
@@ -60,7 +73,7 @@ class Collected:
         return {tag: counted.value() for tag, counted in self.counted.items()}
 
 
-def _as_scored(answer: Answer) -> Answer:
+def as_scored(answer: Answer) -> Answer:
     expected = answer.expected and without_reasoning(answer.expected)
     return replace(answer, expected=expected, generated=without_reasoning(answer.generated))
 

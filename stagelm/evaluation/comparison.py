@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, combinations
 from typing import Any
 
+from stagelm.errors import printable
 from stagelm.evaluation.metrics import Counts, Metric
+from stagelm.evaluation.results import is_higher_better
 from stagelm.evaluation.scores import Counted, Score, p_value
 from stagelm.generation.answers import Answer
 
@@ -12,6 +15,7 @@ RowKey = tuple[int, int, str]  # its line, its place among that line's rows, and
 
 LEVEL = 0.05  # a difference with a lower p-value is called more than noise
 _SAYS_WHO_IS_RIGHT = ("final_number", "field_f1", "accuracy", "exact_match", "reward_accuracy")
+_MOST_TELLING = ("field_f1", "final_number", "accuracy", "macro_f1", "chrf", "exact_match", "reward_accuracy", "loss")
 
 
 @dataclass
@@ -45,9 +49,38 @@ class Result:
     def verdict(self) -> str:
         if self.difference is None or self.p_value is None:
             return ""
-        is_better = (self.difference > 0) != (self.metric == "loss")
+        is_better = (self.difference > 0) == is_higher_better(self.metric)
         word = "within noise" if self.p_value >= LEVEL else "better" if is_better else "worse"
-        return f"{self.difference:+.4f}, {word} ({'p < 0.001' if self.p_value < 1e-3 else f'p = {self.p_value:.3f}'})"
+        return f"{self.difference:+.4f}, {word} ({_p(self.p_value)})"
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """The best of several models on a file, by its most telling metric.
+
+    Attributes:
+        gaps: For each other model, from the closest: how far it is behind, and the p-value of that. The p-values are
+            corrected by Holm's method for all pairs of models, since any two could have been the ones compared.
+    """
+
+    file: str
+    metric: str
+    best: str
+    gaps: list[tuple[str, float, float | None]]
+
+    def __str__(self) -> str:
+        lines = [f"The best by {self.metric} is {self.best}."]
+        for model, gap, chance in self.gaps:
+            word = "within noise" if chance is None or chance >= LEVEL else "more than noise"
+            lead = f"Its lead over {model} is {gap:.4f}, which is {word}" + (
+                "" if chance is None else f" ({_p(chance)})"
+            )
+            lines.append(f"  {lead}." if gap else f"  {model} ties with it.")
+        return "\n".join(map(printable, lines))
+
+
+def _p(value: float) -> str:
+    return "p < 0.001" if value < 1e-3 else f"p = {value:.3f}"
 
 
 class Comparison:
@@ -85,6 +118,25 @@ class Comparison:
                 p_value(metric, before, after),
                 entry.trained_rows,
             )
+
+    def ranking(self) -> Ranking | None:
+        """None for one model, or if no metric compares them all."""
+        order = [*(name for name in self._counts if ":" in name), *_MOST_TELLING, *self._counts]
+        for metric in sorted(self.metrics, key=lambda metric: order.index(metric.name)):
+            rows = [row for row in zip(*self._counts[metric.name], strict=True) if all(row)]
+            if rows and self.entries[1:] and all(self._are_alike(metric, entry) for entry in self.entries):
+                return self._ranked(metric, list(zip(*rows, strict=True)))
+        return None
+
+    def _ranked(self, metric: Metric, counts: list[Sequence[Counts]]) -> Ranking:
+        values = [Counted(metric, side).value() for side in counts]
+        best, *others = sorted(range(len(values)), key=values.__getitem__, reverse=is_higher_better(metric.name))
+        found = {(a, b): p_value(metric, counts[a], counts[b]) for a, b in combinations([best, *others], 2)}
+        tested = sorted((chance, pair) for pair, chance in found.items() if chance is not None)
+        raised = accumulate((min((len(tested) - i) * chance, 1.0) for i, (chance, _) in enumerate(tested)), max)
+        chances = {pair: chance for (_, pair), chance in zip(tested, raised, strict=True)}
+        gaps = [(self.entries[i].model, abs(values[best] - values[i]), chances.get((best, i))) for i in others]
+        return Ranking(self.file, metric.name, self.entries[best].model, gaps)
 
     def _are_alike(self, metric: Metric, entry: Entry) -> bool:
         """A loss is a mean over tokens, so it compares only models that cut the answers into the same number."""

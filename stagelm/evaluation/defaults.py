@@ -44,7 +44,7 @@ def metrics_for(expected: Sequence[str]) -> list[str]:
     if is_short and len(set(expected)) <= len(expected) / 2:
         return ["exact_match", "accuracy", "macro_f1"]
     if are_most(_is_sentence) or (are_most(_is_free_text) and not _is_formal_language(texts)):
-        return ["chrf"]
+        return ["chrf", "repetition"]
     return ["exact_match", "chrf"]
 
 

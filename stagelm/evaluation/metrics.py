@@ -5,6 +5,7 @@ That is also why chrF and F1 are counted here: torchmetrics gives their values, 
 
 import inspect
 import json
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -26,6 +27,7 @@ Array = NDArray[np.float64]
 Counts = Mapping[Hashable, tuple[float, ...]]
 
 _CHRF_ORDERS, _CHRF_BETA = 6, 2
+_WORD = re.compile(r"[^\W\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]{1,20}|\S")  # in scripts without spaces, a character
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,15 @@ def _ngrams(answer: Answer) -> Counts:
         given, expected = (Counter(text[i : i + n] for i in range(len(text) - n + 1)) for text in texts)
         counts[n] = _overlap(given if expected else Counter(), expected)
     return counts
+
+
+def _repeats(answer: Answer) -> Counts:
+    """The 4-grams that an answer has had before (seq-rep-4; Welleck et al., 2020)."""
+    if answer.expected is None:
+        return {}
+    words = _WORD.findall(answer.generated)
+    grams = list(zip(words, words[1:], words[2:], words[3:], strict=False))
+    return {None: (len(grams) - len(set(grams)), max(len(grams), 1))}
 
 
 def _classes(answer: Answer) -> Counts:
@@ -153,6 +164,7 @@ BUILT_IN = {
         Metric("loss", _loss, ratio),
         _mean_of("exact_match", _exact),
         Metric("chrf", _ngrams, _chrf),
+        Metric("repetition", _repeats, ratio),
         _mean_of("final_number", _final_number),
         _mean_of("json", lambda answer: rewards.valid_json(_as_sample(answer))),
         Metric("field_f1", _field_counts, _f1),
@@ -161,6 +173,11 @@ BUILT_IN = {
         _mean_of("reward_accuracy", lambda answer: None if answer.reward is None else answer.reward > 0),
     )
 }
+
+
+def of_sums(name: str) -> Metric:
+    """One that the module has measured itself."""
+    return Metric(name, lambda answer: {None: answer.sums[name]} if name in answer.sums else {}, ratio)
 
 
 def named(name: str) -> Metric:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, NamedTuple, Self
 
 from stagelm.errors import StagelmError, counted, printable
@@ -20,6 +21,7 @@ class _Metric(NamedTuple):
 # By a pattern for the name; \1 in a meaning is its group.
 _METRICS = {
     "loss|perplexity|nll|teacher_loss": _Metric("min"),
+    "chosen_loss": _Metric("min", False, "the mean loss on the tokens of the chosen answers"),
     "reward_accuracy": _Metric("max", True, "the share of rows whose chosen answer has gained more than the other"),
     "reward|reward_margin|log_prob_chosen": _Metric("max"),
     "accuracy": _Metric("max", True),
@@ -30,6 +32,7 @@ _METRICS = {
     "field_f1": _Metric("max", False, "the F1 score of the fields of generated objects"),
     "macro_f1": _Metric("max", False, "the mean of the classes' F1 scores"),
     "chrf": _Metric("max", False, "the overlap of generated and expected character n-grams, from 0 to 1"),
+    "repetition": _Metric("min", True, "the share of a generated answer's runs of four words that it has had before"),
     "brier": _Metric("min", False, "the squared error of the probabilities, from 0 (best) to 2"),
     "calibration_error": _Metric("min", False, "the mean gap between confidence and accuracy"),
     r"coverage_at_(\d+)": _Metric(
@@ -53,6 +56,14 @@ def _metric(tag: str) -> _Metric:
         if match:
             return metric._replace(meaning=match.expand(metric.meaning))
     return _Metric(None)
+
+
+def is_higher_better(name: str) -> bool:
+    return _metric(name).mode != "min"
+
+
+def formatted(name: str, value: float) -> str:
+    return f"{value:.2%}" if _metric(name).is_share else f"{value:.4f}"
 
 
 def mode_of(tag: str) -> Literal["min", "max"]:
@@ -96,13 +107,13 @@ class Scores:
                 lines[-1] += f"   ({label}: {printable(answer.expected, 200)})"
         for tag, value in self.metrics.items():
             metric, score = _metric(tag), self.intervals.get(tag)
-            shown = "{:.2%}".format if metric.is_share else "{:.4f}".format
+            shown = partial(formatted, tag)
             lines.append(f"{tag}: {shown(value)}")
             beside = (text for name, text in _ACCURACIES.items() if tag.replace("accuracy", name) in self.metrics)
             meaning = next(beside, "") if tag.endswith("/accuracy") else metric.meaning
             if meaning and tag.count("/") == 1:
                 lines.append(f"  {meaning}")
-            if score and score.low is not None:
+            if score and score.low is not None and score.high is not None:
                 lines.append(
                     f"  95% interval: {shown(score.low)} to {shown(score.high)}, from {counted(score.rows, 'row')}"
                 )

@@ -58,7 +58,8 @@ class Counted:
     def _are_right(self) -> Any:
         """None unless each row is simply right or wrong."""
         is_mean = self.metric.combine is ratio and self.metric.name != "loss"
-        return self._values[:, 0] == 1 if is_mean and np.isin(self._values[:, 0], (0, 1)).all() else None
+        is_yes_or_no = is_mean and (self._values[:, 1] == 1).all() and np.isin(self._values[:, 0], (0, 1)).all()
+        return self._values[:, 0] == 1 if is_yes_or_no else None
 
     def score(self) -> Score:
         from scipy import stats

@@ -42,6 +42,7 @@ class Answer:
     reference_losses: tuple[tuple[float, int], ...] = ()  # their `loss` and `labels`
     sides: Mapping[str, str] = field(default_factory=dict)  # of a preference: the chosen and the rejected answer
     preferred: Literal["chosen", "rejected"] | None = None  # of a pair: the side that the model finds likelier
+    sums: Mapping[str, tuple[float, float]] = field(default_factory=dict)  # a module's metrics: total and count
     metadata: Mapping[str, Any] = field(default_factory=dict)
 
     @property

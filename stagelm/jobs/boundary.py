@@ -58,6 +58,18 @@ def restoring_environment(names: Iterable[str]) -> Iterator[None]:
                 os.environ[name] = value
 
 
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For a fit within a job, whose reports would only repeat."""
+    logger = logging.getLogger("stagelm")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
 def use_threads(threads: int | None) -> None:
     at_least(1, threads=threads)
     if threads:

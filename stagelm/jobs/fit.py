@@ -3,8 +3,6 @@
 import json
 import logging
 import shlex
-import shutil
-import sys
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,26 +13,29 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from stagelm import migrations, ranks
-from stagelm.callbacks import BestCheckpoint, SaveResult
+from stagelm.callbacks import BeforeAndAfter, BestCheckpoint, SaveResult
 from stagelm.encoding.training import KINDS
 from stagelm.errors import counted
 from stagelm.evaluation.results import Scores
-from stagelm.jobs import overlap
+from stagelm.jobs import folds, overlap
 from stagelm.jobs.request import Parts
 from stagelm.jobs.session import Session, run_job
-from stagelm.models import folders
+from stagelm.lightning_modules import Decider
+from stagelm.runs import advice, resuming
 from stagelm.runs import config as configs
-from stagelm.runs import resuming
 from stagelm.runs.run import Run
-from stagelm.runs.settings import Settings, settings_of
+from stagelm.runs.settings import SHAPE, Settings, settings_of
 from stagelm.training import checkpoints, trainers
 from stagelm.training.history import savings
 
 log = logging.getLogger(__name__)
 
+_WORTH_SAYING = [f"data.{name}" for name in ("epochs", "lr", "batch_size", "max_length", "holdout")]
+_WORTH_SAYING += [f"model.{name}" for name in SHAPE]
+
 
 def fit(config: Parts = None, *, trust_remote_code: bool = False, **settings: Any) -> Run:
-    """Train a model, or resume its run. If `data` has a `test`, it ends with that.
+    """Train a model, or resume its run. It ends with its `verdict`, and if `data` has a `test`, with that.
 
     Args:
         config: A recipe's name, a YAML file, a mapping or a `Run`; or a list of those, of which the later win.
@@ -45,11 +46,27 @@ def fit(config: Parts = None, *, trust_remote_code: bool = False, **settings: An
 
 
 def _fit(session: Session) -> Run:
+    train(session)
+    say_how_to_use(session)
+    return session.run
+
+
+def say_how_to_use(session: Session) -> None:
+    run = session.run
+    if session.trainer.is_global_zero and run.model.exists() and not trainers.is_dry_run(session.trainer):
+        command = advice.usage(run)
+        log.info(f"\n{'Decide with it:' if isinstance(session.model, Decider) else 'Chat with it:  '} {command}")
+        log.info(f"See the curves: {advice.program('tensorboard')} --logdir {shlex.quote(str(run.tensorboard))}")
+
+
+def train(session: Session) -> None:
+    """Begin the session's run, or go on with it."""
     run, data = session.run, session.data
     data.tests_after_fit = True
+    folds.spare_the_rows(session)
     if trainers.is_dry_run(session.trainer):  # it writes nothing
         session.trainer.fit(session.model, datamodule=data)
-        return run
+        return
     config = configs.absolute(session.config)
     record = ranks.on_first(lambda: run.record() if run.has_work() else None)
     migrations.keep_files(record.reader if record else migrations.READER, data.stage_files)
@@ -71,10 +88,6 @@ def _fit(session: Session) -> Run:
         else:
             log.info(f"The run in {run} has finished. To train again, set another --run_dir.")
             log.info("To train it more, add a stage at the end of data.stages.")
-    if session.trainer.is_global_zero and run.model.exists():
-        log.info(f"\n{_next_step(run)}")
-        log.info(f"See the curves: {_program('tensorboard')} --logdir {shlex.quote(str(run.tensorboard))}")
-    return run
 
 
 def _note_added_stages(session: Session, settings: Settings) -> None:
@@ -99,8 +112,12 @@ def _train(session: Session, settings: Settings, path: Path | None) -> None:
     if session.wants_tensorboard:  # what an earlier process logged past its last checkpoint is done again, so it goes
         trainer.logger = TensorBoardLogger(run.tensorboard, "", "", default_hp_metric=False, purge_step=first_step)
     data.trained_before = overlap.trained_prompts(session.config.get("model.base"))
-    trainers.all_callbacks(trainer).insert(0, _Start(session, settings))
+    cross_validation = folds.CrossValidation(session)
+    trainers.all_callbacks(trainer)[:0] = _Start(session, settings), cross_validation
     trainer.fit(model, datamodule=data, ckpt_path=path, weights_only=True)
+    verdicts = [grader.verdict for grader in trainers.callbacks_of(trainer, BeforeAndAfter) if grader.verdict]
+    if trainer.is_global_zero and (run.finished or not run.finished_stages):  # or the earlier result has stayed
+        run.write_verdict(cross_validation.verdict(verdicts[0]) if verdicts else None)
     history = model.history
     if model.backbone.capabilities.tree_batches and trainer.is_global_zero:
         processed = sum(epoch.processed_tokens for epoch in history.totals)
@@ -113,7 +130,7 @@ def _train(session: Session, settings: Settings, path: Path | None) -> None:
     if trainer.is_global_zero and history.epoch < data.plan.epochs:
         stop = "Stopped early, at" if trainer.global_step >= first_step else "No step was taken. The run is at"
         log.info(f"{stop} step {trainer.global_step:,} of {data.plan.steps:,}; {_how_to_go_on(session)}")
-    elif trainer.is_global_zero and session.wants_tensorboard:
+    elif trainer.is_global_zero and session.wants_tensorboard and session.command == "fit":  # tune has its trials there
         _log_hyperparameters(session, len(data.plan.stages))
     if session.config.get("data.test"):
         results = trainer.test(model, datamodule=data, verbose=False)
@@ -127,7 +144,15 @@ class _Start(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The run gets the values that have followed from the data."""
         session = self._session
-        session.complete_config()
+        folds.folds_to_train(session)
+        decided = [name for name in session.complete_config() if name in _WORTH_SAYING]
+        decided += (
+            ["model.dtype"]
+            if session.config.get("model.dtype") == "int8" and "model.dtype" not in session.given
+            else []
+        )
+        if decided and trainer.is_global_zero:
+            log.info(f"Suited to the model and the data: {', '.join(f'{n} {session.config[n]}' for n in decided)}")
         config = configs.absolute(session.config)
         settings = self._settings.with_decided(config, session.data)
         ranks.on_first(lambda: session.run.begin(settings, config))
@@ -156,7 +181,7 @@ def _how_to_go_on(session: Session) -> str:
         return "trainer.max_time is over. It can be resumed, for as long again, by the same command"
     causes = "".join(f"{name} is {limit}, and " for name, limit in reached.items())
     lifted = "".join(f" --{name}=-1" for name in reached)
-    return f"{causes}it can be resumed:\n  {_program('stagelm')} {session.run.resume_command}{lifted}"
+    return f"{causes}it can be resumed:\n  {advice.program('stagelm')} {session.run.resume_command}{lifted}"
 
 
 def _log_hyperparameters(session: Session, last_stage: int) -> None:
@@ -170,21 +195,3 @@ def _log_hyperparameters(session: Session, last_stage: int) -> None:
     if keeper and best:
         for logger in trainers.tensorboards_of(session.trainer):
             logger.experiment.add_hparams(plain, {f"best/{keeper.monitor}": best.value}, run_name="hparams")
-
-
-def _next_step(run: Run) -> str:
-    program, record = _program("stagelm"), folders.read_record(run.model)
-    if "draft" in record:
-        return f"Chat with it:   {program} chat {shlex.quote(record['base'])} --draft {run.quoted}"
-    if "decider" in record:
-        return f"Decide with it: {program} decide {run.quoted} --input FILE"
-    return f"Chat with it:   {program} chat {run.quoted}"
-
-
-def _program(name: str) -> str:
-    """How to call a program of this environment, which need not be on the PATH."""
-    beside_python = Path(sys.executable).with_name(name)
-    if shutil.which(name) == str(beside_python) or not beside_python.exists():
-        return name
-    here = Path.cwd()
-    return shlex.quote(str(beside_python.relative_to(here) if beside_python.is_relative_to(here) else beside_python))

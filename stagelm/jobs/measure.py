@@ -5,7 +5,7 @@ from typing import Any
 
 from stagelm.errors import StagelmError
 from stagelm.evaluation.results import Scores
-from stagelm.jobs import overlap
+from stagelm.jobs import folds, overlap
 from stagelm.jobs.request import Parts, as_list
 from stagelm.jobs.session import Session, run_job
 from stagelm.models import folders
@@ -38,6 +38,13 @@ def validate(
 
 
 def _measure(session: Session) -> Scores:
+    has_rows = session.checkpoint or session.config.get("data.valid") or session.config.get("data.holdout")
+    if session.command == "validate" and not has_rows and session.run.folds_file.exists():
+        return folds.stored_scores(session.run)
+    return scores_of(session, session.command)
+
+
+def scores_of(session: Session, command: str) -> Scores:
     model, run, path = session.model, session.run, session.checkpoint
     unchecked = ("model.tokenizer", "model.base") if _needs_no_base(session) else ("model.tokenizer",)
     config = {name: value for name, value in absolute(session.config).items() if name not in unchecked}
@@ -53,9 +60,7 @@ def _measure(session: Session) -> Scores:
     compared = {name for name in config if name.startswith("model." if kind == model.kind else "model")}
     changes = [change for change in changes if change.name in compared]
     if changes:
-        remedy = (
-            f"\nTo use those of the run: stagelm {session.command} {run.quoted}" if session.given & compared else ""
-        )
+        remedy = f"\nTo use those of the run: stagelm {command} {run.quoted}" if session.given & compared else ""
         raise StagelmError(
             f"The model was trained with other settings:{resuming.listed(changes)}{advice(config, changes)}{remedy}"
         )
@@ -63,8 +68,8 @@ def _measure(session: Session) -> Scores:
         model.restore(checkpoint)
     else:
         model.backbone.read_result(folders.model_folder(run.path))
-    method = session.trainer.test if session.command == "test" else session.trainer.validate
-    data, is_a_test = session.data, session.command == "test"
+    method = session.trainer.test if command == "test" else session.trainer.validate
+    data, is_a_test = session.data, command == "test"
     results = method(model, datamodule=data, ckpt_path=path, verbose=False, weights_only=True)
     # A validation has read the run's own data, and knows which of its rows were held out.
     data.trained_before = overlap.trained_prompts(run if is_a_test else session.config.get("model.base"))

@@ -16,9 +16,14 @@ CALLBACKS: dict[str, type[Callback]] = {
     "sample_answers": callbacks.SampleAnswers,
     "score_answers": callbacks.ScoreAnswers,
     "log_rollouts": callbacks.LogRollouts,
+    "verdict": callbacks.BeforeAndAfter,
 }
 _MONITOR = "The metric that picks each stage's best checkpoint. Left out: valid/loss, or for GRPO valid/reward."
 _MODE = "Whether its lowest or its highest value is the best. Needed only for a metric of your own."
+_FOLDS = (
+    "A Decider without validation rows is calibrated by cross-validation with this many folds; 0 for none. Left out: "
+    "5 for under 4,000 rows, which are then all trained on."
+)
 _EPILOG = (
     "With --trust_remote_code, code that comes with a run or its base is executed. With --json, estimate prints JSON."
 )
@@ -41,6 +46,7 @@ def make_parser(command: str) -> LightningArgumentParser:
         parser.add_class_arguments(callback, key)
     parser.add_argument("--best_checkpoint.monitor", type=str | None, help=_MONITOR)
     parser.add_argument("--best_checkpoint.mode", type=Literal["min", "max"] | None, help=_MODE)
+    parser.add_argument("--calibration_folds", type=int | None, help=_FOLDS)
     parser.add_lightning_class_args(Trainer, "trainer")
     parser.add_argument("--ckpt_path", type=str | None, help="A checkpoint to use in place of the run's newest.")
     parser.set_defaults({f"trainer.{name}": value for name, value in _TRAINER_DEFAULTS.items()})

@@ -82,7 +82,8 @@ class Request:
             layer = self._stored(run)
             self.stored = dict(layer)
         elif path and not (path.exists() and not path.is_dir()):
-            layer = configs.read_recipe(str(part))
+            renamed = migrations.RENAMED_RECIPES.get(str(part))
+            layer = configs.read_recipe(renamed or str(part)) | ({"run_dir": f"runs/{part}"} if renamed else {})
             self.recipes.append(str(part))
         else:
             layer = migrations.config(configs.read(path) if path else configs.flattened(part))

@@ -6,8 +6,9 @@ import signal
 import tempfile
 import warnings
 from argparse import ArgumentError
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from copy import copy
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -18,7 +19,8 @@ from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import instantiate_class
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
-from stagelm import migrations, user_code
+from stagelm import files, migrations, ranks, user_code
+from stagelm.callbacks import BeforeAndAfter, BestCheckpoint, FullOptimizerState, StageSwitch, WarmupCosine
 from stagelm.datamodules import DecisionData
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.decisions import scripts
@@ -26,25 +28,28 @@ from stagelm.errors import StagelmError, at_least, printable
 from stagelm.jobs import demo, memory, mistakes, processes, stored_classes
 from stagelm.jobs.boundary import job
 from stagelm.jobs.parser import CALLBACKS, make_parser
-from stagelm.jobs.request import Parts, Request
-from stagelm.jobs.trainer import make_trainer
+from stagelm.jobs.request import Parts, Request, as_list
+from stagelm.jobs.trainer import is_int8_better, make_trainer
 from stagelm.lightning_modules import BaseModule
 from stagelm.reading.in_memory import RowsInMemory
 from stagelm.runs import classes, reach
 from stagelm.runs import config as configs
 from stagelm.runs.run import Run
 from stagelm.runs.settings import DECIDED, IN_CHECKPOINT, Settings, completed
-from stagelm.training import checkpoints
+from stagelm.training import checkpoints, trainers
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
 _NOT_FOR_MEASURING = ("trainer.logger", "trainer.profiler", "trainer.callbacks", "model.server_url")
+_WRITING = ("fit", "tune")
+_GOOD_IN_INT8 = ("LoraLM", "PreferenceLM")
+_SHAPING = (FullOptimizerState, StageSwitch, WarmupCosine, BeforeAndAfter)  # the callbacks that a scratch fit keeps
 
 
 class Session:
-    """What `fit`, `estimate`, `inspect`, `test` and `validate` work with."""
+    """What `fit`, `tune`, `estimate`, `inspect`, `test` and `validate` work with."""
 
     # Set by the command, whose ranks Lightning starts. It is entered on each, with the launcher, around the work.
     supervise: ClassVar[Callable[[Any], AbstractContextManager[Any]] | None] = None
@@ -74,25 +79,70 @@ class Session:
         if is_about_the_run:
             self._keep_stored_values()
         self._left_out = {name: None for name in DECIDED if name in self.config and self.config[name] is None}
-        self._instantiate()
         record = self.run.record() if is_about_the_run and self.run.has_work() else None
-        migrations.keep_reading(record.reader if record else migrations.READER, self.data)
-        if not record and "model.base" not in self.given and not request.origin:
+        for name in () if record else set(request.recipes) & set(migrations.RENAMED_RECIPES):
+            raise StagelmError(f"The recipe {name} is now called {migrations.RENAMED_RECIPES[name]}.")
+        self._reader = record.reader if record else migrations.READER
+        self._instantiate()
+        if not record and not request.origin:
             self._suit_base_to_data()
+            self._suit_dtype_to_device()
 
     def _suit_base_to_data(self) -> None:
-        is_english = self.config.get("model.base") == scripts.ENGLISH
+        is_english = self.config.get("model.base") == scripts.ENGLISH and "model.base" not in self.given
         if is_english and isinstance(self.data, DecisionData) and scripts.need_more_than_latin(self.data.first_texts()):
             log.info(f"The texts are in another script than Latin, so the base is {scripts.MULTILINGUAL}")
             self._set("model.base", scripts.MULTILINGUAL)
             self._instantiate()
 
-    def complete_config(self) -> None:
-        """Once the data is set up, with what has followed from it."""
+    def _suit_dtype_to_device(self) -> None:
+        is_open = self.config.get("model.dtype") == "auto" and not (self.config["trainer.precision"] or self.checkpoint)
+        if is_open and self.model.kind in _GOOD_IN_INT8 and self.command in ("fit", "estimate", "tune"):
+            backbone: Any = self.model.backbone
+            if backbone.lora_rank and not backbone.use_dora and is_int8_better(backbone.source.config(), self.trainer):
+                self._set("model.dtype", "int8")
+                self._instantiate()
+
+    def decide(self, name: str, value: Any) -> None:
+        """One of the settings that were left out."""
+        self._left_out.pop(name, None)
+        self._set(name, value)
+
+    def complete_config(self) -> list[str]:
+        """Once the data is set up, with what has followed from it. Returns the names of those settings."""
         self.config = completed(self.config | self._left_out, self.model, self.data)
+        return [name for name in self._left_out if self.config[name] is not None]
+
+    def variant(self, settings: Mapping[str, Any], model: BaseModule | None = None) -> "Session":
+        """With other settings, on the ranks that this one has. A `model` is used in place of a new one."""
+        other = copy(self)
+        other._parsed, other.config = self._parsed.clone(), self.config | self._left_out
+        other._left_out = {name: None for name in self._left_out if name not in settings}
+        for name, value in settings.items():
+            other._set(name, value)
+        other.run = Run(other.config["run_dir"], must_exist=False)
+        other._instantiate(model)
+        other.trainer.strategy.connect(other.model)
+        return other
+
+    @contextmanager
+    def scratch(self) -> Iterator["Session"]:
+        """For the same fit once more, which leaves nothing behind."""
+        folder = self.run.path / ".scratch"
+        decided = {name: self.config[name] for name in self._left_out}
+        needs_checkpoints = any(stage.start_from == "best" for stage in self.data.stage_files)
+        silent = {"trainer.logger": False, "trainer.enable_progress_bar": False, "trainer.profiler": None}
+        other = self.variant(decided | silent | {"run_dir": str(folder), "trainer.enable_checkpointing": False})
+        callbacks = trainers.all_callbacks(other.trainer)
+        callbacks[:] = [callback for callback in callbacks if isinstance(callback, _SHAPING)]
+        callbacks += [BestCheckpoint(*other.model.monitor)] if needs_checkpoints else []
+        try:
+            yield other
+        finally:
+            ranks.on_first(lambda: files.remove(folder))
 
     def _store_rows(self, rows: RowsInMemory, name: str) -> Path:
-        run_dir = self.request.asked.get("run_dir") if self.command == "fit" else None
+        run_dir = self.request.asked.get("run_dir") if self.command in _WRITING else None
         run = Run(run_dir or self._cleanup.enter_context(tempfile.TemporaryDirectory()), must_exist=False)
         return self._cleanup.enter_context(run.offered_rows(rows, name))
 
@@ -114,7 +164,7 @@ class Session:
         stored = [name for name, value in self.request.stored.items() if value]
         own = {name for name in self.given if not any(key.startswith(name) for key in stored)}
         found = [setting for setting in reach.reaching(self.config) if setting[0] not in own]
-        if self.command == "fit" and self.run.path.resolve() == origin.path.resolve():
+        if self.command in _WRITING and self.run.path.resolve() == origin.path.resolve():
             found += reach.links_out(origin.path)
         for name, value in found:
             if self._guard.trusts_all:
@@ -161,7 +211,7 @@ class Session:
             if is_overridden and f"data.{name}" not in self.given:
                 self._set(f"data.{name}", None)
 
-    def _instantiate(self) -> None:
+    def _instantiate(self, model: BaseModule | None = None) -> None:
         try:
             if self.config["seed_everything"] is not False:
                 seed = None if self.config["seed_everything"] is True else self.config["seed_everything"]
@@ -176,8 +226,11 @@ class Session:
             raise StagelmError(
                 "data must be a stagelm datamodule, such as SupervisedData. Others need your own Trainer."
             )
-        self.model: BaseModule = made["model"]
+        self.model: BaseModule = model or made["model"]
         self.data: StagedDataModule = made["data"]
+        self.data.suggest = self.model.suggested
+        migrations.keep_reading(self._reader, self.data)
+        self.added_callbacks = as_list(made["trainer"]["callbacks"] or [])
         self.config = completed(self.config, self.model, self.data)
         optimizer = configs.nested(self.config)["optimizer"]
         if optimizer:
@@ -193,7 +246,7 @@ class Session:
             self.wants_tensorboard,
         )
 
-    def launch(self, work: Callable[["Session"], T]) -> T:
+    def launch(self, work: Callable[["Session"], T], arguments: Mapping[str, Any]) -> T:
         """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""
         trainer = self.trainer
         strategy: Any = trainer.strategy
@@ -218,6 +271,7 @@ class Session:
             raise StagelmError(str(error)) from error
         if not (Session.supervise or strategy.cluster_environment.creates_processes_externally):
             arguments = {
+                **arguments,
                 "config": self.request.plain_parts(self._store_rows),
                 "trust_remote_code": self._guard.trusts_all,
             }
@@ -226,8 +280,14 @@ class Session:
 
 
 def run_job(
-    command: str, work: Callable[[Session], T], config: Parts, trust_remote_code: bool, settings: Mapping[str, Any]
+    command: str,
+    work: Callable[[Session], T],
+    config: Parts,
+    trust_remote_code: bool,
+    settings: Mapping[str, Any],
+    **arguments: Any,
 ) -> T:
+    """`arguments` are the other ones of the command's function, which its other ranks need too."""
     with job() as guard, ExitStack() as cleanup:
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`")
@@ -235,7 +295,7 @@ def run_job(
         request = Request(config, settings, guard, is_measuring=command in ("test", "validate"))
         guard.trusts_all = trust_remote_code or request.trusts_code()
         try:
-            return Session(command, request, guard, cleanup).launch(work)
+            return Session(command, request, guard, cleanup).launch(work, arguments)
         except MisconfigurationException as error:
             raise StagelmError(str(error)) from error
         except SystemExit as stop:  # after Ctrl-C, once the step is saved

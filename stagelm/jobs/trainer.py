@@ -9,16 +9,21 @@ import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import ProgressBar
 from lightning.pytorch.loggers import TensorBoardLogger
+from transformers import PreTrainedConfig
 
 from stagelm import callbacks, hardware
 from stagelm.errors import StagelmError
 from stagelm.evaluation.results import mode_of
+from stagelm.kernels import int8
 from stagelm.lightning_modules import BaseModule
 from stagelm.runs.config import Config
 from stagelm.strategies import FSDP2Strategy
+from stagelm.training import trainers
 from stagelm.training.interfaces import RolloutModule
 
 log = logging.getLogger(__name__)
+
+_GOOD_IN_INT8, _NARROWEST_IN_INT8 = ("llama", "gpt2"), 512
 
 
 def make_trainer(
@@ -48,7 +53,7 @@ def make_trainer(
         standard.append(settable["sample_answers"])
     if isinstance(model, RolloutModule) or settable["log_rollouts"].save_every:
         standard.append(settable["log_rollouts"])
-    standard += [settable["score_answers"], callbacks.SaveResult()]
+    standard += [settable["score_answers"], callbacks.SaveResult(), settable["verdict"]]
     if options["enable_checkpointing"] is not False:
         monitor, mode = config["best_checkpoint.monitor"], config["best_checkpoint.mode"]
         mode = mode or (model.monitor[1] if monitor == model.monitor[0] else mode_of(monitor))
@@ -84,3 +89,10 @@ def usual_precision(device_type: str, is_sharded: bool) -> str:
         "set --trainer.precision 32-true"
     )
     return "16-mixed"
+
+
+def is_int8_better(config: PreTrainedConfig, trainer: Trainer) -> bool:
+    """For a frozen base: if its matmuls are faster that way, and it is of a kind that was measured to lose nothing."""
+    is_known = config.model_type in _GOOD_IN_INT8 and config.hidden_size >= _NARROWEST_IN_INT8
+    is_here = trainer.strategy.root_device.type == "cpu" and hardware.fast_paths_are_on() and trainer.num_nodes == 1
+    return is_known and is_here and int8.fastest_product(trainers.frozen(trainer, "int8").dtype) is not None

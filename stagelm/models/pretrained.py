@@ -146,6 +146,17 @@ class Pretrained(Backbone):
     def declared_context(self) -> int | None:
         return self.source.context
 
+    @property
+    def hidden_size(self) -> int:
+        return self.source.config().get_text_config().hidden_size
+
+    @property
+    def lora_scale(self) -> float | None:
+        """How far a step moves the adapter's output, as a multiple of the usual. None without an adapter."""
+        by_rank = self.lora_rank**0.5 if self.use_rslora else 1
+        scale = self.lora_alpha / Pretrained.lora_alpha * by_rank * (self.lora_plus_ratio or 1)
+        return scale if self.lora_rank else None
+
     def load_tokenizer(self, corpus: Corpus | None) -> TokenizersBackend:
         source = self.source
         tokenizer = ranks.first_then_rest(lambda: source.tokenizer)

@@ -4,6 +4,7 @@ import glob
 import logging
 import os
 import shlex
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,9 +17,10 @@ from lightning.pytorch import Trainer
 from stagelm import files, media, migrations, ranks, user_code
 from stagelm.errors import StagelmError, printable
 from stagelm.evaluation.results import Scores
+from stagelm.evaluation.verdict import Verdict
 from stagelm.reading.in_memory import RowsInMemory
+from stagelm.runs import advice, reach
 from stagelm.runs import config as configs
-from stagelm.runs import reach
 from stagelm.runs.config import Config
 from stagelm.runs.settings import Settings
 from stagelm.training import checkpoints, compacting
@@ -56,7 +58,8 @@ class Run:
         self.rollouts, self.server_weights = path / "rollouts", path / "server-weights"
         self.config_file, self.history_file = path / "config.yaml", path / "history.json"
         self.skipped_file, self._record_file = path / "skipped.jsonl", path / "run.json"
-        self._rows = path / "rows"
+        self._rows, self._verdict_file, self.folds_file = path / "rows", path / "verdict.json", path / "folds.json"
+        self.trials, self.trials_file, self.study_file = path / "trials", path / "trials.json", path / "study.log"
         self.test_scores: Scores | None = None
         self._told: set[str] = set()
         if must_exist and not self.exists():
@@ -98,6 +101,14 @@ class Run:
     def history(self) -> list[dict[str, Any]]:
         """A record for each epoch, as `history.json` has them."""
         return files.read_json(self.history_file, "history") if self.history_file.exists() else []
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """What `fit` ended with: the scores before and after, whether more training would help, and what to do."""
+        if not (self._verdict_file.exists() and self.model.exists()):
+            return None
+        verdict = Verdict.from_dict(files.read_json(self._verdict_file, "verdict"))
+        return replace(verdict, advice=advice.next_step(self, verdict))
 
     @property
     def finished(self) -> bool:
@@ -194,16 +205,24 @@ class Run:
 
     # Writing
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """For one process, and only if nothing in the folder would be lost."""
-        ours = (self.config_file, self.history_file, self.skipped_file, self.checkpoints, self.model, self.tensorboard)
-        for path in () if self._record_file.exists() else (*ours, self.rollouts, self.server_weights):
+    def _results(self) -> list[Path]:
+        logs = [self.history_file, self.skipped_file, self._verdict_file, self.folds_file, self.tensorboard]
+        return [*logs, self.rollouts, self.checkpoints, self.model]
+
+    def claim(self) -> None:
+        """Make its folder, unless something in there would be lost."""
+        ours = (self.config_file, *self._results(), self.server_weights, self.trials, self.trials_file)
+        for path in () if self._record_file.exists() or self.study_file.exists() else ours:
             if path.exists():
                 raise StagelmError(
                     f"{self} is not a run folder, and has a {path.name} of its own. Set another run_dir."
                 )
         self.path.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """For one process."""
+        self.claim()
         try:
             lock = FileLock(self.path / ".lock", timeout=0).acquire()
         except Timeout:
@@ -223,6 +242,26 @@ class Run:
     def finish(self) -> None:
         if record := self.record():
             self._write(replace(record, finished=True))
+
+    def write_verdict(self, verdict: Verdict | None) -> None:
+        """Without its advice, since a command that a folder holds may be anyone's."""
+        files.remove(self._verdict_file)
+        if verdict:
+            files.write_json(self._verdict_file, asdict(replace(verdict, advice=None)))
+
+    def adopt(self, other: "Run", config: Config) -> None:
+        """Become a copy of a finished run. It may be repeated after a kill."""
+        record = other.record()
+        assert record
+        self.begin(record.settings, config)
+        for source, path in zip(other._results(), self._results(), strict=True):
+            if source == other.tensorboard and source.exists():
+                shutil.copytree(source, path, dirs_exist_ok=True)
+            elif source.exists():
+                with files.atomic(path) as partial:
+                    (shutil.copytree if source.is_dir() else shutil.copyfile)(source, partial)
+        self.finish()
+        self.compact()
 
     def _write(self, record: Record) -> None:
         files.write_json(self._record_file, {"format": migrations.RUN_FORMAT} | asdict(record))

@@ -18,15 +18,18 @@ from stagelm.training.optimizers import CLIP_NORM
 IN_CHECKPOINT = "stagelm_settings"
 
 _SIZES = ("epochs", "lr", "batch_size", "max_length")
+SHAPE = ("vocab_size", "hidden_size", "num_layers", "num_heads", "intermediate_size")
+_OF_THE_MODULE = tuple(f"model.{name}" for name in ("lora_rank", "sft_weight", *SHAPE))
 # Left out, each of these is worked out as the run begins.
 DECIDED = (
-    "model.lora_rank",
+    *_OF_THE_MODULE,
+    "calibration_folds",
     "best_checkpoint.monitor",
     "trainer.gradient_clip_val",
     "data.holdout",
     *(f"data.{name}" for name in _SIZES),
 )
-_SECTIONS = (*CLASSES, "seed_everything", "warmup_cosine", "best_checkpoint")
+_SECTIONS = (*CLASSES, "seed_everything", "warmup_cosine", "best_checkpoint", "calibration_folds")
 _OF_THE_TRAINER = ("accumulate_grad_batches", "limit_train_batches", "gradient_clip_val", "gradient_clip_algorithm")
 # These are for each command to give anew. So are devices and precision, since a run may move to other hardware.
 _OF_A_COMMAND = {"model.activation_checkpointing", "model.compile", "model.attention", "model.trust_remote_code"}
@@ -34,7 +37,7 @@ _OF_A_COMMAND |= {"model.server_url", "model.server_concurrency", "model.server_
 _OF_A_COMMAND |= {"data.test", "data.cache_dir"}
 # A run keeps these, but the user may change them.
 _CHANGEABLE = {"model.dtype", "model.sampler_dtype", "model.tokens_per_pass", "model.feature_cache_gb"}
-_CHANGEABLE |= {"data", "data.max_bad_share", "data.stages"}
+_CHANGEABLE |= {"calibration_folds", "data", "data.max_bad_share", "data.stages"}
 _FOLDERS = ("model.tokenizer", "model.base", "model.teacher")
 _FILES = ("model.draft_template", "model.draft_config")
 
@@ -124,7 +127,7 @@ def _class(config: Config, name: str) -> str:
 def completed(config: Config, module: Any, data: StagedData | None) -> Config:
     """With the value that a default has given to each setting that was left out."""
     decided = {
-        "model.lora_rank": module.hparams.get("lora_rank"),
+        **{name: module.hparams.get(name.removeprefix("model.")) for name in _OF_THE_MODULE},
         "best_checkpoint.monitor": module.monitor[0],
         "trainer.gradient_clip_val": CLIP_NORM,
         "data.holdout": data.holdout if data else None,

@@ -14,6 +14,7 @@ from stagelm.generation.answers import Answer, Answerer
 from stagelm.models import Backbone
 from stagelm.plan import Plan
 from stagelm.rollouts.rollout import Rollout
+from stagelm.training.defaults import Profile
 from stagelm.training.history import History
 
 VALID_LOSS = "valid/loss"
@@ -50,6 +51,8 @@ class Module(Protocol):
     def as_batch(self, batch: Any) -> Any: ...
 
     def answer(self, examples: Sequence[Any]) -> list[Answer]: ...
+
+    def graded(self, batch: Any) -> list[Answer]: ...
 
     def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None: ...
 
@@ -90,6 +93,8 @@ class StagedData(Protocol):
     arguments: dict[str, Any]
     stage_files: list[Any]
     plan: Plan | None
+    profile: Profile | None
+    finished_stages: int
     holdout: float | None
     cache_dir: Path
 
@@ -105,6 +110,8 @@ class StagedData(Protocol):
     def all_examples(self) -> Iterator[Example]: ...
 
     def sample_examples(self, count: int) -> list[Example]: ...
+
+    def held_out_batches(self, rows: int, batch_size: int) -> tuple[list[Any], bool]: ...
 
     def checksums(self) -> dict[str, str | None]: ...
 

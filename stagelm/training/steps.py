@@ -25,6 +25,10 @@ from stagelm.training.micro_batches import MicroBatches, is_additive
 from stagelm.training.outcome import Outcome, with_router_loss
 
 
+class NotFiniteError(StagelmError):
+    """Training has diverged."""
+
+
 @dataclass
 class Step:
     """One optimizer step. Until it is logged, its sums are this rank's, and on the device."""
@@ -239,7 +243,7 @@ def _check_finite(trainer: Trainer, step: Step, totals: _Totals) -> None:
         for file, line in share:
             lines[file].add(line)
     sources = "".join(f"\n  {file}: lines {', '.join(map(str, sorted(found)))}" for file, found in lines.items())
-    raise StagelmError(
+    raise NotFiniteError(
         f"The {'loss' if is_loss else 'gradient'} is not finite at step {step.number}, with the learning rate at "
         f"{step.lr:.3g}. Nothing was saved since the last checkpoint. Try a lower learning rate, or look at the "
         f"step's rows:{sources}"

@@ -16,6 +16,7 @@ from tqdm import tqdm
 from stagelm import ranks
 from stagelm.callbacks import BestCheckpoint, FullOptimizerState, ScoreAnswers, WarmupCosine
 from stagelm.errors import counted
+from stagelm.jobs import folds
 from stagelm.jobs.estimate.trial import Trial, mean_size
 from stagelm.jobs.request import Parts
 from stagelm.jobs.session import Session, run_job
@@ -34,7 +35,8 @@ class Estimate:
 
     Attributes:
         steps: Of the optimizer.
-        parts: The seconds of starting, training, validating, saving and testing.
+        parts: The seconds of starting, training, validating, saving, scoring for the verdict and testing; and of any
+            calibrating by cross-validation.
         peak_bytes: Of memory: on a CPU, of all of a node's processes together.
         disk_bytes: Of the run's folder.
     """
@@ -59,21 +61,23 @@ class Estimate:
 
 def estimate(config: Parts = None, *, trust_remote_code: bool = False, **settings: Any) -> Estimate:
     """Predict the time, memory and disk of a `fit` with these arguments. It writes to the cache alone."""
-    return run_job("estimate", partial(_estimate, time.monotonic()), config, trust_remote_code, settings)
+    return run_job("estimate", partial(estimate_of, began=time.monotonic()), config, trust_remote_code, settings)
 
 
-def _estimate(began: float, session: Session) -> Estimate:
+def estimate_of(session: Session, began: float | None = None, timed_seconds: float = 10) -> Estimate:
+    """It uses up the session's module and trainer."""
     trainer, model, data = session.trainer, session.model, session.data
+    folds.spare_the_rows(session)
     callbacks, timer, keeper = trainers.all_callbacks(trainer), trainers.timer_of(trainer), BestCheckpoint.of(trainer)
     for scoring in trainers.callbacks_of(trainer, ScoreAnswers):
         scoring.setup(trainer, model, "fit")
-    trial, limits = Trial(model, data, list(callbacks)), _Limits(trainer)
+    trial, limits = Trial(model, data, list(callbacks), timed_seconds), _Limits(trainer)
     needed = [callback for callback in callbacks if isinstance(callback, FullOptimizerState | WarmupCosine)]
     callbacks[:] = [callbacks[0], *needed, trial]
     reference = model.reference if isinstance(model, PreferenceLM) else None
     if reference:
         reference.log_probs.is_skipped = True
-    start_seconds = time.monotonic() - began
+    start_seconds = time.monotonic() - began if began else 0
     with tempfile.TemporaryDirectory() as folder:
         trial.run(trainer, Path(folder))
     assert data.plan
@@ -86,6 +90,9 @@ def _estimate(began: float, session: Session) -> Estimate:
         seconds["starting"] += (
             sum(len(loader) * mean_size(loader) for loader in once) * trial.validating.seconds_per_token
         )
+    if count := folds.folds_to_train(session):
+        share = 1 - 0.6 / session.config["calibration_folds"]  # the rows of a fold are validated on, and not trained
+        seconds["calibrating"] = count * (share * seconds["training"] + trial.loading_seconds)
     kept = 3 + len(data.plan.stages)  # each stage's best, last, previous, and one that is being written
     disk = trial.result_bytes + (trial.checkpoint_bytes * kept if keeper else 0)
     peaks = ranks.gather(trial.peak_bytes)[: trainer.num_devices]
@@ -114,7 +121,7 @@ class _Limits:
 
 
 def _whole_fit(plan: Plan, trial: Trial, limits: _Limits) -> tuple[int, dict[str, float]]:
-    steps, seconds = 0, dict.fromkeys(("training", "validating", "saving", "testing"), 0.0)
+    steps, seconds = 0, dict.fromkeys(("training", "validating", "saving"), 0.0)
     for stage in plan.stages:
         epochs = min(stage.epochs, limits.epochs - stage.first_epoch, (limits.steps - steps) / stage.steps_per_epoch)
         epochs = max(epochs, 0)
@@ -127,7 +134,10 @@ def _whole_fit(plan: Plan, trial: Trial, limits: _Limits) -> tuple[int, dict[str
         seconds["training"] += epochs * stage.batches * step_seconds
         seconds["validating"] += validations * validation_seconds
         seconds["saving"] += (math.ceil(epochs) + validations) * trial.saving_seconds
-    return steps, seconds | {"testing": trial.testing_seconds}
+    return steps, seconds | {
+        "scoring": trial.scoring_seconds if limits.valid_batches else 0.0,
+        "testing": trial.testing_seconds,
+    }
 
 
 def _warn(trial: Trial, peak: int, disk: int, run: Path) -> None:

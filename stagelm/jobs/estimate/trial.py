@@ -15,19 +15,20 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import hardware, ranks
 from stagelm.batch import Batch, Ids
-from stagelm.callbacks import SampleAnswers, ScoreAnswers
+from stagelm.callbacks import BeforeAndAfter, SampleAnswers, ScoreAnswers
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.datamodules.sampler import Batches
 from stagelm.encoding import storage
+from stagelm.evaluation.collected import ROWS_AT_ONCE
 from stagelm.jobs.estimate.answering import AnswerTimer
 from stagelm.lightning_modules import BaseModule
 from stagelm.models.scoring import evaluating
 from stagelm.plan import global_seed
 from stagelm.training import checkpoints, trainers
 
-_TRAINING_SECONDS, _VALIDATING_SECONDS = 10, 2
 _SAMPLED_BATCHES = 40
 _SEARCHED_EPOCHS = 20
+_ANSWERS_FOR_A_VERDICT = 3  # times the expected length: once after training, and twice before, when few answers end
 _FRAGMENTATION = 0.35  # of what the first steps take. A heap goes on growing by about that, as batches differ in size.
 _LARGEST_SAVED = 1e9  # bytes; a larger checkpoint is not written, but taken to need a second for each gigabyte
 
@@ -64,10 +65,12 @@ class Pace:
 class Trial(Callback):
     """It is its own training loader, which can so look at the clock and the memory between two steps."""
 
-    def __init__(self, model: BaseModule, data: StagedDataModule, callbacks: Sequence[Callback]) -> None:
-        self.model, self.data, self._callbacks = model, data, callbacks
+    def __init__(
+        self, model: BaseModule, data: StagedDataModule, callbacks: Sequence[Callback], seconds: float
+    ) -> None:
+        self.model, self.data, self._callbacks, self._seconds = model, data, callbacks, seconds
         self.training, self.validating = Pace(), Pace()
-        self.loading_seconds = self.saving_seconds = self.testing_seconds = 0.0
+        self.loading_seconds = self.saving_seconds = self.testing_seconds = self.scoring_seconds = 0.0
         self.answering_seconds: dict[int, float] = {}  # at one validation, by stage
         self.peak_bytes = self.lacking_bytes = self.checkpoint_bytes = self.result_bytes = self._loaded_bytes = 0
         self._clock, self._graphs = time.monotonic(), 0
@@ -118,7 +121,7 @@ class Trial(Callback):
         for batch in map(next, cycle(usual)):
             yield batch
             self._add_lap(self.training, batch)
-            if ranks.largest(self.training.seconds > _TRAINING_SECONDS):
+            if ranks.largest(self.training.seconds > self._seconds):
                 return
 
     def _work_up_to(self, loader: Batches, rows: Ids) -> Generator[Any, None, float]:
@@ -148,8 +151,11 @@ class Trial(Callback):
             }
             for loader in test:
                 self.testing_seconds += len(loader) * mean_size(loader) * self.validating.seconds_per_token
-                if self.model.batch_type is Batch:
-                    self.testing_seconds += timer.for_loader(loader, loader.batch_size)
+                self.testing_seconds += timer.for_loader(loader, ROWS_AT_ONCE)
+            for grader in (callback for callback in self._callbacks if isinstance(callback, BeforeAndAfter)):
+                for loader in grader.loaders(trainer, self.model)[0]:
+                    passes = 2 * len(loader) * mean_size(loader) * self.validating.seconds_per_token
+                    self.scoring_seconds += passes + _ANSWERS_FOR_A_VERDICT * timer.for_loader(loader, ROWS_AT_ONCE)
         self._time_saving()
         self.peak_bytes = max(self.peak_bytes, hardware.peak_bytes(self._device))
         if self._device.type == "cpu" and not self.lacking_bytes:
@@ -161,7 +167,7 @@ class Trial(Callback):
             placed = self.model.as_batch(self._trainer.strategy.batch_to_device(batch))
             self.model.step_runner.evaluate(placed, ["valid/{}"])
             self._add_lap(self.validating, batch)
-            if ranks.largest(self.validating.seconds > _VALIDATING_SECONDS):
+            if ranks.largest(self.validating.seconds > self._seconds / 5):
                 return
 
     def _at_a_validation(self, timer: AnswerTimer, loaders: list[Batches]) -> float:
@@ -171,7 +177,7 @@ class Trial(Callback):
                 split = loaders[0].split
                 seconds += timer.for_batch(split.pool.examples(split.order(global_seed(), 0)[: callback.count]))
             elif isinstance(callback, ScoreAnswers) and callback.names:
-                seconds += sum(timer.for_loader(loader, callback.ROWS_AT_ONCE) for loader in loaders)
+                seconds += sum(timer.for_loader(loader, ROWS_AT_ONCE) for loader in loaders)
         return seconds
 
     def _time_saving(self) -> None:

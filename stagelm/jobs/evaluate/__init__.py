@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from stagelm.datamodules.stages import DataSetting
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation import curves, defaults, outputs
-from stagelm.evaluation.comparison import Comparison, Entry
+from stagelm.evaluation.comparison import Comparison, Entry, Ranking
 from stagelm.evaluation.metrics import Metric, named
 from stagelm.generation.generator import with_system
 from stagelm.jobs import overlap
@@ -44,8 +45,15 @@ class Evaluation:
         """As `rows.jsonl`: each model's response to each row, with its scores."""
         return [row for comparison in self.comparisons for row in comparison.rows()]
 
+    @cached_property
+    def rankings(self) -> list[Ranking]:
+        """For each file, with several models: the `best` by a `metric`, and its `gaps` to the others."""
+        return [ranking for comparison in self.comparisons if (ranking := comparison.ranking())]
+
     def __repr__(self) -> str:
-        return "\n\n".join(filter(None, [outputs.table(self.comparisons), outputs.coverage_table(self.comparisons)]))
+        tables = outputs.table(self.comparisons), outputs.coverage_table(self.comparisons)
+        rankings = (f"{printable(r.file)}: {r}" if self.comparisons[1:] else str(r) for r in self.rankings)
+        return "\n\n".join(filter(None, [*tables, *rankings]))
 
 
 @job()
@@ -124,6 +132,7 @@ def _defaults(file: Input, sources: list[ModelSource], options: Options) -> list
         names = ["accuracy"] if any(row.rejected for row in file.rows) else []
         if any("reference" in source.record for source in sources):
             names.append("reward_accuracy")
+        names.append("repetition")
     elif any("decider" in source.record for source in sources):
         names = ["accuracy", "macro_f1"]
     if options.json_schema and file.rows:

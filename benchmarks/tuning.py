@@ -1,0 +1,34 @@
+"""What `tune` reaches: from a learning rate that is ten times off, and on Banking77 in half an hour."""
+
+import json
+
+from benchmarks.harness import Setup, measure, table
+from benchmarks.suite import best_of, grid
+from benchmarks.tasks import Cell, Task, with_interval
+
+
+def _from_a_wrong_rate(setup: Setup, factor: float) -> list[str]:
+    task = Task("snips", "lora", "field_f1", 200)
+    cells = grid(setup, task)
+    seconds, lr = sum(cell.trained["seconds"] for cell in cells), float(f"{cells[0].trained['lr'] * factor:.2g}")
+    tuned = Cell(setup, task, {"data.lr": lr}, "tune", budget=round(seconds / 4))
+    scores = [with_interval(cell.score("test")) for cell in (tuned, best_of(cells, task))]
+    return [f"{task.name}, from {lr:g}", scores[0], f"{tuned.trained['seconds']:.0f}", scores[1], f"{seconds:.0f}"]
+
+
+def _banking(setup: Setup) -> list[str]:
+    run, scores = setup.scratch / "banking-tuned", setup.scratch / "banking-scores"
+    train, test = (setup.data / f"banking77/{use}.csv" for use in ("train", "test"))
+    flags = ["--config=classifier", f"--data.train={train}", f"--run_dir={run}", "--budget=30m"]
+    tuned = measure(setup, "-m", "stagelm", "tune", *flags)
+    measure(setup, "-m", "stagelm", "evaluate", run, f"--input={test}", "--metrics=accuracy", f"--output={scores}")
+    [best] = (trial["settings"] for trial in json.loads((run / "trials.json").read_text()) if trial["is_best"])
+    [score] = json.loads((scores / "scores.json").read_text())
+    return [f"banking77, all: {best}", with_interval(score), f"{tuned.seconds:.0f}", "", ""]
+
+
+def run(setup: Setup) -> str:
+    cases = {"high": lambda: _from_a_wrong_rate(setup, 10), "low": lambda: _from_a_wrong_rate(setup, 0.1)}
+    cases["banking"] = lambda: _banking(setup)
+    rows = [cases[name]() for name in setup.cases or cases]
+    return table(["Task", "`tune`", "Seconds", "The grid's best", "The grid's seconds"], rows)
