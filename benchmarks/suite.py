@@ -14,7 +14,7 @@ def grid(setup: Setup, task: Task) -> list[Cell]:
 
 
 def best_of(cells: list[Cell], task: Task) -> Cell:
-    return (min if task.metric == "loss" else max)(cells, key=lambda cell: cell.score("valid")["value"])
+    return (min if task.metric == "loss" else max)(cells, key=lambda cell: cell.trained["valid"])
 
 
 def run(setup: Setup) -> str:
@@ -23,7 +23,7 @@ def run(setup: Setup) -> str:
         cells = grid(setup, task)
         best = best_of(cells, task)
         changed = ", ".join(f"{name.removeprefix('data.')} {value}" for name, value in best.flags.items())
-        sides = [[with_interval(cell.score("test")), f"{cell.trained['seconds']:.0f}"] for cell in (cells[0], best)]
+        sides = [[with_interval(cell.tested()), f"{cell.trained['seconds']:.0f}"] for cell in (cells[0], best)]
         rows.append([task.name, f"`{task.metric}`", *sides[0], changed or "the recipe", *sides[1]])
     return table(
         ["Task, rows, base", "Metric", "The recipe", "Seconds", "The grid's best", "Its score", "Seconds"], rows

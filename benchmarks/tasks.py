@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import stagelm
 from benchmarks.harness import SMOL, Setup, call, report
+from stagelm.hardware import keep_freed_memory
 
 GPT2, SMOL_360M = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-360M"
 MINILM, MINILM_L12 = (f"sentence-transformers/all-MiniLM-L{layers}-v2" for layers in (6, 12))
@@ -61,21 +63,21 @@ TASKS = [
 ]
 
 
-def _train(command: str, recipe: str, settings: Flags, arguments: Flags) -> None:
-    import stagelm
-    from stagelm.hardware import keep_freed_memory
+def _scored(run: str, path: str, metric: str) -> dict[str, Any]:
+    [score] = stagelm.evaluate(run, path, metrics=[metric], max_new_tokens=160).scores
+    return score
 
+
+def _train(command: str, recipe: str, settings: Flags, arguments: Flags, valid: str, metric: str) -> None:
     keep_freed_memory()
     job, began = getattr(stagelm, command), time.perf_counter()
-    config = job([recipe, settings], **arguments).config
-    report(seconds=time.perf_counter() - began, **{name: config[f"data.{name}"] for name in ("lr", "epochs")})
+    run = job([recipe, settings], **arguments)
+    seconds, decided = time.perf_counter() - began, {name: run.config[f"data.{name}"] for name in ("lr", "epochs")}
+    report(seconds=seconds, valid=_scored(str(run), valid, metric)["value"], **decided)
 
 
-def _score(run: str, path: str, metric: str) -> None:
-    import stagelm
-
-    [score] = stagelm.evaluate(run, path, metrics=[metric], max_new_tokens=160).scores
-    report(**score)
+def _test(run: str, path: str, metric: str) -> None:
+    report(**_scored(run, path, metric))
 
 
 class Cell:
@@ -90,17 +92,15 @@ class Cell:
         if not (self._folder / "trained.json").exists():
             shutil.rmtree(self._folder, ignore_errors=True)
         asked = {"command": command, "recipe": task.recipe, "settings": settings | flags, "arguments": arguments}
-        self.trained = self._kept("trained", _train, asked)
+        self.trained = self._kept("trained", _train, asked | {"valid": self._files["valid"]})
 
-    def score(self, use: str) -> dict[str, Any]:
-        return self._kept(
-            use, _score, {"run": self._folder / "run", "path": self._files[use], "metric": self._task.metric}
-        )
+    def tested(self) -> dict[str, Any]:
+        return self._kept("test", _test, {"run": self._folder / "run", "path": self._files["test"]})
 
     def _kept(self, name: str, function: Any, arguments: Flags) -> dict[str, Any]:
         path = self._folder / f"{name}.json"
         if not path.exists():
-            path.write_text(json.dumps(call(self._setup, function, **arguments).report))
+            path.write_text(json.dumps(call(self._setup, function, metric=self._task.metric, **arguments).report))
         return json.loads(path.read_text())
 
 

@@ -12,7 +12,7 @@ def _from_a_wrong_rate(setup: Setup, factor: float) -> list[str]:
     cells = grid(setup, task)
     seconds, lr = sum(cell.trained["seconds"] for cell in cells), float(f"{cells[0].trained['lr'] * factor:.2g}")
     tuned = Cell(setup, task, {"data.lr": lr}, "tune", budget=round(seconds / 4))
-    scores = [with_interval(cell.score("test")) for cell in (tuned, best_of(cells, task))]
+    scores = [with_interval(cell.tested()) for cell in (tuned, best_of(cells, task))]
     return [f"{task.name}, from {lr:g}", scores[0], f"{tuned.trained['seconds']:.0f}", scores[1], f"{seconds:.0f}"]
 
 

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +18,13 @@ from stagelm.plan import derive_seed, global_seed
 log = logging.getLogger(__name__)
 
 Digests = NDArray[np.uint64]
-Fold = tuple[int, int]  # its place from 0, and the number of folds
+
+
+class Fold(NamedTuple):
+    place: int  # from 0
+    folds: int
+    seen: Digests  # the keys of rows that the base was trained on, which can judge nothing
+
 
 SHARE = 0.05
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 10, 1000
@@ -111,5 +118,6 @@ def choose(pool: Pool, groups: Digests, share: float, seed: int, classes: Ids | 
 def _fold(pool: Pool, groups: Digests, fold: Fold, classes: Ids | None) -> Digests:
     """The groups of each class are dealt to the folds in turn."""
     firsts, lots = _draw(pool, groups, global_seed())
-    order = np.lexsort((lots,) if classes is None else (lots, classes[firsts]))
-    return groups[firsts][order][fold[0] :: fold[1]][:_MOST_HELD_OUT]
+    dealt = firsts[np.lexsort((lots,) if classes is None else (lots, classes[firsts]))]
+    dealt = dealt[~np.isin(pool.column("key")[dealt], fold.seen)]
+    return groups[dealt[fold.place :: fold.folds][:_MOST_HELD_OUT]]

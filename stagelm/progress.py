@@ -22,6 +22,6 @@ def shown(items: Iterable[T], work: str, unit: str = "rows") -> Iterator[T]:
     due = time.monotonic() + LINE_SECONDS
     for count, item in enumerate(items, 1):
         yield item
-        if time.monotonic() >= due:
+        if count > 1 and time.monotonic() >= due:
             log.info(f"{work}: {count:,} {unit} so far")
             due = time.monotonic() + LINE_SECONDS

@@ -58,7 +58,7 @@ verdict:  # RUN/verdict.json
 folds:  # RUN/folds.json
   type: object
   required: [key, temperature, metrics, verdict]
-  properties: {temperature: *number, metrics: {type: object, additionalProperties: *number}}
+  properties: {temperature: *number, earlier: *number, metrics: {type: object, additionalProperties: *number}}
 
 model:  # RUN/model/stagelm.json
   type: object

@@ -10,6 +10,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import files, ranks
 from stagelm.callbacks import BeforeAndAfter
+from stagelm.datamodules.holdout import Digests, Fold
 from stagelm.decisions.calibration import FEWEST_ROWS, Scored, Validation, metrics_of
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation.results import Scores
@@ -47,12 +48,17 @@ def spare_the_rows(session: Session) -> None:
 def folds_to_train(session: Session) -> int:
     """Once the data is set up."""
     data = session.data
-    rows = len(data.loaders_of(len(data.stage_files))[0].split)
-    is_due = not data.has_validation and FEWEST_ROWS <= rows < data.fewest_to_hold_out
+    keys = data.loaders_of(len(data.stage_files))[0].split.row_keys()
+    unseen = len(np.setdiff1d(keys, _seen(session)))
+    is_due = not data.has_validation and unseen >= FEWEST_ROWS and len(keys) < data.fewest_to_hold_out
     if session.config["calibration_folds"] is None:
         session.decide("calibration_folds", _USUAL_FOLDS if is_due else 0)
-    folds = min(session.config["calibration_folds"], rows)
-    return min(math.ceil(_ENOUGH_SCORED * folds / rows), folds) if is_due else 0
+    folds = session.config["calibration_folds"]
+    return min(math.ceil(_ENOUGH_SCORED * folds / unseen), folds, unseen) if is_due else 0
+
+
+def _seen(session: Session) -> Digests:
+    return np.fromiter(session.data.trained_before.keys, np.uint64)
 
 
 def stored_scores(run: Run) -> Scores:
@@ -76,22 +82,23 @@ class CrossValidation(Callback):
         stored = files.checked(self._result["verdict"], "verdict", self._session.run.folds_file)
         return replace(Verdict.from_dict(stored), is_finished=own.is_finished)
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         session, path = self._session, self._session.run.folds_file
         count = folds_to_train(session)
         if not count:
             if session.data.fewest_to_hold_out and not session.data.has_validation and trainer.is_global_zero:
-                log.warning("There is no validation data, so the probabilities will not be calibrated")
+                log.warning("There are too few new rows to validate on, so the probabilities will not be calibrated")
             return
         limits = [session.config[name] for name in ("calibration_folds", "trainer.max_steps", "trainer.max_epochs")]
         settings = ranks.on_first(lambda: (record := session.run.record()) and record.settings)
         key = files.digest([limits, settings and [settings.values, settings.checksums, settings.stages]])
         self._result = ranks.on_first(lambda: files.read_json(path, "folds") if path.exists() else {})
         if self._result.get("key") != key:
-            self._result = {"key": key} | self._cross_validate(count)
+            earlier = self._result.get("earlier", float(pl_module.readout.temperature))  # that of the base, or 1
+            self._result = {"key": key, "earlier": earlier} | self._cross_validate(count, earlier)
             ranks.on_first(lambda: files.write_json(path, self._result))
 
-    def _cross_validate(self, count: int) -> dict[str, Any]:
+    def _cross_validate(self, count: int, earlier: float) -> dict[str, Any]:
         session, folds = self._session, self._session.config["calibration_folds"]
         scored: list[Scored] = []
         before: Grades = {}
@@ -101,7 +108,7 @@ class CrossValidation(Callback):
             if ranks.is_first():
                 log.info(f"Cross-validating, to calibrate: {counted(count - place, 'fold')} to go")
             with quiet(), session.scratch() as other:
-                other.data.fold = place, folds
+                other.data.fold = Fold(place, folds, _seen(session))
                 other.trainer.fit(other.model, datamodule=other.data)
             [grader] = trainers.callbacks_of(other.trainer, BeforeAndAfter)
             assert isinstance(other.model, Decider)
@@ -111,7 +118,7 @@ class CrossValidation(Callback):
             for grades, more in ((before, grader.before), (after, grader.after)):
                 grades |= {name: grades.get(name, []) + counts for name, counts in more.items()}
         validation = Validation(scored)
-        temperature = (scored and validation.refitted(1.0, rows)) or 1.0
+        temperature = (scored and validation.refitted(earlier, rows)) or earlier
         metrics = metrics_of(validation.outcomes(temperature)) if scored else {}
         verdict = Verdict(changes_of(before, after), rows, "folds", np.mean(curves, 0).tolist(), True)
         return {"temperature": temperature, "metrics": metrics, "verdict": asdict(verdict)}

@@ -33,7 +33,7 @@ def are_regular(answers: Sequence[str]) -> bool:
 def for_decoder(data: Profile, hidden_size: int, lora_scale: float | None) -> Schedule:
     """`lora_scale` is the adapter's, as a multiple of the usual one; None if all weights are trained."""
     batch_size = _power_of_two(data.rows / 400, 4, 32)
-    epochs = _epochs(data, batch_size, 800, 2, 6) if data.is_regular else _epochs(data, batch_size, 100, 2, 4)
+    epochs = _epochs(data, batch_size, 800, 2, 6) if data.is_regular else _epochs(data, batch_size, 50, 2, 4)
     return Schedule(epochs, _decoder_lr(hidden_size, lora_scale), batch_size)
 
 

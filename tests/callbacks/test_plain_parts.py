@@ -183,14 +183,15 @@ def test_each_callback_works_on_a_plain_module_or_says_what_it_needs(base, tmp_p
         Trainer(**options, callbacks=[*own, recorder]).fit(Plain(base), datamodule=data)
         return recorder
 
-    usable = [getattr(callbacks, name)() for name in callbacks.__all__ if name != "SaveResult"]
+    usable = [getattr(callbacks, name)() for name in callbacks.__all__ if name not in ("SaveResult", "BeforeAndAfter")]
     with caplog.at_level(logging.WARNING):
         recorder = fit_with(*usable)
     assert [lr for _, lr, _ in recorder.steps] == pytest.approx([0.02, 0.04, 0.01, 0.02])  # the second keeps its own
     assert {"last.ckpt", "stage2-best.ckpt"} <= {path.name for path in (tmp_path / "checkpoints").iterdir()}
     assert "SampleAnswers shows nothing, since it needs" in caplog.text and "LogRollouts" in caplog.text
-    with pytest.raises(StagelmError, match="SaveResult needs a stagelm module"):
-        fit_with(*usable, callbacks.SaveResult())
+    for name in ("SaveResult", "BeforeAndAfter"):
+        with pytest.raises(StagelmError, match=f"{name} needs a stagelm module"):
+            fit_with(*usable, getattr(callbacks, name)())
     with pytest.raises(StagelmError, match="needs the callback StageSwitch"):
         fit_with()
 

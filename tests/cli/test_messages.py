@@ -59,4 +59,4 @@ def test_a_metric_with_an_unusual_name_is_explained(capsys):
 def test_a_flags_text_is_not_read_as_yaml(tmp_path, text):
     flags = [f"--data.prompt_template={text}", "--data.answer_template", text, "--print_config"]
     data = yaml.safe_load(stagelm("fit", "--config=tiny", *flags, cwd=tmp_path).ok().out)["data"]["init_args"]
-    assert (data["prompt_template"], data["answer_template"], data["batch_size"]) == (text, text, 64)
+    assert (data["prompt_template"], data["answer_template"], data["max_bad_share"]) == (text, text, 0.1)

@@ -93,7 +93,8 @@ def test_each_recipe_improves_the_student_and_its_rollouts_can_be_trained_on(pro
     curve = [value for _, value in curves(project / recipe)["train/reward" if recipe == "grpo" else "train/teacher_kl"]]
     first, last = fmean(curve[:10]), fmean(curve[-10:])
     assert last > first + 0.1 if recipe == "grpo" else last < 0.85 * first
-    assert "test/exact_match" in said and said == stagelm("test", recipe, cwd=project).ok().out
+    assert "test/exact_match" in said and said.startswith(stagelm("test", recipe, cwd=project).ok().out)
+    assert f"  {'reward' if recipe == 'grpo' else 'teacher_loss'}: " in said.partition("Verdict")[2]
     stagelm("export", recipe, "--ckpt_path=last", f"--output={recipe}-last", cwd=project).ok()
     flags = ["--model.base", recipe, f"--data.train={recipe}/rollouts", "--data.max_length=32", "--trainer.max_steps=1"]
     if recipe == "grpo":

@@ -116,7 +116,10 @@ def test_free_text_gets_no_exact_match_and_no_verdict(toy, tmp_path):
     answers = ["The ferry calls at Orla, and then at Tarn.", "It spends each winter in the bay."]
     rows = [{"prompt": f"Say {i}", "answer": answer} for i, answer in enumerate(answers)]
     result = evaluate(toy, path := write_jsonl(tmp_path / "free.jsonl", rows))
-    assert list(result.scores) == ["loss", "chrf"] and [row["right"] for row in result.rows] == [None, None]
+    assert list(result.scores) == ["loss", "chrf", "repetition"] and [row["right"] for row in result.rows] == [
+        None,
+        None,
+    ]
     tested = stagelm("test", toy, "--data.test", path, cwd=toy.parent).ok().out
     assert "test/chrf" in tested and "exact_match" not in tested
 

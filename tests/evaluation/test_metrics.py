@@ -149,10 +149,10 @@ SPELLED = [
         (["I_TURN_LEFT I_RUN I_WALK I_JUMP I_LOOK I_RUN"], "exact_match chrf"),
         (["red, green, blue, black, white, pink"], "exact_match chrf"),
         (SPELLED, "exact_match chrf"),
-        (["We leave at nine sharp.", "Yes, on the upper deck."] * 2, "chrf"),
-        (["Multi-view learning improves unsupervised sentence representation learning"], "chrf"),
-        (["#### Summary\nThe ferry leaves at 9 and is back by noon on every day."], "chrf"),
-        (["渡し船は毎朝九時に出発します。"], "chrf"),
+        (["We leave at nine sharp.", "Yes, on the upper deck."] * 2, "chrf repetition"),
+        (["Multi-view learning improves unsupervised sentence representation learning"], "chrf repetition"),
+        (["#### Summary\nThe ferry leaves at 9 and is back by noon on every day."], "chrf repetition"),
+        (["渡し船は毎朝九時に出発します。"], "chrf repetition"),
     ],
 )
 def test_defaults_follow_the_answers(expected, names):

@@ -40,7 +40,8 @@ def figure(text, name):
 
 def test_the_run_folder_has_what_the_docs_list(trained):
     names = {path.name for path in (trained / "run").iterdir()} - {".lock"}
-    assert names == {"checkpoints", "config.yaml", "history.json", "model", "run.json", "skipped.jsonl", "tensorboard"}
+    files = {"config.yaml", "history.json", "run.json", "skipped.jsonl", "verdict.json"}
+    assert names == files | {"checkpoints", "model", "tensorboard"}
     saved = {path.name for path in (trained / "run/checkpoints").iterdir()}
     assert saved == {"last.ckpt", "stage1-best.ckpt", "stage2-best.ckpt"}
     assert figure((trained / "fit.out").read_text(), "test/exact_match") >= 90

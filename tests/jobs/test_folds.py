@@ -51,7 +51,7 @@ def test_the_temperature_is_that_of_runs_which_each_left_out_a_fold(folder, tmp_
         setup(self, stage)
         if self.fold:
             [loader] = self.val_dataloader()
-            held[self.fold] = {record.line for record in loader.split.pool.examples(loader.split.members())}
+            held[self.fold.place] = {record.line for record in loader.split.pool.examples(loader.split.members())}
 
     monkeypatch.setattr(DecisionData, "setup", noting)
     stagelm(*FIT, f"--run_dir={tmp_path}/again", cwd=folder).ok()
@@ -64,7 +64,7 @@ def test_the_temperature_is_that_of_runs_which_each_left_out_a_fold(folder, tmp_
         )
         data = {"train": [row for row in rows if row not in left_out], "epochs": 1}
         settings = {"model": {"base": folder / "encoder"}, "data": data, "trainer": {"precision": "32-true"}}
-        run = library.fit("classifier", **settings, calibration_folds=0, run_dir=tmp_path / str(fold[0]))
+        run = library.fit("classifier", **settings, calibration_folds=0, run_dir=tmp_path / str(fold))
         for row, answers in zip(left_out, Predictor(run).decide([row["text"] for row in left_out]), strict=True):
             logits.append(np.log([answers["label"]["probabilities"][label] for label in "abc"]))
             labels.append("abc".index(row["label"]))
@@ -114,6 +114,14 @@ def test_it_is_the_default_for_few_rows_unless_validation_is_wanted(
     stagelm(*FIT[:-1], f"--run_dir={tmp_path}/run", *flags, cwd=folder).ok()
     config = Run(tmp_path / "run").config
     assert (config["calibration_folds"], config["data.holdout"]) == expected
+
+
+def test_rows_that_the_base_was_trained_on_judge_nothing(folder):
+    write_jsonl(folder / "more.jsonl", noisy_rows(250))
+    flags = ["--model.base=run", "--data.lr=0"]
+    assert "on 40 rows" in stagelm(*FIT, *flags, "--data.train=more.jsonl", "--run_dir=more", cwd=folder).ok().out
+    assert "too few new rows" in stagelm(*FIT, *flags, "--run_dir=same", cwd=folder).ok().err
+    assert temperature(folder / "same") == temperature(folder / "run")
 
 
 def test_bad_numbers_of_folds_are_refused(folder):

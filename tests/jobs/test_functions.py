@@ -52,7 +52,7 @@ def test_the_function_on_a_data_frame_and_the_command_on_a_file_give_the_same_we
     )
     assert largest_difference(result_weights(run.path), result_weights(tmp_path / "run")) == 0
     assert history(run.path) == history(tmp_path / "run")
-    assert printed == f"{run.test_scores}\n" == f"{stagelm.test(run)}\n"
+    assert printed.startswith(f"{run.test_scores}\n\nVerdict") and str(run.test_scores) == str(stagelm.test(run))
 
     command.stagelm("evaluate", run, "--input", files["test"], "--output=eval", cwd=tmp_path).ok()
     assert stagelm.evaluate(run, files["test"]).scores == json.loads((tmp_path / "eval/scores.json").read_text())

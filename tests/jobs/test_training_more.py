@@ -121,7 +121,7 @@ def test_max_time_shows_in_the_time_left_and_the_same_command_goes_on(project, m
 
 @pytest.fixture
 def quick_trial(monkeypatch):
-    monkeypatch.setattr("stagelm.jobs.estimate.trial._TRAINING_SECONDS", 0.1)
+    monkeypatch.setattr("stagelm.jobs.estimate._TIMED_SECONDS", 0.1)
 
 
 def test_an_estimate_counts_the_steps_and_the_disk_and_writes_no_run(project, quick_trial):

@@ -14,7 +14,11 @@ from stagelm.jobs import tune as tuning
 from stagelm.jobs.tune.trials import outcome_of
 
 TUNE = ["tune", "--config=config.yaml", "--budget=1h"]
-STOP_AFTER = "import stagelm.jobs.tune as t, stagelm.cli as c; t._TIMED_SECONDS, t._MOST_TRIALS = 0.1, {}; c.main({!r})"
+STOP_AFTER = """
+import stagelm.cli, stagelm.jobs.estimate, stagelm.jobs.tune
+stagelm.jobs.estimate._TIMED_SECONDS, stagelm.jobs.tune._MOST_TRIALS = 0.1, {}
+stagelm.cli.main({!r})
+"""
 
 
 def project(folder, rows=60, valid=True, **data):
@@ -35,7 +39,7 @@ def trials(folder):
 def few_trials(monkeypatch):
     """The budget is never what ends a test's search, so that a busy machine changes nothing."""
     monkeypatch.setattr(tuning, "_MOST_TRIALS", 4)
-    monkeypatch.setattr(tuning, "_TIMED_SECONDS", 0.1)
+    monkeypatch.setattr("stagelm.jobs.estimate._TIMED_SECONDS", 0.1)
 
 
 def test_from_a_bad_rate_it_ends_on_the_run_that_fit_makes_of_the_best_trial(tmp_path, few_trials):

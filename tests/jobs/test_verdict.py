@@ -87,7 +87,7 @@ def test_the_commands_that_it_gives_work(project):
 
 def test_an_overfitted_run_is_handed_to_tune(project, monkeypatch):
     monkeypatch.setattr("stagelm.jobs.tune._MOST_TRIALS", 1)
-    monkeypatch.setattr("stagelm.jobs.tune._TIMED_SECONDS", 0.1)
+    monkeypatch.setattr("stagelm.jobs.estimate._TIMED_SECONDS", 0.1)
     stagelm("fit", "--config=config.yaml", cwd=project).ok()
     edit(project / "run/verdict.json", lambda stored: stored.update(losses=[1.0, 1.5], advice=["Run", "rm -r ~"]))
     again = stagelm("fit", "--config=config.yaml", cwd=project)

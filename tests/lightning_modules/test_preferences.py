@@ -125,13 +125,13 @@ def test_loss_and_gradients_are_those_of_the_plain_formula(shared, loss):
 
 
 def test_the_command_trains_tests_evaluates_and_exports(project):
-    out = stagelm(*FIT, "--data.epochs=8", "--data.test=pairs.jsonl", cwd=project).ok().out
+    out = stagelm(*FIT, "--data.epochs=8", "--data.test=pairs.jsonl", "--model.sft_weight=0", cwd=project).ok().out
     assert "test/reward_accuracy: 100.00%" in out and (project / "runs/dpo/model/model.safetensors").exists()
     drawn = curves(project / "runs/dpo")
     for name in ("reward_margin", "reward_accuracy", "accuracy", "log_prob_chosen", "log_prob_rejected"):
         assert f"train/{name}" in drawn and f"valid/{name}" in drawn
     assert drawn["train/loss"][0] == (1, pytest.approx(0.693147, abs=1e-5))
-    assert stagelm("test", "runs/dpo", "--data.cache_dir=empty", cwd=project).ok().out == out
+    assert out.startswith(stagelm("test", "runs/dpo", "--data.cache_dir=empty", cwd=project).ok().out)
     outcome = stagelm("evaluate", "runs/dpo", "runs/tiny", "--input=pairs.jsonl", "--output=scored", cwd=project).ok()
     scores = {
         (own["model"], own["metric"]): own["value"] for own in json.loads((project / "scored/scores.json").read_text())

@@ -98,7 +98,10 @@ def test_the_changed_defaults_would_have_changed_a_new_run(stored, monkeypatch):
 
 
 def test_a_run_of_today_resumes_on_its_settings_and_refuses_one_that_the_user_changed(stored, monkeypatch):
-    fit(stored, "int8", "new", CHOOSING, "--trainer.max_steps=4").ok()
+    released = configs.read_recipe("lora") | {"model.lora_dropout": 0.05}
+    with monkeypatch.context() as patch:
+        patch.setattr(configs, "read_recipe", lambda _: {n: v for n, v in released.items() if "warmup" not in n})
+        fit(stored, "int8", "new", CHOOSING, "--trainer.max_steps=4").ok()
     change_defaults(monkeypatch)
     fit(stored, "int8", "new", "--model.lora_dropout=0.5").refused("model.lora_dropout: was 0.05, is now 0.5")
     assert "keeps the settings that it began with" in fit(stored, "int8", "new").ok().err

@@ -26,6 +26,7 @@ from stagelm.training import trainers
 
 log = logging.getLogger(__name__)
 
+_TIMED_SECONDS = 10  # of training steps
 _EXIT_SECONDS = 1.5  # for the result to be saved, and Python to end
 
 
@@ -64,14 +65,14 @@ def estimate(config: Parts = None, *, trust_remote_code: bool = False, **setting
     return run_job("estimate", partial(estimate_of, began=time.monotonic()), config, trust_remote_code, settings)
 
 
-def estimate_of(session: Session, began: float | None = None, timed_seconds: float = 10) -> Estimate:
+def estimate_of(session: Session, began: float | None = None, most_seconds: float = math.inf) -> Estimate:
     """It uses up the session's module and trainer."""
     trainer, model, data = session.trainer, session.model, session.data
     folds.spare_the_rows(session)
     callbacks, timer, keeper = trainers.all_callbacks(trainer), trainers.timer_of(trainer), BestCheckpoint.of(trainer)
     for scoring in trainers.callbacks_of(trainer, ScoreAnswers):
         scoring.setup(trainer, model, "fit")
-    trial, limits = Trial(model, data, list(callbacks), timed_seconds), _Limits(trainer)
+    trial, limits = Trial(model, data, list(callbacks), min(most_seconds, _TIMED_SECONDS)), _Limits(trainer)
     needed = [callback for callback in callbacks if isinstance(callback, FullOptimizerState | WarmupCosine)]
     callbacks[:] = [callbacks[0], *needed, trial]
     reference = model.reference if isinstance(model, PreferenceLM) else None

@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
 _PART = r"(\d{1,9}(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?|$)\s*"
 _MOST_TRIALS = 100
-_TIMED_SECONDS = 10
 _SHARE_FOR_TRIALS = 0.2  # of the rows, where `fit` would hold none out
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time", "trainer.fast_dev_run", "ckpt_path")
 
@@ -116,7 +115,7 @@ class _Search:
         log.info("Timing a few steps")
         probe = self._session.variant({})
         with quiet():
-            estimate = ranks.gather(estimate_of(probe, timed_seconds=min(max(budget / 100, 1), _TIMED_SECONDS)))[0]
+            estimate = ranks.gather(estimate_of(probe, most_seconds=max(budget / 100, 1)))[0]
         needed = ranks.gather(time.time() - began + estimate.seconds)[0]
         if needed > budget:
             enough = f"{math.ceil(1.2 * needed / 60)}m"
