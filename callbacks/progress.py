@@ -48,7 +48,7 @@ class Progress(ProgressBar):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._steps = _last_step(trainer, trainer.fit_loop.batch_idx + 1)
         self._first_step = self._step = trainer.global_step
-        self._began = time.monotonic()
+        self._began = 0.0
         if self._enabled and sys.stderr.isatty():
             layout = "{desc} |{bar}| {n_fmt}/{total_fmt}{postfix}"
             self._bar = tqdm(total=self._steps, initial=self._step, bar_format=layout, dynamic_ncols=True, leave=False)
@@ -58,6 +58,9 @@ class Progress(ProgressBar):
             self._steps = _last_step(trainer, 0)
             if self._bar is not None:
                 self._bar.total = self._steps
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any) -> None:
+        self._began = self._began or time.monotonic()  # after whatever the module does before its first step
 
     def _time_left(self, trainer: Trainer) -> str:
         done, timer = self._step - self._first_step, timer_of(trainer)

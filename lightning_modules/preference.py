@@ -43,7 +43,7 @@ class PreferenceLM(LoraLM):
         beta: The higher, the closer the model stays to its reference. For orpo, the weight of the odds ratio.
         label_smoothing: For dpo and simpo: the share of pairs that may be labelled the wrong way round.
         sft_weight: Of a supervised term: the mean loss on the tokens of the chosen answers, which keeps the model
-            fluent. The default is 1, or 0 for orpo, which has such a term.
+            fluent. The default is 0.5, or 0 for orpo, which has such a term.
         simpo_gamma: For simpo: the margin that is aimed at.
         desirable_weight: For kto: of the chosen answers.
         undesirable_weight: For kto: of the rejected answers.
@@ -81,7 +81,7 @@ class PreferenceLM(LoraLM):
         at_least(0, desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
         rank = _usual_rank(Path(base)) if lora_rank is None else lora_rank
         super().__init__(base, lora_rank=rank, lora_dropout=lora_dropout, **kwargs)
-        self.hparams["sft_weight"] = float(loss != "orpo") if sft_weight is None else sft_weight
+        self.hparams["sft_weight"] = (0.0 if loss == "orpo" else 0.5) if sft_weight is None else sft_weight
         self._has_usual_sft_weight = sft_weight is None
         self.is_unpaired = loss == "kto"
         self.reference = None
