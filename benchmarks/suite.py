@@ -1,6 +1,6 @@
 """Each recipe as it comes, beside the best of a grid around it. The validation rows choose, and the test rows judge."""
 
-from benchmarks.harness import Setup, table
+from benchmarks.harness import SMOL, Setup, fit, table
 from benchmarks.tasks import TASKS, Cell, Task, with_interval
 
 
@@ -18,6 +18,8 @@ def best_of(cells: list[Cell], task: Task) -> Cell:
 
 
 def run(setup: Setup) -> str:
+    warm_up = [f"--model.base={SMOL}", f"--data.train={setup.data / 'snips/test.jsonl'}", "--trainer.max_steps=2"]
+    fit(setup, "lora", *warm_up, "--verdict.rows=2")  # the kernels are compiled
     rows = []
     for task in (task for task in TASKS if not setup.cases or task.name in setup.cases):
         cells = grid(setup, task)

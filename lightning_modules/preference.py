@@ -30,6 +30,8 @@ from stagelm.training.outcome import Outcome
 Loss = Literal["dpo", "ipo", "simpo", "orpo", "kto"]
 
 _TINY = 20_000_000  # parameters
+_SFT_WEIGHTS = {"simpo": 0.5, "orpo": 0.0}
+_RELATIVE_SFT_WEIGHT, _MOST_SFT_WEIGHT = 0.25, 20.0
 
 
 class PreferenceLM(LoraLM):
@@ -43,7 +45,8 @@ class PreferenceLM(LoraLM):
         beta: The higher, the closer the model stays to its reference. For orpo, the weight of the odds ratio.
         label_smoothing: For dpo and simpo: the share of pairs that may be labelled the wrong way round.
         sft_weight: Of a supervised term: the mean loss on the tokens of the chosen answers, which keeps the model
-            fluent. The default is 0.5, or 0 for orpo, which has such a term.
+            fluent. Left out, an answer weighs the more, the better the reference knows it. Without a reference the
+            default is 0.5, or 0 for orpo, which has such a term.
         simpo_gamma: For simpo: the margin that is aimed at.
         desirable_weight: For kto: of the chosen answers.
         undesirable_weight: For kto: of the rejected answers.
@@ -81,7 +84,7 @@ class PreferenceLM(LoraLM):
         at_least(0, desirable_weight=desirable_weight, undesirable_weight=undesirable_weight)
         rank = _usual_rank(Path(base)) if lora_rank is None else lora_rank
         super().__init__(base, lora_rank=rank, lora_dropout=lora_dropout, **kwargs)
-        self.hparams["sft_weight"] = (0.0 if loss == "orpo" else 0.5) if sft_weight is None else sft_weight
+        self.hparams["sft_weight"] = _SFT_WEIGHTS.get(loss) if sft_weight is None else sft_weight
         self._has_usual_sft_weight = sft_weight is None
         self.is_unpaired = loss == "kto"
         self.reference = None
@@ -94,7 +97,10 @@ class PreferenceLM(LoraLM):
         return self.backbone.source.context
 
     def suggested(self, data: Profile) -> Schedule:
-        return defaults.for_preferences(data, self.backbone.hidden_size, self.backbone.lora_scale)
+        backbone = self.backbone
+        return defaults.for_preferences(
+            data, backbone.hidden_size, backbone.lora_scale, has_trained_adapter=bool(backbone.source.lora_folder)
+        )
 
     # The loss
 
@@ -103,7 +109,8 @@ class PreferenceLM(LoraLM):
         log_probs, prompt_log_probs = self._answer_log_probs(batch)  # [sides]
         lengths = batch.label_counts
         signs = placed([1.0 if side.is_chosen else -1.0 for side in sides], log_probs.device)
-        gains = log_probs - self.reference_log_probs(sides) if self.reference else log_probs / lengths
+        before = self.reference_log_probs(sides) if self.reference else None
+        gains = log_probs / lengths if before is None else log_probs - before
         rewards = options["beta"] * gains
         if options["loss"] == "kto":
             weights = torch.where(signs > 0, options["desirable_weight"], options["undesirable_weight"])
@@ -111,10 +118,12 @@ class PreferenceLM(LoraLM):
             loss = weights * losses.kto(rewards, signs, options["beta"] * divergence)
         else:
             loss = self.pair_losses(*(gains / lengths if options["loss"] == "ipo" else gains).view(-1, 2).unbind(1))
-        supervised = -(log_probs * (signs > 0)).sum()
-        total = loss.sum() + options["sft_weight"] * supervised * self._token_weight(batch, with_prompts=False)
+        supervised, sft_weight = -log_probs * (signs > 0), options["sft_weight"]
+        if sft_weight is None and before is not None:
+            sft_weight = (_RELATIVE_SFT_WEIGHT * lengths / before.abs()).clamp(max=_MOST_SFT_WEIGHT)
+        total = loss.sum() + (sft_weight * supervised).sum() * self._token_weight(batch, with_prompts=False)
         if options["loss"] == "orpo":
-            total = total + (supervised - prompt_log_probs) * self._token_weight(batch, with_prompts=True)
+            total = total + (supervised.sum() - prompt_log_probs) * self._token_weight(batch, with_prompts=True)
         return Outcome(total, len(loss), _sums(sides, log_probs.detach(), rewards.detach(), signs))
 
     def as_batch(self, batch: Any) -> PreferenceBatch:

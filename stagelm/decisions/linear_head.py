@@ -33,6 +33,10 @@ class LinearHead(Readout):
         self.is_new = torch.tensor([label not in self._inherited for label in self.labels])
         self.register_buffer("offsets", _offsets(layout, self.is_new), persistent=False)
 
+    def sharpening(self, rows_factor: float) -> float:
+        """The prior holds new weights back less. The power was measured on Banking77, from 4 to 10 rows a class."""
+        return rows_factor ** (1 / 3) if self.is_new.all() else 1.0
+
     def _take(self, stored: dict[str, Tensor]) -> None:
         earlier = {label: place for place, label in enumerate(self._inherited)}
         places = [earlier[label] for label in self.labels if label in earlier]

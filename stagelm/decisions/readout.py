@@ -37,6 +37,10 @@ class Readout(nn.Module):
             self.key = nn.Linear(hidden_size, _POINTER_SIZE, bias=False)
             self.key.weight.data.copy_(self.query.weight)  # so that like states score high from the start
 
+    def sharpening(self, rows_factor: float) -> float:
+        """How many times as large its scores get, if it is trained on that many times the rows."""
+        return 1.0
+
     def load(self, folder: Path) -> None:
         try:
             self._take(load_file(folder / READOUT_FILE))

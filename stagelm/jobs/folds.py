@@ -118,8 +118,10 @@ class CrossValidation(Callback):
             for grades, more in ((before, grader.before), (after, grader.after)):
                 grades |= {name: grades.get(name, []) + counts for name, counts in more.items()}
         validation = Validation(scored)
-        temperature = (scored and validation.refitted(earlier, rows)) or earlier
-        metrics = metrics_of(validation.outcomes(temperature)) if scored else {}
+        fitted = validation.refitted(earlier, rows) if scored else None
+        metrics = metrics_of(validation.outcomes(fitted or earlier)) if scored else {}
+        assert isinstance(session.model, Decider)
+        temperature = fitted * session.model.readout.sharpening(folds / (folds - 1)) if fitted else earlier
         verdict = Verdict(changes_of(before, after), rows, "folds", np.mean(curves, 0).tolist(), True)
         return {"temperature": temperature, "metrics": metrics, "verdict": asdict(verdict)}
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 _REGULAR_BITS = 2.0  # for a character. JSON of one schema takes about 1, and prose or code about 3.
 _HEAD_SIZE = 32
+_FEW_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -37,9 +38,10 @@ def for_decoder(data: Profile, hidden_size: int, lora_scale: float | None) -> Sc
     return Schedule(epochs, _decoder_lr(hidden_size, lora_scale), batch_size)
 
 
-def for_preferences(data: Profile, hidden_size: int, lora_scale: float | None) -> Schedule:
+def for_preferences(data: Profile, hidden_size: int, lora_scale: float | None, has_trained_adapter: bool) -> Schedule:
     batch_size = _power_of_two(data.rows / 100, 4, 32)
-    return Schedule(_epochs(data, batch_size, 50, 1, 3), _decoder_lr(hidden_size, lora_scale), batch_size)
+    lr = significant(_decoder_lr(hidden_size, lora_scale) / (5 if has_trained_adapter else 1))
+    return Schedule(_epochs(data, batch_size, 50, 1, 3), lr, batch_size)
 
 
 def _decoder_lr(hidden_size: int, lora_scale: float | None) -> float:
@@ -49,8 +51,9 @@ def _decoder_lr(hidden_size: int, lora_scale: float | None) -> float:
 
 
 def for_encoder(data: Profile, hidden_size: int, num_layers: int, has_lora: bool) -> Schedule:
-    lr = 1e-4 * (384 * 6 / max(hidden_size * num_layers, 384 * 6)) ** 0.66
-    return Schedule(4, significant(10 * lr if has_lora else lr), 32)
+    epochs = 3 if data.rows < _FEW_ROWS else 4
+    lr = (1.5e-4 if epochs == 3 else 1e-4) * (384 * 6 / max(hidden_size * num_layers, 384 * 6)) ** 0.66
+    return Schedule(epochs, significant(10 * lr if has_lora else lr), 32)
 
 
 def for_new_model(data: Profile, hidden_size: int, num_layers: int) -> Schedule:

@@ -53,7 +53,7 @@ def test_preferences_get_their_own_scores_and_keep_the_chosen_answers_likely(bas
     for name in ("reward_accuracy", "accuracy", "loss"):
         assert changes[name].after.value == pytest.approx(expected[1, name]["value"], abs=1e-4)
     assert changes["loss"].before.value == pytest.approx(expected[0, "loss"]["value"], abs=1e-4)
-    assert changes["loss"].outcome == "better" and run.config["model.sft_weight"] == 0.5
+    assert changes["loss"].outcome == "better"
     assert run.test_scores.metrics["test/chosen_loss"] == pytest.approx(changes["loss"].after.value, abs=1e-4)
     assert "test/repetition" in run.test_scores.metrics
 

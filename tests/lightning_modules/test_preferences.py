@@ -69,14 +69,15 @@ def log_probs(model, example):
     return model(tokens[None]).logits[0, :-1].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
 
 
-def plain_loss(name, model, start, sides, smoothing):
+def plain_loss(name, model, start, sides, smoothing, sft_weight):
     def answers(own, examples):
         return [log_probs(own, e)[torch.from_numpy(e.loss_mask[1:])] for e in examples]
 
     tokens, beta = answers(model, sides), 0.3
     own, lengths = torch.stack([own.sum() for own in tokens]), torch.tensor(list(map(len, tokens)))
     gains = own - torch.stack([own.sum() for own in answers(start, sides)]).detach()
-    total = -0.5 * torch.cat(tokens[::2]).mean()
+    weights = [sft_weight or min(0.25 / -own.mean().item(), 20) for own in answers(start, sides[::2])]
+    total = -torch.cat([weight * own for weight, own in zip(weights, tokens[::2], strict=True)]).mean()
     if name == "kto":
         others = [side.mismatched for side in sides]
         drift = [
@@ -107,18 +108,20 @@ def plain_loss(name, model, start, sides, smoothing):
     return total - ((1 - smoothing) * logsigmoid(logits) + smoothing * logsigmoid(-logits)).mean()
 
 
-@pytest.mark.parametrize("loss", ["dpo", "ipo", "simpo", "orpo", "kto"])
-def test_loss_and_gradients_are_those_of_the_plain_formula(shared, loss):
+@pytest.mark.parametrize(
+    ("loss", "sft_weight"), [("dpo", None), ("ipo", 0.5), ("simpo", 0.5), ("orpo", 0.5), ("kto", 0.5)]
+)
+def test_loss_and_gradients_are_those_of_the_plain_formula(shared, loss, sft_weight):
     """Accumulated over uneven batches, but for KTO, whose divergence is that of one batch."""
     smoothing, size, seen = 0.1 if loss in ("dpo", "simpo") else 0.0, 9 if loss == "kto" else 4, SecondStep()
-    options = {"beta": 0.3, "sft_weight": 0.5, "label_smoothing": smoothing, "undesirable_weight": 2, "lr": 0.01}
+    options = {"beta": 0.3, "sft_weight": sft_weight, "label_smoothing": smoothing, "undesirable_weight": 2, "lr": 0.01}
     rows = [row | {"rejected": row["chosen"][::-1] + "a"} for row in ROWS]
     trainer = Trainer(callbacks=[seen], accumulate_grad_batches=-(-9 // size), max_epochs=-1, **QUIET)
     data = PreferenceData(rows, epochs=2, batch_size=size, holdout=0)
     trainer.fit(PreferenceLM(str(shared / "runs/tiny"), loss, **options), datamodule=data)
     start, model = (AutoModelForCausalLM.from_pretrained(shared / "runs/tiny/model") for _ in range(2))
     model.load_state_dict(seen.weights)
-    expected = plain_loss(loss, model, start, seen.sides, smoothing)
+    expected = plain_loss(loss, model, start, seen.sides, smoothing, sft_weight)
     expected.backward()
     assert len(seen.sides) == 18 and seen.loss == pytest.approx(expected.item(), abs=1e-5)
     assert largest_difference(seen.gradients, {name: weight.grad for name, weight in model.named_parameters()}) < 1e-5

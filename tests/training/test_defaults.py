@@ -24,6 +24,11 @@ def test_a_narrower_base_learns_faster_and_all_weights_slower():
     assert rates == [1.3e-3, 5e-4, 2.9e-4] and defaults.for_decoder(data, 2000, None).lr == 5e-5
 
 
+def test_preferences_move_a_trained_adapter_gently():
+    new, trained = (defaults.for_preferences(Profile(1000, 50_000), 576, 1, has).lr for has in (False, True))
+    assert (new, trained) == (1.3e-3, 2.6e-4)
+
+
 def test_answers_of_one_form_are_told_from_free_text(pytestconfig):
     draw = random.Random(0)
     orders = [
