@@ -4,11 +4,10 @@ import json
 
 from benchmarks.harness import Setup, measure, table
 from benchmarks.suite import best_of, grid
-from benchmarks.tasks import Cell, Task, with_interval
+from benchmarks.tasks import MINILM, Cell, Task, with_interval
 
 
-def _from_a_wrong_rate(setup: Setup, factor: float) -> list[str]:
-    task = Task("snips", "lora", "field_f1", 200)
+def _from_a_wrong_rate(setup: Setup, task: Task, factor: float) -> list[str]:
     cells = grid(setup, task)
     seconds, lr = sum(cell.trained["seconds"] for cell in cells), float(f"{cells[0].trained['lr'] * factor:.2g}")
     tuned = Cell(setup, task, {"data.lr": lr}, "tune", budget=round(seconds / 4))
@@ -28,7 +27,11 @@ def _banking(setup: Setup) -> list[str]:
 
 
 def run(setup: Setup) -> str:
-    cases = {"high": lambda: _from_a_wrong_rate(setup, 10), "low": lambda: _from_a_wrong_rate(setup, 0.1)}
-    cases["banking"] = lambda: _banking(setup)
-    rows = [cases[name]() for name in setup.cases or cases]
+    tasks = {
+        "snips": Task("snips", "lora", "field_f1", 200),
+        "five": Task("banking77", "classifier", "accuracy", 5, MINILM),
+    }
+    cases = setup.cases or [*tasks, "whole"]
+    rows = [_from_a_wrong_rate(setup, tasks[name], factor) for name in tasks if name in cases for factor in (10, 0.1)]
+    rows += [_banking(setup)] if "whole" in cases else []
     return table(["Task", "`tune`", "Seconds", "The grid's best", "The grid's seconds"], rows)
