@@ -27,7 +27,8 @@ def fit(project, run, *flags, strategy=None):
     flags += ["--data.train=train.jsonl", "--data.batch_size=37", "--data.max_length=32", "--data.epochs=3"]
     flags += ["--trainer.precision=32-true", "--model.draft_vocab_size=12", "--run_dir", run]
     # At 0.01 training is unstable for some seeds, and each step multiplies the rounding in which strategies differ.
-    flags += ["--data.lr=0.003"]
+    # Adam multiplies it too, by up to lr / eps, for the odd weight whose gradient is near zero.
+    flags += ["--data.lr=0.003", "--optimizer=AdamW", "--optimizer.eps=1e-6"]
     return stagelm("fit", "--config=eagle3", *flags, cwd=project, ranks=2 if strategy else 1)
 
 

@@ -188,13 +188,14 @@ def test_media_in_rows_lie_in_the_working_directory_of_the_fit(tmp_path, monkeyp
 SCRIPT = """
 import json, stagelm
 settings = json.load(open("settings.json"))
-run = stagelm.fit("tiny", **settings, trainer={"devices": 2, "strategy": "ddp"})
+run = stagelm.fit("tiny", **settings, trainer={"devices": 2, "strategy": "ddp", "precision": "32-true"})
 print(stagelm.evaluate(run, settings["data"]["train"][:3], metrics="loss", output="eval").scores[0]["rows"])
 print(stagelm.fit(run, run_dir="alone", trainer={"devices": 1, "strategy": "auto"}).finished)
 """
 
 
-def test_with_two_devices_the_rest_of_the_program_runs_once(run, tmp_path):
+def test_with_two_devices_the_rest_of_the_program_runs_once(tmp_path):
+    run = fit(tmp_path / "one", trainer={"precision": "32-true"})
     settings = {"model": TINY, "data": {"train": TRAIN, "stages": None} | SIZES, "run_dir": "run"}
     (tmp_path / "settings.json").write_text(json.dumps(settings))
     assert command.Started(SCRIPT, cwd=tmp_path, target=command.run_script).wait().ok().out == "3\nTrue\n"

@@ -166,7 +166,7 @@ def test_a_decider_learns_to_tell_tones_apart(tmp_path):
     test = write_jsonl(tmp_path / "test.jsonl", list(map(record, range(48, 78))))
     flags = ["--model.base", save_audio_family(tmp_path / "base", "gemma4"), "--data.train", train, "--data.holdout=0"]
     flags += ["--data.epochs=15", "--data.lr=2e-3", "--data.batch_size=6", "--trainer.precision=32-true"]
-    stagelm("fit", "--config=decider", *flags, cwd=tmp_path).ok()
+    stagelm("fit", "--config=decider", *flags, "--calibration_folds=0", cwd=tmp_path).ok()
     rows = read_jsonl(stagelm("decide", "runs/decider", "--input", test, cwd=tmp_path).ok().out)
     right = sum(row["answers"]["q"]["choice"] == row["questions"]["q"]["label"] for row in rows)
     print(f"{right} of {len(rows)} new tones")

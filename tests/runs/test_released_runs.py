@@ -29,7 +29,9 @@ CHOOSING = "--trainer.callbacks+={class_path: BestCheckpoint, init_args: {min_ex
 
 
 @pytest.fixture
-def stored(tmp_path, pytestconfig):
+def stored(tmp_path, pytestconfig, monkeypatch):
+    """They were written on a CPU without bf16, where Muon orthogonalises in fp32."""
+    monkeypatch.setattr("stagelm.training.muon.has_native_bf16", lambda device_type: False)
     return shutil.copytree(pytestconfig.rootpath / "tests/fixtures/release-0.1", tmp_path / "stored")
 
 
