@@ -37,9 +37,8 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with one at the end."""
-    slowest = [
-        f"test_{name}.py" for name in ("strategies", "lora", "export", "fit", "policies", "media", "dtypes", "resume")
-    ]
+    names = "strategies lora export serving fit policies media safe_defaults encoders dtypes resume tune micro_batches"
+    slowest = [f"test_{name}.py" for name in f"{names} training_more examples audio families folds masks".split()]
     items.sort(key=lambda item: slowest.index(item.path.name) if item.path.name in slowest else len(slowest))
 
 

@@ -26,6 +26,8 @@ _MAY_MIX = {"copy_", "to", "__set__", "_has_compatible_shallow_copy_type", "__ge
 
 
 def _is_placed(value: Any) -> bool:
+    if isinstance(value, Tensor) and value.is_sparse:  # it has no storage to mark, and ours stay on the host
+        return False
     with suppress(NotImplementedError, RuntimeError):  # within vmap a tensor has no storage
         return isinstance(value, Tensor) and hasattr(value.untyped_storage(), "is_on_the_stand_in")
     return True

@@ -26,7 +26,7 @@ def run(project, name, *flags, strategy=None):
     usual += ["--data.batch_size=3", "--data.updates=2", "--data.epochs=2", "--trainer.precision=32-true"]
     usual += ["--model.kl_weight=0.1", "--log_rollouts.save_every=1", "--trainer.log_every_n_steps=1"]
     # At several times this rate training is unstable, and each step multiplies the rounding in which runs differ.
-    usual += ["--optimizer=SGD", "--data.lr=0.02"]
+    usual += ["--optimizer=SGD", "--data.lr=0.02", "--verdict.rows=0"]
     return stagelm("fit", *usual, *devices, *flags, "--run_dir", name, cwd=project, ranks=2 if strategy else 1)
 
 

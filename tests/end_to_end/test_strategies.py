@@ -35,7 +35,7 @@ def unbroken(project):
     def run(strategy):
         if not (project / strategy).exists():
             flags = [sabotage.flag("ReportShares"), "--sample_answers.count=3", "--data.test=valid.jsonl"]
-            outcome = fit(project, strategy, strategy, *flags, f"--threads={RANKS[strategy]}").ok()
+            outcome = fit(project, strategy, strategy, *flags, "--verdict.rows=5", f"--threads={RANKS[strategy]}").ok()
             assert not any(outcome.outs[1:] + outcome.errs[1:]), "only rank 0 prints"
         return project / strategy
 

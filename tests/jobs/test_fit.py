@@ -182,19 +182,20 @@ def test_a_mistake_gets_one_message(tmp_path, flags, words):
 @pytest.mark.parametrize("name", sorted(recipes().keys() & {"tiny", "scan", "shakespeare"}))
 def test_every_recipe_lowers_the_loss(tmp_path, name):
     write_jsonl(tmp_path / "t.jsonl", pairs(200))
-    stagelm("fit", "--config", name, "--data.train", "t.jsonl", *SMALL, cwd=tmp_path).ok()
+    stagelm("fit", "--config", name, "--data.train", "t.jsonl", "--data.epochs=4", *SMALL, cwd=tmp_path).ok()
     [(_, first), *_] = curves(tmp_path / "runs" / name)["train/loss"]
     assert history(tmp_path / "runs" / name)[-1]["valid_loss"] < first - 0.1
 
 
-def test_the_demo_holds_out_whole_times_and_runs_from_a_wheel(tmp_path, pytestconfig):
+def test_the_demo_holds_out_whole_times_and_runs_from_a_wheel(tmp_path, pytestconfig, monkeypatch):
     ignored = shutil.ignore_patterns(".*", "tests", "*.ckpt", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(pytestconfig.rootpath, tmp_path / "source", symlinks=True, ignore=ignored)
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     shutil.rmtree(source)
     assert {path.name for path in (tmp_path / "site").iterdir() if path.suffix != ".dist-info"} == {"bin", "stagelm"}
-    flags = ["--trainer.limit_train_batches=1", "--run_dir", tmp_path / "run", *SMALL]
+    flags = ["--trainer.limit_train_batches=1", "--verdict.rows=0", "--run_dir", tmp_path / "run", *SMALL]
+    monkeypatch.setenv("STAGELM_FAST_PATHS", "0")  # or this copy would compile all kernels again
     command = [sys.executable, "-m", "stagelm", "fit", "--config", "demo", *flags]
     outcome = subprocess.run(command, cwd=tmp_path / "site", capture_output=True, text=True)  # -m looks there first
     assert "test/exact_match" in outcome.stdout, outcome.stderr

@@ -50,7 +50,8 @@ def staged_project(folder, **model):
     ]
     data = {"valid": "valid.jsonl", "batch_size": 8, "stages": stages}
     trainer = {"precision": "32-true", "log_every_n_steps": 1}
-    return write_config(folder / "config.yaml", TINY | model, data, trainer=trainer, sample_answers={"count": 0})
+    quick = {"sample_answers": {"count": 0}, "verdict": {"rows": 0}}  # decoding would take longer than training
+    return write_config(folder / "config.yaml", TINY | model, data, trainer=trainer, **quick)
 
 
 def reversing_project(folder):

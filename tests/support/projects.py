@@ -16,7 +16,7 @@ def lora_project(folder):
     folder.mkdir(exist_ok=True)
     write_jsonl(folder / "train.jsonl", [row | {"answer": row["answer"][:3]} for row in pairs(12, seed=1)])
     data = {"train": "train.jsonl", "batch_size": 4, "epochs": 2, "lr": 1e-2, "holdout": 0}
-    rest = {"trainer": {"precision": "32-true", "logger": False}}
+    rest = {"trainer": {"precision": "32-true", "logger": False}, "verdict": {"rows": 0}}
     write_config(folder / "tiny.yaml", TINY | {"num_layers": 1}, data, run_dir="runs/tiny", **rest)
     stagelm("fit", "--config=tiny.yaml", cwd=folder).ok()
     model = {"class_path": "LoraLM", "init_args": {"base": "runs/tiny", "lora_rank": 2}}
