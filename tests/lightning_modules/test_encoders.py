@@ -158,7 +158,7 @@ def test_several_labels_take_one_pass_and_a_binary_loss_each(tmp_path):
 def run(project, name, *flags, strategy=None):
     devices = ["--trainer.strategy", strategy, "--trainer.devices=2"] if strategy else []
     usual = ["--config=classifier", "--model.base=base", "--trainer.precision=32-true", "--data.train=train.jsonl"]
-    usual += ["--data.batch_size=16", "--data.epochs=2", "--data.lr=1e-3", "--run_dir", name]
+    usual += ["--data.batch_size=16", "--data.epochs=2", "--data.lr=1e-3", "--verdict.rows=0", "--run_dir", name]
     return stagelm("fit", *usual, *devices, *flags, cwd=project, ranks=2 if strategy else 1)
 
 

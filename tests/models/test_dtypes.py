@@ -132,7 +132,7 @@ def test_a_run_resumes_exactly_and_its_adapter_merges_into_the_original_weights(
 def test_two_ranks_train_what_one_does(base, tmp_path, dtype, strategies):
     write_jsonl(tmp_path / "rows.jsonl", pairs(16))
     flags = ["--config=lora", "--model.base", base, "--model.dtype", dtype, "--data.train=rows.jsonl"]
-    flags += ["--model.lora_dropout=0", "--trainer.precision=32-true", "--optimizer=SGD", "--data.lr=0.1"]
+    flags += ["--verdict.rows=0", "--trainer.precision=32-true", "--optimizer=SGD", "--data.lr=0.1"]
     stagelm("fit", *flags, "--run_dir=one", cwd=tmp_path).ok()
     for strategy in strategies:
         devices = ["--trainer.devices=2", "--trainer.strategy", strategy]

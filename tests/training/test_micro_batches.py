@@ -93,6 +93,7 @@ def test_ranks_with_unequal_passes_train_the_same_model(base, tmp_path, strategy
         "--trainer.precision=32-true",
         "--optimizer=SGD",
         "--data.lr=1",
+        "--verdict.rows=0",
     ]
     stagelm("fit", *flags, "--run_dir=one", cwd=tmp_path).ok()
     flags += ["--model.tokens_per_pass=12", "--trainer.devices=2", "--trainer.strategy", strategy]
