@@ -13,7 +13,7 @@ from stagelm.encoding.decoding import decode
 from stagelm.errors import StagelmError, at_least
 from stagelm.plan import LrSource, Plan, PlannedStage
 from stagelm.training import trainers
-from stagelm.training.defaults import Profile, are_regular
+from stagelm.training.defaults import Profile, are_regular, are_rewordings
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,11 @@ _SAMPLED_ANSWERS, _SAMPLED_TOKENS = 200, 256
 
 def profile_of(split: Split, tokenizer: TokenizersBackend) -> Profile:
     members = split.members()
-    examples = split.pool.examples(split.order(0, 0)[:_SAMPLED_ANSWERS])
-    answers = [decode(tokenizer, e.targets[:_SAMPLED_TOKENS].tolist()) for e in examples if isinstance(e, Example)]
-    return Profile(len(split), int(split.pool.column("length")[members].sum()), are_regular(answers))
+    examples = [e for e in split.pool.examples(split.order(0, 0)[:_SAMPLED_ANSWERS]) if isinstance(e, Example)]
+    answers = [decode(tokenizer, e.targets[:_SAMPLED_TOKENS].tolist()) for e in examples]
+    prompts = [decode(tokenizer, e.tokens[: e.prompt_length][-_SAMPLED_TOKENS:].tolist()) for e in examples]
+    tokens = int(split.pool.column("length")[members].sum())
+    return Profile(len(split), tokens, are_regular(answers), are_rewordings(prompts, answers))
 
 
 def make_plan(trainer: Trainer, stages: Sequence[tuple[StageFiles, int, int]], has_shared_lr: bool) -> Plan:

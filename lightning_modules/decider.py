@@ -78,8 +78,8 @@ class Decider(LoraLM):
     def suggested(self, data: Profile) -> Schedule | None:
         if not isinstance(self.adapter, EncoderAdapter):
             return None
-        config = self.backbone.source.config()
-        return defaults.for_encoder(data, config.hidden_size, config.num_hidden_layers, bool(self.backbone.lora_rank))
+        backbone = self.backbone
+        return defaults.for_encoder(data, backbone.hidden_size, backbone.num_layers, bool(backbone.lora_rank))
 
     def build(self) -> None:
         super().build()

@@ -46,4 +46,5 @@ class LoraLM(BaseModule):
         self.save_hyperparameters(self.backbone.settings())
 
     def suggested(self, data: Profile) -> Schedule | None:
-        return defaults.for_decoder(data, self.backbone.hidden_size, self.backbone.lora_scale)
+        backbone = self.backbone
+        return defaults.for_decoder(data, backbone.hidden_size, backbone.num_layers, backbone.lora_scale)

@@ -151,6 +151,10 @@ class Pretrained(Backbone):
         return self.source.config().get_text_config().hidden_size
 
     @property
+    def num_layers(self) -> int:
+        return self.source.config().get_text_config().num_hidden_layers
+
+    @property
     def lora_scale(self) -> float | None:
         """How far a step moves the adapter's output, as a multiple of the usual. None without an adapter."""
         by_rank = self.lora_rank**0.5 if self.use_rslora else 1

@@ -1,11 +1,17 @@
 """The settings that follow from the base and the data. `benchmarks/suite.py` holds these rules against a grid."""
 
 import math
+import re
+import statistics
+import string
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 _REGULAR_BITS = 2.0  # for a character. JSON of one schema takes about 1, and prose or code about 3.
+_MOST_SYMBOLS = 0.12  # of the characters of prose. Code and arithmetic have twice as many.
+_FEWEST_SHARED = 0.1  # of the words. A translation shares hardly any with its source.
+_WORD = re.compile(r"\w{4,}")
 _HEAD_SIZE = 32
 _FEW_ROWS = 2000
 
@@ -17,6 +23,9 @@ class Profile:
     rows: int
     tokens: int
     is_regular: bool = False  # its answers keep to a few forms, so that they are slow to be learned by heart
+    is_rewording: bool = (
+        False  # they are prose that takes up the prompt's words, which a base nearly knows how to write
+    )
 
 
 @dataclass(frozen=True)
@@ -31,11 +40,23 @@ def are_regular(answers: Sequence[str]) -> bool:
     return 8 * len(zlib.compress(text.encode())) < _REGULAR_BITS * len(text)
 
 
-def for_decoder(data: Profile, hidden_size: int, lora_scale: float | None) -> Schedule:
-    """`lora_scale` is the adapter's, as a multiple of the usual one; None if all weights are trained."""
-    batch_size = _power_of_two(data.rows / 400, 4, 32)
-    epochs = _epochs(data, batch_size, 800, 2, 6) if data.is_regular else _epochs(data, batch_size, 50, 2, 4)
-    return Schedule(epochs, _decoder_lr(hidden_size, lora_scale), batch_size)
+def are_rewordings(prompts: Sequence[str], answers: Sequence[str]) -> bool:
+    text = "".join(answers)
+    if not text or sum(map(text.count, string.digits + string.punctuation)) > _MOST_SYMBOLS * len(text):
+        return False
+    words = ([set(_WORD.findall(side.lower())) for side in pair] for pair in zip(prompts, answers, strict=True))
+    return statistics.fmean(len(a & b) / max(min(len(a), len(b)), 1) for a, b in words) > _FEWEST_SHARED
+
+
+def for_decoder(data: Profile, hidden_size: int, num_layers: int, lora_scale: float | None) -> Schedule:
+    """`lora_scale` is the adapter's, as a multiple of the usual one; None if all weights are trained.
+
+    A step moves a shallow base less, so that gets a higher rate and more epochs.
+    """
+    batch_size, shallowness = _power_of_two(data.rows / 400, 4, 32), min(max(math.sqrt(24 / num_layers), 1), 2)
+    steps, fewest, most = (800, 2, 12) if data.is_regular else (15, 1, 4) if data.is_rewording else (12, 2, 4)
+    epochs = _epochs(data, batch_size, steps, round(fewest * shallowness), most)
+    return Schedule(epochs, _decoder_lr(hidden_size, lora_scale, shallowness), batch_size)
 
 
 def for_preferences(data: Profile, hidden_size: int, lora_scale: float | None, has_trained_adapter: bool) -> Schedule:
@@ -44,9 +65,9 @@ def for_preferences(data: Profile, hidden_size: int, lora_scale: float | None, h
     return Schedule(_epochs(data, batch_size, 50, 1, 3), lr, batch_size)
 
 
-def _decoder_lr(hidden_size: int, lora_scale: float | None) -> float:
+def _decoder_lr(hidden_size: int, lora_scale: float | None, factor: float = 1) -> float:
     """The law of the width, and the tenth for all weights, are from "LoRA Without Regret" (Schulman et al., 2025)."""
-    lr = 5e-4 * (2000 / max(hidden_size, 256)) ** 0.781
+    lr = min(factor * 5e-4 * (2000 / hidden_size) ** 0.781, 2.5e-3)
     return significant(lr / 10 if lora_scale is None else lr / math.sqrt(lora_scale or 1))
 
 

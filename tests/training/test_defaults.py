@@ -20,8 +20,26 @@ TINY = ["fit", "--config=tiny", "--data.train=rows.jsonl", "--trainer.precision=
 
 def test_a_narrower_base_learns_faster_and_all_weights_slower():
     data = Profile(1000, 50_000)
-    rates = [defaults.for_decoder(data, width, 1).lr for width in (576, 2000, 4096)]
-    assert rates == [1.3e-3, 5e-4, 2.9e-4] and defaults.for_decoder(data, 2000, None).lr == 5e-5
+    rates = [defaults.for_decoder(data, width, 30, 1).lr for width in (576, 2000, 4096)]
+    assert rates == [1.3e-3, 5e-4, 2.9e-4] and defaults.for_decoder(data, 2000, 30, None).lr == 5e-5
+
+
+def test_the_epochs_follow_from_the_answers_and_the_depth():
+    kinds = [{"is_rewording": True}, {}, {"is_regular": True}]
+    deep, shallow = ([defaults.for_decoder(Profile(200, 1, **kind), 768, n, 1) for kind in kinds] for n in (30, 6))
+    assert [schedule.epochs for schedule in deep + shallow] == [1, 2, 12, 2, 4, 12]
+    assert (deep[0].lr, shallow[0].lr) == (1.1e-3, 2.1e-3)
+
+
+def test_a_summary_is_told_from_a_translation_and_from_code():
+    prompt = ["The council voted on Monday to close the older bridge until its repairs have ended."]
+    answers = [
+        "The council will close the bridge.",
+        "Der Rat sperrt die alte Brücke.",
+        "close(bridge, until=repairs[-1])",
+    ]
+    assert [defaults.are_rewordings(prompt, [answer]) for answer in answers] == [True, False, False]
+    assert not defaults.are_rewordings([], [])
 
 
 def test_preferences_move_a_trained_adapter_gently():
