@@ -26,6 +26,7 @@ nav:
       - training.md
       - tuning.md
       - data.md
+      - audit.md
       - chat-templates.md
       - tokenizers.md
       - generation.md
@@ -34,6 +35,7 @@ nav:
       - serving.md
       - preferences.md
       - decisions.md
+      - abstaining.md
       - media.md
       - rollouts.md
       - drafts.md

@@ -4,7 +4,7 @@ import json
 
 from benchmarks.harness import Setup, measure, table
 from benchmarks.suite import best_of, grid
-from benchmarks.tasks import MINILM, Cell, Task, with_interval
+from benchmarks.tasks import TASKS, Cell, Task, with_interval
 
 
 def _from_a_wrong_rate(setup: Setup, task: Task, factor: float) -> list[str]:
@@ -27,11 +27,10 @@ def _banking(setup: Setup) -> list[str]:
 
 
 def run(setup: Setup) -> str:
-    tasks = {
-        "snips": Task("snips", "lora", "field_f1", 200),
-        "five": Task("banking77", "classifier", "accuracy", 5, MINILM),
-    }
+    small = {("snips", 200): "snips", ("banking77", 5): "five"}
+    tasks = {small[task.folder, task.rows]: task for task in TASKS if (task.folder, task.rows) in small}
     cases = setup.cases or [*tasks, "whole"]
-    rows = [_from_a_wrong_rate(setup, tasks[name], factor) for name in tasks if name in cases for factor in (10, 0.1)]
+    wrong = [tasks[name] for name in cases if name != "whole"]
+    rows = [_from_a_wrong_rate(setup, task, factor) for task in wrong for factor in (10, 0.1)]
     rows += [_banking(setup)] if "whole" in cases else []
     return table(["Task", "`tune`", "Seconds", "The grid's best", "The grid's seconds"], rows)

@@ -43,6 +43,7 @@ from stagelm.training.interfaces import DecisionModule
 log = logging.getLogger(__name__)
 
 _SAMPLED_BATCHES, _SAMPLED_TEXTS = 20, 1000
+_SURVEYED_ROWS, _SURVEYED_TOKENS, _FEWEST_SURVEYED = 10_000, 200_000, 1000
 
 
 class DecisionData(StagedDataModule):
@@ -93,7 +94,7 @@ class DecisionData(StagedDataModule):
         self._tokenizer: TokenizersBackend | None = None
         described = options if isinstance(options, dict) else dict.fromkeys(options or ())
         self._options = {as_text(label, "options"): text for label, text in described.items()}
-        self._files: dict[tuple[Source, str, int, bool], DecisionFile] = {}
+        self._files: dict[tuple[Source, str, int, bool, bool], DecisionFile] = {}
         for stage in self.stage_files:
             keys = sorted(name for name in stage.given if name.endswith(("_key", "_template")))
             if keys:
@@ -184,10 +185,26 @@ class DecisionData(StagedDataModule):
 
     def open(self, source: Source, content_hash: str, max_length: int, use: Use) -> DecisionFile:
         labelled = use != "predict"
-        key = source, content_hash, max_length, labelled
+        validates = use == "train" and any(source in stage.valid for stage in self.stage_files)
+        key = source, content_hash, max_length, labelled, validates
         if key not in self._files or self._trainer.state.fn != "fit":
-            self._files[key] = DecisionFile(source, self._layout, self._adapter, max_length, self.cache_dir, labelled)
+            self._files[key] = DecisionFile(source, self._layout, self._adapter, max_length, self.cache_dir, *key[3:])
         return self._files[key]
+
+    def records_to_survey(self) -> tuple[list[EncodedRecord], list[EncodedRecord]]:
+        """Seeded samples: of the training rows in scope, and of the held-out rows, with those of unknown labels."""
+        trained = [record for record in dict.fromkeys(self.training_examples()) if record.is_in_scope]
+        valid = self._splits[-1].valid
+        seen = {key for splits in self._splits for key in splits.train.row_keys().tolist()} | self.trained_before.keys
+        held_out = []
+        for split in valid:
+            keys, members = split.pool.column("key"), split.members()
+            is_given = bool(self.stage_files[-1].valid)
+            held_out += split.pool.examples(members[[int(key) not in seen for key in keys[members]]])
+            held_out += [
+                r for file in split.pool.files if is_given and isinstance(file, DecisionFile) for r in file.unknown
+            ]
+        return _sample(trained), _sample(held_out)
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -214,3 +231,9 @@ class DecisionData(StagedDataModule):
 
     def checksums(self) -> dict[str, str | None]:
         return {"options": files.digest(list(self._options.items()))[:12] if self._options else None}
+
+
+def _sample(records: list[EncodedRecord]) -> list[EncodedRecord]:
+    drawn = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:_SURVEYED_ROWS]]
+    within = np.searchsorted(np.cumsum([len(record.state) for record in drawn]), _SURVEYED_TOKENS)
+    return drawn[: max(int(within), _FEWEST_SURVEYED)]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,23 +12,28 @@ from torch import Tensor
 
 from stagelm import progress, ranks
 from stagelm.batch import Ids
+from stagelm.decisions import abstention
+from stagelm.decisions.abstention import NOTHING_KEPT, Abstention, HeldOut, Reading, outcomes_of, readings_of
 from stagelm.decisions.backbone import DecisionBackbone, OrderSetting
 from stagelm.decisions.calibration import Scored, Validation, metrics_of
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.inference import Answers, answers_of, as_answers
-from stagelm.decisions.layout import BaseLayout, DecisionBatch, DecisionExample, ReadoutKind
+from stagelm.decisions.layout import BaseLayout, DecisionBatch, DecisionExample, EncodedRecord, ReadoutKind
 from stagelm.decisions.linear_head import LinearHead, readout_for
 from stagelm.decisions.readout import cross_entropy
+from stagelm.decisions.scope import clusters_of
 from stagelm.errors import StagelmError, counted
-from stagelm.evaluation.collected import over_ranks
+from stagelm.evaluation.collected import ROWS_AT_ONCE, over_ranks
 from stagelm.generation.answers import Answer
 from stagelm.hardware import placed
 from stagelm.lightning_modules.lora import LoraLM
 from stagelm.models.adapters.encoder import EncoderAdapter, micro_batches
 from stagelm.models.adapters.pooling import PoolingMode
 from stagelm.models.scoring import evaluating
+from stagelm.reading.rows import batched
 from stagelm.training import checkpoints, defaults, trainers
 from stagelm.training.defaults import Profile, Schedule
+from stagelm.training.interfaces import DecisionRecords
 from stagelm.training.outcome import Outcome
 
 log = logging.getLogger(__name__)
@@ -70,6 +76,9 @@ class Decider(LoraLM):
         self.backbone = DecisionBackbone(**settings, readout=readout, order=order, pooling=pooling, prefix=prefix)
         self._has_warned = False
         self.validated: Sequence[Scored] = ()  # at a fit's latest validation
+        self.outcomes: list[abstention.Outcome] = []  # of the held-out rows, once a fit has ended
+        self.cross_validated: HeldOut | None = None  # in their place
+        self._surveyed_step: int | None = None
 
     @property
     def layout(self) -> BaseLayout:
@@ -89,6 +98,7 @@ class Decider(LoraLM):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
+        self._surveyed_step = None
         data, head, layout = trainers.data_of(self.trainer), self.readout, self.layout
         if not (data and isinstance(head, LinearHead) and isinstance(layout, EncoderLayout) and layout.table):
             return
@@ -126,27 +136,72 @@ class Decider(LoraLM):
         targets, labels = self.readout.targets(examples, scores.shape[1])
         correct = (scores.argmax(-1) == placed(labels, scores.device)).sum()
         loss = cross_entropy(scores, placed(targets, scores.device)).sum()
-        return Outcome(loss, len(labels), {"accuracy": correct}, Scored(scores.detach(), targets, labels))
+        states = self.readout.deciding(hidden.detach(), batch.example_nodes)
+        return Outcome(loss, len(labels), {"accuracy": correct}, Scored(scores.detach(), targets, labels, states))
 
     def predict_step(self, batch: DecisionBatch, batch_idx: int, dataloader_idx: int = 0) -> list[Answers]:
         """For each record, its answers by question id, as `Predictor` gives them."""
         batch = self.as_batch(batch)
-        return answers_of(batch.records, self.readout.probabilities(self(batch).details.scores, batch.examples))
+        return answers_of(self._readings(batch, self(batch).details), self.backbone.abstention)
 
     def graded(self, batch: DecisionBatch) -> list[Answer]:
+        return [answer for reading in self._read(batch) for answer in as_answers(reading)]
+
+    def _read(self, batch: DecisionBatch) -> list[Reading]:
         groups = self.step_runner.micro_batches.split(batch)
         parts = list(map(batch.select, groups)) if len(groups) > 1 else [batch]
-        return [answer for part in parts for answer in self._as_answers(part, self(part).details)]
+        return [reading for part in parts for reading in self._readings(part, self(part).details)]
 
-    def _as_answers(self, batch: DecisionBatch, scored: Scored) -> list[Answer]:
-        return as_answers(batch.records, self.readout.probabilities(scored.scores, batch.examples))
+    def _readings(self, batch: DecisionBatch, scored: Scored) -> list[Reading]:
+        assert scored.states is not None
+        return readings_of(batch.records, scored.states, self.readout.probabilities(scored.scores, batch.examples))
+
+    # When to abstain
+
+    def save_model(self, folder: Path, step: int, valid_loss: float | None) -> None:
+        if self._trainer and self.trainer.state.status == "running" and trainers.is_fitting(self.trainer):
+            self._survey()
+        super().save_model(folder, step, valid_loss)
+
+    def on_fit_end(self) -> None:
+        if self._surveyed_step != self.global_step and not trainers.is_dry_run(self.trainer):
+            self._survey()
+
+    def _survey(self) -> None:
+        """Find the clusters of the training rows, and how the held-out rows fare. All ranks call this together."""
+        data = trainers.data_of(self.trainer)
+        if not isinstance(data, DecisionRecords):
+            return
+        self.trainer.strategy.model_to_device()
+        trained, held_out = data.records_to_survey()
+        vectors = [
+            vector for share in ranks.gather([r.vector for r in self._read_all(data, trained)]) for vector in share
+        ]
+        order = np.argsort(np.concatenate([np.arange(len(trained))[r :: ranks.count()] for r in range(ranks.count())]))
+        clusters = clusters_of(torch.stack(vectors)[order]) if vectors else NOTHING_KEPT.clusters
+        shares = ranks.gather(outcomes_of(self._read_all(data, held_out), clusters))
+        self.outcomes, self._surveyed_step = [outcome for share in shares for outcome in share], self.global_step
+        self.backbone.abstention = Abstention(
+            clusters, self.cross_validated or HeldOut.of([(o, 1) for o in self.outcomes])
+        )
+        checkpoints.reshard(self)
+
+    def _read_all(self, data: DecisionRecords, records: list[EncodedRecord]) -> list[Reading]:
+        """This rank's share, in order."""
+        readings: dict[EncodedRecord, Reading] = {}
+        batches = batched(iter(records), ROWS_AT_ONCE * ranks.count())
+        with evaluating(self), self.trainer.precision_plugin.forward_context():
+            for batch in progress.shown(batches, "Learning what is in scope", "batches"):
+                share = data.collate(batch[ranks.rank() :: ranks.count()], 0, None)
+                readings |= {r.record: r for r in self._read(self.trainer.strategy.batch_to_device(share))}
+        return [readings[record] for record in records[ranks.rank() :: ranks.count()]]
 
     # A fit needs all of a validation's scores at once, for the temperature.
 
     def update_metrics(self, batch: DecisionBatch, tags: list[str]) -> None:
         scored = self(batch).details
-        answers = self._as_answers(batch, scored)
-        scored = replace(scored, scores=scored.scores.cpu(), targets=scored.targets.to_sparse())
+        answers = [answer for reading in self._readings(batch, scored) for answer in as_answers(reading)]
+        scored = replace(scored, scores=scored.scores.cpu(), targets=scored.targets.to_sparse(), states=None)
         kept = scored if trainers.is_fitting(self.trainer) else scored.outcomes(float(self.readout.temperature))
         self.collected.add_answers(tags, answers, (kept, len(batch.records)))
 

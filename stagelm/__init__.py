@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from typing import Any
 
     from stagelm.errors import StagelmError
+    from stagelm.jobs.audit import audit
     from stagelm.jobs.draft_config import draft_config
     from stagelm.jobs.estimate import estimate
     from stagelm.jobs.evaluate import evaluate
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Run",
     "StagelmError",
+    "audit",
     "draft_config",
     "estimate",
     "evaluate",

@@ -58,7 +58,21 @@ verdict:  # RUN/verdict.json
 folds:  # RUN/folds.json
   type: object
   required: [key, temperature, metrics, verdict]
-  properties: {temperature: *number, earlier: *number, metrics: {type: object, additionalProperties: *number}}
+  properties:
+    temperature: *number
+    earlier: *number
+    metrics: {type: object, additionalProperties: *number}
+    held_out: {type: array, items: {type: array, items: *number, minItems: 6, maxItems: 6}}
+
+finding:  # a line of an audit's findings.jsonl
+  type: object
+  required: [file, line, kind]
+  properties:
+    file: *text
+    line: {type: integer}
+    item: {type: integer}
+    suggested: *text
+    fix: {enum: [relabel, remove, null]}
 
 model:  # RUN/model/stagelm.json
   type: object

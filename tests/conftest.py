@@ -37,8 +37,9 @@ def pytest_collection():
 
 def pytest_collection_modifyitems(items):
     """The slowest files first, so that no worker is left alone with one at the end."""
-    names = "strategies lora export serving fit policies media safe_defaults encoders dtypes resume tune micro_batches"
-    slowest = [f"test_{name}.py" for name in f"{names} training_more examples audio families folds masks".split()]
+    names = """strategies export micro_batches lora tune encoders safe_defaults policies media examples dtypes functions
+    fit serving training_more resume families audio right_reading masks drafts loading folds"""
+    slowest = [f"test_{name}.py" for name in names.split()]
     items.sort(key=lambda item: slowest.index(item.path.name) if item.path.name in slowest else len(slowest))
 
 

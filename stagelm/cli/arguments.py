@@ -98,6 +98,7 @@ def build_parser() -> ArgumentParser:
         commands.add_parser(name, help=job)
     for name, job, add_flags in (
         ("inspect", "show what would be learned from a file", _inspect),
+        ("audit", "find what is probably wrong with a file, or write a corrected copy", _audit),
         ("tokenizer", "train a tokenizer", _tokenizer),
         ("generate", "answer a prompt, or a file of prompts", _generate),
         ("chat", "talk to a model", _chat),
@@ -153,6 +154,23 @@ def _inspect(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--json", dest="as_json", action="store_true", help="print every example as JSON, and the report to stderr"
     )
+    _trust(parser)
+    _reading(parser)
+
+
+def _audit(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    parser.add_argument("file", nargs="+", metavar="FILE", help="files, globs or folders of training rows")
+    flag("--test", str, "test or validation files, to check for rows of FILE", nargs="+", metavar="FILE")
+    flag("--output", str, "a folder for findings.jsonl and report.html, or for the corrected copies", metavar="DIR")
+    flag("--apply", str, "findings that you accept: write a corrected copy of each file", metavar="FINDINGS")
+    flag("--base", str, "the encoder that compares texts (default: that of the recipe classifier)")
+    flag("--device", str, "such as cpu or cuda:1 (default: CUDA if there is one)")
+    flag("--threads", int, "CPU threads")
+    flag("--multi_label", _yaml, "a table's row may have any number of labels", nargs="?", const=True, metavar="true")
+    flag("--label_columns", _yaml, "a table's columns that each stand for a label, as in '[urgent, spam]'")
+    flag("--options", _yaml, "a table's labels, where the file leaves open which there are")
+    _preferences(parser)
     _trust(parser)
     _reading(parser)
 
@@ -292,6 +310,8 @@ def _decide(parser: ArgumentParser) -> None:
     source.add_argument("--input", help="print each row of this file as JSONL, with `answers` added")
     source.add_argument("--text", help="the same for this one text, if the model was trained on a table")
     flag("--min_confidence", float, "abstain where the likeliest option has a lower probability than this")
+    flag("--max_error", float, "abstain so that at most this share of the answers is wrong, such as 0.05")
+    flag("--calibration", str, "labelled rows to go by, in place of the run's held-out ones", nargs="+", metavar="FILE")
     flag("--batch_size", int, "records answered together (default: 32)")
     flag("--text_key", str, "a table's key or column of the text, if it differs from that in training")
     flag("--encoding", str, "for a file that is not UTF-8 and has no byte-order mark")

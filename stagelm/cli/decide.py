@@ -14,6 +14,7 @@ from stagelm.decisions.inference import LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
 from stagelm.decisions.reader import fields_of
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
+from stagelm.jobs import overlap
 from stagelm.jobs.boundary import job, use_threads
 from stagelm.reading.finding import find_files
 from stagelm.reading.json_values import as_written
@@ -29,6 +30,8 @@ def run(
     input: str | None = None,
     text: str | None = None,
     min_confidence: float | None = None,
+    max_error: float | None = None,
+    calibration: list[str] | None = None,
     batch_size: int = 32,
     text_key: str | None = None,
     encoding: str | None = None,
@@ -39,9 +42,15 @@ def run(
     at_least(1, batch_size=batch_size)
     use_threads(threads)
     paths = [] if input is None else find_files(input, "--input")
-    decider = Predictor(**options).decider
+    predictor = Predictor(**options)
+    decider = predictor.decider
+    if calibration:
+        predictor.calibrate(calibration, encoding, overlap.trained_prompts(decider.source.folder).keys)
+    kept = None if max_error is None else predictor.promise(max_error)
+    if kept:
+        log.info(kept)
     if text is not None:
-        [answers] = decider.answer([decider.encode(text, Path())], 1, min_confidence)
+        [answers] = decider.answer([decider.encode(text, Path())], 1, min_confidence, kept)
         print(as_written({"text": text, "answers": answers}))
         return
     columns = decider.layout.columns
@@ -50,7 +59,7 @@ def run(
     rows = failed = 0
     for chunk in batched(progress.shown(entries, "Deciding"), batch_size):
         usable = [outcome for _, outcome in chunk if not isinstance(outcome, Notice)]
-        found = iter(decider.answer(usable, batch_size, min_confidence))
+        found = iter(decider.answer(usable, batch_size, min_confidence, kept))
         for value, outcome in chunk:
             if isinstance(outcome, Notice):
                 print(as_written(with_added(value, {"answers": None, "line": outcome.line, "error": outcome.cause})))

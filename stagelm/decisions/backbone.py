@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel, TokenizersBackend
 
 from stagelm.decisions import delimiters
+from stagelm.decisions.abstention import NOTHING_KEPT
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import BaseLayout, Layout, ReadoutKind
 from stagelm.decisions.readout import READOUT_FILE
@@ -39,7 +40,7 @@ class DecisionBackbone(Pretrained):
         if self.special_tokens:
             raise StagelmError("A Decider writes no text, so it takes no special_tokens. Leave them out.")
         super().__post_init__()
-        self.writes_text = False
+        self.writes_text, self.abstention = False, NOTHING_KEPT
 
     def open_base(self) -> ModelSource:
         source = self._open(self.backbone_adapter)
@@ -120,3 +121,5 @@ class DecisionBackbone(Pretrained):
         super().save(folder, network, weights, extras)
         names = [name for name in extras if name.startswith("readout.")]
         save_file({name.removeprefix("readout."): extras.pop(name) for name in names}, folder / READOUT_FILE)
+        if self.abstention is not NOTHING_KEPT:
+            self.abstention.save(folder)

@@ -25,6 +25,7 @@ class Scored:
     scores: Tensor  # [questions, options], padded with -inf
     targets: Tensor  # [questions, options]; it may be sparse
     labels: Tensor  # [questions]
+    states: Tensor | None = None  # [examples, size], from which the scores came
 
     def outcomes(self, temperature: float) -> NDArray[np.float64]:
         """[questions, 5]: the loss (against soft targets), NLL, Brier score, confidence, and whether it is right."""

@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from stagelm.batch import Batch, Ids
+from stagelm.decisions.abstention import Abstention, Reading, readings_of
 from stagelm.decisions.columns import Columns
 from stagelm.decisions.encoder_layout import EncoderLayout
 from stagelm.decisions.layout import BaseLayout, DecisionExample, EncodedRecord, Layout
 from stagelm.decisions.linear_head import readout_for
 from stagelm.decisions.prefixes import PrefixCache
-from stagelm.decisions.records import TABLE_QUESTION, parse_record
+from stagelm.decisions.promise import Promise
+from stagelm.decisions.records import TABLE_QUESTION, UNKNOWN, UnknownLabelError, parse_record, with_unknown_label
 from stagelm.errors import BadRowError, StagelmError, at_least, printable
 from stagelm.generation.answers import Answer
 from stagelm.hardware import fast_paths_are_on
@@ -29,36 +31,44 @@ from stagelm.models.adapters.pooling import Pooling
 from stagelm.models.placement import Spread
 from stagelm.models.source import ModelSource
 from stagelm.models.weights import for_inference
+from stagelm.reading.rows import batched
 
 log = logging.getLogger(__name__)
 
 _MEANT_FOR_THE_MODEL = re.compile(r"(image|video|audio)s?$|.*\(in a question\)$")
 
 Answers = dict[str, dict[str, Any]]
+_Found = dict[DecisionExample, tuple[Tensor, list[float]]]  # its state at the decide position, and its probabilities
 
 
 def answers_of(
-    records: Sequence[EncodedRecord], probabilities: Sequence[list[float]], min_confidence: float | None = None
+    readings: Sequence[Reading],
+    abstention: Abstention,
+    min_confidence: float | None = None,
+    kept: Promise | None = None,
 ) -> list[Answers]:
-    """From the probabilities for one question after another."""
-    found = iter(probabilities)
-    return [
-        {asked.id: asked.question.answer(next(found), min_confidence) for asked, _ in record.asked}
-        for record in records
-    ]
-
-
-def as_answers(records: Sequence[EncodedRecord], probabilities: Sequence[list[float]]) -> list[Answer]:
-    """One for each labelled question, to be scored."""
-    questions = [(record, asked) for record in records for asked, _ in record.asked]
+    """To keep a promise, it abstains on all that is out of scope."""
     answers = []
-    for (record, asked), row in zip(questions, probabilities, strict=True):
+    for (record, _, rows), is_flagged in zip(readings, abstention.flags(readings), strict=True):
+        least = max(min_confidence or 0, math.inf if is_flagged else kept.min_confidence) if kept else min_confidence
+        pairs = zip(record.asked, rows, strict=True)
+        answers.append({asked.id: asked.question.answer(row, is_flagged, least) for (asked, _), row in pairs})
+    return answers
+
+
+def as_answers(reading: Reading, is_flagged: bool | None = None) -> list[Answer]:
+    """One for each labelled question, to be scored. Where the model lacks the label, nothing is expected."""
+    record, answers = reading.record, []
+    for (asked, _), row in zip(record.asked, reading.probabilities, strict=True):
         keys, chosen = asked.question.keys, row.index(max(row))
-        answer = Answer("", keys[asked.label], keys[chosen], file=record.file, line=record.line, confidence=row[chosen])
-        weights = dict(enumerate(asked.target)) if asked.target else {asked.label: 1.0}
-        loss = -sum(weight * math.log(max(row[i], sys.float_info.min)) for i, weight in weights.items())
+        answer = Answer("", None, keys[chosen], file=record.file, line=record.line, confidence=row[chosen])
+        answer = replace(answer, is_flagged=is_flagged, is_out_of_scope=not record.is_in_scope)
+        if asked.label != UNKNOWN:
+            weights = dict(enumerate(asked.target)) if asked.target else {asked.label: 1.0}
+            loss = -sum(weight * math.log(max(row[i], sys.float_info.min)) for i, weight in weights.items())
+            answer = replace(answer, expected=keys[asked.label], loss=loss, labels=1)
         is_the_only = asked.id == TABLE_QUESTION and len(record.asked) == 1
-        answers.append(replace(answer, question="" if is_the_only else asked.id, loss=loss, labels=1))
+        answers.append(replace(answer, question="" if is_the_only else asked.id))
     return answers
 
 
@@ -92,11 +102,18 @@ class LoadedDecider:
         self._readout = readout_for(self.layout, self._model).eval()
         self._readout.load(source.folder)
         self._readout.to(self._model.device)
+        self.abstention = Abstention.load(source.folder)
 
     def encode(self, value: Any, folder: Path, columns: Columns | None = None, labelled: bool = False) -> EncodedRecord:
+        """A table's row may have a label that the model lacks."""
         columns = columns or self.layout.columns
         value = {columns.whole_text_key: value} if isinstance(value, str) else value
-        record = parse_record(value, columns, self.layout.table, labelled)
+        try:
+            record = parse_record(value, columns, self.layout.table, labelled)
+        except UnknownLabelError:
+            if columns.multi_label:
+                raise
+            record = with_unknown_label(value, columns, self.layout.table)
         for key in filter(_MEANT_FOR_THE_MODEL.match, set(record.unused_keys) - self._reported_keys):
             self._reported_keys.add(key)
             log.warning(f"The model does not see the key {printable(key, 60)}")
@@ -109,25 +126,31 @@ class LoadedDecider:
         return encoded
 
     def answer(
-        self, records: Sequence[EncodedRecord], batch_size: int, min_confidence: float | None = None
+        self,
+        records: Sequence[EncodedRecord],
+        batch_size: int,
+        min_confidence: float | None = None,
+        kept: Promise | None = None,
     ) -> list[Answers]:
         if min_confidence is not None and not 0 <= min_confidence <= 1:
             raise StagelmError(f"min_confidence is a probability from 0 to 1, but is {min_confidence}.")
-        return answers_of(records, self.probabilities(records, batch_size), min_confidence)
+        return answers_of(self.read(records, batch_size), self.abstention, min_confidence, kept)
 
-    def probabilities(self, records: Sequence[EncodedRecord], batch_size: int) -> list[list[float]]:
-        """For one question after another."""
+    def read(self, records: Sequence[EncodedRecord], batch_size: int) -> list[Reading]:
         at_least(1, batch_size=batch_size)
-        batches = (records[start : start + batch_size] for start in range(0, len(records), batch_size))
-        examples = ([example for record in batch for example in self.layout.examples(record)] for batch in batches)
-        return [row for batch in examples for row in self._probabilities(batch)]
+        readings = []
+        for batch in batched(iter(records), batch_size):
+            examples = [example for record in batch for example in self.layout.examples(record)]
+            readings += readings_of(batch, *self._states_and_probabilities(examples))
+        return readings
 
     @torch.no_grad()
-    def _probabilities(self, examples: list[DecisionExample]) -> list[list[float]]:
+    def _states_and_probabilities(self, examples: list[DecisionExample]) -> tuple[Tensor, list[list[float]]]:
         if isinstance(self._adapter, EncoderAdapter):
-            pooled = [self._adapter.pooled(self._model, texts) for texts in micro_batches([e.tokens for e in examples])]
-            return self._readout.probabilities(self._readout(torch.cat(pooled), examples, (), None), examples)
-        found: dict[DecisionExample, list[float]] = {}
+            batches = micro_batches([example.tokens for example in examples])
+            pooled = torch.cat([self._adapter.pooled(self._model, texts) for texts in batches])
+            return pooled, self._readout.probabilities(self._readout(pooled, examples, (), None), examples)
+        found: _Found = {}
         groups: dict[bytes, list[DecisionExample]] = defaultdict(list)
         for example in examples:
             if len(example.tokens) > self._shared_length:  # LongRoPE would switch its factors for all of a pass
@@ -141,14 +164,13 @@ class LoadedDecider:
         rest = [example for example in examples if example not in found]
         if rest:
             found |= self._as_tree(rest)
-        return [found[example] for example in examples]
+        return torch.stack([found[example][0] for example in examples]), [found[example][1] for example in examples]
 
-    def _as_tree(self, examples: list[DecisionExample]) -> dict[DecisionExample, list[float]]:
+    def _as_tree(self, examples: list[DecisionExample]) -> _Found:
         batch = Batch.from_examples(examples).to(self._model.device)
         return self._read(examples, self._adapter.hidden_states(self._model, batch), batch.example_nodes)
 
-    def _read(
-        self, examples: list[DecisionExample], hidden: Tensor, nodes: Sequence[Ids]
-    ) -> dict[DecisionExample, list[float]]:
+    def _read(self, examples: list[DecisionExample], hidden: Tensor, nodes: Sequence[Ids]) -> _Found:
         scores = self._readout(hidden, examples, nodes, lambda states: self._adapter.logits(self._model, states))
-        return dict(zip(examples, self._readout.probabilities(scores, examples), strict=True))
+        results = zip(self._readout.deciding(hidden, nodes), self._readout.probabilities(scores, examples), strict=True)
+        return dict(zip(examples, results, strict=True))

@@ -23,7 +23,8 @@ from stagelm import files
 from stagelm.batch import Batch, Example, Ids, padded_inputs
 from stagelm.decisions import delimiters
 from stagelm.decisions.columns import Columns
-from stagelm.decisions.records import TABLE_QUESTION, Asked, Question, Record
+from stagelm.decisions.records import TABLE_QUESTION, UNKNOWN, Asked, Question, Record
+from stagelm.decisions.scope import is_out_of_scope
 from stagelm.encoding import long_texts
 from stagelm.encoding.segments import Place, Segmenter
 from stagelm.errors import BadRowError
@@ -70,6 +71,17 @@ class EncodedRecord:
     file: str
     line: int
     text: str
+
+    @property
+    def size(self) -> int:
+        """In tokens, with its state counted once."""
+        return len(self.state) + sum(question.length + 1 for _, question in self.asked)
+
+    @property
+    def is_in_scope(self) -> bool:
+        """By its label."""
+        asked, _ = self.asked[0]
+        return len(self.asked) > 1 or not (asked.label == UNKNOWN or is_out_of_scope(asked.question.keys[asked.label]))
 
     def labels(self) -> str:
         """In words. Of a table's several labels, those that apply."""

@@ -51,6 +51,9 @@ class LinearHead(Readout):
             logits = functional.linear(functional.normalize(hidden), self.weight.float(), self.bias.float())
         return self._as_questions(logits + self.offsets if self.training else logits)
 
+    def deciding(self, hidden: Tensor, nodes: Sequence[Ids]) -> Tensor:
+        return hidden
+
     def _as_questions(self, logits: Tensor) -> Tensor:
         return functional.pad(logits.reshape(-1, 1), (1, 0)) if self._multi_label else logits
 

@@ -61,7 +61,7 @@ class Readout(nn.Module):
         for row, example, path in zip(options, examples, nodes, strict=True):
             row[: len(example.options)] = path[example.options] if self.kind == "pointer" else example.options
         on_device = partial(placed, device=hidden.device)
-        deciding = hidden.index_select(0, on_device(np.array([path[-1] for path in nodes], np.int64)))
+        deciding = self.deciding(hidden, nodes)
         if self.kind == "token":
             scores = head(deciding).float()
         else:
@@ -72,6 +72,10 @@ class Readout(nn.Module):
                 query, key = (functional.layer_norm(x.float(), x.shape[1:]) for x in states)  # scales differ by model
                 scores = self.query(query) @ self.key(key).T * _POINTER_SIZE**-0.5
         return scores.gather(1, on_device(options)).masked_fill(on_device(~is_option), -torch.inf)
+
+    def deciding(self, hidden: Tensor, nodes: Sequence[Ids]) -> Tensor:
+        """[examples, size]: the states from which it decides."""
+        return hidden.index_select(0, placed(np.array([path[-1] for path in nodes], np.int64), hidden.device))
 
     def probabilities(self, scores: Tensor, examples: Sequence[DecisionExample]) -> list[list[float]]:
         """Calibrated, for each example's own options."""

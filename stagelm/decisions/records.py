@@ -24,9 +24,16 @@ from stagelm.reading.messages import if_structured
 from stagelm.reading.rows import UnwantedRowError
 
 TABLE_QUESTION = "label"  # the id of the one question that a plain table asks
+UNKNOWN = -1  # in place of a label that is not among the options
 
 _TYPES = {"choice": "choice", "noul": "noul", "boolean": "noul", "score": "score"}
 _QUESTION_KEYS = {"type", "instructions", "criteria", "label", "target"}
+
+
+class UnknownLabelError(BadRowError):
+    def __init__(self, message: str, label: str = "") -> None:
+        super().__init__(message)
+        self.label = label
 
 
 @dataclass(frozen=True)
@@ -75,13 +82,14 @@ class Question:
             raise UnwantedRowError(f'it has no label: "{key}" stands for none')
         if key not in self._places:
             known = printable(", ".join(self.keys), 200)
-            raise BadRowError(f'its {what} "{printable(key, 60)}" is not among the options: {known}')
+            raise UnknownLabelError(f'its {what} "{printable(key, 60)}" is not among the options: {known}', key)
         return self._places[key]
 
-    def answer(self, probabilities: Sequence[float], min_confidence: float | None = None) -> dict[str, Any]:
-        answer = self._answer(probabilities)
-        if min_confidence is not None:
-            answer["abstained"] = max(probabilities) < min_confidence
+    def answer(self, probabilities: Sequence[float], out_of_scope: bool | None, least: float | None) -> dict[str, Any]:
+        """It abstains below the `least` confidence."""
+        answer = self._answer(probabilities) | {"out_of_scope": out_of_scope}
+        if least is not None:
+            answer["abstained"] = max(probabilities) < least
             if answer["abstained"] and self.type != "noul":
                 answer[self.type] = None
         return answer
@@ -141,6 +149,12 @@ def parse_record(value: Any, columns: Columns, table: Question | None, labelled:
     media = () if is_plain_column else _parse_media(fields.pop("media", None))
     unused = tuple(key for key, item in fields.items() if item not in (None, ""))
     return Record(state, asked, media, unused, is_table)
+
+
+def with_unknown_label(value: Any, columns: Columns, table: Question | None) -> Record:
+    """A table's row whose one label the model lacks."""
+    record = parse_record(value, columns, table, labelled=False)
+    return replace(record, asked=[replace(asked, label=UNKNOWN) for asked in record.asked])
 
 
 def _asked_to_choose(table: Question, labels: Labels) -> Asked:

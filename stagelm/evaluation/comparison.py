@@ -2,19 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, combinations
 from typing import Any
 
-from stagelm.errors import printable
+from stagelm.errors import counted, printable
 from stagelm.evaluation.metrics import Counts, Metric
-from stagelm.evaluation.results import is_higher_better
+from stagelm.evaluation.results import as_decimal, formatted, is_higher_better, is_share
 from stagelm.evaluation.scores import Counted, Score, p_value
 from stagelm.generation.answers import Answer
 
 RowKey = tuple[int, int, str]  # its line, its place among that line's rows, and a question's id
 
 LEVEL = 0.05  # a difference with a lower p-value is called more than noise
-_SAYS_WHO_IS_RIGHT = ("final_number", "field_f1", "accuracy", "exact_match", "reward_accuracy")
+_SAYS_WHO_IS_RIGHT = ("final_number", "field_f1", "accuracy", "exact_match", "reward_accuracy", "out_of_scope_caught")
 _MOST_TELLING = ("field_f1", "final_number", "accuracy", "macro_f1", "chrf", "exact_match", "reward_accuracy", "loss")
 
 
@@ -46,12 +47,16 @@ class Result:
     in_training_data: int | None = None  # rows
 
     @property
+    def interval(self) -> str:
+        return " to ".join(formatted(self.metric, end) for end in (self.score.low, self.score.high) if end is not None)
+
+    @property
     def verdict(self) -> str:
         if self.difference is None or self.p_value is None:
             return ""
         is_better = (self.difference > 0) == is_higher_better(self.metric)
         word = "within noise" if self.p_value >= LEVEL else "better" if is_better else "worse"
-        return f"{self.difference:+.4f}, {word} ({_p(self.p_value)})"
+        return f"{'+' if self.difference >= 0 else ''}{as_decimal(self.difference)}, {word} ({_p(self.p_value)})"
 
 
 @dataclass(frozen=True)
@@ -72,11 +77,15 @@ class Ranking:
         lines = [f"The best by {self.metric} is {self.best}."]
         for model, gap, chance in self.gaps:
             word = "within noise" if chance is None or chance >= LEVEL else "more than noise"
-            lead = f"Its lead over {model} is {gap:.4f}, which is {word}" + (
+            lead = f"Its lead over {model} is {as_decimal(gap)}, which is {word}" + (
                 "" if chance is None else f" ({_p(chance)})"
             )
             lines.append(f"  {lead}." if gap else f"  {model} ties with it.")
         return "\n".join(map(printable, lines))
+
+
+def _gap(metric: str, gap: float) -> str:
+    return f"{as_decimal(100 * gap, 2)} points" if is_share(metric) else as_decimal(gap)
 
 
 def _p(value: float) -> str:
@@ -101,28 +110,57 @@ class Comparison:
     def _results(self, metric: Metric) -> Iterator[Result]:
         counts = self._counts[metric.name]
         for place, entry in enumerate(self.entries):
-            counted = Counted(metric, counts[place])
-            if not counted.rows:
+            own = Counted(metric, counts[place])
+            if not own.rows:
                 continue
             pairs = [(a, b) for a, b in zip(counts[self.baseline], counts[place], strict=True) if a and b]
             if place == self.baseline or not pairs or not self._are_alike(metric, entry):
-                yield Result(entry.model, metric.name, counted.score(), in_training_data=entry.trained_rows)
+                yield Result(entry.model, metric.name, own.score(), in_training_data=entry.trained_rows)
                 continue
             before, after = zip(*pairs, strict=True)
             difference = Counted(metric, after).value() - Counted(metric, before).value()
             yield Result(
                 entry.model,
                 metric.name,
-                counted.score(),
+                own.score(),
                 difference,
                 p_value(metric, before, after),
                 entry.trained_rows,
             )
 
+    def outcome(self) -> list[str]:
+        """In sentences, of which the first can stand alone."""
+        ranking, names = self.ranking, [metric.name for metric in self._most_telling()]
+        results = sorted(self.results, key=lambda result: names.index(result.metric))
+        first = next(r for r in results if not ranking or (r.metric, r.model) == (ranking.metric, ranking.best))
+        metric, score = first.metric, formatted(first.metric, first.score.value)
+        lines = [f"{first.model} scores {score} by {metric}, on {counted(first.score.rows, 'row')}."]
+        if ranking:
+            closest, gap, chance = ranking.gaps[0]
+            lead = f"{_gap(metric, gap)} {'ahead of' if is_higher_better(metric) else 'below'} {closest}"
+            if chance is not None and chance < LEVEL:
+                lines = [f"{first.model} is the best by {metric}, with {score}: {lead}, which is more than noise."]
+            else:
+                lead = f"{lead}, which is within noise" if gap else f"level with {closest}"
+                lines = [f"No model is clearly the best by {metric}: with {score}, {first.model} is {lead}."]
+        elif self.entries[1:]:
+            lines.append("No metric compares all of these models.")
+        lines += [f"Its 95% interval is {first.interval}."] if first.interval else []
+        for result in (r for r in results if r.metric == metric and r.difference and "worse" in r.verdict):
+            gap_text, baseline = _gap(metric, abs(result.difference or 0)), self.entries[self.baseline].model
+            lines.append(f"{result.model} is worse than the baseline, {baseline}, by {gap_text}.")
+        for entry in (entry for entry in self.entries if entry.trained_rows):
+            lines.append(f"{entry.model} was trained on {entry.trained_rows:,} of these rows, which flatters it.")
+        return lines
+
+    def _most_telling(self) -> list[Metric]:
+        order = [*(name for name in self._counts if ":" in name), *_MOST_TELLING, *self._counts]
+        return sorted(self.metrics, key=lambda metric: order.index(metric.name))
+
+    @cached_property
     def ranking(self) -> Ranking | None:
         """None for one model, or if no metric compares them all."""
-        order = [*(name for name in self._counts if ":" in name), *_MOST_TELLING, *self._counts]
-        for metric in sorted(self.metrics, key=lambda metric: order.index(metric.name)):
+        for metric in self._most_telling():
             rows = [row for row in zip(*self._counts[metric.name], strict=True) if all(row)]
             if rows and self.entries[1:] and all(self._are_alike(metric, entry) for entry in self.entries):
                 return self._ranked(metric, list(zip(*rows, strict=True)))
@@ -172,7 +210,7 @@ class Comparison:
         has_response = entry.has_responses and (answer.expected is not None or answer.sides or entry.is_a_decider)
         row["response"] = answer.generated if has_response else None
         if entry.is_a_decider:
-            row["confidence"] = answer.confidence
+            row |= {"confidence": answer.confidence, "out_of_scope": answer.is_flagged}
         elif has_response:
             row["finish_reason"] = "stop" if answer.has_ended else "length"
         if answer.preferred:

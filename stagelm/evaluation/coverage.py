@@ -15,7 +15,7 @@ class Covered(NamedTuple):
     min_confidence: float
 
 
-def at_coverages(entry: Entry, percents: Sequence[int]) -> list[Covered]:
+def at_coverages(entry: Entry, percents: Sequence[float]) -> list[Covered]:
     """With the highest threshold that answers at least so many."""
     answers = entry.answers.values()
     if not (entry.is_a_decider and answers):

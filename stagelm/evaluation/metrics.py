@@ -170,6 +170,8 @@ BUILT_IN = {
         Metric("field_f1", _field_counts, _f1),
         _mean_of("accuracy", _accuracy),
         Metric("macro_f1", _classes, _f1),
+        _mean_of("out_of_scope_caught", lambda answer: answer.is_flagged if answer.is_out_of_scope else None),
+        _mean_of("false_alarms", lambda answer: None if answer.is_out_of_scope else answer.is_flagged),
         _mean_of("reward_accuracy", lambda answer: None if answer.reward is None else answer.reward > 0),
     )
 }

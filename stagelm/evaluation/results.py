@@ -33,6 +33,8 @@ _METRICS = {
     "macro_f1": _Metric("max", False, "the mean of the classes' F1 scores"),
     "chrf": _Metric("max", False, "the overlap of generated and expected character n-grams, from 0 to 1"),
     "repetition": _Metric("min", True, "the share of a generated answer's runs of four words that it has had before"),
+    "out_of_scope_caught": _Metric("max", True, "the share of the rows that are out of scope which it flags"),
+    "false_alarms": _Metric("min", True, "the share of the other rows which it flags as out of scope"),
     "brier": _Metric("min", False, "the squared error of the probabilities, from 0 (best) to 2"),
     "calibration_error": _Metric("min", False, "the mean gap between confidence and accuracy"),
     r"coverage_at_(\d+)": _Metric(
@@ -62,8 +64,17 @@ def is_higher_better(name: str) -> bool:
     return _metric(name).mode != "min"
 
 
+def is_share(name: str) -> bool:
+    return _metric(name).is_share
+
+
+def as_decimal(value: float, places: int = 4) -> str:
+    """With more places where those would leave fewer than two digits."""
+    return f"{value:.2g}" if 0 < abs(value) < 10 ** (1 - places) else f"{value:.{places}f}"
+
+
 def formatted(name: str, value: float) -> str:
-    return f"{value:.2%}" if _metric(name).is_share else f"{value:.4f}"
+    return f"{as_decimal(100 * value, 2)}%" if is_share(name) else as_decimal(value)
 
 
 def mode_of(tag: str) -> Literal["min", "max"]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from stagelm import files, migrations
+from stagelm.decisions.abstention import ABSTENTION_FILE
 from stagelm.decisions.readout import READOUT_FILE
 from stagelm.exporting import private_paths
 from stagelm.exporting.base_files import BaseFiles
@@ -67,6 +68,8 @@ def merge(source: ModelSource, output: Path, dtype: torch.dtype) -> None:
         if "decider" in source.record:  # which no other program runs
             folders.save_pretrained(partial, model, source.tokenizer)
             shutil.copy(source.folder / READOUT_FILE, partial)
+            if (source.folder / ABSTENTION_FILE).exists():
+                shutil.copy(source.folder / ABSTENTION_FILE, partial)
             return
         base = BaseFiles(source, model)
         unused = {name: weight.to(dtype) for name, weight in base.unused_weights().items()}

@@ -35,6 +35,8 @@ class Answer:
     line: int = 0
     question: str = ""  # its id, if the row asks several
     confidence: float | None = None  # of a decision
+    is_flagged: bool | None = None  # as out of scope, by a decision model that can tell
+    is_out_of_scope: bool = False  # by its label
     loss: float = 0.0  # summed over `labels`, if it was measured
     labels: int = 0
     reward: float | None = None  # of a preference: how much more the chosen answer has gained than the rejected one

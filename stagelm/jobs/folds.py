@@ -6,11 +6,13 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import files, ranks
 from stagelm.callbacks import BeforeAndAfter
 from stagelm.datamodules.holdout import Digests, Fold
+from stagelm.decisions.abstention import HeldOut
 from stagelm.decisions.calibration import FEWEST_ROWS, Scored, Validation, metrics_of
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation.results import Scores
@@ -93,17 +95,18 @@ class CrossValidation(Callback):
         settings = ranks.on_first(lambda: (record := session.run.record()) and record.settings)
         key = files.digest([limits, settings and [settings.values, settings.checksums, settings.stages]])
         self._result = ranks.on_first(lambda: files.read_json(path, "folds") if path.exists() else {})
-        if self._result.get("key") != key:
+        if self._result.get("key") != key or "held_out" not in self._result:
             earlier = self._result.get("earlier", float(pl_module.readout.temperature))  # that of the base, or 1
             self._result = {"key": key, "earlier": earlier} | self._cross_validate(count, earlier)
             ranks.on_first(lambda: files.write_json(path, self._result))
+        pl_module.cross_validated = HeldOut.of_table(torch.tensor(self._result["held_out"], dtype=torch.float64))
 
     def _cross_validate(self, count: int, earlier: float) -> dict[str, Any]:
         session, folds = self._session, self._session.config["calibration_folds"]
         scored: list[Scored] = []
         before: Grades = {}
         after: Grades = {}
-        curves, rows = [], 0
+        curves, outcomes, rows = [], [], 0
         for place in range(count):
             if ranks.is_first():
                 log.info(f"Cross-validating, to calibrate: {counted(count - place, 'fold')} to go")
@@ -113,6 +116,7 @@ class CrossValidation(Callback):
             [grader] = trainers.callbacks_of(other.trainer, BeforeAndAfter)
             assert isinstance(other.model, Decider)
             scored += other.model.validated
+            outcomes += [(outcome, float(other.model.readout.temperature)) for outcome in other.model.outcomes]
             rows += sum(len(loader.split) for loader in other.data.val_dataloader())
             curves.append(grader.verdict.losses if grader.verdict else [])
             for grades, more in ((before, grader.before), (after, grader.after)):
@@ -123,7 +127,8 @@ class CrossValidation(Callback):
         assert isinstance(session.model, Decider)
         temperature = fitted * session.model.readout.sharpening(folds / (folds - 1)) if fitted else earlier
         verdict = Verdict(changes_of(before, after), rows, "folds", np.mean(curves, 0).tolist(), True)
-        return {"temperature": temperature, "metrics": metrics, "verdict": asdict(verdict)}
+        held_out = HeldOut.of([(outcome, own / (fitted or earlier)) for outcome, own in outcomes]).table().tolist()
+        return {"temperature": temperature, "metrics": metrics, "verdict": asdict(verdict), "held_out": held_out}
 
     def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
         """Only now has a sharded run loaded its checkpoint."""

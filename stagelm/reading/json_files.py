@@ -34,7 +34,7 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 # NaN is how pandas writes a missing value. Raw tabs in strings are common enough, and mean only one thing.
-_DECODER = json.JSONDecoder(
+DECODER = json.JSONDecoder(
     parse_float=WrittenNumber,
     parse_int=_integer,
     parse_constant=lambda name: None if name == "NaN" else WrittenNumber(name),
@@ -45,7 +45,7 @@ _DECODER = json.JSONDecoder(
 
 def parse_json(text: str) -> Any:
     try:
-        value = _DECODER.decode(text)
+        value = DECODER.decode(text)
     except json.JSONDecodeError as error:
         raise BadRowError(f"invalid JSON: {error.msg.removesuffix(' at')} at character {error.pos + 1}") from error
     except RecursionError as error:
@@ -151,7 +151,7 @@ class _ValueStream:
 
     def _value(self) -> Any:
         try:  # nearly every row is an object that lies whole in the buffer
-            value, end = _DECODER.raw_decode(self._buffer, self._at)
+            value, end = DECODER.raw_decode(self._buffer, self._at)
         except (ValueError, RecursionError, BadRowError):
             value = None
         text = self._advance(end) if isinstance(value, dict) else self._skip_value()

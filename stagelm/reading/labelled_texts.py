@@ -17,7 +17,7 @@ Content = Literal["text", "json", "csv", "fasttext", "tagged"]
 _SNIFFED = 1 << 16  # characters
 _FEWEST_LINES = 3
 _NEARLY_ALL = 0.9
-_FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)(?: ,(?= ))?")
+FASTTEXT_LABEL = re.compile(r"(?<!\S)__label__(\S+)(?: ,(?= ))?")
 _A_TAG = re.compile(r"O|[BIESLU]-\S+|[A-Z]{2,5}\$?|_")
 
 
@@ -49,8 +49,8 @@ def read_fasttext(file: TextIO) -> Iterator[Row | Notice]:
         if isinstance(line, Notice):
             yield line
         elif line[1].strip():
-            labels = [label.rstrip(",") for label in _FASTTEXT_LABEL.findall(line[1])]
-            text = _FASTTEXT_LABEL.sub("", line[1]).strip()
+            labels = [label.rstrip(",") for label in FASTTEXT_LABEL.findall(line[1])]
+            text = FASTTEXT_LABEL.sub("", line[1]).strip()
             yield Row(line[0], {"text": text, "label": labels[0] if len(labels) == 1 else labels})
 
 

@@ -60,13 +60,13 @@ class Source:
 
     def rows(self) -> Iterator[Row | Passage | Notice]:
         is_arrow = self.kind == "parquet"
-        for row in self._stored_rows():
+        for row in self.stored_rows():
             if isinstance(row, Row) and not row.in_cells:
                 yield from shapes.inner_rows(shapes.without_arrows_nulls(row) if is_arrow else row, self.keys)
             else:
                 yield row
 
-    def _stored_rows(self) -> Iterator[Row | Passage | Notice]:
+    def stored_rows(self) -> Iterator[Row | Passage | Notice]:
         if self.in_memory:
             return self.in_memory.rows()
         if self.kind == "parquet":

@@ -55,7 +55,7 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | N
     if not any(text is None or text.strip() for _, text in head):
         return
     texts = [text or "" for _, text in head]
-    separator, header = _separator_and_header(texts, columns)
+    separator, header = separator_and_header(texts, columns)
     fault = None if header.known else encoding_fault(texts[header.at], file)
     if fault:
         raise StagelmError(f"{path}:{header.at + 1}: {fault}.")
@@ -75,7 +75,7 @@ def read_csv(file: TextIO, path: Path, columns: ColumnNames) -> Iterator[Row | N
             yield record.notice("skipped", fault) if fault else named(record, header.names)
 
 
-def _separator_and_header(texts: list[str], columns: ColumnNames) -> tuple[str, Header]:
+def separator_and_header(texts: list[str], columns: ColumnNames) -> tuple[str, Header]:
     """Without known names, it is the separator that gives most lines the same number of cells."""
     ranked = []
     for separator in _SEPARATORS:

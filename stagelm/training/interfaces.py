@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 from transformers import TokenizersBackend
 
 from stagelm.batch import Example
-from stagelm.decisions.layout import BaseLayout
+from stagelm.decisions.layout import BaseLayout, EncodedRecord
 from stagelm.encoding.training import Corpus
 from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, Answerer
@@ -68,6 +68,13 @@ class RewritesAnswers(Protocol):
 class DecisionModule(Protocol):
     @property
     def layout(self) -> BaseLayout: ...
+
+
+@runtime_checkable
+class DecisionRecords(Protocol):
+    def records_to_survey(self) -> tuple[list[EncodedRecord], list[EncodedRecord]]: ...
+
+    def collate(self, examples: list[EncodedRecord], step_labels: int, seed: int | None) -> Any: ...
 
 
 @runtime_checkable

@@ -182,7 +182,11 @@ def test_training_and_use_give_the_scores_of_each_question_alone(family, readout
             assert list(answers["team"]["probabilities"].values()) == pytest.approx(team, abs=1e-4)
             assert answers["team"]["choice"] == list(QUESTIONS["team"]["criteria"])[np.argmax(team)]
             assert answers["team"]["confidence"] == pytest.approx(max(team), abs=1e-4)
-            assert answers["urgent"] == {"type": "noul", "noul": pytest.approx(urgent[1], abs=1e-4)}
+            assert answers["urgent"] == {
+                "type": "noul",
+                "noul": pytest.approx(urgent[1], abs=1e-4),
+                "out_of_scope": None,
+            }
             assert answers["mood"]["score"] == pytest.approx(np.dot(mood, range(4)), abs=1e-3)
     assert bool(predictor.decider._prefixes and predictor.decider._prefixes._kept) == (family != "mistral")
 

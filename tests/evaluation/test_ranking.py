@@ -15,7 +15,7 @@ def entry(name, wrong, loss=1.0):
 
 
 def ranking(entries, *metrics):
-    return Comparison("file", entries, list(map(named, metrics)), 0).ranking()
+    return Comparison("file", entries, list(map(named, metrics)), 0).ranking
 
 
 def test_the_best_is_compared_with_each_other_model():

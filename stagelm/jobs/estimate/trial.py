@@ -16,6 +16,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from stagelm import hardware, ranks
 from stagelm.batch import Batch, Ids
 from stagelm.callbacks import BeforeAndAfter, SampleAnswers, ScoreAnswers
+from stagelm.datamodules import DecisionData
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.datamodules.sampler import Batches
 from stagelm.encoding import storage
@@ -156,6 +157,10 @@ class Trial(Callback):
                 for loader in grader.loaders(trainer, self.model)[0]:
                     passes = 2 * len(loader) * mean_size(loader) * self.validating.seconds_per_token
                     self.scoring_seconds += passes + _ANSWERS_FOR_A_VERDICT * timer.for_loader(loader, ROWS_AT_ONCE)
+        if isinstance(self.data, DecisionData):  # its survey is reckoned, and not made
+            records = chain(*self.data.records_to_survey())
+            self.scoring_seconds += sum(record.size for record in records) * self.validating.seconds_per_token
+            self.data.records_to_survey = lambda: ([], [])  # type: ignore[method-assign]
         self._time_saving()
         self.peak_bytes = max(self.peak_bytes, hardware.peak_bytes(self._device))
         if self._device.type == "cpu" and not self.lacking_bytes:

@@ -5,7 +5,6 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +27,8 @@ from stagelm.runs.run import Run
 
 log = logging.getLogger(__name__)
 
+_OF_SCOPE = ("out_of_scope_caught", "false_alarms")
+
 
 @dataclass(frozen=True, repr=False)
 class Evaluation:
@@ -45,10 +46,10 @@ class Evaluation:
         """As `rows.jsonl`: each model's response to each row, with its scores."""
         return [row for comparison in self.comparisons for row in comparison.rows()]
 
-    @cached_property
+    @property
     def rankings(self) -> list[Ranking]:
         """For each file, with several models: the `best` by a `metric`, and its `gaps` to the others."""
-        return [ranking for comparison in self.comparisons if (ranking := comparison.ranking())]
+        return [comparison.ranking for comparison in self.comparisons if comparison.ranking]
 
     def __repr__(self) -> str:
         tables = outputs.table(self.comparisons), outputs.coverage_table(self.comparisons)
@@ -101,11 +102,14 @@ def evaluate(
             )
             preferences.add_rewards(source, entries[-1], inputs, chosen, settings)
         _mark_trained_rows(source, entries[-1], inputs, systems[name])
+    for i in range(len(inputs)) if not asked else ():
+        if any(a.is_out_of_scope and a.is_flagged is not None for e in entries for a in e[i].answers.values()):
+            chosen[i] += map(named, _OF_SCOPE)
     baseline = next((i for i, is_base in enumerate(_are_bases(list(sources.values()))) if is_base), 0)
     comparisons = [Comparison(file.name, [e[i] for e in entries], chosen[i], baseline) for i, file in enumerate(inputs)]
     _check(comparisons)
     if output:
-        outputs.write(output, comparisons, {name: _curves(run) for name, run in runs.items()})
+        outputs.write(output, comparisons, {name: _curves(run, sources[name]) for name, run in runs.items()})
         log.info(f"See the rows: {output / 'report.html'}")
     return Evaluation(comparisons)
 
@@ -155,10 +159,10 @@ def _mark_trained_rows(
         file.name_rows(entry.trained_on, f"also in the training data of {entry.model}, which flatters its scores")
 
 
-def _curves(run: Run) -> curves.Curves:
+def _curves(run: Run, model: ModelSource) -> curves.Curves:
     with suppress(StagelmError):
-        return curves.read(run.tensorboard, lambda: run.history)
-    return "epoch", {}
+        return curves.read(run.tensorboard, lambda: run.history, model.record.get("weights", {}).get("step"))
+    return curves.Curves("epoch", {}, [])
 
 
 def _system_prompts(
@@ -192,6 +196,6 @@ def _check(comparisons: Sequence[Comparison]) -> None:
             raise StagelmError(f"{comparison.file} has no row that {names} can be computed on.")
         for metric in comparison.metrics:
             rows = max((result.score.rows for result in comparison.results if result.metric == metric.name), default=0)
-            if rows < len(comparison.keys):
+            if rows < len(comparison.keys) and not (rows and metric.name in _OF_SCOPE):
                 left_out = counted(len(comparison.keys) - rows, "row")
                 log.warning(printable(f"{comparison.file}: {metric.name} does not apply to {left_out}"))
