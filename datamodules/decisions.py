@@ -36,6 +36,7 @@ from stagelm.reading.json_values import as_text
 from stagelm.reading.keys import KeySetting, as_columns, as_key
 from stagelm.reading.reader import as_flags
 from stagelm.reading.sources import Source, as_entries
+from stagelm.reading.twins import prompt_key
 from stagelm.runs.run import Run
 from stagelm.training import trainers
 from stagelm.training.interfaces import DecisionModule
@@ -43,7 +44,7 @@ from stagelm.training.interfaces import DecisionModule
 log = logging.getLogger(__name__)
 
 _SAMPLED_BATCHES, _SAMPLED_TEXTS = 20, 1000
-_SURVEYED_ROWS, _SURVEYED_TOKENS, _FEWEST_SURVEYED = 10_000, 200_000, 1000
+_SURVEYED_ROWS, _SURVEYED_TOKENS, _FEWEST_SURVEYED = 10_000, 250_000, 1000
 
 
 class DecisionData(StagedDataModule):
@@ -196,15 +197,13 @@ class DecisionData(StagedDataModule):
         trained = [record for record in dict.fromkeys(self.training_examples()) if record.is_in_scope]
         valid = self._splits[-1].valid
         seen = {key for splits in self._splits for key in splits.train.row_keys().tolist()} | self.trained_before.keys
-        held_out = []
+        held_out: dict[int, EncodedRecord] = {}  # one of each text, since twins are no independent trials
         for split in valid:
-            keys, members = split.pool.column("key"), split.members()
-            is_given = bool(self.stage_files[-1].valid)
-            held_out += split.pool.examples(members[[int(key) not in seen for key in keys[members]]])
-            held_out += [
-                r for file in split.pool.files if is_given and isinstance(file, DecisionFile) for r in file.unknown
-            ]
-        return _sample(trained), _sample(held_out)
+            members, is_given = split.members(), bool(self.stage_files[-1].valid)
+            held_out |= dict(zip(split.pool.column("key")[members].tolist(), split.pool.examples(members), strict=True))
+            for file in (file for file in split.pool.files if is_given and isinstance(file, DecisionFile)):
+                held_out |= {prompt_key(record.text): record for record in file.unknown}
+        return _sample(trained), _sample([record for key, record in held_out.items() if key not in seen])
 
     def setup(self, stage: str) -> None:
         super().setup(stage)
@@ -235,5 +234,5 @@ class DecisionData(StagedDataModule):
 
 def _sample(records: list[EncodedRecord]) -> list[EncodedRecord]:
     drawn = [records[i] for i in np.random.default_rng(0).permutation(len(records))[:_SURVEYED_ROWS]]
-    within = np.searchsorted(np.cumsum([len(record.state) for record in drawn]), _SURVEYED_TOKENS)
+    within = np.searchsorted(np.cumsum([record.size for record in drawn]), _SURVEYED_TOKENS)
     return drawn[: max(int(within), _FEWEST_SURVEYED)]

@@ -10,7 +10,7 @@ from stagelm.reading.messages import if_structured
 
 _ENDS_A_SENTENCE = re.compile(r"""[.!?…。！？؟।][\s"'”’»)\]*_`]*$""")
 _BROKEN_OFF = re.compile(
-    r"(?:[.!?]\s+\w+|\s[^\W\dA-Z_]+-?|,)$"
+    r"(?:[\u3040-\u9fff][，、]?|[.!?]\s+\w+|\s[^\W\dA-Z_]+-?|,)$"
 )  # a title or a list of names may well have no full stop
 _A_LIST_ITEM = re.compile(r"\s*([-*•|#]|\d+[.)])")
 _A_LOOP = re.compile(r"(\S.{1,200}?)\s*(?:\1\s*){4,}", re.DOTALL)
@@ -59,7 +59,7 @@ def _why_cut_off(answer: str, are_json: bool, are_sentences: bool) -> str | None
         return "is not whole JSON, as the others are"
     if len(re.findall(r"(?m)^\s*```", answer)) % 2 and not answer.endswith("```"):
         return "opens a block of code, and never closes it"
-    if are_sentences and len(last.split()) > 4 and not _A_LIST_ITEM.match(last) and _BROKEN_OFF.search(last[-80:]):
+    if are_sentences and len(last.encode()) > 20 and not _A_LIST_ITEM.match(last) and _BROKEN_OFF.search(last[-80:]):
         return "ends in the middle of a sentence"
     return None
 

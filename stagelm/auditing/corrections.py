@@ -6,9 +6,13 @@ A row is relabelled by taking cells from a row that has the wanted label, so the
 import json
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import accumulate, pairwise
+from operator import getitem
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +20,7 @@ import openpyxl
 from xopen import xopen
 
 from stagelm.errors import StagelmError
-from stagelm.reading import labelled_texts, shapes, tables
+from stagelm.reading import labelled_texts, tables
 from stagelm.reading.json_files import DECODER
 from stagelm.reading.json_values import as_written
 from stagelm.reading.rows import Row
@@ -24,7 +28,9 @@ from stagelm.reading.sources import Source
 from stagelm.reading.text_files import open_text
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
-_AFTER_A_VALUE = re.compile(r"(?=\s*\]\s*\Z)|[ \t]*,?\s*")
+_CLOSING = re.compile(r"\s*[\]}]")
+_AFTER_A_VALUE = re.compile(rf"(?={_CLOSING.pattern})|[ \t]*,?\s*")
+_A_KEY, _LONGEST_KEY = re.compile(r'"[^"\n]*"\s*:\s*\Z'), 500  # of a row that an object holds by its id
 _OPENING = re.compile(r"[\[{]")
 
 Edit = tuple[int, int, str]  # of a text: from, to, and what stands there instead
@@ -34,12 +40,15 @@ Edit = tuple[int, int, str]  # of a text: from, to, and what stands there instea
 class Change:
     row: Row
     donor: Row | None = None  # None to remove the row
-    keys: Sequence[Any] = ()  # whose cells it takes from the donor
+    paths: Sequence[tuple[Any, ...]] = ()  # of keys, to the cells that it takes from the donor
+
+    def takes(self, column: str) -> bool:
+        return (column,) in self.paths
 
     def apply(self, value: Any) -> None:
-        for key in self.keys:
+        for *holders, key in self.paths:
             assert self.donor
-            value[key] = self.donor.value[key]
+            reduce(getitem, holders, value)[key] = reduce(getitem, holders, self.donor.value)[key]
 
 
 def name_of(source: Source) -> str:
@@ -85,15 +94,14 @@ def _write_folders(source: Source, changes: Mapping[int, Change], path: Path) ->
 def _write_parquet(source: Source, changes: Sequence[Change], path: Path) -> None:
     from pyarrow import parquet
 
-    table = parquet.read_table(source.path)
-    for key in {key for change in changes for key in change.keys}:
-        donors = {
-            change.row.line - 1: change.donor.line - 1 for change in changes if change.donor and key in change.keys
-        }
-        column = table[key].take([donors.get(i, i) for i in range(len(table))])
-        table = table.set_column(table.schema.get_field_index(key), table.field(key), column)
+    file = parquet.ParquetFile(source.path)
+    table, codec = file.read(), file.metadata.row_group(0).column(0).compression.replace("UNCOMPRESSED", "NONE")
+    for place, field in enumerate(table.schema):
+        donors = {c.row.line - 1: c.donor.line - 1 for c in changes if c.donor and c.takes(field.name)}
+        if donors:
+            table = table.set_column(place, field, table[place].take([donors.get(i, i) for i in range(len(table))]))
     removed = {change.row.line - 1 for change in changes if not change.donor}
-    parquet.write_table(table.filter([i not in removed for i in range(len(table))]), path)
+    parquet.write_table(table.filter([i not in removed for i in range(len(table))]), path, compression=codec)
 
 
 def _write_spreadsheet(source: Source, changes: Sequence[Change], path: Path) -> None:
@@ -112,11 +120,12 @@ def _write_spreadsheet(source: Source, changes: Sequence[Change], path: Path) ->
         for change in changes:
             for column, name in enumerate(header.names, 1):
                 given = sheet.cell(change.donor.line, column) if change.donor else None
-                if not given or name in change.keys:
+                if not given or change.takes(name):
                     content = (given.value, given.data_type) if given else (None, "n")
                     edits.append((sheet.cell(change.row.line, column), content))
         for cell, content in edits:
-            cell.value, cell.data_type = content
+            if cell.coordinate not in sheet.merged_cells:  # which are other rows' too
+                cell.value, cell.data_type = content
         break
     book.save(path)
 
@@ -126,19 +135,18 @@ def _write_text(source: Source, changes: Sequence[Change], path: Path) -> None:
         encoding = file.encoding.removesuffix("-sig")  # a byte-order mark is kept as a character
         text = file.buffer.read().decode(encoding, "surrogateescape")
     starts = [int(text.startswith("\ufeff")), *accumulate(map(len, _LINE.findall(text)))]
-    edit = {"csv": _table_edits, "fasttext": _fasttext_edits}.get(source.kind or "", _json_edits)
-    parts, at = [], 0
+    edit = {"csv": _table_edits, "json": _json_edits, None: _json_edits}.get(source.kind, _line_edits)
+    parts, at = list[str](), 0
     for start, stop, new in sorted(edit(source, text, starts, changes)):
-        parts += [text[at:start], new]
+        parts += filter(None, [text[at:start], new])
+        if edit is _json_edits and not new and parts and _CLOSING.match(text, stop):  # the row before is now the last
+            parts[-1] = parts[-1].rstrip().removesuffix(",")
         at = stop
-    before, rest = "".join(parts), text[at:]
-    if edit is _json_edits and rest.strip() == "]":  # if the last row is gone, the one before loses its comma
-        before = before.rstrip().removesuffix(",")
     with xopen(path, "wb", threads=0) as copy:
-        copy.write((before + rest).encode(encoding, "surrogateescape"))
+        copy.write("".join([*parts, text[at:]]).encode(encoding, "surrogateescape"))
 
 
-def _fasttext_edits(source: Source, text: str, starts: list[int], changes: Sequence[Change]) -> Iterator[Edit]:
+def _line_edits(source: Source, text: str, starts: list[int], changes: Sequence[Change]) -> Iterator[Edit]:
     for change in changes:
         start, stop = starts[change.row.line - 1 : change.row.line + 1]
         labels = change.donor and labelled_texts.FASTTEXT_LABEL.finditer(
@@ -166,68 +174,44 @@ def _table_edits(source: Source, text: str, starts: list[int], changes: Sequence
             yield cells[0].start(), next(_LINE.finditer(text, cells[-1].end())).end(), ""
             continue
         for name, cell, given in zip(header.names, cells, cells_of(change.donor), strict=False):
-            if name in change.keys:
+            if change.takes(name):
                 yield *cell.span(), given[0]
 
 
 def _json_edits(source: Source, text: str, starts: list[int], changes: Sequence[Change]) -> Iterator[Edit]:
-    waiting: dict[tuple[int, str], list[Change]] = {}
+    """The rows of a line are gone through in order. Of equal ones, the last are changed."""
+    waiting = defaultdict[tuple[int, str], list[Change]](list)
     for change in changes:
-        waiting.setdefault((change.row.line, as_written(change.row.value)), []).append(change)
-    lines, at = {change.row.line for change in changes}, 0
-    for stored in source.stored_rows():
-        if not (isinstance(stored, Row) and stored.line in lines):
-            continue
-        start, at = _span(text, max(at, starts[stored.line - 1]), stored.value)
-        inner = [
-            (row, waiting.get((row.line, as_written(row.value)))) for row in shapes.inner_rows(stored, source.keys)
-        ]
-        found = [own.pop() for _, own in reversed(inner) if own]
-        if found and inner[0][0] is stored and not found[0].donor:
-            yield start, next(_AFTER_A_VALUE.finditer(text, at)).end(), ""
-        elif found:
-            holder = [stored.value]
-            for change in found:
-                _change_within(holder, change)
-            yield start, at, _written_like(holder[0], text[start:at])
+        waiting[change.row.line, as_written(change.row.value)].append(change)
+    lines, at, found = {change.row.line for change in changes}, 0, []
+    for row in (row for row in source.rows() if isinstance(row, Row) and row.line in lines):
+        value, start, at = _next_row(text, max(at, starts[row.line - 1]), row.value)
+        found += [(own, value, start, at)] if (own := waiting.get((row.line, as_written(row.value)))) else []
+    for own, value, start, stop in (place for place in reversed(found) if place[0]):
+        change = own.pop()
+        if change.donor:
+            change.apply(value)
+            yield start, stop, _written_like(value, text[start:stop])
+        else:
+            key = _A_KEY.search(text[(near := max(start - _LONGEST_KEY, 0)) : start])
+            yield near + key.start() if key else start, next(_AFTER_A_VALUE.finditer(text, stop)).end(), ""
 
 
-def _span(text: str, start: int, value: Any) -> tuple[int, int]:
-    """Of that value, which is the next but for the bracket of an array around it, or a malformed one before it."""
+def _next_row(text: str, start: int, row: Any) -> tuple[Any, int, int]:
+    """As it is written, and where. A row within another has also got the keys beside its list, before its own."""
     for opening in _OPENING.finditer(text, start):
-        try:
-            found, stop = DECODER.raw_decode(text, opening.start())
-        except (ValueError, StagelmError):
-            continue
-        if found == value:
-            return opening.start(), stop
+        with suppress(ValueError, StagelmError, RecursionError):
+            value, stop = DECODER.raw_decode(text, opening.start())
+            are_objects = isinstance(value, dict) and isinstance(row, dict)
+            if value == row or (are_objects and row | value == row and [*row][-1] in value):
+                return value, opening.start(), stop
     raise StagelmError("A row could not be found again in its file. Save the file as JSONL, and audit that.")
 
 
-def _change_within(holder: Any, change: Change) -> bool:
-    """To the last value within that is the row."""
-    for key, value in reversed(list(holder.items() if isinstance(holder, dict) else enumerate(holder))):
-        if _is_the_row(value, change.row.value):
-            if change.donor:
-                change.apply(value)
-            else:
-                del holder[key]
-            return True
-        if isinstance(value, dict | list) and _change_within(value, change):
-            return True
-    return False
-
-
-def _is_the_row(value: Any, row: Any) -> bool:
-    """A row within another has also got the keys that stand beside its list, before its own."""
-    return value == row or (
-        isinstance(value, dict) and isinstance(row, dict) and row | value == row and [*row][-1] in value
-    )
-
-
 def _written_like(value: Any, before: str) -> str:
-    indents = re.findall(r"\n([ \t]*)", before)
-    if not indents:
-        return as_written(value)
+    """With the same indents, unless that would respell a number."""
+    indents, plain = re.findall(r"\n([ \t]*)", before), as_written(value)
+    if not indents or plain != json.dumps(value, ensure_ascii=False):
+        return plain
     text = json.dumps(value, ensure_ascii=False, indent=indents[0].removeprefix(indents[-1]))
     return text.replace("\n", ("\r\n" if "\r\n" in before else "\n") + indents[-1])

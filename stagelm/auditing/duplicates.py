@@ -33,7 +33,8 @@ def _outcome(row: AuditedRow) -> tuple[object, ...]:
 
 def _are_alike(row: AuditedRow, other: AuditedRow) -> bool:
     """Two questions on one long passage are told apart by their answers."""
-    pairs = (row.text, other.text), (row.answer, other.answer), (row.rejected, other.rejected)
+    answers = [(row.answer, other.answer), (row.rejected, other.rejected)] if row.answer or row.rejected else []
+    pairs = [(row.text, other.text), *answers]
     return row.context == other.context and all(_are_nearly_equal(*pair) for pair in pairs)
 
 
@@ -62,7 +63,9 @@ class Neighbourhood:
     def duplicates(self) -> Iterator[Finding]:
         groups = [[self._rows[i] for i in group] for group in self._groups.values() if group[1:]]
         conflicts = sum(len(set(map(_outcome, group))) > 1 for group in groups)
-        has_references = conflicts > max(_MOST_WITH_REFERENCES * len(self._groups), 10) and not self._rows[0].labels
+        has_references = (
+            conflicts > max(_MOST_WITH_REFERENCES * len(self._groups), 10) and not self._rows[0].is_to_classify
+        )
         for group in groups:
             yield from _within(group, has_references)
         for first, near in zip(self._firsts, self._close(self._cosines, self._places), strict=True):
@@ -98,15 +101,22 @@ class Neighbourhood:
 
 
 def _within(group: list[AuditedRow], has_references: bool) -> Iterator[Finding]:
-    """Rows of one text. Where their labels or answers differ, those of the most rows stand."""
+    """Rows of one text. Where their labels or answers differ, those of the most rows stand.
+
+    A prompt may well have many preferences. They conflict only where an answer is both chosen and rejected.
+    """
     counts, firsts = Counter(map(_outcome, group)), dict[tuple[object, ...], AuditedRow]()
     [(commonest, most)] = counts.most_common(1)
-    usual = next(row for row in group if _outcome(row) == commonest)
+    usual, verdicts = next(row for row in group if _outcome(row) == commonest), dict[object, AuditedRow]()
+    has_sides = any(row.rejected is not None for row in group)
     for row in group:
-        first = firsts.setdefault(_outcome(row), row)
-        is_a_further_pair = row.rejected is not None and row.answer != usual.rejected
-        if _outcome(row) != commonest and not (has_references or is_a_further_pair):
-            what = "text has another label" if row.labels else "prompt has another answer"
+        first, opposite = firsts.setdefault(_outcome(row), row), verdicts.get((row.rejected, row.answer))
+        verdicts.setdefault((row.answer, row.rejected), row)
+        if has_sides and opposite and row.answer != row.rejected:
+            reason = f"The same prompt has the opposite verdict at {_where(row, opposite)}."
+            yield Finding.of(row, "conflict", 0.49, reason, "remove", other=opposite)
+        elif _outcome(row) != commonest and not (has_references or has_sides):
+            what = "text has another label" if row.is_to_classify else "prompt has another answer"
             score = most / (most + counts[_outcome(row)]) - 0.01
             yield Finding.of(row, "conflict", score, f"The same {what} at {_where(row, usual)}.", "remove", other=usual)
         elif first is not row:

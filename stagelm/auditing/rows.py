@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stagelm import files
+from stagelm.decisions.columns import Columns
 from stagelm.decisions.records import TABLE_QUESTION
 from stagelm.reading.rows import Row
 from stagelm.reading.sources import Source
@@ -22,6 +23,7 @@ class AuditedRow:
     answer: str | None = None  # of a pair, the chosen one
     rejected: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)  # by question; of several to a row, those that apply
+    is_soft: bool = False  # its labels have weights
     item: int | None = None  # its place from 1, if its line has several rows
 
     @property
@@ -29,16 +31,20 @@ class AuditedRow:
         return f"line {self.stored.line}" + (f", row {self.item}" if self.item else "")
 
     @property
+    def is_to_classify(self) -> bool:
+        return isinstance(self.source.keys, Columns)
+
+    @property
     def label(self) -> str:
         """Of a table's row, its one label or its several."""
         if self.labels.keys() == {TABLE_QUESTION}:
             return self.labels[TABLE_QUESTION]
-        return ", ".join(name if key == "true" else f"{name}: {key}" for name, key in self.labels.items())
+        return ", ".join(name if key == "true" else f"{name}: {key}" for name, key in sorted(self.labels.items()))
 
     @property
     def key(self) -> tuple[str, str]:
         """The same for duplicates. In the prompt of a conversation, punctuation and letter case may be the task."""
-        return self.context, folded(self.text) if self.labels else " ".join(self.text.split())
+        return self.context, folded(self.text) if self.is_to_classify else " ".join(self.text.split())
 
     @property
     def checksum(self) -> str:

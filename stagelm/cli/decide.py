@@ -45,7 +45,10 @@ def run(
     predictor = Predictor(**options)
     decider = predictor.decider
     if calibration:
-        predictor.calibrate(calibration, encoding, overlap.trained_prompts(decider.source.folder).keys)
+        trained = overlap.trained_prompts(decider.source.folder)
+        if not trained.is_complete:
+            log.warning("The model's training data is not here. Be sure that --calibration has none of its rows")
+        predictor.calibrate(calibration, encoding, trained.keys)
     kept = None if max_error is None else predictor.promise(max_error)
     if kept:
         log.info(kept)

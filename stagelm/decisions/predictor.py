@@ -10,6 +10,7 @@ from stagelm.decisions.inference import Answers, LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
 from stagelm.decisions.promise import Promise
 from stagelm.decisions.reader import read_rows
+from stagelm.decisions.records import with_media_names
 from stagelm.errors import BadRowError, StagelmError, printable
 from stagelm.models.placement import DeviceMap, MaxMemory, Spread
 from stagelm.models.source import Model, ModelSource
@@ -86,10 +87,11 @@ class Predictor:
             encoding: For files that are not UTF-8 and have no byte-order mark.
             seen: The keys of the texts that it was trained on. Their rows are left out.
         """
-        decider, records = self.decider, []
+        decider, by_text = self.decider, dict[int, EncodedRecord]()
         for entry in as_entries(rows, "calibration"):
             for source in find_sources(entry, "--calibration", decider.layout.columns, encoding):
-                records += [record for record in self._labelled(source) if prompt_key(record.text) not in seen]
+                by_text |= {prompt_key(with_media_names(r.text, r.media)): r for r in self._labelled(source)}
+        records = [record for key, record in by_text.items() if key not in seen]
         clusters, outcomes = decider.abstention.clusters, []
         for batch in batched(progress.shown(records, "Calibrating"), _BATCH_SIZE):
             outcomes += [(outcome, 1.0) for outcome in outcomes_of(decider.read(batch, _BATCH_SIZE), clusters)]

@@ -57,7 +57,7 @@ def promise(max_error: float, confidence: NDArray[np.float64], is_right: NDArray
     if len(confidence) < fewest:
         raise StagelmError(
             f"The model has {counted(rows, 'held-out row')}, which is too few to promise {wanted}. That takes "
-            f"{fewest:,} right answers at the least. {_MORE_ROWS}"
+            f"{fewest:,} right answers at the least, and it would answer {len(confidence):,}. {_MORE_ROWS}"
         )
     thresholds, answered, wrong = accuracy_by_threshold(confidence, is_right)
     chances = np.append(bdtr(wrong, answered, max_error), 1)

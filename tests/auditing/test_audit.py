@@ -180,3 +180,21 @@ def test_unclear_columns_get_flags_that_it_takes(encoder, tmp_path):
     command(*flags, cwd=tmp_path).refused("--data.text_key ticket --data.label_key category")
     said = command(*flags, "--data.text_key", "ticket", "--data.label_key", "category", cwd=tmp_path).ok().out
     assert said == "Nothing seems wrong with these 30 rows.\n"
+
+
+def test_accepting_everything_keeps_the_good_answer_and_leaves_soft_labels_alone(encoder):
+    rows = orders(40)
+    findings = stagelm.audit([rows[0] | {"answer": "The parcel is on its way to"}, *rows], base=encoder).findings
+    assert [(one.line, one.kind, one.fix) for one in findings] == [(1, "cut_off", "remove"), (2, "conflict", None)]
+    rows = labelled(90)
+    rows[0]["label"] = {"login": 0.9, "billing": 0.1}
+    assert [(one.line, one.fix) for one in stagelm.audit(rows, base=encoder).findings] == [(1, None)]
+
+
+def test_verdicts_conflict_only_on_one_answer_and_test_rows_need_no_label(found):
+    verdicts = [("Yes.", True), ("No.", False), ("Yes.", False)]
+    rows = [{"prompt": "Is it so?", "completion": answer, "label": verdict} for answer, verdict in verdicts]
+    assert found(rows, preferences=True) == [(3, "conflict")]
+    assert found(labelled(30), test=[{"text": "new"}, {"text": labelled(1)[0]["text"]}], text_key="text") == [
+        (2, "leak")
+    ]

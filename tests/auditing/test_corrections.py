@@ -135,3 +135,13 @@ def test_a_file_that_has_changed_is_refused_and_nothing_is_overwritten(tmp_path)
     with pytest.raises(StagelmError, match="audit it again"):
         stagelm.audit(path, apply=findings, output=tmp_path / "again")
     assert not (tmp_path / "again").exists()
+
+
+def test_a_label_within_an_object_is_changed_alone_and_no_number_is_respelled(tmp_path):
+    def saved(labels):
+        rows = (f'"r{i}": {{"text": "t{i}", "meta": {{"id": {i}.50, "label": "{label}"}}}}' for i, label in labels)
+        return "{\n " + ",\n ".join(rows) + "\n}"
+
+    (tmp_path / "rows.json").write_text(saved(enumerate("ababab")))
+    copy = corrected(tmp_path / "rows.json", lambda i: (1, i + 1), tmp_path / "copy", label_key="meta.label")
+    assert copy.read_text() == saved(zip((0, 1, 3, 4), "bbba", strict=True))

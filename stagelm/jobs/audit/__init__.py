@@ -34,6 +34,7 @@ MOST_ROWS = 1_000_000
 
 _FINDINGS = "findings.jsonl"
 _PRINTED = 10
+_OF_THE_OUTCOME = ("label", "mismatch", "empty", "looping", "cut_off")
 
 
 @dataclass(frozen=True, repr=False)
@@ -138,14 +139,15 @@ def _check(rows: list[AuditedRow], tested: list[AuditedRow], embed: Embedder, mu
 
 
 def _ranked(findings: list[Finding], rows: list[AuditedRow]) -> list[Finding]:
-    """A row can get only a label that another row of its file has. A conflict that a new label ends needs no fix."""
-    known = {(row.source.path, row.label) for row in rows if not row.context}
-    relabelled = {finding.row.key for finding in findings if finding.kind == "label" and finding.row}
+    """A row can get only a label that another row of its file has. A conflict that another fix ends needs none."""
+    known = {(row.source.path, row.label) for row in rows if not (row.context or row.is_soft)}
+    faulty = {finding.row.key for finding in findings if finding.row and finding.kind in _OF_THE_OUTCOME}
 
     def has_no_fix(finding: Finding) -> bool:
         if finding.kind == "conflict":
-            return any(row and row.key in relabelled for row in (finding.row, finding.other))
-        return finding.kind == "label" and (Path(finding.file), finding.suggested) not in known
+            return any(row and row.key in faulty for row in (finding.row, finding.other))
+        is_soft = finding.row is not None and finding.row.is_soft
+        return finding.kind == "label" and (is_soft or (Path(finding.file), finding.suggested) not in known)
 
     ranked = sorted(findings, key=lambda finding: (-finding.score, finding.file, finding.line))
     return [replace(finding, fix=None) if has_no_fix(finding) else finding for finding in ranked]

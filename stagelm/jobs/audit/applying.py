@@ -39,7 +39,7 @@ def _accepted(given: Accepted) -> Iterator[tuple[str, Mapping[str, Any]]]:
 def fixes_for(given: Accepted, read: list[File]) -> Fixes:
     """A removal comes before a new label."""
     rows = {(str(row.source.path), row.stored.line, row.item): row for file in read for row in file.rows}
-    donors = {(row.source.path, row.label): row for row in rows.values()}
+    donors = {(row.source.path, row.label): row for row in rows.values() if not row.is_soft}
     paths = {Path(path).resolve(): path for path in {path for path, _, _ in rows}}
     fixes: Fixes = {}
     for place, finding in _accepted(given):
@@ -62,43 +62,47 @@ def fixes_for(given: Accepted, read: list[File]) -> Fixes:
     return fixes
 
 
-def _cells(row: AuditedRow) -> dict[Any, Any]:
-    value = row.stored.value
-    return value if isinstance(value, dict) else dict(enumerate(value))
+def _cells(value: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """By the keys that lead to each."""
+    if path and not isinstance(value, dict):
+        return {path: value}
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return {inner: cell for key, item in items for inner, cell in _cells(item, (*path, key)).items()}
 
 
 def _label_keys(file: File, columns: Columns) -> list[Any]:
-    """The columns of the label, and any others that follow from it, such as its number."""
-    template = columns.label and columns.label.lower().partition(".")[0]
-    named = [name.strip().lower() for name in columns.label_columns] or ([template] if template else LABEL_KEYS)
+    """The cells of the label, and any others that follow from it, such as its number."""
+    usual = [name for name in LABEL_KEYS if name not in columns.ignore]
+    named = [name.strip().lower() for name in columns.label_columns or ([columns.label] if columns.label else usual)]
     values = defaultdict[Any, set[tuple[str, str]]](set)
     for row in file.rows:
-        for key, cell in _cells(row).items():
-            values[key].add((row.label, as_written(cell)))
+        for path, cell in _cells(row.stored.value).items():
+            values[path].add((row.label, as_written(cell)))
     classes = len({row.label for row in file.rows})
-    follow = [key for key, pairs in values.items() if len(pairs) == classes <= len(file.rows) / 3]
     return [
-        key
-        for key in values
-        if key in follow or (str(key).strip().lower() in named and str(key).lower() not in columns.ignore)
+        path
+        for path, pairs in values.items()
+        if ".".join(map(str, path)).strip().lower() in named or len(pairs) == classes <= len(file.rows) / 3
     ]
 
 
 def _differing(keys: list[Any], cells: dict[Any, Any], wanted: dict[Any, Any]) -> list[Any]:
-    return [key for key in keys if key in wanted and cells.get(key) != wanted[key]]
+    return [key for key in keys if key in wanted and key in cells and cells[key] != wanted[key]]
 
 
 def write(reading: Reading, file: File, fixes: Fixes, path: Path) -> None:
     keys = _label_keys(file, reading.columns) if reading.columns else []
     changes = [
-        Change(row.stored, donor.stored, _differing(keys, _cells(row), _cells(donor))) if donor else Change(row.stored)
+        Change(row.stored, donor.stored, _differing(keys, _cells(row.stored.value), _cells(donor.stored.value)))
+        if donor
+        else Change(row.stored)
         for row, donor in fixes.items()
         if row.source is file.source
     ]
     corrections.write(file.source, changes, path)
     kept = [(row, fixes.get(row, row)) for row in file.rows]
     wanted = Counter((row.context, row.text, row.answer, row.rejected, donor.label) for row, donor in kept if donor)
-    copy = reading.at(file.source, path)
+    copy = reading.copy_of(file, path)
     if wanted != Counter((row.context, row.text, row.answer, row.rejected, row.label) for row in copy.rows):
         raise StagelmError(
             f"A copy of {file.source.path} in its own format would not have just these changes, so none was written. "

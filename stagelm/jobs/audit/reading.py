@@ -16,13 +16,14 @@ from stagelm.datamodules.tokens.decision_tables import TableRows, as_classes
 from stagelm.decisions.columns import LABEL_KEYS, Columns
 from stagelm.decisions.labels import canonical
 from stagelm.decisions.reader import TableRow, read_rows
-from stagelm.decisions.records import Question, UnknownLabelError, parse_record
+from stagelm.decisions.records import TABLE_QUESTION, Question, UnknownLabelError, parse_record
 from stagelm.decisions.scope import is_out_of_scope
 from stagelm.errors import StagelmError, printable
-from stagelm.reading.columns import columns_of, fields_of
+from stagelm.reading.columns import Column, columns_of, fields_of
 from stagelm.reading.conversation import Message
+from stagelm.reading.guessing import A_LABEL
 from stagelm.reading.json_values import as_text, as_written
-from stagelm.reading.keys import ANSWER_KEYS, Keys, PreferenceKeys
+from stagelm.reading.keys import ANSWER_KEYS, CHAT_KEYS, Keys, PreferenceKeys
 from stagelm.reading.left_out import SAMPLE
 from stagelm.reading.rows import Notice, Passage, Row
 from stagelm.reading.shapes import Parsed
@@ -36,6 +37,7 @@ _WELL_READ = 0.8  # of a file's first rows
 @dataclass
 class File:
     source: Source
+    is_test: bool  # its rows need no label or answer
     rows: list[AuditedRow] = field(default_factory=list)
     left_out: list[Notice] = field(default_factory=list)
 
@@ -43,7 +45,7 @@ class File:
         for notice in self.left_out:
             is_empty = any(f'"{key}" is empty' in notice.cause for key in (*ANSWER_KEYS, "chosen", "rejected"))
             kind = "empty" if is_empty else "length_only" if "sides are equal" in notice.cause else "unusable"
-            yield Finding(str(self.source.path), notice.line, kind, 1, f"It is left out of training: {notice.cause}.")
+            yield Finding(str(self.source.path), notice.line, kind, 1, f"It would be left out: {notice.cause}.")
 
 
 class Reading:
@@ -69,7 +71,7 @@ class Reading:
         self._table: Question | None = None
         is_told = bool(own.label or multi_label or label_columns or options)
         is_ruled_out = preferences or own.answer or own.answer_template or own.chosen or own.rejected or own.candidates
-        if is_ruled_out or not (is_told or (not own.text and self._seems_a_table(given))):
+        if is_ruled_out or not (is_told or self._seems_a_table(given)):
             self.columns = None
             return
         labels, table = [as_text(option, "options") for option in options], TableRows(self._sources(given, "FILE"))
@@ -98,12 +100,9 @@ class Reading:
             with suppress(StagelmError):
                 found = columns_of(fields_of(row) for row in islice(source.rows(), SAMPLE) if isinstance(row, Row))
                 names = {column.name for column in found} - set(self._keys.ignore)
-                labels = [c for c in found if c.name in names and c.name in LABEL_KEYS and c.name not in ANSWER_KEYS]
-                if "questions" in names and "state" in names:
-                    return True
-                if names.isdisjoint((*ANSWER_KEYS, "messages", "conversations")) and any(
-                    not c.is_prose or c.is_categorical for c in labels
-                ):
+                rest = [column for column in found if column.name in names and column.name not in ANSWER_KEYS]
+                has_labels = sum(column.is_flag for column in rest) > 1 or any(map(_may_be_the_label, rest))
+                if {"questions", "state"} <= names or (has_labels and names.isdisjoint((*ANSWER_KEYS, *CHAT_KEYS))):
                     return True
             with suppress(StagelmError):
                 read = list(islice(read_rows(source, lambda read: read), SAMPLE))
@@ -113,16 +112,17 @@ class Reading:
         return False
 
     def files(self, given: DataSetting, name: str) -> list[File]:
-        files = [self._read(source) for source in self._sources(given, name)]
-        for file in (file for file in files if not file.rows):
-            causes = "".join(f"\n  {file.source.path}:{n.line}: {printable(n.cause)}" for n in file.left_out[:5])
-            raise StagelmError(f"{file.source.path} has no row to audit{':' if causes else '.'}{causes}")
+        files = [self._read(source, name == "--test") for source in self._sources(given, name)]
+        if files and not any(file.rows for file in files):
+            path, notices = files[0].source.path, files[0].left_out[:5]
+            causes = "".join(f"\n  {path}:{notice.line}: {printable(notice.cause)}" for notice in notices)
+            raise StagelmError(f"{path} has no row to audit{':' if causes else '.'}{causes}")
         return files
 
-    def _read(self, source: Source) -> File:
+    def _read(self, source: Source, is_test: bool) -> File:
         source = source if self.columns else source.as_preferences(self._preferences)
-        file = File(source)
-        for entry in self._of_a_table(source) if self.columns else _of_conversations(source):
+        file = File(source, is_test)
+        for entry in (self._of_a_table if self.columns else _of_conversations)(source, not is_test):
             if isinstance(entry, AuditedRow):
                 file.rows.append(entry)
             elif entry.action in ("skipped", "filtered"):
@@ -133,34 +133,38 @@ class Reading:
             file.rows[i] = replace(row, item=places[row.stored.line]) if sharing[row.stored.line] > 1 else row
         return file
 
-    def _of_a_table(self, source: Source) -> Iterator[AuditedRow | Notice]:
+    def _of_a_table(self, source: Source, labelled: bool) -> Iterator[AuditedRow | Notice]:
         columns = source.keys
         assert isinstance(columns, Columns)
 
         def audited(read: TableRow) -> AuditedRow:
             try:
-                record = parse_record(read.fields, columns, self._table, True)
+                record = parse_record(read.fields, columns, self._table, labelled)
             except UnknownLabelError as error:
                 if not is_out_of_scope(error.label):
                     raise
-                return AuditedRow(source, read.row, read.text, labels={"label": error.label})
-            asked = [one for one in record.asked if one.label or not (columns.multi_label and record.is_from_table)]
-            questions = [] if record.is_from_table else [repr(one.question) for one in asked]
+                return AuditedRow(source, read.row, read.text, labels={TABLE_QUESTION: error.label})
+            questions = [] if record.is_from_table else [repr(one.question) for one in record.asked]
+            asked = [one for one in record.asked if labelled and (one.label or questions or not columns.multi_label)]
+            row = AuditedRow(source, read.row, record.state, "".join([*questions, *map(str, record.media)]))
             labels = {one.id: one.question.keys[one.label] for one in asked}
-            return AuditedRow(
-                source, read.row, record.state, "".join([*questions, *map(str, record.media)]), labels=labels
-            )
+            return replace(row, labels=labels, is_soft=any(one.target for one in record.asked))
 
-        return read_rows(source, audited)
+        return read_rows(source, audited, labelled)
 
-    def at(self, source: Source, path: Path) -> File:
-        """A copy of that source."""
-        [copy] = find_sources(str(path), "--output", source.keys, source.encoding)
-        return self._read(replace(copy, keys=self.columns or self._keys))
+    def copy_of(self, file: File, path: Path) -> File:
+        [copy] = find_sources(str(path), "--output", self.columns or self._keys, file.source.encoding)
+        return self._read(copy, file.is_test)
 
 
-def _of_conversations(source: Source) -> Iterator[AuditedRow | Notice]:
-    for entry in source.preferences() if isinstance(source.keys, PreferenceKeys) else source.samples():
+def _may_be_the_label(column: Column) -> bool:
+    if column.name in LABEL_KEYS:
+        return column.is_categorical or not column.is_prose
+    return bool(A_LABEL.search(column.name)) and column.is_categorical
+
+
+def _of_conversations(source: Source, answered: bool) -> Iterator[AuditedRow | Notice]:
+    for entry in source.preferences() if isinstance(source.keys, PreferenceKeys) else source.samples(answered):
         if isinstance(entry, Notice):
             yield entry
             continue
@@ -182,8 +186,8 @@ def _paragraphs(source: Source, passage: Passage) -> Iterator[AuditedRow]:
 
 
 def _said(message: Message) -> str:
-    calls = [as_written(call["function"]) for call in message.get("tool_calls", ())]
-    return "\n".join(filter(None, [message["content"], *calls]))
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], as_written(calls) if calls else ""]))
 
 
 def _of_a_conversation(source: Source, first: Parsed, others: list[Parsed]) -> AuditedRow:
