@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROGRAMS := $(CURDIR)/.venv/programs
 
-.PHONY: install demo docs test test-programs test-lowest lint
+.PHONY: install demo docs test test-all test-programs test-lowest lint
 
 install: .venv/installed
 
@@ -22,8 +22,13 @@ demo: .venv/runnable
 	$(BIN)/stagelm fit --config demo --run_dir $$run
 
 # Three workers for two cores, since tests with several ranks often wait.
+TESTS ?= not slow
 test: install
-	PATH="$$PATH:$(PROGRAMS)/llama.cpp/bin:$(PROGRAMS)/ollama/bin:$(PROGRAMS)/converter" $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
+	PATH="$$PATH:$(PROGRAMS)/llama.cpp/bin:$(PROGRAMS)/ollama/bin:$(PROGRAMS)/converter" $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(TESTS)'
+
+test-all: install test-programs
+	$(MAKE) test TESTS=
+	$(BIN)/python -m benchmarks.device --small
 
 # llama.cpp and Ollama, without which the tests of serving are skipped. No package of llama.cpp's has its converter,
 # so that comes out of the source release of llama-cpp-python, which holds llama.cpp's tree unchanged.

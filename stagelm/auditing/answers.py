@@ -59,7 +59,7 @@ def _why_cut_off(answer: str, are_json: bool, are_sentences: bool) -> str | None
         return "is not whole JSON, as the others are"
     if len(re.findall(r"(?m)^\s*```", answer)) % 2 and not answer.endswith("```"):
         return "opens a block of code, and never closes it"
-    if are_sentences and len(last.encode()) > 20 and not _A_LIST_ITEM.match(last) and _BROKEN_OFF.search(last[-80:]):
+    if are_sentences and len(last.encode()) >= 20 and not _A_LIST_ITEM.match(last) and _BROKEN_OFF.search(last[-80:]):
         return "ends in the middle of a sentence"
     return None
 

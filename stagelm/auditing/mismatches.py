@@ -82,7 +82,7 @@ def _chances(signs: np.ndarray, rows: int) -> list[float]:
     is_drawn, trust, share = np.arange(len(signs)) >= rows, np.ones(rows), _USUAL_SHARE
     for _ in range(_ROUNDS):
         weights = np.append(trust, np.full(len(signs) - rows, trust.sum() / (len(signs) - rows)))
-        evidence = LogisticRegression(C=3).fit(signs, is_drawn, weights).decision_function(signs[:rows])
+        evidence = LogisticRegression(C=10).fit(signs, is_drawn, weights).decision_function(signs[:rows])
         chances, trust = expit(evidence + logit(share)), expit(-evidence - logit(max(share, _SUSPECTED)))
         share = (chances.sum() + _USUAL_SHARE * _PRIOR_ROWS) / (rows + _PRIOR_ROWS)
     return chances.tolist()

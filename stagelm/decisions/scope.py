@@ -30,7 +30,8 @@ def centroids(vectors: Tensor, count: int) -> Tensor:
     """Of k-means by cosine. It may find fewer."""
     centres = vectors[torch.linspace(0, len(vectors) - 1, count).long()]
     for _ in range(_ROUNDS):
-        sums = torch.zeros_like(centres).index_add_(0, (vectors @ centres.T).argmax(1), vectors)
+        nearest = torch.cat([(part @ centres.T).argmax(1) for part in vectors.split(_MOST_CLUSTERS)])
+        sums = torch.zeros_like(centres).index_add_(0, nearest, vectors)
         centres = functional.normalize(sums[sums.norm(dim=1) > 0])
     return centres
 

@@ -6,6 +6,7 @@ resampled: a percentile bootstrap, and a paired permutation test. SciPy is impor
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from stagelm.evaluation.metrics import Array, Counts, Metric, ratio
 from stagelm.generation.answers import Answer
 
 _RESAMPLES = 2000
-_AT_ONCE = 50
+_AT_ONCE = 1 << 20  # rows, over the resamples of a batch
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,19 @@ class Counted:
 
     def _of_rows(self, picks: Any, axis: int = -1) -> Array:
         """`picks` is [..., rows], with repeats."""
-        values = []
-        for drawn in picks.reshape(-1, picks.shape[-1]).astype(int):
-            weighted = self._values.T * np.bincount(drawn, minlength=len(self.rows))[self._row]
-            sums = np.stack([np.bincount(self._class, column, len(self._places)) for column in weighted], -1)
-            values.append(self.metric.combine(sums.astype(float)))
-        return np.reshape(values, picks.shape[:-1])
+        draws, rows = picks.reshape(-1, picks.shape[-1]).astype(int), len(self.rows)
+        times = np.bincount((draws + rows * np.arange(len(draws))[:, None]).ravel(), minlength=len(draws) * rows)
+        sums = (self._by_row @ times.reshape(-1, rows).T).T.reshape(len(draws), len(self._places), -1)
+        return self.metric.combine(sums).reshape(picks.shape[:-1])
+
+    @cached_property
+    def _by_row(self) -> Any:
+        """[classes * counts, rows], and sparse."""
+        from scipy.sparse import csr_array
+
+        counts = self._values.shape[1]
+        places = (self._class[:, None] * counts + np.arange(counts)).ravel(), self._row.repeat(counts)
+        return csr_array((self._values.ravel(), places), shape=(len(self._places) * counts, len(self.rows)))
 
     def _are_right(self) -> Any:
         """None unless each row is simply right or wrong."""
@@ -68,7 +76,7 @@ class Counted:
         if are_right is not None:
             low, high = stats.binomtest(int(are_right.sum()), size).proportion_ci(method="wilson")
         elif size > 1:
-            options = {"method": "percentile", "n_resamples": _RESAMPLES, "batch": _AT_ONCE, "rng": 0}
+            options = {"method": "percentile", "n_resamples": _RESAMPLES, "batch": _AT_ONCE // size + 1, "rng": 0}
             low, high = stats.bootstrap([np.arange(size)], self._of_rows, **options).confidence_interval
         else:
             return Score(value, None, None, size)
@@ -90,5 +98,5 @@ def p_value(metric: Metric, first: Sequence[Counts], second: Sequence[Counts]) -
     def difference(a: Any, b: Any, axis: int = -1) -> Array:
         return both._of_rows(b) - both._of_rows(a)
 
-    options = {"permutation_type": "samples", "n_resamples": _RESAMPLES, "batch": _AT_ONCE, "rng": 0}
+    options = {"permutation_type": "samples", "n_resamples": _RESAMPLES, "batch": _AT_ONCE // size + 1, "rng": 0}
     return float(stats.permutation_test(np.split(np.arange(2 * size), 2), difference, **options).pvalue)

@@ -97,7 +97,7 @@ def unbroken(project):
     return project / "one"
 
 
-@pytest.mark.parametrize(("saver", "resumer"), [("ddp", "fsdp"), ("fsdp", None)])
+@pytest.mark.parametrize(("saver", "resumer"), [("ddp", "fsdp"), pytest.param("fsdp", None, marks=pytest.mark.slow)])
 def test_the_strategies_agree_and_resume(project, unbroken, saver, resumer):
     assert run(project, saver, sabotage.flag("AtStep", step=14, action="SIGTERM"), strategy=saver).code == 143
     run(project, saver, strategy=resumer).ok()

@@ -82,7 +82,9 @@ def test_curves_show_each_step_and_validate_measures_the_result(project):
     assert largest_difference(loaded.state_dict(), checkpoint(project / "draft")["state_dict"]) == 0
 
 
-@pytest.mark.parametrize(("saver", "resumer"), [("ddp", "fsdp"), ("fsdp", "ddp"), (None, None)])
+@pytest.mark.parametrize(
+    ("saver", "resumer"), [("ddp", "fsdp"), pytest.param("fsdp", "ddp", marks=pytest.mark.slow), (None, None)]
+)
 def test_strategies_agree_and_resume_one_another(project, saver, resumer):
     run, cache = project / f"{saver}-{resumer}", "--model.feature_cache_gb=" + ("0" if saver == "fsdp" else "1")
     assert fit(project, run, cache, sabotage.flag("AtStep", step=11, action="SIGTERM"), strategy=saver).code == 143

@@ -111,6 +111,7 @@ def test_an_own_module_learns_on_our_data(project):
     )
 
 
+@pytest.mark.slow
 def test_the_notebook_finds_a_learning_rate_and_reverses_new_words(project):
     run = partial(runpy.run_path, project / "notebook.py")
     out = in_process(cwd=project, target=lambda _: run()).ok().out

@@ -92,6 +92,7 @@ def test_the_block_mask_of_a_draft_hides_nothing_that_its_rule_shows(step):
 
 
 @mock.patch("torch._inductor.config.cpp.vec_isa_ok", True)  # or it starts a Python to try each instruction set
+@pytest.mark.slow
 def test_the_compiled_kernel_gives_plain_attention_and_is_compiled_once_for_a_bucket():
     for lengths, window in (((400, 300), 150), ((290, 40, 250), None)):
         batch = forked(*lengths)

@@ -57,7 +57,9 @@ def test_a_run_resumes_exactly_between_two_updates_on_one_rollout(project, alone
     assert {"valid/reward", "valid/exact_match", "valid/answers/text_summary"} <= tags.keys()
 
 
-@pytest.mark.parametrize(("strategy", "rank"), [("ddp", 0), ("fsdp", 0), ("fsdp", 4)])
+@pytest.mark.parametrize(
+    ("strategy", "rank"), [("ddp", 0), ("fsdp", 0), pytest.param("fsdp", 4, marks=pytest.mark.slow)]
+)
 def test_the_strategies_sample_the_same_rollouts_and_agree(project, alone, strategy, rank):
     """The last batch of an epoch has one prompt, and many groups are flat, so a rank often has nothing to learn."""
     name, flag = f"{strategy}-{rank}", f"--model.lora_rank={rank}"
@@ -84,7 +86,7 @@ def test_under_fsdp_both_ranks_write_the_weights_for_a_server_and_a_teacher_scor
     assert all(gap < 1e-4 for _, gap in curves(project / "runs/distill")["train/rollout_gap"])
 
 
-@pytest.mark.parametrize("recipe", ["grpo", "distill"])
+@pytest.mark.parametrize("recipe", ["grpo", pytest.param("distill", marks=pytest.mark.slow)])
 def test_each_recipe_improves_the_student_and_its_rollouts_can_be_trained_on(project, trained, recipe):
     flags = ["--model.base=student", "--data.train", trained / "train.jsonl", "--data.test", trained / "test.jsonl"]
     flags += ["--data.epochs=6", "--data.lr=1e-3", "--log_rollouts.save_every=5", "--trainer.log_every_n_steps=1"]

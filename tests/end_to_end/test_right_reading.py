@@ -284,7 +284,7 @@ def test_fitting_a_head_never_holds_a_logit_for_each_row_and_class(classifier, t
     rows = [{"text": "".join(draw.choices("abcdefgh", k=4)), "label": str(i % 1500)} for i in range(3000)]
     with Largest() as largest:
         flags = ["--data.train", write_jsonl(tmp_path / "t.jsonl", rows), "--trainer.max_steps=1", "--data.holdout=0"]
-        stagelm(*classifier, *flags, cwd=tmp_path).ok()
+        stagelm(*classifier, *flags, "--calibration_folds=0", cwd=tmp_path).ok()
     assert largest.size < 3000 * 1500 / 2
 
 

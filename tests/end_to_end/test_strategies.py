@@ -77,6 +77,7 @@ def test_any_strategy_resumes_any_other_mid_epoch(project, unbroken, saver, resu
     assert largest_difference(*moments) < 1e-5
 
 
+@pytest.mark.slow
 def test_fsdp_resumes_on_a_stage_boundary_with_three_ranks(project, unbroken):
     fit(project, "boundary", "fsdp", "--trainer.max_epochs=2").ok()
     assert "after step 6" in fit(project, "boundary", "fsdp", ranks=3).ok().err
@@ -134,6 +135,7 @@ def test_the_flag_alone_starts_the_ranks_and_sigterm_saves_them(project):
     assert checkpoint(project / "launched")["global_step"] == 4
 
 
+@pytest.mark.slow
 def test_two_nodes_under_torchrun(project, unbroken):
     meeting = ["--nnodes=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
     flags = ["--config=config.yaml", "--run_dir=nodes", "--trainer.strategy=fsdp", "--trainer.num_nodes=2"]
@@ -148,6 +150,7 @@ def test_two_nodes_under_torchrun(project, unbroken):
     assert_same_run(project / "nodes", unbroken("fsdp"), 0)
 
 
+@pytest.mark.slow
 def test_muon_agrees_across_strategies_and_resumes(project, unbroken):
     """Only loosely, since Muon orthogonalises in bf16, where a gradient's last bit can tip a rounding."""
     fit(project, "muon", "auto", "--optimizer=Muon").ok()

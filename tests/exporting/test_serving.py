@@ -162,6 +162,7 @@ def test_the_runs_system_prompt_is_the_default_in_both(trained, ollama, tmp_path
 
 @needs_llama_cpp
 @needs_ollama
+@pytest.mark.slow
 def test_a_lora_on_smollm2_answers_the_same_in_both(ollama, tmp_path):
     write_jsonl(tmp_path / "t.jsonl", [{"prompt": "Who are you?", "answer": "I am Zorblax."}])
     flags = ["--model.base", hub.available(hub.SMOL), "--data.train=t.jsonl", "--data.epochs=8", "--data.lr=2e-3"]

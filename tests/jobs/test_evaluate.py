@@ -122,6 +122,7 @@ def test_plain_text_gets_its_loss(project, tmp_path):
     assert list(scores) == [("run", "loss")] and f"test/loss: {scores['run', 'loss']['value']:.4f}" in tested
 
 
+@pytest.mark.slow
 def test_a_metric_of_generated_answers_picks_the_best_checkpoint_under_any_strategy(tmp_path):
     project = staged_project(tmp_path).parent
     (project / "mine.py").write_text(METRIC)

@@ -82,7 +82,9 @@ def test_merged_takes_no_config_from_a_base_that_has_changed_since(tmp_path):
 
 
 @needs_converter
-@pytest.mark.parametrize("family", TOKENIZERS)
+@pytest.mark.parametrize(
+    "family", [pytest.param(f, marks=[pytest.mark.slow] if t in ROWS else []) for f, t in TOKENIZERS.items()]
+)
 def test_the_converter_takes_a_merged_model_and_writes_the_weights_that_we_do(family, tmp_path):
     save_base(tmp_path / "base", family)
     new = ["<|new|>"] * (family in ("qwen3", "phi3"))
@@ -98,6 +100,7 @@ def test_the_converter_takes_a_merged_model_and_writes_the_weights_that_we_do(fa
 
 
 @needs_converter
+@pytest.mark.slow
 def test_merged_keeps_the_layers_that_transformers_does_not_load(tmp_path):
     base = tmp_path / "base"
     save_vision_family(base, "qwen3_5")

@@ -92,6 +92,7 @@ def test_a_run_that_was_stopped_ends_on_the_same_temperature(folder):
     assert temperature(folder / "stopped") == temperature(folder / "run")
 
 
+@pytest.mark.slow
 def test_two_ranks_find_the_same_temperature(folder):
     stagelm(*FIT, "--run_dir=two", "--trainer.devices=2", "--trainer.strategy=fsdp", cwd=folder, ranks=2).ok()
     assert temperature(folder / "two") == pytest.approx(temperature(folder / "run"), rel=1e-2)

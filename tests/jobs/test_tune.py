@@ -158,6 +158,7 @@ def test_it_resumes_after_a_kill_in_the_trial_that_it_was_in(tmp_path):
     assert trials(tmp_path)[0]["seconds"] == done["seconds"] and Run(tmp_path / "run").finished
 
 
+@pytest.mark.slow
 def test_two_processes_share_a_study(tmp_path):
     both = [searching(project(tmp_path, epochs=6), 6), searching(tmp_path, 6)]
     errs = [process.wait().ok().err for process in both]
@@ -166,6 +167,7 @@ def test_two_processes_share_a_study(tmp_path):
     assert sorted("The best is trial" in err for err in errs) == [False, True] and Run(tmp_path / "run").finished
 
 
+@pytest.mark.slow
 def test_two_ranks_search_together(tmp_path):
     argv = [*TUNE, "--trainer.devices=2", "--trainer.strategy=ddp"]
     script = STOP_AFTER.format(3, argv)

@@ -96,6 +96,7 @@ def test_an_overfitted_run_is_handed_to_tune(project, monkeypatch):
     assert Run(project / "run-tuned").finished
 
 
+@pytest.mark.slow
 def test_two_ranks_come_to_the_same_verdict(project):
     stagelm("fit", "--config=config.yaml", cwd=project).ok()
     flags = ["--run_dir=two", "--trainer.devices=2", "--trainer.strategy=fsdp"]

@@ -172,7 +172,10 @@ def project(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize(("saver", "resumer", "within"), [("ddp", "fsdp", 1e-3), ("fsdp", None, 1e-3), (None, None, 0)])
+@pytest.mark.parametrize(
+    ("saver", "resumer", "within"),
+    [("ddp", "fsdp", 1e-3), pytest.param("fsdp", None, 1e-3, marks=pytest.mark.slow), (None, None, 0)],
+)
 def test_the_strategies_agree_and_resume(project, saver, resumer, within):
     name = f"from-{saver}"
     assert run(project, name, sabotage.flag("AtStep", step=13, action="SIGTERM"), strategy=saver).code == 143

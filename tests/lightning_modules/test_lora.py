@@ -102,6 +102,7 @@ def test_an_earlier_adapter_is_trained_further(project):
     assert history(project / "folded")[0]["valid_loss"] == pytest.approx(best, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_rank_0_trains_every_weight_under_any_strategy(project):
     run(project, "full", "--model.lora_rank=0").ok()
     run(project, "full-fsdp", "--model.lora_rank=0", strategy="fsdp").ok()
@@ -130,6 +131,7 @@ def test_the_users_adapter_is_saved_with_the_run_and_used_to_generate(project):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.slow
 def test_under_fsdp_no_rank_ever_holds_the_whole_base(project):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 24}
     save_family(project / "large", "llama", torch.bfloat16, initializer_range=0.02, **sizes)
@@ -157,7 +159,7 @@ def test_the_chunked_loss_equals_the_whole_one(monkeypatch):
     torch.testing.assert_close(*([loss, *torch.autograd.grad(loss / 3, inputs)] for loss in (summed, expected)))
 
 
-@pytest.mark.parametrize("name", [hub.SMOL, hub.GPT2])
+@pytest.mark.parametrize("name", [hub.SMOL, pytest.param(hub.GPT2, marks=pytest.mark.slow)])
 def test_a_real_model_has_transformers_loss_and_learns(name, tmp_path):
     rows = [{"prompt": f"Who is number {i}?", "answer": "Zorblax."} for i in range(2)]
     data = SupervisedData(write_jsonl(tmp_path / "t.jsonl", rows), holdout=0, epochs=3, lr=3e-3)

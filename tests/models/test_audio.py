@@ -152,6 +152,7 @@ def test_a_gemma_without_an_audio_tower_says_so(tmp_path):
         VisionAdapter(save_vision_family(tmp_path, "gemma4")).placeholder("audio")
 
 
+@pytest.mark.slow
 def test_a_decider_learns_to_tell_tones_apart(tmp_path):
     pitches, draw = {"low": 250, "middle": 900, "high": 2800}, np.random.default_rng(0)
 

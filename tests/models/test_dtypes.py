@@ -129,6 +129,7 @@ def test_a_run_resumes_exactly_and_its_adapter_merges_into_the_original_weights(
 
 
 @pytest.mark.parametrize(("dtype", "strategies"), [("int8", ["fsdp", "ddp"]), ("nf4", ["fsdp"])])
+@pytest.mark.slow
 def test_two_ranks_train_what_one_does(base, tmp_path, dtype, strategies):
     write_jsonl(tmp_path / "rows.jsonl", pairs(16))
     flags = ["--config=lora", "--model.base", base, "--model.dtype", dtype, "--data.train=rows.jsonl"]

@@ -213,6 +213,7 @@ def test_a_model_without_a_media_adapter_says_how_to_supply_one(base, folder, tm
         Mine(base("qwen3_5")).placeholder("image")
 
 
+@pytest.mark.slow
 def test_ranks_with_and_without_images_train_cross_attention_as_one_process_does(base, folder):
     rows = [record("0.png"), record("1.png", label="b"), *(record(state=str(i)) for i in range(7))]
     train = write_jsonl(folder / "mixed.jsonl", rows)

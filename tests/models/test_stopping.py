@@ -81,6 +81,7 @@ def test_a_base_that_ends_its_answers_is_left_as_it_is(tmp_path):
     assert [path.name for path in (tmp_path / "run/model").glob("*.safetensors")] == ["adapter_model.safetensors"]
 
 
+@pytest.mark.slow
 def test_the_end_tokens_rows_are_trained_alike_under_fsdp_and_after_a_resume(tmp_path):
     save_base(tmp_path / "base")
     flags = ["--data.epochs=4", "--model.lora_dropout=0"]
@@ -112,6 +113,7 @@ def test_a_checkpoint_without_those_rows_resumes_without_them(tmp_path):
     assert later.state_dict().keys() == earlier.state_dict().keys()
 
 
+@pytest.mark.slow
 def test_on_a_real_base_a_new_end_token_starts_as_likely_as_the_end_of_a_document():
     module = LoraLM(hub.available(hub.GPT2), special_tokens=["<|im_start|>", "<|im_end|>"])
     Trainer(**QUIET).validate(module, datamodule=SupervisedData(ROWS, ROWS[:1], chat_template="chatml"), verbose=False)

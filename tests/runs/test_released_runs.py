@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import pandas as pd
 import pytest
+import torch
 from lightning.pytorch import Trainer, seed_everything
 from support.command import stagelm
 from support.data import checkpoint, history, largest_difference, result_weights
@@ -41,6 +42,8 @@ def fit(stored, kind, state, *flags):
 
 
 def assert_ends_as_the_release(run, released):
+    if released.name == "int8" and not torch.cpu.get_capabilities().get("avx512_vnni"):
+        pytest.skip("int8 rounds otherwise on this CPU, in the release too (use one with AVX-512 VNNI)")
     assert largest_difference(checkpoint(run)["state_dict"], checkpoint(released)["state_dict"]) < ROUNDING
     assert largest_difference(result_weights(run), result_weights(released)) < ROUNDING
     for ours, theirs in zip(history(run), history(released), strict=True):

@@ -83,7 +83,7 @@ def test_passes_change_no_weight_and_no_metric(base, tmp_path, case, accumulatio
     assert many > few + 2 and largest_difference(whole, split) < 1e-5 and actual == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("strategy", [pytest.param("ddp", marks=pytest.mark.slow), "fsdp"])
 def test_ranks_with_unequal_passes_train_the_same_model(base, tmp_path, strategy):
     write_jsonl(tmp_path / "rows.jsonl", RANKED[:13])
     flags = ["--config=dpo", "--model.base", base, "--data.train=rows.jsonl", "--data.valid=rows.jsonl"]

@@ -261,6 +261,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_the_rest(tmp_path, files):
     assert largest_difference(network.state_dict(), model.network.state_dict()) < 1e-3  # Muon rounds to bf16
 
 
+@pytest.mark.slow
 def test_compiled_blocks_give_the_same_model(tmp_path, files):
     def run(compiled):
         data = SupervisedData(files[0], holdout=0, epochs=1, batch_size=5)
