@@ -51,7 +51,7 @@ class Task:
         return paths | {"test": test}
 
 
-# The rules were made without SciTLDR and GSM8K.
+# The rules were made without GSM8K.
 TASKS = [
     *(Task("snips", "lora", "field_f1", rows) for rows in (200, None)),
     *(Task("nl2bash", "lora", "loss", rows) for rows in (200, None)),

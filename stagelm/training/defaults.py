@@ -23,9 +23,7 @@ class Profile:
     rows: int
     tokens: int
     is_regular: bool = False  # its answers keep to a few forms, so that they are slow to be learned by heart
-    is_rewording: bool = (
-        False  # they are prose that takes up the prompt's words, which a base nearly knows how to write
-    )
+    is_rewording: bool = False  # they are prose in the prompt's words, which a base nearly knows how to write
 
 
 @dataclass(frozen=True)
