@@ -32,6 +32,8 @@ nav:
       - generation.md
       - evaluation.md
       - finetuning.md
+      - teachers.md
+      - shrinking.md
       - serving.md
       - preferences.md
       - decisions.md

@@ -13,7 +13,7 @@ from benchmarks.harness import Setup
 NAMES = ("tiny_speed", "lora_speed", "frozen_types", "large_batch", "decoding", "generation_speed", "few_steps")
 NAMES += ("sharding", "preparation", "banking", "shapes", "policies", "drafting", "templates", "preferences")
 NAMES += ("preference_losses", "schemas", "estimates", "growth", "soak", "classifier", "serving")
-NAMES += ("captions", "routing", "distillation", "integrity", "suite", "tuning", "audit")
+NAMES += ("captions", "routing", "distillation", "integrity", "suite", "tuning", "audit", "shrinking")
 
 
 def machine() -> str:

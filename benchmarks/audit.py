@@ -25,7 +25,7 @@ PLANTED = 0.05
 SPLITS = 20
 
 
-def _read(path: Path) -> Rows:
+def read(path: Path) -> Rows:
     with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file) if path.suffix == ".csv" else map(json.loads, file))
 
@@ -51,7 +51,7 @@ def _found(lines: list[int], planted: list[int]) -> str:
     return _share(len({line - 1 for line in lines[: len(planted)]} & {*planted}), len(planted))
 
 
-def _classifier(setup: Setup, name: str, train: Path, test: Path | None = None) -> tuple[Path, dict[str, Any]]:
+def classifier(setup: Setup, name: str, train: Path, test: Path | None = None) -> tuple[Path, dict[str, Any]]:
     """It is kept in the scratch folder, with its figures."""
     run, kept = setup.scratch / f"classifier-{name}", setup.scratch / f"classifier-{name}.json"
     if not kept.exists():
@@ -64,7 +64,7 @@ def _classifier(setup: Setup, name: str, train: Path, test: Path | None = None) 
 
 def _with_wrong_labels(setup: Setup) -> tuple[Path, list[int]]:
     """Each is that of one of the three classes whose mean vectors are nearest to its own class's."""
-    rows, draw = _read(setup.data / "banking77/train.csv"), random.Random(77)
+    rows, draw = read(setup.data / "banking77/train.csv"), random.Random(77)
     classes = sorted({row["category"] for row in rows})
     labels = torch.tensor([classes.index(row["category"]) for row in rows])
     vectors = Embedder(MINILM, "cpu", False)([row["text"] for row in rows])
@@ -84,7 +84,7 @@ def _cleanlab(path: str) -> None:
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import cross_val_predict
 
-    rows = _read(Path(path))
+    rows = read(Path(path))
     vectors = Embedder(MINILM, "cpu", False)([row["text"] for row in rows]).numpy()
     labels, rankings = np.unique([row["category"] for row in rows], return_inverse=True)[1], []
     for strength in (1, 10, 100):
@@ -100,8 +100,8 @@ def _labels(setup: Setup) -> list[list[str]]:
     path, planted = _with_wrong_labels(setup)
     (ours, findings), theirs = _audited(setup, path), call(setup, _cleanlab, path=path).report["rankings"]
     best = max(theirs, key=lambda lines: len({line - 1 for line in lines[: len(planted)]} & {*planted}))
-    lines = [finding["line"] for finding in _read(findings)]
-    untouched = _read(_audited(setup, _written(setup, "banking77", _read(setup.data / "banking77/train.csv")))[1])
+    lines = [finding["line"] for finding in read(findings)]
+    untouched = read(_audited(setup, _written(setup, "banking77", read(setup.data / "banking77/train.csv")))[1])
     doubted = {finding["line"] for finding in untouched if finding["kind"] == "label"}
     return [
         ["wrong labels, by `audit`", f"{_found(lines, planted)}, in {ours.seconds:.0f} s"],
@@ -120,7 +120,7 @@ def _corrected(setup: Setup) -> list[list[str]]:
     [copy] = stagelm.audit(path, apply=_audited(setup, path)[1], output=copies).copies
     trained = {"published": setup.data / "banking77/train.csv", "wrong": path, "corrected": copy}
     scores = {
-        name: _classifier(setup, name, file, setup.data / "banking77/test.csv")[1] for name, file in trained.items()
+        name: classifier(setup, name, file, setup.data / "banking77/test.csv")[1] for name, file in trained.items()
     }
     return [
         [f"accuracy, on {name} labels", f"{own['accuracy']}, in {own['seconds']:.0f} s"] for name, own in scores.items()
@@ -128,35 +128,43 @@ def _corrected(setup: Setup) -> list[list[str]]:
 
 
 def _swapped(setup: Setup) -> list[list[str]]:
-    rows = _read(setup.data / "snips/train.jsonl")
+    rows = read(setup.data / "snips/train.jsonl")
     planted = random.Random(77).sample(range(len(rows)), int(PLANTED * len(rows)))
     for one, other in zip(planted[::2], planted[1::2], strict=True):
         rows[one]["answer"], rows[other]["answer"] = rows[other]["answer"], rows[one]["answer"]
-    findings = _read(_audited(setup, _written(setup, "swapped", rows))[1])
+    findings = read(_audited(setup, _written(setup, "swapped", rows))[1])
     return [["swapped answers of SNIPS", _found([finding["line"] for finding in findings], planted)]]
 
 
 def _scope(setup: Setup) -> list[list[str]]:
-    train, test = (_read(setup.data / f"banking77/{use}.csv") for use in ("train", "test"))
+    train, test = (read(setup.data / f"banking77/{use}.csv") for use in ("train", "test"))
     classes = sorted({row["category"] for row in train})
     left_out = random.Random(77).sample(classes, len(classes) // 4)
     path = _written(setup, "fewer-classes", [row for row in train if row["category"] not in left_out])
-    predictor = Predictor(_classifier(setup, "fewer-classes", path)[0])
+    predictor = Predictor(classifier(setup, "fewer-classes", path)[0])
     texts = {
         "ordinary texts": [row["text"] for row in test if row["category"] not in left_out],
         "classes that were left out": [row["text"] for row in test if row["category"] in left_out],
-        "SNIPS prompts": [row["prompt"] for row in _read(setup.data / "snips/test.jsonl")],
+        "SNIPS prompts": [row["prompt"] for row in read(setup.data / "snips/test.jsonl")],
     }
     flags = {
         name: [answers["label"]["out_of_scope"] for answers in predictor.decide(own)] for name, own in texts.items()
     }
-    return [[f"flagged, of {name}", _share(sum(own), len(own))] for name, own in flags.items()]
+    embed = Embedder(MINILM, "cpu", False)
+    known = embed([row["text"] for row in read(path)])
+    ordinary, unseen = ((embed(own) @ known.T).amax(1) for own in list(texts.values())[:2])
+    caught = unseen < ordinary.sort().values[sum(flags["ordinary texts"])]
+    frozen = [
+        "those classes, by the nearest frozen vector, at as many false alarms",
+        _share(int(caught.sum()), len(caught)),
+    ]
+    return [*([f"flagged, of {name}", _share(sum(own), len(own))] for name, own in flags.items()), frozen]
 
 
 def _promise(setup: Setup) -> list[list[str]]:
     """Made from the run's own held-out rows; and from random parts of the test rows, to be judged on the rest."""
     train, test = (setup.data / f"banking77/{use}.csv" for use in ("train", "test"))
-    predictor, rows = Predictor(_classifier(setup, "published", train, test)[0]), []
+    predictor, rows = Predictor(classifier(setup, "published", train, test)[0]), []
     own = predictor.decider.abstention
     predictor.calibrate(test)
     outcomes = predictor.decider.abstention.held_out.table()
@@ -183,7 +191,7 @@ def _promise(setup: Setup) -> list[list[str]]:
 
 def _scale(setup: Setup) -> list[list[str]]:
     """Each further text is the first half of one row's and the second half of another's, of the same class."""
-    rows, draw, by_class = _read(setup.data / "banking77/train.csv"), random.Random(0), dict[str, list[list[str]]]()
+    rows, draw, by_class = read(setup.data / "banking77/train.csv"), random.Random(0), dict[str, list[list[str]]]()
     for row in rows:
         by_class.setdefault(row["category"], []).append(row["text"].split())
     halves = ((row, row["text"].split(), draw.choice(by_class[row["category"]])) for row in rows * 9)

@@ -40,7 +40,9 @@ def run(setup: Setup) -> str:
 
     path, text = setup.scratch / "q8_0.gguf", setup.data / "shakespeare/input.txt"
     folder = Path(cached_file(SMOL, "config.json")).parent
-    measure(setup, "-m", "stagelm", "export", folder, "--format=gguf", "--dtype=q8_0", "--output", path)
+    measure(
+        setup, "-m", "stagelm", "export", folder, "--format=gguf", "--dtype=q8_0", "--verdict_rows=0", "--output", path
+    )
     ours, theirs = {dtype: [] for dtype in _DTYPES}, []
     for number in range(setup.rounds):
         for dtype, reports in ours.items():

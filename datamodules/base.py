@@ -307,8 +307,10 @@ class StagedDataModule(LightningDataModule):
 
     def describe(self) -> dict[str, Any]:
         """For the model's record."""
+        labellers = {file.path: dict(file.summary.labellers) for file in self._opened.values()}
         used = [
             {"stage": stage.number, "use": use, "name": source.path.name, "sha256": stage.content_hash(source)}
+            | ({"labelled_by": labellers[source.path]} if labellers.get(source.path) else {})
             for stage in self.stage_files
             for use, source in stage.uses()
         ]

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from stagelm.jobs.fit import fit
     from stagelm.jobs.inspect import inspect
     from stagelm.jobs.measure import test, validate
+    from stagelm.jobs.shrink import shrink
     from stagelm.jobs.tokenizer import tokenizer
     from stagelm.jobs.tune import tune
     from stagelm.runs.run import Run
@@ -33,6 +34,7 @@ __all__ = [
     "export",
     "fit",
     "inspect",
+    "shrink",
     "test",
     "tokenizer",
     "tune",

@@ -82,6 +82,8 @@ model:  # RUN/model/stagelm.json
   properties:
     origin: *text
     module: *text
+    distilled_from: *text
+    onnx: *text
     backbone_adapter: *text
     seed: *integer
     parameters: *integer
@@ -99,7 +101,12 @@ model:  # RUN/model/stagelm.json
     lineage: {type: object, required: [base_model], additionalProperties: *text}
     media_options: *object
     checksums: *object
-    data: {type: array, items: {type: object, required: [stage, use, name, sha256]}}
+    data:
+      type: array
+      items:
+        type: object
+        required: [stage, use, name, sha256]
+        properties: {labelled_by: {type: object, additionalProperties: *integer}}
     weights:
       type: object
       required: [stage, step, valid_loss]

@@ -219,6 +219,8 @@ def _count(summary: Summary, row: Encoded) -> None:
         summary.note_system(content.messages)
         summary.multi_turn += len(content.messages) > 2 and len(content.exchange_starts()) > 1
     summary.note_unused(row.sample.ignored_keys)
+    if row.sample.shape == "generated":
+        summary.note_labeller(row.sample.row)
 
 
 def _append(sequences: list[Masked], tokens: BinaryIO, index: BinaryIO) -> None:

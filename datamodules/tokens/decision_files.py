@@ -59,6 +59,8 @@ class DecisionFile(HeldFile):
             placed = replace(record, media=tuple(item.under(source.path.parent) for item in record.media))
             encoded = layout.encode(placed, str(source.path), row.line, max_length)
             self.summary.note_unused(record.unused_keys + tuple(key for key in read.unused_keys if key not in fields))
+            if (columns.label or "label") == "label":
+                self.summary.note_labeller(row)
             shape = "text and label" if is_table_row(fields) else "questions"
             questions = [question for _, question in encoded.asked]
             # Without the labels, so that a record and its relabelled copy are held out together.

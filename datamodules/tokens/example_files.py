@@ -16,6 +16,7 @@ from stagelm.errors import StagelmError
 from stagelm.media import Media
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.reading.conversation import Message
+from stagelm.reading.generated import labeller_of
 from stagelm.reading.rows import Notice, Row
 
 INDEX = np.dtype(
@@ -38,6 +39,7 @@ class Summary:
     shapes: Counter[str] = field(default_factory=Counter)  # usable rows, by shape
     actions: Counter[str] = field(default_factory=Counter)  # notices, by action
     ignored_keys: Counter[str] = field(default_factory=Counter)
+    labellers: Counter[str] = field(default_factory=Counter)  # rows, by the model that labelled them
     multi_turn: int = 0  # rows with more than one user turn
     lines: int = 0  # of plain text, where a line is what can be bad
     needed: int = 0  # the `max_length` for the longest conversation
@@ -46,6 +48,11 @@ class Summary:
     def note_system(self, messages: Sequence[Message]) -> None:
         system = messages[0]["content"] if messages[0]["role"] == "system" else ""
         self.system = system if self.system in (None, system) else ""
+
+    def note_labeller(self, row: Row) -> None:
+        name = labeller_of(row)
+        if name:
+            self.labellers[name if name in self.labellers or len(self.labellers) < 50 else "other models"] += 1
 
     def note_unused(self, keys: Sequence[str]) -> None:
         for key in keys:

@@ -104,6 +104,7 @@ def build_parser() -> ArgumentParser:
         ("chat", "talk to a model", _chat),
         ("evaluate", "score models side by side, with intervals and a report", _evaluate),
         ("decide", "answer questions with a decision model", _decide),
+        ("shrink", "find the smallest model that scores nearly as well as a run", _shrink),
         ("export", "write a model for use elsewhere", _export),
         ("draft-config", "derive the config of an EAGLE-3 draft from its target", _draft_config),
     ):
@@ -257,12 +258,22 @@ def _decoding(parser: ArgumentParser) -> None:
     )
 
 
+def _server(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("for a served model, named openai:NAME, whose key is in OPENAI_API_KEY")
+    _flag(group, "--base_url", str, "its server, such as http://localhost:11434/v1", metavar="URL")
+    _flag(group, "--timeout", float, "seconds to wait for one answer (default: 600)")
+    group.add_argument("--reuse", action=BooleanOptionalAction, help="take the answers that it gave before (default)")
+
+
 def _generate(parser: ArgumentParser) -> None:
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--prompt", help="print the answer to this")
     source.add_argument("--input", help="print each row of this file as JSONL, with `response` added")
-    _flag(parser, "--batch_size", int, "prompts answered together (default: 64, or up to 1,024 for a small model)")
+    together = "prompts answered together (default: 64, up to 1,024 for a small model, and 8 for a served one)"
+    _flag(parser, "--batch_size", int, together)
+    _flag(parser, "--labels", str, "answer with one of these, as `label`", nargs="+", metavar="LABEL")
     _decoding(parser)
+    _server(parser)
     _reading(parser)
 
 
@@ -299,6 +310,7 @@ def _evaluate(parser: ArgumentParser) -> None:
     flag("--threads", int, "CPU threads")
     _preferences(parser)
     _flag(parser, "--base", str, "for adapters: where their base is now, if it has been moved apart")
+    _server(parser)
     _trust(parser)
     _reading(parser)
 
@@ -321,19 +333,31 @@ def _decide(parser: ArgumentParser) -> None:
     parser.add_argument("--prefix_cache", action=BooleanOptionalAction, help=keeping)
 
 
+def _shrink(parser: ArgumentParser) -> None:
+    flag = partial(_flag, parser)
+    _model(parser, text="the run of a classifier or a language model")
+    flag("--output", str, "a new folder, which becomes a run", required=True, metavar="DIR")
+    flag("--max_drop", float, "how much lower the task's score may be (default: 0.01, which is one point)")
+    flag("--budget", str, "the time that it may take, such as 90s or 1h30m (default: 20m)", metavar="TIME")
+    flag("--unlabelled", str, "more texts or prompts, for the run to teach on", nargs="+", metavar="FILE")
+    flag("--valid", str, "labelled rows to choose on, in place of the run's held-out ones", nargs="+", metavar="FILE")
+    flag("--threads", int, "CPU threads")
+
+
 def _export(parser: ArgumentParser) -> None:
     flag = partial(_flag, parser)
     _model(parser)
     formats = "hf: a Transformers or PEFT folder; merged: with the adapter folded in; gguf: a file for llama.cpp"
-    formats += "; ollama: a folder with that file and a Modelfile"
-    flag("--format", str, f"{formats} (default: hf)", choices=["hf", "merged", "gguf", "ollama"])
+    formats += "; ollama: a folder with that file and a Modelfile; onnx: a classifier that runs without PyTorch"
+    flag("--format", str, f"{formats} (default: hf)", choices=["hf", "merged", "gguf", "ollama", "onnx"])
     flag("--output", str, "a new folder, or for gguf a new file", required=True)
     flag("--ckpt_path", str, "a checkpoint to export instead of the result: a path, or a name such as last")
-    types = (
-        "for merged: float32 (default), bfloat16 or float16. For gguf and ollama: f16 (default), bf16, f32 or q8_0; "
-    )
+    types = "for merged: float32 (default), bfloat16 or float16. For onnx: float32 (default) or int8. For gguf and "
+    types += "ollama: q8_0, f16, f32 (default: the first that keeps the score) or bf16; "
     types += f"and with llama-quantize on the PATH, {', '.join(gguf_types.BY_LLAMA_QUANTIZE)}"
-    flag("--dtype", str.lower, types, choices=["float32", "bfloat16", "float16", *gguf_types.ALL], metavar="TYPE")
+    choices = ["float32", "fp32", "bfloat16", "float16", "int8", *gguf_types.ALL]
+    flag("--dtype", str.lower, types, choices=choices, metavar="TYPE")
+    flag("--verdict_rows", int, "on how many held-out rows to score an export that rounds; 0 for none", metavar="N")
     inexact = "for gguf and ollama: write it although llama.cpp would give some texts other tokens"
     parser.add_argument("--inexact", action="store_true", help=inexact)
 

@@ -9,7 +9,8 @@ from typing import Any
 from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.generate import CUT_NOTICE, Answerer
 from stagelm.cli.terminal import show
-from stagelm.errors import BadRowError
+from stagelm.errors import BadRowError, StagelmError
+from stagelm.generation.served import is_served
 from stagelm.jobs.boundary import job
 from stagelm.reading.conversation import Conversation, Message
 
@@ -18,6 +19,8 @@ log = logging.getLogger(__name__)
 
 @job()
 def run(history: bool | None = None, **options: Any) -> None:
+    if is_served(options["run"]):
+        raise StagelmError("chat takes a local model. To ask a served one, use stagelm generate with --prompt.")
     answerer = Answerer(**options)
     generator = answerer.generator
     keeps_history = not generator.raw and (generator.multi_turn if history is None else history)

@@ -18,7 +18,8 @@ def load(command: str) -> Callable[..., None]:
     if command in (*TRAINER_COMMANDS, "generate", "chat", "decide"):
         return import_module(f"stagelm.cli.{'training' if command in TRAINER_COMMANDS else command}").run
     function = getattr(stagelm, command.replace("-", "_"))
-    return {"inspect": _inspect, "export": _export}.get(command, lambda **arguments: print(function(**arguments)))
+    special: dict[str, Callable[..., None]] = {"inspect": _inspect, "export": _export, "shrink": _shrink}
+    return special.get(command, lambda **arguments: print(function(**arguments)))
 
 
 def _inspect(as_json: bool = False, **arguments: Any) -> None:
@@ -31,6 +32,10 @@ def _inspect(as_json: bool = False, **arguments: Any) -> None:
     for row in inspection.rows():
         print(json.dumps(row, default=str))
     print(inspection.report, file=sys.stderr)
+
+
+def _shrink(**arguments: Any) -> None:
+    print(stagelm.shrink(**arguments).summary)
 
 
 def _export(**arguments: Any) -> None:

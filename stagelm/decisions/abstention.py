@@ -128,21 +128,21 @@ class Abstention:
             raise StagelmError(f"Could not load {path}: {printable(str(error), 200)}") from error
 
     @cached_property
-    def _limit(self) -> scope.Limit | None:
+    def limit(self) -> scope.Limit | None:
         return scope.Limit.of(self.held_out.signs()[self.held_out.is_in_scope]) if len(self.clusters) else None
 
     def flags(self, readings: Sequence[Reading]) -> list[bool | None]:
         """Whether each is out of scope. None if the model cannot tell."""
-        if not (self._limit and readings):
+        if not (self.limit and readings):
             return [None] * len(readings)
         distance = scope.distances(torch.stack([reading.vector for reading in readings]), self.clusters)
         confidence = torch.tensor([reading.confidence for reading in readings], dtype=torch.float64)
-        flags = self._limit.flags(scope.signs(distance, confidence)).tolist()
+        flags = self.limit.flags(scope.signs(distance, confidence)).tolist()
         return [reading.chooses_out_of_scope or flag for reading, flag in zip(readings, flags, strict=True)]
 
     def is_free(self, rows: HeldOut) -> Tensor:
         """Whether each is not flagged, and so may be answered."""
-        return ~(rows.chooses_out_of_scope | self._limit.flags(rows.signs())) if self._limit else rows.confidence >= 0
+        return ~(rows.chooses_out_of_scope | self.limit.flags(rows.signs())) if self.limit else rows.confidence >= 0
 
     def promise(self, max_error: float) -> Promise:
         held, is_free = self.held_out, self.is_free(self.held_out)

@@ -10,6 +10,7 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 from transformers import TokenizersBackend
 
 from stagelm.batch import Ids
@@ -57,6 +58,15 @@ class EncoderLayout(BaseLayout):
             raise StagelmError(
                 f"The prefix leaves no room for a text in the model's {pooling.window:,} tokens. Shorten it."
             )
+
+    @property
+    def frame(self) -> tuple[int, int, int]:
+        """The tokens that each window has before its text and after it, and how many of the first are not pooled."""
+        return len(self._start + self._prefix), len(self._end), self._adapter.unpooled_tokens
+
+    @property
+    def plain_tokenizer(self) -> Tokenizer:
+        return self._segmenter.plain(Place.START)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"pooling": asdict(self.pooling)}

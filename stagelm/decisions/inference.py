@@ -72,37 +72,11 @@ def as_answers(reading: Reading, is_flagged: bool | None = None) -> list[Answer]
     return answers
 
 
-class LoadedDecider:
+class BaseDecider:
     """Encoding is apart from answering, so that a caller can name a bad record and go on."""
 
-    layout: BaseLayout
-
-    def __init__(
-        self, source: ModelSource, device: str | None, spread: Spread | None, dtype: str, prefix_cache: bool = True
-    ) -> None:
-        settings = source.record.get("decider")
-        if not settings or not source.folder:
-            raise StagelmError(f"{source} holds no decision model. For a language model, use stagelm generate.")
-        self.source, self._adapter = source, source.adapter
-        with explained("decision model", source.folder):
-            if isinstance(self._adapter, EncoderAdapter):
-                self.layout = EncoderLayout(source.tokenizer, self._adapter, Pooling(**settings["pooling"]))
-            else:
-                self.layout = Layout(source.tokenizer, self._adapter, settings["readout"])
-            self.layout.inherit(settings)
-        self._model = for_inference(source, device, dtype, spread)
-        capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
-        self._context = capabilities.context_window or sys.maxsize
-        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
-        is_long_rope = rope.get("rope_type") == "longrope"
-        self._shared_length = rope["original_max_position_embeddings"] if is_long_rope else sys.maxsize
-        self._reported_keys: set[str] = set()
-        can_keep = prefix_cache and capabilities.prefix_cache and fast_paths_are_on()
-        self._prefixes = PrefixCache(decoder, capabilities.tree_batches) if can_keep else None
-        self._readout = readout_for(self.layout, self._model).eval()
-        self._readout.load(source.folder)
-        self._readout.to(self._model.device)
-        self.abstention = Abstention.load(source.folder)
+    def __init__(self, layout: BaseLayout) -> None:
+        self.layout, self._context, self._reported_keys = layout, sys.maxsize, set[str]()
 
     def encode(self, value: Any, folder: Path, columns: Columns | None = None, labelled: bool = False) -> EncodedRecord:
         """A table's row may have a label that the model lacks."""
@@ -119,11 +93,55 @@ class LoadedDecider:
             log.warning(f"The model does not see the key {printable(key, 60)}")
         placed = replace(record, media=tuple(item.under(folder) for item in record.media))
         encoded = self.layout.encode(placed, max_length=self._context)
-        state = self._adapter.media_inputs(encoded.state, encoded.media) if encoded.media else encoded.state
-        length = len(state) + self.layout.beside_state(encoded)
+        length = self._length(encoded)
         if length > self._context:
             raise BadRowError(f"it takes {length:,} tokens, more than the model's context of {self._context:,}")
         return encoded
+
+    def _length(self, record: EncodedRecord) -> int:
+        return len(record.state)
+
+    def read_and_flag(self, records: Sequence[EncodedRecord], batch_size: int) -> list[tuple[Reading, bool | None]]:
+        """With whether each is out of scope."""
+        raise NotImplementedError
+
+
+class LoadedDecider(BaseDecider):
+    """In PyTorch."""
+
+    def __init__(
+        self, source: ModelSource, device: str | None, spread: Spread | None, dtype: str, prefix_cache: bool = True
+    ) -> None:
+        settings = source.record.get("decider")
+        if not settings or not source.folder:
+            raise StagelmError(f"{source} holds no decision model. For a language model, use stagelm generate.")
+        self.source, self._adapter = source, source.adapter
+        with explained("decision model", source.folder):
+            if isinstance(self._adapter, EncoderAdapter):
+                super().__init__(EncoderLayout(source.tokenizer, self._adapter, Pooling(**settings["pooling"])))
+            else:
+                super().__init__(Layout(source.tokenizer, self._adapter, settings["readout"]))
+            self.layout.inherit(settings)
+        self._model = for_inference(source, device, dtype, spread)
+        capabilities, decoder = self._adapter.probe(self._model), self._adapter.decoder(self._model)
+        self._context = capabilities.context_window or sys.maxsize
+        rope = getattr(self._model.config.get_text_config(), "rope_parameters", None) or {}
+        is_long_rope = rope.get("rope_type") == "longrope"
+        self._shared_length = rope["original_max_position_embeddings"] if is_long_rope else sys.maxsize
+        can_keep = prefix_cache and capabilities.prefix_cache and fast_paths_are_on()
+        self._prefixes = PrefixCache(decoder, capabilities.tree_batches) if can_keep else None
+        self.readout = readout_for(self.layout, self._model).eval()
+        self.readout.load(source.folder)
+        self.readout.to(self._model.device)
+        self.abstention = Abstention.load(source.folder)
+
+    def _length(self, record: EncodedRecord) -> int:
+        state = self._adapter.media_inputs(record.state, record.media) if record.media else record.state
+        return len(state) + self.layout.beside_state(record)
+
+    def read_and_flag(self, records: Sequence[EncodedRecord], batch_size: int) -> list[tuple[Reading, bool | None]]:
+        readings = self.read(records, batch_size)
+        return list(zip(readings, self.abstention.flags(readings), strict=True))
 
     def answer(
         self,
@@ -149,7 +167,7 @@ class LoadedDecider:
         if isinstance(self._adapter, EncoderAdapter):
             batches = micro_batches([example.tokens for example in examples])
             pooled = torch.cat([self._adapter.pooled(self._model, texts) for texts in batches])
-            return pooled, self._readout.probabilities(self._readout(pooled, examples, (), None), examples)
+            return pooled, self.readout.probabilities(self.readout(pooled, examples, (), None), examples)
         found: _Found = {}
         groups: dict[bytes, list[DecisionExample]] = defaultdict(list)
         for example in examples:
@@ -171,6 +189,6 @@ class LoadedDecider:
         return self._read(examples, self._adapter.hidden_states(self._model, batch), batch.example_nodes)
 
     def _read(self, examples: list[DecisionExample], hidden: Tensor, nodes: Sequence[Ids]) -> _Found:
-        scores = self._readout(hidden, examples, nodes, lambda states: self._adapter.logits(self._model, states))
-        results = zip(self._readout.deciding(hidden, nodes), self._readout.probabilities(scores, examples), strict=True)
+        scores = self.readout(hidden, examples, nodes, lambda states: self._adapter.logits(self._model, states))
+        results = zip(self.readout.deciding(hidden, nodes), self.readout.probabilities(scores, examples), strict=True)
         return dict(zip(examples, results, strict=True))

@@ -11,7 +11,7 @@ from stagelm.decisions.columns import LABEL_KEYS, TEXT_KEYS, Columns
 from stagelm.decisions.labels import as_vector, canonical, is_probability, split_labels
 from stagelm.decisions.records import is_table_row
 from stagelm.errors import BadRowError, StagelmError
-from stagelm.reading import guessing
+from stagelm.reading import generated, guessing
 from stagelm.reading.columns import Column, columns_of
 from stagelm.reading.guessing import key_for, quoted
 from stagelm.reading.json_values import Fields, is_scalar, lowered
@@ -121,6 +121,8 @@ class LabelReader(Reader[TableRow]):
         fields = fields_of(row, self._is_arrow)
         if not is_table_row(fields):
             return TableRow(row, fields)
+        if self._labelled and generated.is_generated(fields, "label") and (self.keys.label or "label") == "label":
+            generated.refuse_unfinished(fields)
         others = [name for name in LABEL_KEYS if self._label in fields and name in fields and name != self._label]
         fields = {name: value for name, value in fields.items() if name not in others}
         rest, keys = dict(fields), self.keys

@@ -84,6 +84,13 @@ class Ranking:
         return "\n".join(map(printable, lines))
 
 
+def most_telling(metrics: Sequence[Metric]) -> list[Metric]:
+    """In that order. The user's own come first."""
+    names = [metric.name for metric in metrics]
+    order = [*(name for name in names if ":" in name), *_MOST_TELLING, *names]
+    return sorted(metrics, key=lambda metric: order.index(metric.name))
+
+
 def _gap(metric: str, gap: float) -> str:
     return f"{as_decimal(100 * gap, 2)} points" if is_share(metric) else as_decimal(gap)
 
@@ -130,7 +137,7 @@ class Comparison:
 
     def outcome(self) -> list[str]:
         """In sentences, of which the first can stand alone."""
-        ranking, names = self.ranking, [metric.name for metric in self._most_telling()]
+        ranking, names = self.ranking, [metric.name for metric in most_telling(self.metrics)]
         results = sorted(self.results, key=lambda result: names.index(result.metric))
         first = next(r for r in results if not ranking or (r.metric, r.model) == (ranking.metric, ranking.best))
         metric, score = first.metric, formatted(first.metric, first.score.value)
@@ -153,14 +160,10 @@ class Comparison:
             lines.append(f"{entry.model} was trained on {entry.trained_rows:,} of these rows, which flatters it.")
         return lines
 
-    def _most_telling(self) -> list[Metric]:
-        order = [*(name for name in self._counts if ":" in name), *_MOST_TELLING, *self._counts]
-        return sorted(self.metrics, key=lambda metric: order.index(metric.name))
-
     @cached_property
     def ranking(self) -> Ranking | None:
         """None for one model, or if no metric compares them all."""
-        for metric in self._most_telling():
+        for metric in most_telling(self.metrics):
             rows = [row for row in zip(*self._counts[metric.name], strict=True) if all(row)]
             if rows and self.entries[1:] and all(self._are_alike(metric, entry) for entry in self.entries):
                 return self._ranked(metric, list(zip(*rows, strict=True)))

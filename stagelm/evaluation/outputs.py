@@ -65,7 +65,11 @@ def coverage_table(comparisons: Sequence[Comparison]) -> str:
 
 def _aligned(cells: list[list[str]], comparisons: Sequence[Comparison]) -> str:
     """The first column names the file, and is shown only if there are several."""
-    lines = [list(map(printable, line if len(comparisons) > 1 else line[1:])) for line in cells]
+    return aligned([line if len(comparisons) > 1 else line[1:] for line in cells])
+
+
+def aligned(cells: list[list[str]]) -> str:
+    lines = [list(map(printable, line)) for line in cells]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 

@@ -17,6 +17,7 @@ from stagelm.errors import StagelmError, printable
 from stagelm.exporting import gguf_types
 from stagelm.exporting.gguf_families import family_of
 from stagelm.exporting.gguf_tokenizer import add_tokenizer, differences
+from stagelm.models import folders
 from stagelm.models.cards import on_the_hub
 from stagelm.models.lineage import lineage_of, with_lineage
 from stagelm.models.source import ModelSource
@@ -29,11 +30,11 @@ _QUANTIZE = "llama-quantize"
 class GgufModel:
     """With `inexact`, it is written although llama.cpp would give some texts other tokens."""
 
-    def __init__(self, source: ModelSource, dtype: str, inexact: bool = False) -> None:
+    def __init__(self, source: ModelSource, dtype: str | None, inexact: bool = False) -> None:
         if "decider" in source.record:
             raise StagelmError("llama.cpp cannot run a decision model's readout. Use --format hf or merged.")
-        self._family, self._dtype = family_of(source.config()), dtype
-        if dtype not in gguf_types.WRITTEN_HERE and not shutil.which(_QUANTIZE):
+        self._family = family_of(source.config())
+        if dtype and dtype not in gguf_types.WRITTEN_HERE and not shutil.which(_QUANTIZE):
             raise StagelmError(
                 f"--dtype {dtype} needs llama.cpp's {_QUANTIZE} on the PATH: conda install -c conda-forge llama.cpp, "
                 f"or brew install llama.cpp. Without it, --dtype can be {', '.join(gguf_types.WRITTEN_HERE)}."
@@ -58,15 +59,15 @@ class GgufModel:
         family = self._family
         return family.context if family.context < family.config.max_position_embeddings else None
 
-    def write(self, output: Path, name: str) -> None:
+    def write(self, output: Path, name: str, dtype: str) -> None:
         with files.atomic(output) as partial:
-            if self._dtype in gguf_types.WRITTEN_HERE:
-                self._write(partial, name, self._dtype)
+            if dtype in gguf_types.WRITTEN_HERE:
+                self._write(partial, name, dtype)
                 return
             whole = partial.with_name(f"{partial.name}.f16")
             try:
                 self._write(whole, name, "f16")
-                _quantize(whole, partial, self._dtype)
+                _quantize(whole, partial, dtype)
             finally:
                 whole.unlink(missing_ok=True)
 
@@ -88,13 +89,17 @@ class GgufModel:
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
 
-    def read_back(self, path: Path) -> None:
-        """Give `model` the matrices of a file that was written from it, as they are after rounding."""
+    @torch.no_grad()
+    def save_as_rounded(self, path: Path, folder: Path) -> None:
+        """For Transformers, with the matrices of a file that was written from it."""
+        exact = {name: weight.clone() for name, weight in self.model.state_dict().items()}
         stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
         for name, weight in self._family.weights(self.model, self._decoder):
             if weight.ndim == 2:
                 values = torch.tensor(gguf.dequantize(stored[name].data, stored[name].tensor_type))
                 weight.copy_(self._family.restored(name, values))
+        folders.save_pretrained(folder, self.model, self.chat.tokenizer)
+        self.model.load_state_dict(exact)
 
 
 def _with_system(template: str, system: str | None) -> str:

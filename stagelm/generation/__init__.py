@@ -2,5 +2,6 @@
 
 from stagelm.generation.generator import Generator, Response
 from stagelm.generation.sampling import Sampling
+from stagelm.generation.served import ServedModel
 
-__all__ = ["Generator", "Response", "Sampling"]
+__all__ = ["Generator", "Response", "Sampling", "ServedModel"]

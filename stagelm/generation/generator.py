@@ -41,9 +41,10 @@ Prompt = str | list[Message] | Conversation
 @dataclass(frozen=True)
 class Response:
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "refused", "empty", "invalid", "error"]  # the last four from a server
     prompt_cut: bool  # the prompt lost turns or text, to fit the model's context
     spec_info: SpecInfo | None = field(default=None, compare=False)  # with a draft, the counters that a `Sample` has
+    error: str | None = None  # why a server gave no whole answer
 
 
 class Generator:
@@ -195,7 +196,7 @@ class Generator:
         wanted = max_new_tokens or loop.DEFAULT_NEW_TOKENS
         if isinstance(prompt, str) and not prompt.isascii() and prompt != prompt.encode(errors="ignore").decode():
             raise BadRowError("the prompt holds bytes that are not valid UTF-8")
-        given = prompt if self.raw and isinstance(prompt, str) else with_system(_as_conversation(prompt), self.system)
+        given = prompt if self.raw and isinstance(prompt, str) else with_system(as_conversation(prompt), self.system)
         ids, cut = fitted_ids(self.chat, given, self.context, wanted)
         if isinstance(given, str) or not given.media:
             return loop.Request(ids, min(wanted, self.context - len(ids)), index, guide=self._guide), cut
@@ -225,7 +226,7 @@ def _open_model(run: Any, draft: StoredDraft | None, trust_remote_code: bool, ba
     return ModelSource.named(run, trust_remote_code, base, draft.backbone_adapter)
 
 
-def _as_conversation(prompt: Prompt) -> Conversation:
+def as_conversation(prompt: Prompt) -> Conversation:
     if isinstance(prompt, Conversation):
         return prompt
     if isinstance(prompt, str):

@@ -52,7 +52,7 @@ class Guide:
 
     @classmethod
     def of(cls, schema: Mapping[str, Any], vocabulary: LLTokenizer) -> "Guide":
-        schema = _unwrapped(schema)
+        schema = unwrapped(schema)
         options = _OPTIONS | schema.get("x-guidance", {})
         grammar = f"start: /[ \\n]/? value\nvalue: %json {json.dumps({**schema, 'x-guidance': options})}"
         guide = cls(LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0))
@@ -77,7 +77,7 @@ class Guide:
             raise StagelmError(f"The JSON schema cannot be followed: {printable(cause, 300)}")
 
 
-def _unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
+def unwrapped(schema: Mapping[str, Any]) -> Mapping[str, Any]:
     """People keep a schema as OpenAI's `response_format` wraps it. Taken as it is, that would allow anything."""
     schema = schema.get("json_schema", schema)
     return schema["schema"] if isinstance(schema.get("schema"), dict) and "type" not in schema else schema

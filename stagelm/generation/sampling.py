@@ -34,14 +34,18 @@ class Sampling:
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise StagelmError(f"top_p must be above 0 and at most 1, but is {self.top_p}.")
 
+    @property
+    def used_temperature(self) -> float:
+        default = 1.0 if self.top_k or self.top_p else 0.0
+        return default if self.temperature is None else self.temperature
+
     def log_probs(self, logits: Tensor, chosen: Tensor) -> Tensor:
         """At the temperature, or at 1 if that is 0; `top_k` and `top_p` do not count."""
         return (logits.float() / (self.temperature or 1)).log_softmax(-1).gather(1, chosen[:, None])[:, 0]
 
     def choose(self, logits: Tensor, prompts: Sequence[int], step: int) -> Tensor:
         """Pick a token for each row of `logits` [rows, vocabulary]; `prompts` gives each row's prompt index."""
-        default = 1.0 if self.top_k or self.top_p else 0.0
-        temperature = default if self.temperature is None else self.temperature
+        temperature = self.used_temperature
         if temperature == 0:
             return logits.argmax(-1)
         scores: Any = (logits.float() - logits.amax(-1, keepdim=True)) / temperature

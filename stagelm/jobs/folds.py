@@ -26,7 +26,7 @@ from stagelm.training import trainers
 log = logging.getLogger(__name__)
 
 _USUAL_FOLDS = 5
-_MOST_ROWS = 4000  # from here on, the usual holdout has enough rows
+MOST_ROWS = 4000  # from here on, the usual holdout has enough rows
 _ENOUGH_SCORED = 600  # rows; further folds are not trained
 _NEED_VALIDATION = ("best_checkpoint.monitor", "score_answers.metrics", "trainer.val_check_interval")
 
@@ -42,7 +42,7 @@ def spare_the_rows(session: Session) -> None:
         validates = any(name in session.given and config[name] is not None for name in _NEED_VALIDATION)
         is_watched = validates or any(hasattr(callback, "monitor") for callback in session.added_callbacks)
         is_open = session.data.holdout in (None, 0) and not (is_watched or config["trainer.max_time"])
-        session.data.fewest_to_hold_out = _MOST_ROWS if is_open and isinstance(session.model, Decider) else 0
+        session.data.fewest_to_hold_out = MOST_ROWS if is_open and isinstance(session.model, Decider) else 0
     elif folds:
         session.data.fewest_to_hold_out = 1 << 62
 

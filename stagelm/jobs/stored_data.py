@@ -1,11 +1,10 @@
 """The data that a run was trained on, as its datamodule reads it."""
 
-import os
 from collections.abc import Iterator
 from copy import deepcopy
 from pathlib import Path
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import LightningModule
 from transformers import TokenizersBackend
 
 from stagelm import migrations
@@ -16,7 +15,6 @@ from stagelm.jobs.stored_classes import built_in_module
 from stagelm.models import folders
 from stagelm.reading.keys import OF_A_STAGE, SETTINGS, Keys
 from stagelm.reading.sources import Source
-from stagelm.rollouts.prompts import Prompt
 from stagelm.runs.classes import arguments_for
 from stagelm.runs.config import section
 from stagelm.runs.run import Run
@@ -56,22 +54,9 @@ def training_files(run: Run) -> Iterator[Source]:
         raise StagelmError(f"{', '.join(changed)} has changed since")
 
 
-class _WithTokenizer(LightningModule):
+class WithTokenizer(LightningModule):
+    """All that a datamodule needs of a module, to say which rows it holds out."""
+
     def __init__(self, tokenizer: TokenizersBackend) -> None:
         super().__init__()
         self.tokenizer = deepcopy(tokenizer)
-
-
-def validation_prompts(run: Run, tokenizer: TokenizersBackend, count: int) -> list[list[int]]:
-    """Of plain text, the first half."""
-    data = datamodule_of(run)
-    data.trainer = Trainer(accelerator="cpu", devices=1, barebones=True)
-    data.trainer.strategy.connect(_WithTokenizer(tokenizer))
-    os.environ["PL_GLOBAL_SEED"] = str(int(run.config["seed_everything"]))  # which chose the held-out rows
-    data.setup("validate")
-    return [
-        row.tokens
-        if isinstance(row, Prompt)
-        else row.tokens[: row.prompt_length or (len(row.tokens) + 1) // 2].tolist()
-        for row in data.sample_examples(count)
-    ]

@@ -22,15 +22,24 @@ def public_name(name: str) -> str:
     return hub[0] if hub else f"./{path.parent.name if path.name == 'model' and path.parent.name else path.name}"
 
 
-def model_card(record: dict[str, Any], is_an_adapter: bool) -> str:
+def model_card(record: dict[str, Any], is_an_adapter: bool, usage: str | None = None) -> str:
     kind = "decision" if "decider" in record else "draft" if "draft" in record else "language"
     lines = ["---", yaml.safe_dump(_metadata(record, kind, is_an_adapter), sort_keys=False).strip(), "---", ""]
     lines += [f"# A {kind} model trained with stagelm {record['stagelm']}", ""]
     lines += [f"- {name}: {value}" for name, value in _facts(record).items()]
-    lines += _usage(record, is_an_adapter)
+    lines += [usage] if usage else _usage(record, is_an_adapter)
     lines += ["", "| Stage | Use | File | SHA-256 |", "|---|---|---|---|"]
     lines += [f"| {file['stage']} | {file['use']} | {file['name']} | `{file['sha256']}` |" for file in record["data"]]
-    return "\n".join(lines) + "\n"
+    labelled = dict.fromkeys(
+        f"- {_code(name)} labelled {rows:,} rows of {_code(file['name'])}. They have that name in `labelled_by`."
+        for file in record["data"]
+        for name, rows in file.get("labelled_by", {}).items()
+    )
+    return "\n".join([*lines, *(["", "Some of the data is model-labelled:", "", *labelled] if labelled else [])]) + "\n"
+
+
+def _code(text: str) -> str:
+    return "`" + re.sub(r"[`\s]+", " ", text) + "`"
 
 
 def _metadata(record: dict[str, Any], kind: str, is_an_adapter: bool) -> dict[str, Any]:
@@ -50,6 +59,10 @@ def _facts(record: dict[str, Any]) -> dict[str, Any]:
         record.get("lineage"),
     )
     facts = {"Origin": record["origin"].replace(base, public_name(base)) if base else record["origin"]}
+    if "distilled_from" in record:
+        facts["Origin"] = (
+            f"pruned from {record['distilled_from']}, and trained again on its data and on any that it labelled"
+        )
     if lineage:
         facts["Base model"] = lineage["base_model"]
         facts["Licence of the base"] = lineage.get("license_name") or lineage.get("license") or "it states none"

@@ -358,7 +358,7 @@ class Pretrained(Backbone):
             "base_fingerprint": self._expected.text,
             "backbone_adapter": choosing.name_of(self.adapter),
             "media_options": self.adapter.media_options,
-        }
+        } | {key: value for key, value in self.source.record.items() if key == "distilled_from"}
 
     def save(self, folder: Path, network: nn.Module, weights: dict[str, Tensor], extras: dict[str, Tensor]) -> None:
         self.adapter.save_processor(folder)  # first, since it writes the processor's tokenizer

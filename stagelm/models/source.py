@@ -65,8 +65,9 @@ class ModelSource:
         is_local = isinstance(name, Path) or Path(name).is_absolute() or Path(name).is_dir()
         self.folder = folders.model_folder(Path(name)) if is_local else None
         self.record = folders.read_record(self.folder) if self.folder else {}
+        self.is_onnx = "onnx" in self.record
         self.lora_folder = self.folder if self.folder and folders.has_lora(self.folder) else None
-        self._name, self._revision, self._trust, self._given_base = str(name), revision, trust_remote_code, base
+        self._name, self._revision, self.trusts_code, self._given_base = str(name), revision, trust_remote_code, base
         is_chosen = backbone_adapter != "auto"
         self._adapter_name = backbone_adapter if is_chosen else self.record.get("backbone_adapter", "auto")
         if base and not self.lora_folder:
@@ -96,11 +97,15 @@ class ModelSource:
         weakref.finalize(source, folder.cleanup)
         return source
 
+    def derived(self, folder: Path) -> "ModelSource":
+        """A model that was made from this one, and so has any code that this has."""
+        return ModelSource(folder, trust_remote_code=self.trusts_code)
+
     def __str__(self) -> str:
         return self._name
 
     def guarded(self) -> AbstractContextManager[user_code.Guard]:
-        return user_code.opening(self.folder, self._trust)
+        return user_code.opening(self.folder, self.trusts_code)
 
     @cached_property
     def base(self) -> Base:
@@ -122,6 +127,8 @@ class ModelSource:
                 f"{self.folder} holds a draft, which is no model by itself. Servers load that folder as it is. To use "
                 f"it here: stagelm generate {shlex.quote(self.record['base'])} --draft {shlex.quote(str(self.folder))}"
             )
+        if self.is_onnx:
+            raise StagelmError(f"{self} is for onnxruntime, as its README.md shows. Here only evaluate takes it.")
         kind = self._adapter_name
         if self.lora_folder and kind == "auto" and not _is_for_a_composite(self.lora_folder):
             kind = "text"
@@ -132,11 +139,11 @@ class ModelSource:
 
     def _may_run_code(self, model: Base) -> bool:
         """Where a run's stored settings ask for it, the user must have agreed to that very code before."""
-        classes = model.remote_code() if self._trust else []
+        classes = model.remote_code() if self.trusts_code else []
         with self.guarded() as guard:
-            is_granted = guard.is_granted(self._trust)
+            is_granted = guard.is_granted(self.trusts_code)
         if not classes:
-            return self._trust and is_granted
+            return self.trusts_code and is_granted
         folder = Path(model.name) if Path(model.name).is_dir() else None
         commit = None if folder else model.commit()
         code = [classes, list(map(user_code.identity, sorted(folder.rglob("*.py")))) if folder else model.name, commit]

@@ -68,6 +68,13 @@ def for_inference(
     return (model.to(place) if frozen.is_packed else model).eval()
 
 
+def merged(source: ModelSource, **options: Any) -> Any:
+    """In fp32 on the CPU, with any adapter folded in, and with none of our kernels."""
+    model: Any = load_base(source, torch.float32, **options)
+    model = attach_lora(source, model, len(source.tokenizer)).merge_and_unload() if source.lora_folder else model
+    return model.eval()
+
+
 def for_scoring(source: ModelSource, device: torch.device, frozen: dtypes.Frozen) -> PreTrainedModel:
     """To run on training batches, as a teacher, a reference or the target of a draft."""
     model: Any = load_base(source, None if frozen.is_packed else frozen.dtype)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stagelm.errors import BadRowError, printable
+from stagelm.reading import generated
 from stagelm.reading.attachments import attach_media
 from stagelm.reading.conversation import GIVEN_TO_TEMPLATES, Conversation, Message
 from stagelm.reading.dialogues import as_turns, is_a_dialogue
@@ -117,6 +118,10 @@ def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
     fields = row_fields(row.value)
     if fields.keys() >= _ROLLOUT_KEYS and not keys.text and not keys.wants_pair:
         return _rollout(row, fields, answered)
+    if answered and not (keys.is_lenient or keys.text):
+        fields = fields if keys.answer else generated.with_own_response(fields)
+        if _is_answered_by_a_model(fields, keys):
+            return _generated(row, fields, keys)
     ignored = {key: fields.pop(key) for key in keys.ignore if key in fields}
     chat_key = None if keys.wants_pair or keys.text else _chat_key(fields, keys)
     if chat_key:
@@ -135,6 +140,33 @@ def _parse(row: Row, keys: Keys, answered: bool) -> Parsed:
         )
     unused = _unused(fields | ignored)
     return Parsed(row, read.shape, conversation, unused, None, read.prompt_keys, references=read.references)
+
+
+def _is_answered_by_a_model(fields: Fields, keys: Keys) -> bool:
+    """Where `generate` has answered a row that had an answer, that one stands, unless the user names the other."""
+    if not generated.is_generated(fields, "response") or "response" in keys.ignore:
+        return False
+    if keys.answer or keys.answer_template:
+        return keys.column("answer") == ("response",)
+    chat_key = None if keys.wants_pair else _chat_key(fields, keys)
+    if chat_key:
+        return parse_messages(as_turns(as_items(fields[chat_key], chat_key)), dict(fields))[-1]["role"] != "assistant"
+    return not first_filled(fields, tuple(key for key in keys.answers if key not in ("response", *keys.ignore)))
+
+
+def _generated(row: Row, fields: Fields, keys: Keys) -> Parsed:
+    """Its prompt is read as `generate` read it."""
+    generated.refuse_unfinished(fields)
+    answer = {"role": "assistant", "content": as_text(fields["response"], "response")}
+    if not answer["content"].strip():
+        raise BadRowError('"response" is empty')
+    rest = {key: value for key, value in fields.items() if key not in generated.ADDED}
+    asked = _parse(replace(row, value=rest), replace(keys, answer=None), answered=False)
+    prompt = asked.prompt(Path())
+    prompt = Conversation([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
+    content, shape = replace(prompt, messages=[*prompt.messages, answer]), "generated"
+    unused = tuple(key for key in asked.ignored_keys if key not in ANSWER_KEYS)
+    return replace(asked, row=row, shape=shape, content=content, ignored_keys=unused, references=())
 
 
 def inner_rows(row: Row, keys: ColumnNames) -> list[Row]:

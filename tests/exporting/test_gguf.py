@@ -35,7 +35,7 @@ def exported(folder, tokenizer, dtype="f16", family="llama", name="model", **cha
     moved = {key: weight + 0.3 * torch.randn_like(weight) for key, weight in weights.items() if weight.ndim == 1}
     save_file(weights | moved, folder / "model/model.safetensors", {"format": "pt"})
     tokenizer.save_pretrained(folder / "model")
-    GgufModel(ModelSource(folder / "model"), dtype).write(folder / "model.gguf", name)
+    GgufModel(ModelSource(folder / "model"), dtype).write(folder / "model.gguf", name, dtype)
     return folder / "model.gguf"
 
 
@@ -69,13 +69,28 @@ def test_a_file_is_read_back_as_the_model_that_was_written(family, tmp_path, tok
     before = {name: weight.clone() for name, weight in again.model.named_parameters()}
     for weight in again.model.parameters():
         weight.data *= weight.ndim != 2
-    again.read_back(path)
-    torch.testing.assert_close(dict(again.model.named_parameters()), before)
+    again.save_as_rounded(path, tmp_path / "back")
+    torch.testing.assert_close(dict(AutoModelForCausalLM.from_pretrained(tmp_path / "back").named_parameters()), before)
 
 
-def test_the_export_says_how_far_quantising_moves_the_validation_answers(trained, tmp_path):
-    said = stagelm("export", trained / "run", "--format=gguf", "--dtype=q8_0", "--output=m.gguf", cwd=tmp_path).ok().err
-    assert "on validation rows: 8 of 8 greedy answers stay the same" in said and "KL divergence is 0.000" in said
+def test_without_a_dtype_it_takes_the_first_that_keeps_the_score(trained, tmp_path, monkeypatch):
+    def quantize(weights, kind, exact=gguf.quantize):
+        return exact(weights.round() if kind.name == "Q8_0" else weights, kind)
+
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.setattr("stagelm.jobs.export.verdict._FEWEST_TO_CHOOSE_BY", 10)
+    export = ["export", trained / "run", "--format=gguf"]
+    said = stagelm(*export, "--output=kept.gguf", cwd=tmp_path).ok().err
+    assert (
+        "q8_0 costs nothing" in said
+        and "16 held-out rows, in PyTorch with its weights, since llama-server is not" in said
+    )
+    monkeypatch.setattr(gguf, "quantize", quantize)
+    assert re.search(
+        r"(?s)q8_0 costs \d.*\nf16 costs nothing", stagelm(*export, "--output=lost.gguf", cwd=tmp_path).ok().err
+    )
+    kinds = [{t.tensor_type.name for t in gguf.GGUFReader(path).tensors} for path in sorted(tmp_path.iterdir())]
+    assert kinds == [{"F32", "F16", "Q8_0"}, {"F32", "F16"}]
 
 
 def split_as(name):
@@ -186,13 +201,8 @@ def test_llama_cpp_gives_the_logits_of_transformers(tmp_path, family, changes, r
 @needs_llama_cpp
 def test_llama_quantize_makes_the_other_types(tmp_path):
     exported(tmp_path, train_bpe([], 300), hidden_size=256, intermediate_size=256, initializer_range=0.05)
-    divergences = []
-    for dtype in ("q4_k_m", "q2_k"):
-        said = stagelm(
-            "export", "model", "--format=gguf", "--dtype", dtype, f"--output={dtype}.gguf", cwd=tmp_path
-        ).ok()
-        divergences.append(float(re.search(r"on general questions: .* divergence is (\S+)", said.err)[1]))
-    assert 0 < divergences[0] < divergences[1] / 4 and len(list(tmp_path.iterdir())) == 4
+    said = stagelm("export", "model", "--format=gguf", "--dtype=q4_k_m", "--output=q4_k_m.gguf", cwd=tmp_path).ok().err
+    assert "What q4_k_m costs is not known" in said and len(list(tmp_path.iterdir())) == 3
     assert "Q4_K" in {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "q4_k_m.gguf").tensors}
     with serving(tmp_path / "q4_k_m.gguf") as ask:
         assert largest_gap(ask, tmp_path / "model", list(range(60, 70))) < 1

@@ -209,3 +209,13 @@ def test_a_model_from_scratch_calls_a_tool_through_the_openai_client(ollama, tmp
             last = client.chat.completions.create(messages=answered, **options)
             trained_on = tokenizer.apply_chat_template(row["messages"][:3], tools, add_generation_prompt=True).input_ids
             assert (last.choices[0].message.content, last.usage.prompt_tokens) == ("At 14:05.", len(trained_on))
+
+
+@needs_llama_cpp
+@needs_ollama
+@pytest.mark.parametrize(("format", "program"), [("gguf", "llama-server"), ("ollama", "ollama")])
+def test_an_export_is_scored_in_the_program_that_will_run_it(trained, tmp_path, format, program):
+    flags = ["--format", format, "--dtype=q8_0", "--verdict_rows=8", "--output=out"]
+    said = stagelm("export", trained / "run", *flags, cwd=tmp_path).ok().err
+    assert "q8_0 costs nothing" in said and f"on 8 held-out rows, in {program}." in said
+    assert [path.name for path in tmp_path.iterdir()] == ["out"]

@@ -15,6 +15,7 @@ import pytest
 
 from support.command import free_port
 
+_AS_JSON = {"Content-Type": "application/json"}
 _MISSING = "llama.cpp or Ollama is missing (run `make test-programs`, which needs micromamba)"
 
 
@@ -32,7 +33,7 @@ class Server:
         self.address = f"127.0.0.1:{self.port}"
 
     def __call__(self, route, **body):
-        request = Request(f"http://{self.address}/{route}", json.dumps(body).encode() if body else None)
+        request = Request(f"http://{self.address}/{route}", json.dumps(body).encode() if body else None, _AS_JSON)
         try:
             with build_opener(ProxyHandler({})).open(request, timeout=120) as response:
                 return json.load(response)

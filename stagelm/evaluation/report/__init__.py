@@ -1,4 +1,4 @@
-"""`report.html`: one page that works offline, for `evaluate` and for `audit`.
+"""`report.html`: one page that works offline, for `evaluate`, `audit` and `shrink`.
 
 All that comes from users is one JSON value, which the scripts put into text nodes, and escape for Plotly.
 """
@@ -18,7 +18,7 @@ NAME = "report.html"
 _SHOWN_CHARACTERS = 4000  # of a text
 
 
-def write(folder: Path, kind: Literal["evaluation", "audit"], title: str, data: dict[str, Any]) -> None:
+def write(folder: Path, kind: Literal["evaluation", "audit", "shrink"], title: str, data: dict[str, Any]) -> None:
     def read(name: str, package: str = __name__) -> str:
         return resources.files(package).joinpath(name).read_text(encoding="utf-8")
 

@@ -16,9 +16,10 @@ from stagelm.evaluation import curves, defaults, outputs
 from stagelm.evaluation.comparison import Comparison, Entry, Ranking
 from stagelm.evaluation.metrics import Metric, named
 from stagelm.generation.generator import with_system
+from stagelm.generation.served import is_served
 from stagelm.jobs import overlap
 from stagelm.jobs.boundary import job, use_threads
-from stagelm.jobs.evaluate import deciders, language_models, preferences
+from stagelm.jobs.evaluate import deciders, language_models, preferences, served
 from stagelm.jobs.evaluate.options import Options
 from stagelm.jobs.evaluate.reading import Input, read_inputs
 from stagelm.models.source import Model, ModelSource
@@ -69,8 +70,8 @@ def evaluate(
     """Score models side by side, with intervals. Each is loaded once, and is let go before the next is loaded.
 
     Args:
-        models: Runs, model folders, hub names or modules. They are compared with one that another was tuned from, or
-            else with the first.
+        models: Runs, model folders, hub names, modules, or served models as openai:NAME. They are compared with one
+            that another was tuned from, or else with the first.
         input: Files, globs, folders or rows, with answers.
         metrics: Their names, or your function as module:function. Left out: those that suit the answers.
         output: A folder for `scores.json`, `rows.jsonl` and `report.html`.
@@ -85,27 +86,25 @@ def evaluate(
         )
     names = ",".join([metrics] if isinstance(metrics, str) else metrics).split(",")
     asked = [named(name) for name in dict.fromkeys(names) if name]
-    sources = _open_all(list(models) if isinstance(models, list | tuple) else [models], settings)
-    inputs = read_inputs(input, settings, list(sources.values()))
-    chosen = [asked or _defaults(file, list(sources.values()), settings) for file in inputs]
+    given: list[Any] = list(models) if isinstance(models, list | tuple) else [models]
+    places, sources = _open_all(given, settings)
+    servers = served.open_all([name for name in places if name not in sources], list(sources.values()), settings)
+    inputs = read_inputs(input, settings, list(sources.values()), bool(servers))
+    chosen = [asked or default_metrics(file, list(sources.values()), settings) for file in inputs]
     runs = {name: run for name, source in sources.items() if (run := Run.around(source.folder))}
     runs = {name: run for name, run in runs.items() if run.history_file.exists() or run.config_file.exists()}
     systems = _system_prompts(sources, inputs, settings.system)
-    entries: list[list[Entry]] = []
+    found = {name: served.answer(name, *server, inputs, chosen, settings) for name, server in servers.items()}
     for name, source in sources.items():
         log.info(printable(f"Evaluating {name}"))
-        if "decider" in source.record:
-            entries.append(deciders.answer(name, source, inputs, settings))
-        else:
-            entries.append(
-                language_models.answer(name, source, inputs, chosen, replace(settings, system=systems[name]))
-            )
-            preferences.add_rewards(source, entries[-1], inputs, chosen, settings)
-        _mark_trained_rows(source, entries[-1], inputs, systems[name])
+        found[name] = entries_of(name, source, inputs, chosen, replace(settings, system=systems[name]))
+        _mark_trained_rows(source, found[name], inputs, systems[name])
+    entries = [found[name] for name in places]
     for i in range(len(inputs)) if not asked else ():
         if any(a.is_out_of_scope and a.is_flagged is not None for e in entries for a in e[i].answers.values()):
             chosen[i] += map(named, _OF_SCOPE)
-    baseline = next((i for i, is_base in enumerate(_are_bases(list(sources.values()))) if is_base), 0)
+    bases = (name for name, is_base in zip(sources, _are_bases(list(sources.values())), strict=True) if is_base)
+    baseline = places.index(next(bases, places[0]))
     comparisons = [Comparison(file.name, [e[i] for e in entries], chosen[i], baseline) for i, file in enumerate(inputs)]
     _check(comparisons)
     if output:
@@ -114,23 +113,35 @@ def evaluate(
     return Evaluation(comparisons)
 
 
-def _open_all(models: list[Any], options: Options) -> dict[str, ModelSource]:
-    """Whatever is wrong with any of them shows before the first has been run."""
+def entries_of(
+    name: str, source: ModelSource, inputs: Sequence[Input], metrics: Sequence[Sequence[Metric]], options: Options
+) -> list[Entry]:
+    if "decider" in source.record:
+        return deciders.answer(name, source, inputs, options)
+    entries = language_models.answer(name, source, inputs, metrics, options)
+    preferences.add_rewards(source, entries, inputs, metrics, options)
+    return entries
+
+
+def _open_all(models: list[Any], options: Options) -> tuple[list[str], dict[str, ModelSource]]:
+    """All their names, and the local ones. Whatever is wrong with any shows before the first has been run."""
+    names = [f"{type(m).__name__} {n}" if isinstance(m, torch.nn.Module) else str(m) for n, m in enumerate(models, 1)]
     sources = {}
-    for number, model in enumerate(models, 1):
+    for name, model in ((name, model) for name, model in zip(names, models, strict=True) if not is_served(model)):
         source = ModelSource.named(model, options.trust_remote_code)
         if source.lora_folder and options.base:
             source = ModelSource.named(model, options.trust_remote_code, options.base)
-        source.config()
-        sources[f"{type(model).__name__} {number}" if isinstance(model, torch.nn.Module) else str(model)] = source
-    if not sources:
+        if not source.is_onnx:
+            source.config()
+        sources[name] = source
+    if not names:
         raise StagelmError("There is no model to evaluate. Name one or more.")
     if options.base and not any(source.lora_folder for source in sources.values()):
         raise StagelmError("--base says where an adapter's base is, but none of the models is an adapter.")
-    return sources
+    return list(dict.fromkeys(names)), sources
 
 
-def _defaults(file: Input, sources: list[ModelSource], options: Options) -> list[Metric]:
+def default_metrics(file: Input, sources: list[ModelSource], options: Options) -> list[Metric]:
     names = defaults.metrics_for([row.expected for row in file.rows if row.expected is not None])
     if file.has_sides:
         names = ["accuracy"] if any(row.rejected for row in file.rows) else []
@@ -141,7 +152,7 @@ def _defaults(file: Input, sources: list[ModelSource], options: Options) -> list
         names = ["accuracy", "macro_f1"]
     if options.json_schema and file.rows:
         names.append("json")
-    return [named(name) for name in dict.fromkeys(["loss", *names])]
+    return [named(name) for name in dict.fromkeys(["loss", *names] if sources else names)]
 
 
 def _mark_trained_rows(

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 from stagelm import progress
 from stagelm.decisions.columns import Columns
-from stagelm.decisions.inference import LoadedDecider, as_answers
+from stagelm.decisions.inference import BaseDecider, LoadedDecider, as_answers
 from stagelm.decisions.layout import EncodedRecord
+from stagelm.decisions.onnx_decider import OnnxDecider
 from stagelm.decisions.reader import TableRow, read_rows
 from stagelm.decisions.records import state_of
 from stagelm.decisions.scope import is_out_of_scope
@@ -25,7 +26,7 @@ _BATCH_SIZE = 32
 
 def answer(name: str, model: ModelSource, inputs: Sequence[Input], options: Options) -> list[Entry]:
     spread = Spread.of(options.device, options.device_map, options.max_memory)
-    decider = LoadedDecider(model, options.device, spread, options.dtype)
+    decider = OnnxDecider(model) if model.is_onnx else LoadedDecider(model, options.device, spread, options.dtype)
     trained = decider.layout.columns
     keys = options.keys
     text, label = keys.text or keys.prompt or keys.prompt_template, keys.label or keys.answer or keys.answer_template
@@ -36,7 +37,7 @@ def answer(name: str, model: ModelSource, inputs: Sequence[Input], options: Opti
     return [_answer_file(name, decider, columns, file, options.batch_size or _BATCH_SIZE) for file in inputs]
 
 
-def _answer_file(name: str, decider: LoadedDecider, columns: Columns, file: Input, batch_size: int) -> Entry:
+def _answer_file(name: str, decider: BaseDecider, columns: Columns, file: Input, batch_size: int) -> Entry:
     source, entry = replace(file.source, keys=columns), Entry(name, {}, is_a_decider=True)
     notices, places, read = [], Counter[int](), list[tuple[RowKey, TableRow, EncodedRecord]]()
     for found in read_rows(source, lambda found: found):
@@ -52,10 +53,8 @@ def _answer_file(name: str, decider: LoadedDecider, columns: Columns, file: Inpu
             notices.append(found.row.refused(error))
     file.report(notices, len(read))
     for chunk in batched(progress.shown(read, "Deciding"), batch_size):
-        readings = decider.read([record for *_, record in chunk], batch_size)
-        for (key, found, _), reading, is_flagged in zip(
-            chunk, readings, decider.abstention.flags(readings), strict=True
-        ):
+        readings = decider.read_and_flag([record for *_, record in chunk], batch_size)
+        for (key, found, _), (reading, is_flagged) in zip(chunk, readings, strict=True):
             state = state_of(found.fields, columns)
             for made in as_answers(reading, is_flagged):
                 answer = replace(made, prompt=state, file=file.name, line=key[0], metadata=found.row.value)

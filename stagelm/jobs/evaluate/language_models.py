@@ -1,7 +1,7 @@
 """A language model's loss on each row, and its greedy answer."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from stagelm.batch import Example
@@ -14,6 +14,7 @@ from stagelm.evaluation.metrics import Metric
 from stagelm.generation import Generator
 from stagelm.generation.answers import Answer, without_reasoning
 from stagelm.generation.generator import with_system
+from stagelm.generation.served import ServedModel
 from stagelm.jobs.evaluate import preferences
 from stagelm.jobs.evaluate.options import Options
 from stagelm.jobs.evaluate.reading import Input, TestRow, shown
@@ -38,11 +39,16 @@ def answer(
         if file.has_sides:
             entry: Entry = preferences.ranked(name, generator, file, options)
         else:
-            entry = Entry(name, {row.key: _unanswered(row, file, generator) for row in file.rows if row.conversation})
+            entry = Entry(
+                name, {row.key: _with_expected(row, file, generator) for row in file.rows if row.conversation}
+            )
         entry.has_responses = any(metric.name != "loss" for metric in wanted)
         if entry.has_responses:
             rows = [row for row in file.rows if row.key in entry.answers and row.expected is not None]
-            _generate(generator, rows, file, entry, options)
+            limit = token_limit(rows, options, lambda text: len(generator.chat.text_ids(text)))
+            generate(
+                generator, rows, file, entry, replace(options, max_new_tokens=limit), generator.chat.thought.closer
+            )
         if not file.has_sides and any(metric.name == "loss" for metric in wanted):
             _add_losses(generator, file, entry, min(options.max_length, generator.context))
         entries.append(entry)
@@ -58,9 +64,8 @@ def _with_system(row: TestRow, system: str | None) -> TestRow:
     return replace(row, parsed=changed(row.parsed), rejected=row.rejected and changed(row.rejected))
 
 
-def _unanswered(row: TestRow, file: Input, generator: Generator) -> Answer:
+def _with_expected(row: TestRow, file: Input, generator: Generator) -> Answer:
     assert row.conversation
-    fields = row.parsed.row.value if isinstance(row.parsed.row.value, dict) else {}
     expected, chat = row.expected, generator.chat
     if expected is not None and "tool_calls" in row.conversation.messages[-1]:  # as this model would write them
         whole = chat.guard(row.conversation)
@@ -69,7 +74,12 @@ def _unanswered(row: TestRow, file: Input, generator: Generator) -> Answer:
             expected = written.removesuffix(chat.end).removesuffix(chat.call_end)
         except BadRowError as error:
             raise StagelmError(printable(f"{file.name}:{row.key[0]}: {error}")) from error
-    expected = expected and without_reasoning(expected, chat.thought.closer)
+    return unanswered(row, file, expected and without_reasoning(expected, chat.thought.closer))
+
+
+def unanswered(row: TestRow, file: Input, expected: str | None) -> Answer:
+    assert row.conversation
+    fields = row.parsed.row.value if isinstance(row.parsed.row.value, dict) else {}
     answer = Answer(shown(row.conversation), expected, "", file=file.name, line=row.key[0], metadata=fields)
     return replace(answer, references=_other_references(row))
 
@@ -78,10 +88,21 @@ def _other_references(row: TestRow) -> tuple[str, ...]:
     return tuple(text for text in dict.fromkeys(row.parsed.references) if text.strip() and text != row.expected)
 
 
-def _generate(generator: Generator, rows: Sequence[TestRow], file: Input, entry: Entry, options: Options) -> None:
+def token_limit(rows: Sequence[TestRow], options: Options, count_tokens: Callable[[str], int]) -> int:
     references = (text for row in rows for text in (row.expected or "", *row.parsed.references))
-    prompts, longest = {}, max(references, key=len, default="")
-    limit = options.max_new_tokens or max(2 * len(generator.chat.text_ids(longest)), _LEAST_NEW_TOKENS)
+    return options.max_new_tokens or max(2 * count_tokens(max(references, key=len, default="")), _LEAST_NEW_TOKENS)
+
+
+def generate(
+    generator: Generator | ServedModel,
+    rows: Sequence[TestRow],
+    file: Input,
+    entry: Entry,
+    options: Options,
+    closer: str = "</think>",
+) -> list[RowKey]:
+    """Gives `entry` its responses. Returns the rows that a server has failed on."""
+    prompts, limit, failed = {}, options.max_new_tokens, []
     for row in rows:
         try:
             prompt = row.parsed.prompt(file.source.path.parent)
@@ -95,17 +116,22 @@ def _generate(generator: Generator, rows: Sequence[TestRow], file: Input, entry:
             [prompts[key] for key in keys], max_new_tokens=limit, batch_size=options.batch_size, stop=options.stop
         )
         for key, response in zip(keys, responses, strict=True):
-            text = without_reasoning(response.text, generator.chat.thought.closer)
+            text = without_reasoning(response.text, closer)
             has_ended = response.finish_reason == "stop"
             entry.answers[key] = replace(entry.answers[key], generated=text, has_ended=has_ended)
             if response.prompt_cut:
                 shortened.append(key)
-            if not has_ended:
+            if response.finish_reason == "length":
                 cut_off.append(key)
+            elif response.error:
+                entry.errors[key] = response.error
+            if response.finish_reason == "error":
+                failed.append(key)
     for cause in dict.fromkeys(entry.errors.values()):
         file.name_rows([key for key in entry.errors if entry.errors[key] == cause], f"counted as wrong, since {cause}")
     file.name_rows(shortened, "with a prompt that was shortened to fit the model's context")
     file.name_rows(cut_off, f"with an answer that was cut off, by --max_new_tokens {limit} or the model's context")
+    return failed
 
 
 def _add_losses(generator: Generator, file: Input, entry: Entry, max_length: int) -> None:

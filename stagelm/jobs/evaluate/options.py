@@ -28,6 +28,9 @@ class Options:
         max_length: For the loss: the most tokens in an example, if the model takes that many.
         batch_size: Rows that are answered together.
         threads: CPU threads.
+        base_url: The server of the models that are named openai:NAME.
+        timeout: Seconds to wait for one of their answers.
+        reuse: Take the answers that they gave before.
     """
 
     json_schema: Any = None
@@ -45,6 +48,9 @@ class Options:
     max_memory: MaxMemory = None
     base: str | None = None
     trust_remote_code: bool = False
+    base_url: str | None = None
+    timeout: float = 600
+    reuse: bool = True
     keys: Keys = Keys()  # noqa: RUF009 - it is frozen
 
     @classmethod

@@ -85,17 +85,19 @@ class Input:
             log.warning(printable(f"{self.name}: {counted(len(lines), 'row')} {what}: {noun} {listed}"))
 
 
-def read_inputs(given: DataSetting, options: Options, models: Sequence[ModelSource]) -> list[Input]:
+def read_inputs(
+    given: DataSetting, options: Options, models: Sequence[ModelSource], has_served: bool = False
+) -> list[Input]:
     """A decision model reads the rows by itself, later."""
-    inputs = {}
-    keys = Columns() if all("decider" in model.record for model in models) else Keys()
+    inputs, has_prompts = {}, has_served or any("decider" not in model.record for model in models)
+    keys = Keys() if has_prompts else Columns()
     for entry in as_entries(given, "input"):
         for source in find_sources(entry, "--input", keys, options.encoding):
             name = entry if isinstance(entry, str) and Path(entry) == source.path else str(source.path)
             inputs[source.path] = Input(name, source)
     if not inputs:
         raise StagelmError("There is nothing to evaluate on. Give input a file or some rows.")
-    for file in inputs.values() if any("decider" not in model.record for model in models) else ():
+    for file in inputs.values() if has_prompts else ():
         file.read(replace(file.source, keys=_keys_for(file, options, models)).as_preferences(options.preferences))
     return list(inputs.values())
 

@@ -2,20 +2,18 @@
 
 import logging
 import math
-import re
 import time
 from contextlib import ExitStack
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from tqdm import tqdm
-
 from stagelm import files, ranks
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation.results import formatted
 from stagelm.jobs import fit, measure
 from stagelm.jobs.boundary import quiet
+from stagelm.jobs.budget import as_seconds, clock
 from stagelm.jobs.estimate import estimate_of
 from stagelm.jobs.request import Parts
 from stagelm.jobs.session import Session, run_job
@@ -29,8 +27,6 @@ from stagelm.training.steps import NotFiniteError
 
 log = logging.getLogger(__name__)
 
-_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
-_PART = r"(\d{1,9}(?:\.\d+)?)\s*(d(?:ays?)?|h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?|$)\s*"
 _MOST_TRIALS = 100
 _SHARE_FOR_TRIALS = 0.2  # of the rows, where `fit` would hold none out
 _LIMITS = ("trainer.max_steps", "trainer.max_epochs", "trainer.max_time", "trainer.fast_dev_run", "ckpt_path")
@@ -46,15 +42,8 @@ def tune(
     Args:
         budget: Such as 90s, 10m or 1h30m; or a number of seconds.
     """
-    seconds = _seconds(budget)
+    seconds = as_seconds(budget)
     return run_job("tune", partial(_tune, time.time(), seconds), config, trust_remote_code, settings, budget=seconds)
-
-
-def _seconds(budget: str | float | timedelta) -> float:
-    text = str(budget.total_seconds() if isinstance(budget, timedelta) else budget).strip().lower()
-    if not re.fullmatch(f"(?:{_PART}){{1,4}}", text):
-        raise StagelmError(f"budget is {printable(text, 40) or 'empty'}, but must be a time such as 90s, 10m or 1h30m.")
-    return sum(float(number) * _UNITS[unit[:1]] for number, unit in re.findall(_PART, text))
 
 
 def _tune(began: float, budget: float, session: Session) -> Run:
@@ -120,12 +109,12 @@ class _Search:
         if needed > budget:
             enough = f"{math.ceil(1.2 * needed / 60)}m"
             raise StagelmError(
-                f"The budget of {_clock(budget)} is too small: one run with these settings takes about "
-                f"{_clock(needed)}. Give --budget {enough} or more; a further trial takes {_clock(estimate.seconds)}."
+                f"The budget of {clock(budget)} is too small: one run with these settings takes about "
+                f"{clock(needed)}. Give --budget {enough} or more; a further trial takes {clock(estimate.seconds)}."
             )
         parts, space = estimate.parts, Space.of(probe)
         has_validation = probe.data.has_validation or bool(parts.get("calibrating"))
-        log.info(f"One run takes about {_clock(estimate.seconds)}, of a budget of {_clock(budget)}")
+        log.info(f"One run takes about {clock(estimate.seconds)}, of a budget of {clock(budget)}")
         beside = sum(parts[name] for name in ("validating", "saving", "testing")) + parts["scoring"] / 2
         return {
             "space": vars(space),
@@ -163,7 +152,7 @@ class _Search:
             return False
         number, params, deadline = asked
         flags = ", ".join(f"{name} {value}" for name, value in self._space.flags(params).items())
-        log.info(printable(f"Trial {number}: {flags}   ({_clock(self._end - time.time())} left)"))
+        log.info(printable(f"Trial {number}: {flags}   ({clock(self._end - time.time())} left)"))
         settings = self._space.settings(params, self._session.config)
         settings |= {"run_dir": str(self._session.run.trials / str(number)), "data.test": None}
         settings |= {"data.holdout": _SHARE_FOR_TRIALS} if self._plan["trains_again"] else {}
@@ -232,7 +221,3 @@ class _Search:
     def _adopt(self, number: int, final: Session) -> None:
         with final.run.locked():
             final.run.adopt(self._study.run_of(number), configs.absolute(final.config))
-
-
-def _clock(seconds: float) -> str:
-    return tqdm.format_interval(max(seconds, 0))

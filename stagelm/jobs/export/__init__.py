@@ -3,7 +3,9 @@
 import logging
 import os
 import shlex
+from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,61 +13,68 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from stagelm import files, user_code
-from stagelm.errors import StagelmError, one_of, printable
-from stagelm.exporting import folders, gguf_types, ollama, rounding
+from stagelm.errors import StagelmError, at_least, one_of
+from stagelm.exporting import folders, gguf_types, ollama
 from stagelm.exporting.gguf_families import NotCoveredError
 from stagelm.exporting.gguf_model import GgufModel
-from stagelm.jobs import stored_data
+from stagelm.exporting.onnx_model import OnnxModel
 from stagelm.jobs.boundary import job
+from stagelm.jobs.export.verdict import Judge
 from stagelm.jobs.stored_classes import built_in_module
 from stagelm.lightning_modules import BaseModule
 from stagelm.models import bases
 from stagelm.models.source import Model, ModelSource
-from stagelm.reading.conversation import Conversation
 from stagelm.runs.classes import arguments_for
 from stagelm.runs.run import Run
 from stagelm.training import checkpoints
 
 log = logging.getLogger(__name__)
 
-# For each format; the first is its default.
-_DTYPES: dict[str, list[Any]] = {"hf": [None], "merged": ["float32", "bfloat16", "float16"]}
-_DTYPES |= {name: list(gguf_types.ALL) for name in ("gguf", "ollama")}
-_COMPARED_PROMPTS = 8
-_ANY_PROMPTS = ("What is the capital of Australia?", "Explain in two sentences why ice floats.", "What is 17 times 23?")
+_DTYPES: dict[str, Sequence[str]] = {
+    "hf": [],
+    "merged": ["float32", "bfloat16", "float16"],
+    "onnx": ["float32", "int8"],
+}
+_DTYPES |= dict.fromkeys(("gguf", "ollama"), gguf_types.ALL)
+_FROM_THE_SMALLEST = ("q8_0", "f16", "f32")
 
 
 def export(
     run: Model,
     *,
     output: str | os.PathLike[str],
-    format: Literal["hf", "merged", "gguf", "ollama"] = "hf",
+    format: Literal["hf", "merged", "gguf", "ollama", "onnx"] = "hf",
     dtype: str | None = None,
     ckpt_path: str | os.PathLike[str] | None = None,
     base: str | None = None,
     trust_remote_code: bool = False,
     inexact: bool = False,
+    verdict_rows: int | None = None,
 ) -> Path:
     """Write a model for use elsewhere, and return `output`. Nothing is ever overwritten.
 
     Args:
         run: A `Run` or its folder, a model folder, a checkpoint, or a module as it stands now.
         output: A new folder, or for gguf a new file.
-        format: A Transformers or PEFT folder; one with the adapter merged; a file for llama.cpp; or a folder with
-            that file and a Modelfile for Ollama.
-        dtype: For merged: float32, bfloat16 or float16. For gguf and ollama: f16, bf16, f32, q8_0, or with
-            llama-quantize on the PATH one such as q4_k_m. The first of each list is the default.
+        format: A Transformers or PEFT folder; one with the adapter merged; a file for llama.cpp; a folder with
+            that file and a Modelfile for Ollama; or a classifier for onnxruntime.
+        dtype: For merged: float32, the default, bfloat16 or float16. For onnx: float32, the default, or int8. For gguf
+            and ollama: q8_0, f16 or f32, of which the default is the first that keeps the score; bf16; or with
+            llama-quantize on the PATH one such as q4_k_m.
         ckpt_path: A checkpoint to export in place of the result: a path, or a name such as last.
         base: For an adapter: where its base is now, if the two have been moved apart.
         trust_remote_code: Run the code that comes with the model or the run.
         inexact: For gguf and ollama: write it although llama.cpp would give some texts other tokens.
+        verdict_rows: On how many held-out rows an export that rounds is scored. The default is 200, or 1,000 for a
+            classifier.
     """
+    at_least(0, verdict_rows=verdict_rows)
     one_of(_DTYPES, format=format)
     if ckpt_path and isinstance(run, torch.nn.Module):
         raise StagelmError("A module is exported as it stands. To export a checkpoint, name its run in its place.")
     output = Path(output).expanduser()
-    dtype, place = str(dtype).lower() if dtype else _DTYPES[format][0], output.resolve()
-    if dtype not in _DTYPES[format]:
+    dtype, place = dtype and str(dtype).lower().replace("fp32", "float32"), output.resolve()
+    if dtype and dtype not in _DTYPES[format]:
         raise StagelmError(f"--dtype {dtype} does not go with --format {format}.")
     with job():
         files.refuse_existing(output, may_be_an_empty_folder=format != "gguf")
@@ -76,10 +85,17 @@ def export(
         source = ModelSource.named(model, trust_remote_code, None if checkpoint else base)
         if source.folder and place.is_relative_to(source.folder.resolve()):
             raise StagelmError(f"--output must lie outside the model's folder, {source.folder}.")
+        judge = partial(Judge, source, Run.around(checkpoint or source.folder), verdict_rows)
         if format == "hf":
             folders.copy(source, place)
-        elif format == "merged":
-            folders.merge(source, place, getattr(torch, dtype))
+        elif format in ("merged", "onnx"):
+            dtype = dtype or "float32"
+            if format == "onnx":
+                OnnxModel(source).write(place, dtype)
+            else:
+                folders.merge(source, place, getattr(torch, dtype))
+            if dtype != "float32":
+                judge().keeps_score(format, dtype, place)
         else:
             try:
                 exported = GgufModel(source, dtype, inexact)
@@ -88,37 +104,29 @@ def export(
                 flags = [str(part) for flag, value in given.items() if value for part in (flag, value)]
                 flags += ["--trust_remote_code"] if trust_remote_code else []
                 commands = _converter_commands(
-                    ["RUN" if isinstance(run, torch.nn.Module) else str(run), *flags], str(output), dtype
+                    ["RUN" if isinstance(run, torch.nn.Module) else str(run), *flags], str(output), dtype or "f16"
                 )
                 raise StagelmError(f"{error} llama.cpp's converter may:{commands}") from error
-            path = _write_gguf(exported, place, format == "ollama")
-            if dtype not in gguf_types.FLOATS:
-                _log_rounding(exported, path, dtype, Run.around(checkpoint or source.folder))
+            _write_gguf(exported, format, place, dtype, None if dtype == "f32" else judge())
     return output
 
 
-def _write_gguf(exported: GgufModel, output: Path, with_modelfile: bool) -> Path:
-    """Returns the path of the weights."""
-    if not with_modelfile:
-        exported.write(output, output.stem)
-        return output
-    modelfile = ollama.modelfile(exported.chat, exported.is_for_chats, exported.short_context, exported.system)
-    with files.atomic(output) as partial:
-        files.write_text(partial / "Modelfile", modelfile)
-        exported.write(partial / ollama.WEIGHTS, output.name)
-    return output / ollama.WEIGHTS
-
-
-def _log_rounding(exported: GgufModel, path: Path, dtype: str, run: Run | None) -> None:
-    chat, prompts = exported.chat, []
-    try:
-        if run and run.config_file.is_file():
-            prompts = stored_data.validation_prompts(run, chat.tokenizer, _COMPARED_PROMPTS)
-    except stored_data.UNREADABLE as error:
-        log.warning(printable(f"The validation rows of {run} could not be read: {error}", 400))
-    general = [chat.prompt_ids(Conversation([{"role": "user", "content": text}])) for text in _ANY_PROMPTS]
-    change = rounding.describe_change(exported, path, prompts or general)
-    log.info(f"In {dtype}, on {'validation rows' if prompts else 'general questions'}: {change}")
+def _write_gguf(exported: GgufModel, format: str, output: Path, dtype: str | None, judge: Judge | None) -> None:
+    """A type is scored before it gets the name of `output`."""
+    dtypes = [dtype] if dtype else _FROM_THE_SMALLEST if judge and judge.can_choose else _FROM_THE_SMALLEST[1:]
+    with files.atomic(output) as place:
+        if format == "ollama":
+            modelfile = ollama.modelfile(exported.chat, exported.is_for_chats, exported.short_context, exported.system)
+            files.write_text(place / "Modelfile", modelfile)
+        for dtype in dtypes:
+            exported.write(
+                *((place / ollama.WEIGHTS, output.name) if format == "ollama" else (place, output.stem)), dtype
+            )
+            is_kept = judge.keeps_score(format, dtype, place, exported) if judge and dtype != "f32" else None
+            if is_kept or (is_kept is None and dtype != "q8_0"):
+                break
+    if dtypes[1:]:
+        log.info(f"The export is in {dtype}")
 
 
 def _converter_commands(arguments: list[str], output: str, dtype: str) -> str:

@@ -1,0 +1,1 @@
+"""Smaller stock models, cut out of a trained one."""

@@ -1,0 +1,87 @@
+"""`shrink` gives an ordinary run that is smaller and holds its score, or says that there is none."""
+
+import json
+import random
+import shutil
+
+import pytest
+from support.browser import browser, click_point
+from support.command import stagelm as command
+from support.data import write_jsonl
+from support.encoders import save_encoder
+from transformers import AutoModelForCausalLM
+
+import stagelm
+from stagelm import StagelmError
+from stagelm.decisions import Predictor
+from stagelm.jobs.shrink.teaching import ClassifierTeaching, LanguageTeaching
+
+LETTERS = {"a": "abcd", "k": "klmn", "x": "wxyz"}
+
+
+def rows(count, seed):
+    draw = random.Random(seed)
+    return [{"ticket": " ".join(draw.choices(LETTERS[own], k=12)), "team": own} for own in "akx" * (count // 3)]
+
+
+@pytest.fixture(autouse=True)
+def _few_epochs(monkeypatch):
+    monkeypatch.setattr(ClassifierTeaching, "most_epochs", 2)
+    monkeypatch.setattr(LanguageTeaching, "most_epochs", 1)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shrink")
+    data = {"train": write_jsonl(folder / "train.jsonl", rows(120, 0)), "text_key": "ticket", "label_key": "team"}
+    model, data = {"base": save_encoder(folder / "base")}, data | {"epochs": 1, "holdout": 0.25}
+    stagelm.fit("classifier", model=model, data=data, run_dir=folder / "run", verdict={"rows": 0})
+    return folder
+
+
+def test_a_classifier_becomes_an_ordinary_smaller_run(folder, monkeypatch):
+    (folder / "more.txt").write_text("a b a\nk l k\n")
+    flags = ["shrink", "run", "--output=small", "--max_drop=0.05", "--unlabelled=more.txt"]
+    table = command(*flags, cwd=folder).ok().out
+    original, *_, best = json.loads((folder / "small/candidates.json").read_text())
+    assert (best["layers"], best["holds"], best["rows"]) == (1, True, 30) and "yes, the smallest" in table
+    assert best["parameters"] < original["parameters"]
+    assert command(*flags, cwd=folder).ok().out == table
+    small = shutil.copytree(folder / "small", folder / "elsewhere/small")
+    [score] = stagelm.evaluate(small, [*rows(60, 1), *rows(3, 0)], metrics="accuracy").scores
+    assert score["value"] > 0.75 and score["in_training_data"] == 3
+    assert stagelm.validate(small).metrics["valid/accuracy"] == pytest.approx(best["score"])
+    with browser() as opened:
+        page = opened(folder / "small/report.html")
+        click_point(page, "accuracy by parameters", ".point")
+        assert page.inner_text("#count") == "1 to 1 of 1 model" and not page.problems
+
+
+def test_the_student_of_a_run_without_held_out_rows_is_calibrated_on_those_given(folder, tmp_path):
+    data = {"train": rows(30, 0), "text_key": "ticket", "label_key": "team", "multi_label": True}
+    settings = {"run_dir": tmp_path / "run", "verdict": {"rows": 0}, "calibration_folds": 0}
+    run = stagelm.fit("classifier", model={"base": str(folder / "base")}, data=data, **settings)
+    small = stagelm.shrink(run, output=tmp_path / "small", valid=rows(30, 1), max_drop=0.99)
+    assert Predictor(small).decide(["a b"])[0]["a"]["out_of_scope"] is not None
+    assert "pruned from ./run" in (small.model / "README.md").read_text()
+
+
+def test_what_it_cannot_do_is_refused_at_once(folder):
+    for settings, words in [
+        ({"budget": 0}, "budget is too small"),
+        ({"valid": rows(120, 0)[:15]}, "--valid FILE"),
+        ({"max_drop": 2}, "one point is 0.01"),
+        ({"output": folder / "base"}, "exists already"),
+    ]:
+        with pytest.raises(StagelmError, match=words):
+            stagelm.shrink(folder / "run", **{"output": folder / "none"} | settings)
+
+
+def test_a_language_model_that_needs_its_layers_keeps_them(trained, tmp_path):
+    settings = {"valid": trained / "test.jsonl", "unlabelled": [{"prompt": "abc"}], "max_drop": 0.05}
+    with pytest.raises(StagelmError, match="No smaller model that was tried holds the run's"):
+        stagelm.shrink(trained / "run", output=tmp_path / "small", **settings)
+    _, halved, *_ = json.loads((tmp_path / "small/candidates.json").read_text())
+    assert (halved["layers"], halved["holds"]) == (1, False) and not (tmp_path / "small/model").exists()
+    model = AutoModelForCausalLM.from_pretrained(tmp_path / "small/candidates/1/run/model")
+    assert model.num_parameters() == halved["parameters"]
