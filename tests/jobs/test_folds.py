@@ -110,7 +110,7 @@ def test_two_ranks_find_the_same_temperature(folder):
 def test_it_is_the_default_for_few_rows_unless_validation_is_wanted(
     folder, tmp_path, monkeypatch, flags, most, expected
 ):
-    monkeypatch.setattr(folds, "_MOST_ROWS", most)
+    monkeypatch.setattr(folds, "MOST_ROWS", most)
     monkeypatch.setattr(folds, "_ENOUGH_SCORED", 1)
     stagelm(*FIT[:-1], f"--run_dir={tmp_path}/run", *flags, cwd=folder).ok()
     config = Run(tmp_path / "run").config

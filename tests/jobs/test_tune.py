@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing.plugin_event_multiplexer import EventM
 import stagelm as library
 from stagelm import Run, StagelmError
 from stagelm.jobs import tune as tuning
+from stagelm.jobs.budget import as_seconds
 from stagelm.jobs.tune.trials import outcome_of
 
 TUNE = ["tune", "--config=config.yaml", "--budget=1h"]
@@ -103,7 +104,7 @@ def test_a_budget_must_be_a_time(budget):
 
 
 def test_budgets_as_people_type_them():
-    assert {tuning._seconds(text) for text in ("1h30m", "1.5H", "90 min", "90 minutes", 5400, "5400s")} == {5400}
+    assert {as_seconds(text) for text in ("1h30m", "1.5H", "90 min", "90 minutes", 5400, "5400s")} == {5400}
 
 
 def test_what_it_cannot_work_with_is_left_alone(trained, tmp_path):

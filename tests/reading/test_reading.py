@@ -7,7 +7,7 @@ import json
 
 import pyarrow
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from pyarrow import parquet
 
@@ -68,6 +68,8 @@ cells = st.text(' a1,;|\t"\\\n{}[]:é語🙂\u2028\x85', max_size=12).filter(str
     chunk=st.sampled_from([1, 7, 1 << 20]),
 )
 def test_every_way_of_saving_gives_the_same_rows(read, pairs, layout, keys, encoding, newline, zipped, chunk):
+    for lines in ("\t".join(pair).split("\n") for pair in pairs if layout == "\t"):
+        assume(not lines[1:] or any(line.count("\t") != 1 for line in lines))  # or it is also a TSV without quoting
     text, ending = saved([dict(zip(keys, pair, strict=True)) for pair in pairs], layout)
     content = text.replace("\n", newline).encode(encoding)
     with pytest.MonkeyPatch.context() as patch:
