@@ -35,7 +35,7 @@ def _llama_cpp(path: Path, threads: int) -> float:
 
 
 def run(setup: Setup) -> str:
-    """It needs `llama-bench` on the PATH."""
+    """It needs `llama-bench` on the PATH, built with `GGML_NATIVE`: conda-forge's build is half as fast."""
     from transformers.utils import cached_file
 
     path, text = setup.scratch / "q8_0.gguf", setup.data / "shakespeare/input.txt"

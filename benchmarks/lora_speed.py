@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.harness import SMOL, Measured, Setup, call, fit, report, speed_table, step_seconds
 from stagelm.hardware import has_native_bf16
 
-_RATE, _DROPOUT = 3e-4, 0.05
+_RATE, _DROPOUT = 3e-4, 0.0  # dropout slows TRL far more than us
 _CONSTANT_RATE = [f"--warmup_cosine.{name}" for name in ("min_warmup_steps=0", "warmup_share=0", "final_share=1")]
 # Four rows or more, and activation checkpointing, are slower still: they pad more, and fall out of the CPU's cache.
 _TUNINGS = [{"attention": "eager", "rows": 1}, *({"attention": "sdpa", "rows": rows} for rows in (1, 2))]

@@ -30,7 +30,6 @@ log = logging.getLogger(__name__)
 RUN_FORMAT = CHECKPOINT_FORMAT = 2
 READER = 3  # the version of the rules by which files become rows
 
-RENAMED_RECIPES = {"scan-fast": "scan", "shakespeare-long": "shakespeare"}  # their runs resume under the old names
 
 Json = dict[str, Any]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
-from stagelm.cli.arguments import ACCEPT, TRAINER_COMMANDS, TRUST, evaluation_help, parse
+from stagelm.cli.arguments import ACCEPT, TRUST, evaluation_help, parse
 from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging
 from stagelm.errors import as_mistake
 
@@ -30,8 +30,8 @@ def main(argv: list[str] | None = None) -> None:
     if argv[:1] in (["test"], ["validate"]) and {"-h", "--help"} & set(argv):
         print(evaluation_help(argv[0]), end="")
         return
-    arguments = {} if argv and argv[0] in TRAINER_COMMANDS else parse(argv or ["--help"])
     try:
+        arguments = parse(argv or ["--help"])
         set_up_logging()
         gc.disable()  # each full collection would walk through all of PyTorch's and Transformers' objects
         from stagelm.cli import commands
@@ -44,7 +44,7 @@ def main(argv: list[str] | None = None) -> None:
                 arguments.pop(ACCEPT.lstrip("-"), None)
                 command(**arguments)
             else:
-                command(argv[0], [word for word in argv[1:] if word != ACCEPT], time.monotonic() - began)
+                command(argv[0], arguments["config"], argv, time.monotonic() - began)
         sys.stdout.flush()
     except BrokenPipeError:  # as after `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

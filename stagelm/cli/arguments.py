@@ -14,6 +14,7 @@ import yaml
 from stagelm import __version__
 from stagelm.errors import did_you_mean
 from stagelm.exporting import gguf_types
+from stagelm.jobs.parts import parts_of
 
 TRAINER_COMMANDS = {
     "fit": "train a model, or resume its run",
@@ -22,7 +23,7 @@ TRAINER_COMMANDS = {
     "validate": "report a run's validation loss",
     "test": "report a run's loss, and exact match or calibration, on --data.test",
 }
-TRUST, ACCEPT = "--trust_remote_code", "--accept_changes"
+TRUST, ACCEPT, JSON = "--trust_remote_code", "--accept_changes", "--json"
 _SCHEMA = "a JSON schema, under which every finished answer is then valid"
 _OF_FIT = re.compile(r"-c$|--(\w+\.|(config|model|data|optimizer|run_dir|seed_everything|threads|ckpt_path)(=|$))")
 _ANY_MODEL = "a run folder, a model folder or a hub name"
@@ -74,6 +75,9 @@ def evaluation_help(command: str) -> str:
 
 def parse(argv: list[str]) -> dict[str, Any]:
     """A hint names a setting as `fit` does, so every command takes `--data.NAME` for `--NAME`."""
+    if argv[0] in TRAINER_COMMANDS:
+        switches = {TRUST, ACCEPT, JSON} if argv[0] == "estimate" else {TRUST, ACCEPT}
+        return {"config": list(parts_of([word for word in argv[1:] if word not in switches], argv[0]))}
     words, of_fit = list(argv), list[str]()
     if argv[0] == "inspect" and any(re.fullmatch("(-c|--config)(=.*)?", word, re.DOTALL) for word in argv):
         words, rest = [], iter(argv)
@@ -83,7 +87,7 @@ def parse(argv: list[str]) -> dict[str, Any]:
             else:
                 words.append(word)
     arguments = vars(build_parser().parse_args([re.sub(r"^--data\.", "--", word) for word in words]))
-    return arguments | {"config": of_fit} if of_fit else arguments
+    return arguments | {"config": list(parts_of(of_fit, "inspect"))} if of_fit else arguments
 
 
 def build_parser() -> ArgumentParser:

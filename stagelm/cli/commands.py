@@ -23,8 +23,6 @@ def load(command: str) -> Callable[..., None]:
 
 
 def _inspect(as_json: bool = False, **arguments: Any) -> None:
-    if "config" in arguments:
-        arguments["config"] = list(import_module("stagelm.cli.training").parts_of(arguments["config"], "inspect"))
     inspection = stagelm.inspect(**arguments)
     if not as_json:
         print(inspection.text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))

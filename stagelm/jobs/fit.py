@@ -18,7 +18,7 @@ from stagelm.encoding.training import KINDS
 from stagelm.errors import counted
 from stagelm.evaluation.results import Scores
 from stagelm.jobs import folds, overlap
-from stagelm.jobs.request import Parts
+from stagelm.jobs.parts import Parts
 from stagelm.jobs.session import Session, run_job
 from stagelm.lightning_modules import Decider
 from stagelm.runs import advice, resuming

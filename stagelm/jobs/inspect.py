@@ -29,7 +29,7 @@ from stagelm.encoding.masking import LossOn, Masking
 from stagelm.errors import StagelmError, UntrustedCodeError, at_least, counted, one_of, printable
 from stagelm.jobs import overlap
 from stagelm.jobs.boundary import job
-from stagelm.jobs.request import Parts, as_list
+from stagelm.jobs.parts import Parts, as_list
 from stagelm.jobs.session import Session, run_job
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.models.source import ModelSource

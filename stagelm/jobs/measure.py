@@ -6,7 +6,7 @@ from typing import Any
 from stagelm.errors import StagelmError
 from stagelm.evaluation.results import Scores
 from stagelm.jobs import folds, overlap
-from stagelm.jobs.request import Parts, as_list
+from stagelm.jobs.parts import Parts, as_list
 from stagelm.jobs.session import Session, run_job
 from stagelm.models import folders
 from stagelm.runs import resuming

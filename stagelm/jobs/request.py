@@ -5,12 +5,14 @@ import os
 import pkgutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from stagelm import migrations
+from stagelm.configs import RENAMED, recipes
 from stagelm.errors import StagelmError
+from stagelm.jobs.parts import Flag, Parts, as_list
 from stagelm.jobs.stored_classes import built_in_module
 from stagelm.models import folders
 from stagelm.reading import keys
@@ -23,22 +25,8 @@ from stagelm.user_code import Guard
 log = logging.getLogger(__name__)
 
 
-class Flag(NamedTuple):
-    """As it was typed. The parser reads its text by the setting's type, and `name+` appends to a list."""
-
-    name: str
-    text: str | None
-
-
-Part = str | os.PathLike[str] | Mapping[str, Any] | Flag
-Parts = Part | list[Any] | None
-
 # The parser would read these as YAML.
 _TEXTS = (*(f"data.{name}" for name in keys.SETTINGS if name != "candidates"), "data.instructions")
-
-
-def as_list(parts: Parts) -> list[Any]:
-    return list(parts) if isinstance(parts, list | tuple) else [parts]
 
 
 class Request:
@@ -61,7 +49,7 @@ class Request:
                 )
             self._add(part)
         if not self.layers:
-            raise StagelmError(f"Give --config with a YAML file, or with a recipe: {', '.join(configs.recipes())}.")
+            raise StagelmError(f"Give --config with a YAML file, or with a recipe: {', '.join(recipes())}.")
 
     def _add(self, part: Any) -> None:
         if isinstance(part, Flag):
@@ -82,8 +70,7 @@ class Request:
             layer = self._stored(run)
             self.stored = dict(layer)
         elif path and not (path.exists() and not path.is_dir()):
-            renamed = migrations.RENAMED_RECIPES.get(str(part))
-            layer = configs.read_recipe(renamed or str(part)) | ({"run_dir": f"runs/{part}"} if renamed else {})
+            layer = configs.read_recipe(str(part)) | ({"run_dir": f"runs/{part}"} if part in RENAMED else {})
             self.recipes.append(str(part))
         else:
             layer = migrations.config(configs.read(path) if path else configs.flattened(part))
@@ -137,7 +124,7 @@ def _run_at(path: Path, part: Any) -> Run | None:
         run = Run(path.parent, must_exist=False)  # its config may be a link
         return run if path.name == run.config_file.name and run.exists() else Run.around(path)
     run = Run(path, must_exist=False)
-    return run if isinstance(part, Run) or (run.exists() and part not in configs.recipes()) else None
+    return run if isinstance(part, Run) or (run.exists() and part not in recipes()) else None
 
 
 def _is_absent(name: Any) -> bool:

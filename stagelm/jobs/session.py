@@ -21,6 +21,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from stagelm import files, migrations, ranks, user_code
 from stagelm.callbacks import BeforeAndAfter, BestCheckpoint, FullOptimizerState, StageSwitch, WarmupCosine
+from stagelm.configs import RENAMED
 from stagelm.datamodules import DecisionData
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.decisions import scripts
@@ -28,7 +29,8 @@ from stagelm.errors import StagelmError, at_least, printable
 from stagelm.jobs import demo, memory, mistakes, processes, stored_classes
 from stagelm.jobs.boundary import job
 from stagelm.jobs.parser import CALLBACKS, make_parser
-from stagelm.jobs.request import Parts, Request, as_list
+from stagelm.jobs.parts import Parts, as_list
+from stagelm.jobs.request import Request
 from stagelm.jobs.trainer import is_int8_better, make_trainer
 from stagelm.lightning_modules import BaseModule
 from stagelm.reading.in_memory import RowsInMemory
@@ -80,8 +82,8 @@ class Session:
             self._keep_stored_values()
         self._left_out = {name: None for name in DECIDED if name in self.config and self.config[name] is None}
         record = self.run.record() if is_about_the_run and self.run.has_work() else None
-        for name in () if record else set(request.recipes) & set(migrations.RENAMED_RECIPES):
-            raise StagelmError(f"The recipe {name} is now called {migrations.RENAMED_RECIPES[name]}.")
+        for name in () if record else set(request.recipes) & set(RENAMED):
+            raise StagelmError(f"The recipe {name} is now called {RENAMED[name]}.")
         self._reader = record.reader if record else migrations.READER
         self._instantiate()
         if not record and not request.origin:

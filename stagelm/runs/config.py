@@ -8,13 +8,13 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import get_loader, set_dumper
 
+from stagelm.configs import find_recipe
 from stagelm.encoding.templates import TEMPLATES
 from stagelm.encoding.training import KINDS
 from stagelm.errors import StagelmError
@@ -26,11 +26,6 @@ CLASSES = ("model", "data", "optimizer")  # the sections that name a class
 _PATHS = ("run_dir", "ckpt_path", "train", "valid", "test", "cache_dir", "draft_template", "draft_config")
 _PATHS_OR_NAMES = ("tokenizer", "chat_template", "base", "teacher")
 _NO_PATHS = ("options", "rewards", "media_options", "chat_template_kwargs")
-
-
-def recipes() -> dict[str, Path]:
-    folder = Path(str(resources.files("stagelm.configs")))
-    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def flattened(config: Mapping[str, Any]) -> Config:
@@ -92,9 +87,7 @@ def read(path: Path) -> Config:
 
 
 def read_recipe(name: str) -> Config:
-    if name not in recipes():
-        raise StagelmError(f"--config {name} is no file, and none of the recipes: {', '.join(recipes())}.")
-    return flattened(_read_yaml(recipes()[name]))
+    return flattened(_read_yaml(find_recipe(name)))
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from torch.nn import functional
 Weights = dict[str, Tensor]
 
 _MLP_WIDTHS = ("intermediate_size", "hidden_dim")  # as configs name it
-_RIDGE = 1e-4  # of the mean square of an activation
+_RIDGE = 1e-3  # of the mean square of an activation
+_STAYING = 0.85  # of the neurons, in each round
 
 
 def blocks_of(model: nn.Module) -> tuple[str, nn.ModuleList]:
@@ -21,7 +22,14 @@ def blocks_of(model: nn.Module) -> tuple[str, nn.ModuleList]:
 
 
 def mlp_width(model: Any) -> int | None:
-    return next((getattr(model.config, name) for name in _MLP_WIDTHS if hasattr(model.config, name)), None)
+    """None if they cannot be narrowed, as with experts, or with any layer that has no plain MLP of that width."""
+    width = next((getattr(model.config, name) for name in _MLP_WIDTHS if hasattr(model.config, name)), None)
+    return width if all(_mlp_output(block, width) for block in blocks_of(model)[1]) else None
+
+
+def _mlp_output(block: nn.Module, width: int | None) -> Any:
+    layers = reversed(list(block.modules()))
+    return next((layer for layer in layers if isinstance(layer, nn.Linear) and layer.in_features == width), None)
 
 
 def _rebuilt(model: Any, weights: Weights, **settings: Any) -> Any:
@@ -75,26 +83,41 @@ def with_layers(model: Any, kept: Sequence[int]) -> Any:
 
 
 def with_mlp_width(model: Any, width: int, texts: Sequence[Tensor]) -> Any:
-    """The neurons that add the most stay, and by least squares they take over what the others added."""
+    """By least squares, the neurons that stay take over what the others added."""
     (prefix, blocks), before, weights = blocks_of(model), mlp_width(model) or 0, model.state_dict()
     linear = [[(n, m) for n, m in block.named_modules() if isinstance(m, nn.Linear)] for block in blocks]
-    outputs = [next(layer for _, layer in reversed(layers) if layer.in_features == before) for layers in linear]
-    seen: dict[nn.Module, list[Tensor]] = {layer: [] for layer in outputs}
-    _watch(model, texts, dict.fromkeys(outputs, lambda layer, inputs, _: seen[layer].append(inputs[0][0])))
+    outputs = [_mlp_output(block, before) for block in blocks]
+    grams: dict[nn.Module, Tensor] = {layer: torch.zeros(before, before) for layer in outputs}
+
+    def add(layer: nn.Module, inputs: Any, _: Tensor) -> None:
+        """Each token counts alike. Otherwise a decoder's first, whose activations are huge, would decide alone."""
+        activations = functional.normalize(inputs[0][0], dim=1)
+        grams[layer].addmm_(activations.T, activations)
+
+    _watch(model, texts, dict.fromkeys(outputs, add))
     for number, (layers, output) in enumerate(zip(linear, outputs, strict=True)):
-        activations = torch.cat(seen.pop(output))
-        gram = (activations.T @ activations).double()
-        kept = (gram.diagonal() * output.weight.detach().square().sum(0)).topk(width).indices.sort().values
-        gram += _RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
+        kept, fitted = _best_inputs(output.weight.detach(), grams.pop(output), width)
         for name, layer in layers:
             name = f"{prefix}.{number}.{name}"
             if layer is output:
-                spread = torch.linalg.solve(gram[kept][:, kept], gram[kept]).float()
-                weights[f"{name}.weight"] = output.weight.detach() @ spread.T
+                weights[f"{name}.weight"] = fitted
             elif layer.out_features in (before, 2 * before) and "att" not in name.removeprefix(prefix):
                 rows = kept if layer.out_features == before else torch.cat([kept, kept + before])  # beside its gate
                 weights |= {key: value[rows] for key, value in layer.state_dict(prefix=f"{name}.").items()}
     return _rebuilt(model, weights, **{name: width for name in _MLP_WIDTHS if hasattr(model.config, name)})
+
+
+def _best_inputs(weight: Tensor, gram: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """With their new weights. In rounds, those go that the others can best replace (Hassibi and Stork, 1992)."""
+    gram = gram.double() + _RIDGE * gram.diagonal().mean() * torch.eye(len(gram))
+    kept, products = torch.arange(len(gram)), weight.double() @ gram
+    while True:
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram[kept][:, kept]))
+        fitted = products[:, kept] @ inverse
+        if len(kept) == count:
+            return kept, fitted.float()
+        costs = fitted.square().sum(0) / inverse.diagonal()
+        kept = kept[costs.topk(max(int(_STAYING * len(kept)), count)).indices.sort().values]
 
 
 def with_tokens(model: Any, kept: Sequence[int]) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,14 +14,18 @@ from stagelm.models import folders
 from stagelm.models.cards import public_name
 from stagelm.models.lineage import with_lineage
 from stagelm.models.source import ModelSource
+from stagelm.models.stopping import as_ids
 from stagelm.models.weights import merged
 from stagelm.shrinking import pruning, vocabulary
 
 # Shares of the layers and of the MLPs' width, from the largest.
 _OF_AN_ENCODER = ((1, 1), (1, 1 / 2), (2 / 3, 1 / 2), (1 / 2, 1 / 2), (1 / 3, 1 / 2), (1 / 6, 1 / 2), (1 / 12, 1 / 6))
-_OF_A_DECODER = tuple((share, 1) for share in (1, 3 / 4, 3 / 5, 1 / 2, 2 / 5, 1 / 4, 1 / 8))
+# A decoder can spare most of its MLPs, but few layers: it copies from the prompt by attention across several of them.
+_OF_A_DECODER = ((1, 1), (1, 2 / 3), (1, 0.45), (1, 3 / 8), (1, 1 / 4), (0.9, 1 / 6), (1 / 2, 1 / 8))
 _STEP = 64  # of a width, which suits the blocks of quantised types
-_GENERAL_TOKENS = 1000
+# Shares of the vocabulary, for tokens of one row or none. With narrow MLPs, a decoder forgets how a rare token is
+# spelled, and so copies a word better if it reads it in pieces.
+_RARE_OF_AN_ENCODER, _RARE_OF_A_DECODER = 1 / 16, 1 / 64
 
 
 @dataclass(frozen=True)
@@ -41,12 +45,17 @@ def shapes_for(model: Any) -> list[Shape]:
     return list(dict.fromkeys(shape(*shares) for shares in (_OF_A_DECODER if model.can_generate() else _OF_AN_ENCODER)))
 
 
-def save_trimmed(teacher: ModelSource, used: Collection[int], folder: Path) -> None:
-    """With the tokens that are `used`, and the others that `vocabulary` keeps."""
+def save_trimmed(teacher: ModelSource, rows_with: Mapping[int, int], folder: Path) -> None:
+    """`rows_with` counts the rows with each token.
+
+    A decoder loses even some of those. It must copy new words piece by piece, and learns that only if training has any.
+    """
     model, tokenizer = merged(teacher), teacher.tokenizer
     stops = model.generation_config.eos_token_id if model.can_generate() else None
-    used = {*used, *(stops if isinstance(stops, list) else [] if stops is None else [stops])}
-    kept = vocabulary.kept_ids(tokenizer, used, _GENERAL_TOKENS)
+    embeddings = model.get_input_embeddings().weight.detach()[: len(tokenizer)]
+    share, used = (_RARE_OF_A_DECODER, {}) if model.can_generate() else (_RARE_OF_AN_ENCODER, rows_with)
+    likely = vocabulary.likely_ids(embeddings, rows_with, round(share * len(tokenizer)))
+    kept = vocabulary.kept_ids(tokenizer, {*used, *likely, *as_ids(stops)})
     with folders.writing(folder, _record_of(teacher)) as partial:
         _save(pruning.with_tokens(model, kept), teacher, partial)
         vocabulary.save_trimmed(tokenizer, kept, partial)

@@ -9,7 +9,7 @@ from jsonargparse._parameter_resolvers import get_signature_parameters
 from support.command import stagelm
 
 from stagelm.cli.arguments import build_parser
-from stagelm.runs.config import recipes
+from stagelm.configs import recipes
 
 PACKAGES = ["", ".lightning_modules", ".datamodules", ".callbacks", ".strategies"]
 PACKAGES += [".generation", ".decisions", ".rollouts", ".backbones", ".batch", ".models"]

@@ -25,7 +25,7 @@ from support.data import (
 )
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stagelm.runs.config import recipes
+from stagelm.configs import recipes
 
 SMALL = [f"--model.{name}={value}" for name, value in TINY.items() if name != "tokenizer"]
 
@@ -206,12 +206,19 @@ def test_the_demo_holds_out_whole_times_and_runs_from_a_wheel(tmp_path, pytestco
     assert answers["quarter to four in the afternoon"] == "15:45" and answers["twelve oh five am"] == "00:05"
 
 
-def test_help_needs_no_pytorch():
+def test_help_and_plain_mistakes_need_no_pytorch():
     script = (
         "import sys, atexit, stagelm.cli; atexit.register(lambda: print('torch' in sys.modules)); stagelm.cli.main()"
     )
-    for flag in ("--help", "fti"):
-        assert subprocess.run([sys.executable, "-c", script, flag], capture_output=True).stdout.endswith(b"False\n")
+    for line, words in {
+        "--help": "usage",
+        "fti": "invalid choice",
+        "fit --config lroa": "none of the recipes",
+        "inspect --config lroa": "none of the recipes",
+        "tune --config lora train.jsonl": "belongs to no flag",
+    }.items():
+        done = subprocess.run([sys.executable, "-c", script, *line.split()], capture_output=True, text=True)
+        assert done.stdout.endswith("False\n") and words in done.stdout + done.stderr
 
 
 def test_a_glob_leaves_out_the_validation_file_and_idle_settings_are_named(tmp_path):

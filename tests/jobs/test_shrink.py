@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from unittest.mock import Mock
 
 import pytest
 from support.browser import browser, click_point
@@ -14,7 +15,8 @@ from transformers import AutoModelForCausalLM
 import stagelm
 from stagelm import StagelmError
 from stagelm.decisions import Predictor
-from stagelm.jobs.shrink.teaching import ClassifierTeaching, LanguageTeaching
+from stagelm.jobs.shrink.classifiers import ClassifierTeaching
+from stagelm.jobs.shrink.language_models import LanguageTeaching
 
 LETTERS = {"a": "abcd", "k": "klmn", "x": "wxyz"}
 
@@ -64,6 +66,23 @@ def test_the_student_of_a_run_without_held_out_rows_is_calibrated_on_those_given
     small = stagelm.shrink(run, output=tmp_path / "small", valid=rows(30, 1), max_drop=0.99)
     assert Predictor(small).decide(["a b"])[0]["a"]["out_of_scope"] is not None
     assert "pruned from ./run" in (small.model / "README.md").read_text()
+
+
+def test_a_run_on_all_its_rows_is_trained_again_and_a_stopped_search_goes_on(folder, tmp_path, monkeypatch):
+    data = {"train": rows(102, 0), "text_key": "ticket", "label_key": "team", "epochs": 1}
+    settings = {"run_dir": tmp_path / "run", "verdict": {"rows": 0}, "calibration_folds": 2}
+    run = stagelm.fit("classifier", model={"base": str(folder / "base")}, data=data, **settings)
+    weights = (run.model / "model.safetensors").read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(ClassifierTeaching, "_finish", Mock(side_effect=KeyboardInterrupt))
+        stagelm.shrink(run, output=tmp_path / "small", max_drop=0.99)
+    small = stagelm.shrink(run, output=tmp_path / "small", max_drop=0.99)
+    teacher, *_, best = small.candidates
+    assert teacher.name == "the run trained again" and 20 <= best.rows <= 21 and best.holds
+    [score] = stagelm.evaluate(small, rows(102, 0), metrics="accuracy").scores
+    assert score["in_training_data"] == 102 - best.rows
+    assert (run.model / "model.safetensors").read_bytes() == weights
+    assert stagelm.shrink(run, output=tmp_path / "small", max_drop=0.99).candidates == small.candidates
 
 
 def test_what_it_cannot_do_is_refused_at_once(folder):

@@ -5,11 +5,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.encoders import save_encoder
-from support.families import save_family
+from support.families import FAMILIES, save_family
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, TokenizersBackend
 
-from stagelm.shrinking import pruning, vocabulary
+from stagelm.shrinking import pruning, students, vocabulary
 
 CORPUS = [
     "the parcel never arrived",
@@ -37,7 +37,7 @@ def trimmed(request, tmp_path_factory):
         "$A [END]", special_tokens=[("[END]", backend.token_to_id("[END]"))]
     )
     whole, folder = TokenizersBackend(tokenizer_object=backend, eos_token="[END]"), tmp_path_factory.mktemp("trimmed")
-    kept = vocabulary.kept_ids(whole, whole.encode(CORPUS[0]), 2)
+    kept = vocabulary.kept_ids(whole, whole.encode(CORPUS[0]))
     vocabulary.save_trimmed(whole, kept, folder)
     return whole, AutoTokenizer.from_pretrained(folder), kept
 
@@ -80,3 +80,25 @@ def test_a_neuron_takes_over_for_its_twin(tmp_path, family):
     narrow = pruning.with_mlp_width(model, 47, TOKENS)
     assert pruning.mlp_width(narrow) == 47
     torch.testing.assert_close(narrow(TOKENS[0][None])[0], model(TOKENS[0][None])[0], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"mistral3"}))
+@torch.no_grad()
+def test_a_decoders_idle_neurons_go_without_a_trace_or_it_is_not_narrowed(tmp_path, family):
+    model = AutoModelForCausalLM.from_pretrained(save_family(tmp_path / "base", family)).eval()
+    if family in ("gpt2", "bloom", "qwen3_moe", "nemotron_h", "glm4_moe_lite"):
+        assert {shape.mlp_width for shape in students.shapes_for(model)} == {None}
+        return
+    for weight in model.parameters():
+        if weight.shape == (32, 48):
+            weight[:, ::3] = 0
+    narrow = pruning.with_mlp_width(model, 32, TOKENS)
+    assert pruning.mlp_width(narrow) == 32
+    torch.testing.assert_close(narrow(TOKENS[0][None]).logits, model(TOKENS[0][None]).logits, atol=1e-3, rtol=0)
+
+
+def test_unused_tokens_stay_if_they_are_like_the_tasks_rare_ones():
+    draw = torch.Generator().manual_seed(0)
+    embeddings = torch.randn(3, 16, generator=draw).repeat(100, 1) + 0.1 * torch.randn(300, 16, generator=draw)
+    rows_with = dict.fromkeys(range(0, 150, 3), 9) | dict.fromkeys(range(1, 300, 15), 1)
+    assert set(vocabulary.likely_ids(embeddings, rows_with, 100)) == {*range(1, 300, 3), *rows_with}

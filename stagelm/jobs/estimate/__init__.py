@@ -18,7 +18,7 @@ from stagelm.callbacks import BestCheckpoint, FullOptimizerState, ScoreAnswers, 
 from stagelm.errors import counted
 from stagelm.jobs import folds
 from stagelm.jobs.estimate.trial import Trial, mean_size
-from stagelm.jobs.request import Parts
+from stagelm.jobs.parts import Parts
 from stagelm.jobs.session import Session, run_job
 from stagelm.lightning_modules import PreferenceLM
 from stagelm.plan import Plan

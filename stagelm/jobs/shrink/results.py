@@ -53,7 +53,7 @@ def outcome(candidates: Sequence[Candidate]) -> str:
         return f"No smaller model that was tried holds the run's {run.metric} of {formatted(run.metric, run.score)}."
     return (
         f"With {best.parameters / run.parameters:.0%} of the parameters, {best.name} scores "
-        f"{formatted(run.metric, best.score)} by {run.metric}, and the run {formatted(run.metric, run.score)}, on "
+        f"{formatted(run.metric, best.score)} by {run.metric}, and {run.name} {formatted(run.metric, run.score)}, on "
         f"{run.rows:,} held-out rows."
     )
 

@@ -1,39 +1,25 @@
 """How a pruned model is trained: on what the run makes of many texts, and then as the run itself was."""
 
+import os
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from stagelm import files, progress
+from stagelm import files
 from stagelm.datamodules.stages import DataSetting
-from stagelm.datamodules.tokens.encoder import Encoder
-from stagelm.decisions.inference import LoadedDecider
-from stagelm.encoding.chat import ChatFormat
-from stagelm.encoding.masking import Masking
-from stagelm.errors import BadRowError
-from stagelm.generation import Generator
 from stagelm.jobs.fit import fit
 from stagelm.jobs.held_out import Row, sample
 from stagelm.jobs.stored_data import datamodule_of
 from stagelm.models.source import ModelSource
-from stagelm.reading.conversation import Conversation
 from stagelm.reading.json_values import as_written
-from stagelm.reading.rows import batched
 from stagelm.runs.classes import arguments_for
 from stagelm.runs.config import Config, section
 from stagelm.runs.run import Run
-from stagelm.shrinking.augmenting import variants
 
 _SCHEDULE = ("epochs", "lr", "batch_size", "patience")
 _LONGEST = 512  # tokens of a text that pruning goes by
-_AT_ONCE = 256
-_MOST_VARIANTS = 100_000
-_LIKELIEST = 12  # labels, of a teacher's distribution
 
 
 class Teaching:
@@ -41,6 +27,7 @@ class Teaching:
 
     Attributes:
         tokens: How many the training rows have.
+        computed_tokens: The same, but for those that all rows begin with.
     """
 
     recipe: str
@@ -63,12 +50,17 @@ class Teaching:
     def token_ids(self, model: ModelSource, rows: Sequence[Row]) -> Iterator[Sequence[int]]:
         raise NotImplementedError
 
-    def used_tokens(self) -> set[int]:
-        used, self.tokens = set[int](), 0
+    def used_tokens(self) -> Counter[int]:
+        """With the number of rows that have each."""
+        used, self.tokens = Counter[int](), 0
         for ids in self.token_ids(self._teacher, self._rows):
-            used.update(ids)
+            used.update(set(ids))
             self.tokens += len(ids)
-        return used.union(*self.token_ids(self._teacher, self._unlabelled))
+        shared = len(os.path.commonprefix(self.samples(self._teacher, 2000)))  # type: ignore[arg-type]
+        self.computed_tokens = max(self.tokens - shared * len(self._rows), self.tokens // 8)
+        for ids in self.token_ids(self._teacher, self._unlabelled):
+            used.update(set(ids))
+        return used
 
     def samples(self, model: ModelSource, tokens: int) -> list[Sequence[int]]:
         rows = sample(self._rows, max(tokens * len(self._rows) // self.tokens, 1))
@@ -106,9 +98,8 @@ class Teaching:
         """For one text or one new token, alone."""
         raise NotImplementedError
 
-    def _distil(self, base: Path, folder: Path, **data: Any) -> Run:
-        """On the teacher's labels."""
-        data |= {"train": str(self._transfer_file), "holdout": 0}
+    def _distil(self, base: Path, folder: Path, train: list[Path], **data: Any) -> Run:
+        data |= {"train": list(map(str, train)), "holdout": 0}
         settings: Config = {"calibration_folds": 0, "verdict.rows": 0, "trainer.logger": False}
         return self._fit(base, folder / "distilled", settings | {f"data.{name}": value for name, value in data.items()})
 
@@ -128,99 +119,3 @@ class Teaching:
     def _fit(self, base: Path, folder: Path, settings: Config) -> Run:
         settings |= {"model.base": str(base), "model.lora_rank": 0, "run_dir": str(folder)}
         return fit([self.recipe, settings], trust_remote_code=self._teacher.trusts_code)
-
-
-class ClassifierTeaching(Teaching):
-    recipe, fewest_epochs, most_epochs = "classifier", 2, 24
-
-    def token_ids(self, model: ModelSource, rows: Sequence[Row]) -> Iterator[Sequence[int]]:
-        layout: Any = LoadedDecider(model, "cpu", None, "auto").layout
-        texts = chain(layout.table.texts if rows is self._rows else (), (row.content.text for row in rows))
-        return (layout.tokens(text).tolist()[: None if rows is self._rows else layout.pooling.window] for text in texts)
-
-    def _labelled(self, deadline: float) -> Iterator[dict[str, Any]]:
-        """Its distribution before calibration, which is the softer one, and so says more of which classes are alike."""
-        teacher = LoadedDecider(self._teacher, None, None, "auto")
-        assert teacher.layout.table
-        teacher.readout.temperature.clamp_(min=1)
-        real = [row.content.text for row in (*self._rows, *self._unlabelled)]
-        classes = [tuple(row.content.labels) for row in (*self._rows, *self._unlabelled)]
-        more = islice(variants(real, classes), min(_MOST_VARIANTS, int(self.most_epochs * len(self._rows))))
-        labels, is_multi_label = teacher.layout.table.keys, teacher.layout.columns.multi_label
-        for number, texts in enumerate(batched(progress.shown(chain(real, more), "Labelling"), _AT_ONCE)):
-            if number * _AT_ONCE > len(self._rows) and time.monotonic() > deadline:
-                return
-            records = []
-            for text in texts:
-                with suppress(BadRowError):
-                    records.append(teacher.encode(text, Path()))
-            for record, _, rows in teacher.read(records, _AT_ONCE):
-                chances = np.array([row[1] for row in rows] if is_multi_label else rows[0])
-                likeliest = np.argsort(-chances)[: None if is_multi_label else _LIKELIEST]
-                yield {"text": record.text, "label": {labels[i]: round(float(chances[i]), 4) for i in likeliest}}
-
-    def _passes(self, epochs: float, share: float) -> tuple[int, int]:
-        return max(round((epochs - 1) / share), 1), 1
-
-    def train(self, pruned: Path, folder: Path, epochs: float, is_whole: bool) -> Run:
-        if not is_whole:
-            decider = self._teacher.record["decider"]
-            passes, _ = self._passes(epochs, self._transfer_rows / len(self._rows))
-            table = {"options": list(decider["table"]["keys"]), "multi_label": decider["columns"]["multi_label"]}
-            pruned = self._distil(pruned, folder, epochs=passes, lr=4e-4, batch_size=64, **table).path
-        return self._finish(pruned, folder, epochs=1, lr=1e-6 if is_whole else 2e-5)
-
-    def milliseconds(self, model: ModelSource, rows: Sequence[Row]) -> float:
-        decider, times = LoadedDecider(model, None, None, "auto"), []
-        for row in sample(rows, 50):
-            began = time.perf_counter()
-            decider.read([decider.encode(row.content.text, Path())], 1)
-            times.append(time.perf_counter() - began)
-        return 1000 * float(np.median(times))
-
-
-class LanguageTeaching(Teaching):
-    recipe, most_epochs = "lora", 12
-
-    def token_ids(self, model: ModelSource, rows: Sequence[Row]) -> Iterator[Sequence[int]]:
-        chat = ChatFormat(model.tokenizer)
-        if rows is self._unlabelled:
-            return (chat.text_ids(text) for row in rows for text in row.content.texts())
-        encoded = Encoder(chat, Masking(model.context or 4096)).encode(row.content for row in rows)
-        return (list(map(int, sequence.tokens)) for row in encoded for sequence in row.sequences)
-
-    def _labelled(self, deadline: float) -> Iterator[dict[str, Any]]:
-        teacher = Generator(self._teacher, raw=False) if self._unlabelled else None
-        for rows in batched(progress.shown(self._unlabelled, "Labelling"), _AT_ONCE // 4):
-            if not teacher or time.monotonic() > deadline:
-                return
-            prompts = []
-            for row in rows:
-                with suppress(BadRowError):
-                    teacher.check(prompt := row.content.prompt(row.source.path.parent))
-                    prompts.append(prompt)
-            for prompt, response in zip(prompts, teacher.generate(prompts), strict=True):
-                if response.finish_reason == "stop" and response.text.strip():
-                    asked = (
-                        {"messages": prompt.messages, "tools": prompt.tools}
-                        if isinstance(prompt, Conversation)
-                        else {"prompt": prompt}
-                    )
-                    yield asked | {"system": teacher.system, "response": response.text, "finish_reason": "stop"}
-
-    def _passes(self, epochs: float, share: float) -> tuple[int, int]:
-        return (max(round(epochs / (1 + share)), 1),) * 2
-
-    def train(self, pruned: Path, folder: Path, epochs: float, is_whole: bool) -> Run:
-        lr = 1e-6 if is_whole else 3e-4 * (576 / self._teacher.config().hidden_size) ** 0.78
-        each, _ = self._passes(epochs, self._transfer_rows / len(self._rows))
-        if self._transfer_rows and not is_whole:
-            pruned = self._distil(pruned, folder, epochs=each, lr=lr, batch_size=8).path
-        return self._finish(pruned, folder, epochs=1 if is_whole else each, lr=lr, batch_size=8)
-
-    def milliseconds(self, model: ModelSource, rows: Sequence[Row]) -> float:
-        generator, times = Generator(model), []
-        for row in sample(rows, 3):
-            steps = generator.stream(row.content.prompt(row.source.path.parent), max_new_tokens=16)
-            times += np.diff([time.perf_counter() for _ in steps]).tolist()
-        return 1000 * float(np.median(times or [0]))

@@ -15,7 +15,7 @@ from stagelm.jobs import fit, measure
 from stagelm.jobs.boundary import quiet
 from stagelm.jobs.budget import as_seconds, clock
 from stagelm.jobs.estimate import estimate_of
-from stagelm.jobs.request import Parts
+from stagelm.jobs.parts import Parts
 from stagelm.jobs.session import Session, run_job
 from stagelm.jobs.tune.space import Params, Space
 from stagelm.jobs.tune.study import Study, seconds_of
