@@ -23,9 +23,7 @@ _OF_AN_ENCODER = ((1, 1), (1, 1 / 2), (2 / 3, 1 / 2), (1 / 2, 1 / 2), (1 / 3, 1 
 # A decoder can spare most of its MLPs, but few layers: it copies from the prompt by attention across several of them.
 _OF_A_DECODER = ((1, 1), (1, 2 / 3), (1, 0.45), (1, 3 / 8), (1, 1 / 4), (0.9, 1 / 6), (1 / 2, 1 / 8))
 _STEP = 64  # of a width, which suits the blocks of quantised types
-# Shares of the vocabulary, for tokens of one row or none. With narrow MLPs, a decoder forgets how a rare token is
-# spelled, and so copies a word better if it reads it in pieces.
-_RARE_OF_AN_ENCODER, _RARE_OF_A_DECODER = 1 / 16, 1 / 64
+_GENERAL_TOKENS = 1000
 
 
 @dataclass(frozen=True)
@@ -48,14 +46,12 @@ def shapes_for(model: Any) -> list[Shape]:
 def save_trimmed(teacher: ModelSource, rows_with: Mapping[int, int], folder: Path) -> None:
     """`rows_with` counts the rows with each token.
 
-    A decoder loses even some of those. It must copy new words piece by piece, and learns that only if training has any.
+    A decoder loses those of a single row too. It will have to copy new words piece by piece, and learns that on these.
     """
     model, tokenizer = merged(teacher), teacher.tokenizer
     stops = model.generation_config.eos_token_id if model.can_generate() else None
-    embeddings = model.get_input_embeddings().weight.detach()[: len(tokenizer)]
-    share, used = (_RARE_OF_A_DECODER, {}) if model.can_generate() else (_RARE_OF_AN_ENCODER, rows_with)
-    likely = vocabulary.likely_ids(embeddings, rows_with, round(share * len(tokenizer)))
-    kept = vocabulary.kept_ids(tokenizer, {*used, *likely, *as_ids(stops)})
+    used = {token for token, rows in rows_with.items() if rows > 1 or not model.can_generate()}
+    kept = vocabulary.kept_ids(tokenizer, used | as_ids(stops), _GENERAL_TOKENS)
     with folders.writing(folder, _record_of(teacher)) as partial:
         _save(pruning.with_tokens(model, kept), teacher, partial)
         vocabulary.save_trimmed(tokenizer, kept, partial)

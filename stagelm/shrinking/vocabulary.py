@@ -1,13 +1,10 @@
 """A tokenizer with fewer tokens. It cuts the task's texts as before, and reads all others in more pieces."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.nn import functional
 from transformers import TokenizersBackend
 
 from stagelm import files
@@ -16,29 +13,13 @@ from stagelm.encoding.decoding import BYTE_TOKEN
 Spec = dict[str, Any]  # as tokenizer.json has it
 
 
-def likely_ids(embeddings: Tensor, rows_with: Mapping[int, int], count: int) -> list[int]:
-    """Those that several rows have, and the `count` others that new texts of the task are likeliest to have.
-
-    These are like the tokens that only one row has, such as the names of other cities. So a ridge regression learns to
-    tell those from the unused ones, by their embedding and their id, which is lower for a commoner token.
-    """
-    rows = torch.tensor([rows_with.get(i, 0) for i in range(len(embeddings))])
-    rarity = torch.arange(300.0, 300 + len(rows)).log() / 10
-    features = torch.column_stack([functional.normalize(embeddings - embeddings.mean(0), dim=1), rarity])[rows < 2]
-    features -= features.mean(0)
-    gram = features.T @ features + 10 * torch.eye(features.shape[1])
-    scores = features @ torch.linalg.solve(gram, features.T @ rows[rows < 2].float())
-    ranked = (rows < 2).nonzero()[:, 0][scores.argsort(descending=True, stable=True)]
-    return [*(rows > 1).nonzero()[:, 0].tolist(), *ranked[:count].tolist()]
-
-
-def kept_ids(tokenizer: TokenizersBackend, used: Collection[int]) -> list[int]:
-    """Those that are `used`, and all that are needed to spell any text."""
+def kept_ids(tokenizer: TokenizersBackend, used: Collection[int], general: int) -> list[int]:
+    """Those that are `used`, that many of the commonest others, and all that are needed to spell any text."""
     spec = json.loads(tokenizer.backend_tokenizer.to_str())
     model, ids = spec["model"], tokenizer.get_vocab()
     added = {token["id"] for token in spec["added_tokens"]}
     if model["type"] == "BPE":
-        return sorted(added | _of_bpe(model, ids, used))
+        return sorted(added | _of_bpe(model, ids, used, general))
     if model["type"] not in ("WordPiece", "Unigram"):
         return sorted(ids.values())
     joiner = model.get("continuing_subword_prefix") or ""
@@ -54,15 +35,19 @@ def kept_ids(tokenizer: TokenizersBackend, used: Collection[int]) -> list[int]:
             or bool(BYTE_TOKEN.fullmatch(token))
         )
 
-    return sorted({*added, *used, *(i for token, i in ids.items() if is_needed(token))})
+    needed = {i for token, i in ids.items() if is_needed(token)}
+    others = sorted(i for token, i in ids.items() if i not in needed and not token.startswith("[unused"))
+    if model["type"] == "Unigram":
+        others.sort(key=lambda i: -model["vocab"][i][1] if i < len(model["vocab"]) else 0)
+    return sorted({*added, *needed, *used, *others[:general]})
 
 
-def _of_bpe(model: Spec, ids: dict[str, int], used: Collection[int]) -> set[int]:
+def _of_bpe(model: Spec, ids: dict[str, int], used: Collection[int], general: int) -> set[int]:
     """With all the parts that are merged on the way to each."""
     parts: dict[int, list[int]] = {}
     for left, right, whole in _merges(model):
         parts.setdefault(ids[whole], []).extend([ids[left], ids[right]])
-    kept, wanted = set(ids.values()) - parts.keys(), list(used)
+    kept, wanted = set(ids.values()) - parts.keys(), [*used, *list(parts)[:general]]
     while wanted:
         if (token := wanted.pop()) not in kept:
             kept.add(token)

@@ -37,7 +37,7 @@ def trimmed(request, tmp_path_factory):
         "$A [END]", special_tokens=[("[END]", backend.token_to_id("[END]"))]
     )
     whole, folder = TokenizersBackend(tokenizer_object=backend, eos_token="[END]"), tmp_path_factory.mktemp("trimmed")
-    kept = vocabulary.kept_ids(whole, whole.encode(CORPUS[0]))
+    kept = vocabulary.kept_ids(whole, whole.encode(CORPUS[0]), 2)
     vocabulary.save_trimmed(whole, kept, folder)
     return whole, AutoTokenizer.from_pretrained(folder), kept
 
@@ -95,10 +95,3 @@ def test_a_decoders_idle_neurons_go_without_a_trace_or_it_is_not_narrowed(tmp_pa
     narrow = pruning.with_mlp_width(model, 32, TOKENS)
     assert pruning.mlp_width(narrow) == 32
     torch.testing.assert_close(narrow(TOKENS[0][None]).logits, model(TOKENS[0][None]).logits, atol=1e-3, rtol=0)
-
-
-def test_unused_tokens_stay_if_they_are_like_the_tasks_rare_ones():
-    draw = torch.Generator().manual_seed(0)
-    embeddings = torch.randn(3, 16, generator=draw).repeat(100, 1) + 0.1 * torch.randn(300, 16, generator=draw)
-    rows_with = dict.fromkeys(range(0, 150, 3), 9) | dict.fromkeys(range(1, 300, 15), 1)
-    assert set(vocabulary.likely_ids(embeddings, rows_with, 100)) == {*range(1, 300, 3), *rows_with}

@@ -61,9 +61,7 @@ class ClassifierTeaching(Teaching):
             decider = self._teacher.record["decider"]
             passes, _ = self._passes(epochs, self._transfer_rows / len(self._rows))
             table = {"options": list(decider["table"]["keys"]), "multi_label": decider["columns"]["multi_label"]}
-            pruned = self._distil(
-                pruned, folder, [self._transfer_file], epochs=passes, lr=4e-4, batch_size=64, **table
-            ).path
+            pruned = self._distil(pruned, folder, epochs=passes, lr=4e-4, batch_size=64, **table).path
         return self._finish(pruned, folder, epochs=1, lr=1e-6 if is_whole else 2e-5)
 
     def milliseconds(self, model: ModelSource, rows: Sequence[Row]) -> float:

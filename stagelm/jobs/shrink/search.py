@@ -118,9 +118,9 @@ class Search:
     # Candidates
 
     def _try(self, shape: Shape, shapes: list[Shape]) -> bool:
-        """Whether there was time for it. It gets about half of what is left, or nearly all if it is the last."""
+        """Whether there was time for it. It gets half of what is left, or nearly all if it is the last."""
         teaching, is_whole, began = self._teaching, shape == shapes[0], time.monotonic()
-        share = 0.8 if len(self._open(shapes)) == 1 else 0.55
+        share = 0.8 if len(self._open(shapes)) == 1 else 0.45
         epochs = (share * self._left - self._seconds(shape, 0)) / (self._share(shape) * self._pace)
         epochs = 1 if is_whole else min(max(epochs, teaching.fewest_epochs), teaching.most_epochs)
         expected = self._seconds(shape, teaching.planned(epochs, is_whole))

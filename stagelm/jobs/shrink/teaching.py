@@ -98,8 +98,9 @@ class Teaching:
         """For one text or one new token, alone."""
         raise NotImplementedError
 
-    def _distil(self, base: Path, folder: Path, train: list[Path], **data: Any) -> Run:
-        data |= {"train": list(map(str, train)), "holdout": 0}
+    def _distil(self, base: Path, folder: Path, **data: Any) -> Run:
+        """On the teacher's labels."""
+        data |= {"train": str(self._transfer_file), "holdout": 0}
         settings: Config = {"calibration_folds": 0, "verdict.rows": 0, "trainer.logger": False}
         return self._fit(base, folder / "distilled", settings | {f"data.{name}": value for name, value in data.items()})
 
