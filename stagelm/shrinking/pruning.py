@@ -27,9 +27,12 @@ def mlp_width(model: Any) -> int | None:
     return width if all(_mlp_output(block, width) for block in blocks_of(model)[1]) else None
 
 
+def _outside_attention(block: nn.Module) -> dict[str, nn.Linear]:
+    return {name: layer for name, layer in block.named_modules() if isinstance(layer, nn.Linear) and "att" not in name}
+
+
 def _mlp_output(block: nn.Module, width: int | None) -> Any:
-    layers = reversed(list(block.modules()))
-    return next((layer for layer in layers if isinstance(layer, nn.Linear) and layer.in_features == width), None)
+    return next((layer for layer in reversed(_outside_attention(block).values()) if layer.in_features == width), None)
 
 
 def _rebuilt(model: Any, weights: Weights, **settings: Any) -> Any:
@@ -85,7 +88,6 @@ def with_layers(model: Any, kept: Sequence[int]) -> Any:
 def with_mlp_width(model: Any, width: int, texts: Sequence[Tensor]) -> Any:
     """By least squares, the neurons that stay take over what the others added."""
     (prefix, blocks), before, weights = blocks_of(model), mlp_width(model) or 0, model.state_dict()
-    linear = [[(n, m) for n, m in block.named_modules() if isinstance(m, nn.Linear)] for block in blocks]
     outputs = [_mlp_output(block, before) for block in blocks]
     grams: dict[nn.Module, Tensor] = {layer: torch.zeros(before, before) for layer in outputs}
 
@@ -95,13 +97,13 @@ def with_mlp_width(model: Any, width: int, texts: Sequence[Tensor]) -> Any:
         grams[layer].addmm_(activations.T, activations)
 
     _watch(model, texts, dict.fromkeys(outputs, add))
-    for number, (layers, output) in enumerate(zip(linear, outputs, strict=True)):
+    for number, (block, output) in enumerate(zip(blocks, outputs, strict=True)):
         kept, fitted = _best_inputs(output.weight.detach(), grams.pop(output), width)
-        for name, layer in layers:
+        for name, layer in _outside_attention(block).items():
             name = f"{prefix}.{number}.{name}"
             if layer is output:
                 weights[f"{name}.weight"] = fitted
-            elif layer.out_features in (before, 2 * before) and "att" not in name.removeprefix(prefix):
+            elif layer.out_features in (before, 2 * before):
                 rows = kept if layer.out_features == before else torch.cat([kept, kept + before])  # beside its gate
                 weights |= {key: value[rows] for key, value in layer.state_dict(prefix=f"{name}.").items()}
     return _rebuilt(model, weights, **{name: width for name in _MLP_WIDTHS if hasattr(model.config, name)})

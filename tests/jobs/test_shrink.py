@@ -79,8 +79,7 @@ def test_a_run_on_all_its_rows_is_trained_again_and_a_stopped_search_goes_on(fol
     small = stagelm.shrink(run, output=tmp_path / "small", max_drop=0.99)
     teacher, *_, best = small.candidates
     assert teacher.name == "the run trained again" and 20 <= best.rows <= 21 and best.holds
-    [score] = stagelm.evaluate(small, rows(102, 0), metrics="accuracy").scores
-    assert score["in_training_data"] == 102 - best.rows
+    assert stagelm.validate(small).metrics["valid/accuracy"] == pytest.approx(best.score)
     assert (run.model / "model.safetensors").read_bytes() == weights
     assert stagelm.shrink(run, output=tmp_path / "small", max_drop=0.99).candidates == small.candidates
 
@@ -96,11 +95,22 @@ def test_what_it_cannot_do_is_refused_at_once(folder):
             stagelm.shrink(folder / "run", **{"output": folder / "none"} | settings)
 
 
-def test_a_language_model_that_needs_its_layers_keeps_them(trained, tmp_path):
+def test_a_language_model_loses_width_but_keeps_the_layers_that_it_needs(trained, tmp_path):
     settings = {"valid": trained / "test.jsonl", "unlabelled": [{"prompt": "abc"}], "max_drop": 0.05}
+    small = stagelm.shrink(trained / "run", output=tmp_path / "small", **settings)
+    shapes = [(one.layers, one.mlp_width, one.holds) for one in small.candidates]
+    assert shapes == [(2, 96, True), (2, 64, True), (1, 64, False)]
+    assert AutoModelForCausalLM.from_pretrained(small.model).num_parameters() == small.candidates[1].parameters
+
+
+def test_if_nothing_smaller_holds_there_is_no_run(folder, tmp_path, monkeypatch):
+    def trained_on_wrong_labels(self, pruned, work, *_):
+        data = {"train": [row | {"team": "kxa"["akx".index(row["team"])]} for row in rows(60, 0)]}
+        data |= {"text_key": "ticket", "label_key": "team", "epochs": 1, "holdout": 0}
+        settings = {"run_dir": work / "run", "verdict": {"rows": 0}, "calibration_folds": 0}
+        return stagelm.fit("classifier", model={"base": str(folder / "base")}, data=data, **settings)
+
+    monkeypatch.setattr(ClassifierTeaching, "train", trained_on_wrong_labels)
     with pytest.raises(StagelmError, match="No smaller model that was tried holds the run's"):
-        stagelm.shrink(trained / "run", output=tmp_path / "small", **settings)
-    _, halved, *_ = json.loads((tmp_path / "small/candidates.json").read_text())
-    assert (halved["layers"], halved["holds"]) == (1, False) and not (tmp_path / "small/model").exists()
-    model = AutoModelForCausalLM.from_pretrained(tmp_path / "small/candidates/1/run/model")
-    assert model.num_parameters() == halved["parameters"]
+        stagelm.shrink(folder / "run", output=tmp_path / "small")
+    assert (tmp_path / "small/report.html").exists() and not (tmp_path / "small/model").exists()
