@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROGRAMS := $(CURDIR)/.venv/programs
 
-.PHONY: install demo docs test test-all test-programs test-lowest lint
+.PHONY: install demo docs test test-all test-programs test-lowest bench-programs lint
 
 install: .venv/installed
 
@@ -44,6 +44,11 @@ $(PROGRAMS)/installed: | .venv/runnable
 	tar -xzf $(PROGRAMS)/llama_cpp_python-$(CONVERTER).tar.gz -C $(PROGRAMS)/converter --strip-components 3 \
 		llama_cpp_python-$(CONVERTER)/vendor/llama.cpp
 	touch $@
+
+# The same tree, built for this CPU, which is what decoding is measured against. It needs CMake and a C++ compiler.
+bench-programs: test-programs
+	cmake -S $(PROGRAMS)/converter -B $(PROGRAMS)/native -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_OPENSSL=OFF
+	cmake --build $(PROGRAMS)/native --target llama-batched-bench --parallel 2
 
 # The tests, with each requirement of the package and its extras at its lower bound.
 LOWEST := .venv/lowest

@@ -1,4 +1,4 @@
-"""Decoding one prompt with SmolLM2-135M-Instruct in each dtype, against llama.cpp's q8_0."""
+"""Decoding with SmolLM2-135M-Instruct in each dtype, against llama.cpp's q8_0."""
 
 import json
 import math
@@ -6,51 +6,89 @@ import subprocess
 import time
 from pathlib import Path
 
-from benchmarks.harness import SMOL, Setup, call, measure, report, spread, table
+from benchmarks.harness import ROOT, SMOL, UNPACKED, Setup, call, measure, report, spread, table
 
-_TOKENS, _WINDOW, _WINDOWS = 128, 512, 8
-_DTYPES = ("float32", "bfloat16", "int8")
+_NATIVE = ROOT / ".venv/programs/native/bin/llama-batched-bench"
+_WINDOW, _WINDOWS = 512, 8
+# Rows, and for each the tokens of its prompt and the new ones.
+_WORK = {"one answer": (1, 8, 128), "a prompt of 512 tokens": (1, 512, 0), "32 answers at once": (32, 8, 128)}
 
 
 def decode(dtype: str, text: str | None) -> None:
+    """The prompts are random and share nothing. Nothing is guessed, and no answer ends early."""
     import torch
 
-    from stagelm.generation import Generator
+    from stagelm.generation import Generator, loop
+    from stagelm.generation.rows import Request
 
-    generator = Generator(SMOL, "cpu", dtype=dtype)
-    generator.generate(["Hello"], max_new_tokens=4)  # to warm up
-    times = [time.perf_counter() for _ in generator.stream("Write a long story.", max_new_tokens=_TOKENS + 1)]
-    losses = []
+    generator, seconds, losses = Generator(SMOL, "cpu", dtype=dtype), {}, []
+    for work, (rows, prompt, new) in _WORK.items():
+        for count in (min(new, 2), new):  # the first warms up
+            requests = [Request(ids, count + 1) for ids in torch.randint(100, 40_000, (rows, prompt)).tolist()]
+            began = time.perf_counter()
+            loop.complete(generator.model, requests, ())
+            seconds[work] = time.perf_counter() - began
     if text:
         windows = torch.tensor(generator.chat.text_ids(Path(text).read_text()[:40_000])).split(_WINDOW)[:_WINDOWS]
-        with torch.no_grad():
-            losses = [float(generator.model(window[None], labels=window[None]).loss) for window in windows]
-    report(speed=(len(times) - 1) / (times[-1] - times[0]), losses=losses, threads=torch.get_num_threads())
+        losses = [_loss(generator.model, window.tolist()) for window in windows]
+    report(seconds=seconds, losses=losses, threads=torch.get_num_threads())
 
 
-def _llama_cpp(path: Path, threads: int) -> float:
-    flags = ["-m", path, "-t", threads, "-p", 0, "-n", _TOKENS, "-r", 1, "-o", "json"]
-    printed = subprocess.run(["llama-bench", *map(str, flags)], capture_output=True, check=True).stdout
-    return json.loads(printed)[0]["avg_ts"]
+def _loss(model: object, tokens: list[int]) -> float:
+    import torch
+
+    from stagelm.generation import prefix_cache
+
+    cache = prefix_cache.PrefixCache(model)
+    with torch.no_grad():
+        logits = cache.logits(*cache.advance([(prefix_cache.ROOT, tokens[:-1])]))
+    return float(torch.nn.functional.cross_entropy(logits.float(), torch.tensor(tokens[1:])))
+
+
+def _llama_cpp(path: Path, threads: int, rows: int, prompt: int, new: int) -> float:
+    """Seconds, with flash attention or without, whichever is faster."""
+    flags = [
+        "-m",
+        path,
+        "-t",
+        threads,
+        "-c",
+        8192,
+        "-npl",
+        rows,
+        "-npp",
+        prompt,
+        "-ntg",
+        new,
+        "--output-format",
+        "jsonl",
+    ]
+    runs = (
+        subprocess.run([_NATIVE, *map(str, flags), "-fa", flash], capture_output=True, check=True, text=True).stdout
+        for flash in ("on", "off")
+    )
+    return min(json.loads(line)["t"] for printed in runs for line in printed.splitlines() if line.startswith("{"))
 
 
 def run(setup: Setup) -> str:
-    """It needs `llama-bench` on the PATH, built with `GGML_NATIVE`: conda-forge's build is half as fast."""
+    """It needs `make bench-programs`."""
     from transformers.utils import cached_file
 
     path, text = setup.scratch / "q8_0.gguf", setup.data / "shakespeare/input.txt"
-    folder = Path(cached_file(SMOL, "config.json")).parent
-    measure(
-        setup, "-m", "stagelm", "export", folder, "--format=gguf", "--dtype=q8_0", "--verdict_rows=0", "--output", path
-    )
-    ours, theirs = {dtype: [] for dtype in _DTYPES}, []
+    folder, flags = Path(cached_file(SMOL, "config.json")).parent, ["--format=gguf", "--dtype=q8_0", "--verdict_rows=0"]
+    if not path.exists():
+        measure(setup, "-m", "stagelm", "export", folder, *flags, "--output", path)
+    ours, theirs = {dtype: [] for dtype in ("int8", UNPACKED, "float32")}, []
     for number in range(setup.rounds):
         for dtype, reports in ours.items():
             reports.append(call(setup, decode, dtype=dtype, text=None if number else text).report)
-        theirs.append(_llama_cpp(path, reports[0]["threads"]))
-    rows = [["llama.cpp, q8_0", spread(theirs, 0), "", ""]]
-    for dtype, reports in ours.items():
-        speeds, perplexity = [result["speed"] for result in reports], math.exp(sum(reports[0]["losses"]) / _WINDOWS)
-        ratios = [speed / other for speed, other in zip(speeds, theirs, strict=True)]
-        rows.append([dtype, spread(speeds, 0), spread(ratios), f"{perplexity:.2f}"])
-    return table(["Weights", "Tokens a second", "Of llama.cpp's", "Perplexity"], rows)
+        theirs.append({work: _llama_cpp(path, reports[0]["threads"], *sizes) for work, sizes in _WORK.items()})
+    rows = []
+    for work, (count, prompt, new) in _WORK.items():
+        sides = [[result["seconds"][work] for result in reports] for reports in ours.values()]
+        sides.append([seconds[work] for seconds in theirs])
+        speeds = [spread([count * (new or prompt) / seconds for seconds in side], 0) for side in sides]
+        rows.append([work, *speeds, spread([other / own for own, other in zip(sides[0], sides[-1], strict=True)], 2)])
+    perplexities = [f"{math.exp(sum(reports[0]['losses']) / _WINDOWS):.2f}" for reports in ours.values()]
+    rows.append(["perplexity", *perplexities, "", ""])
+    return table(["Tokens a second", *ours, "llama.cpp, q8_0", "int8 over llama.cpp"], rows)

@@ -22,6 +22,7 @@ def answer(path: str, count: int, draft: str | None, batch_size: int) -> None:
 
     questions = [json.loads(line)["question"] for line in Path(path).read_text().splitlines()[:count]]
     generator = Generator(SMOL, "cpu", draft=draft)
+    generator._reuse.lookup = None  # so that plain decoding guesses nothing
     generator.generate(["Hello"], max_new_tokens=8)  # to warm up
     began = time.perf_counter()
     responses = generator.generate(questions, max_new_tokens=_NEW_TOKENS, batch_size=batch_size)

@@ -1,12 +1,12 @@
-"""What decoding under a JSON schema costs for each token."""
+"""Answers to SNIPS under its JSON schema, one at a time, with guesses and without."""
 
 import json
 import time
-from collections.abc import Callable
-from typing import Any
+from pathlib import Path
 
-from benchmarks.harness import SMOL, Setup, spread, table
+from benchmarks.harness import SMOL, Setup, call, fit, report, spread, table
 
+_PROMPTS = 30
 SNIPS = {
     "type": "object",
     "properties": {
@@ -18,29 +18,35 @@ SNIPS = {
 }
 
 
+def answer(run: str, path: str, dtype: str, guesses: bool) -> None:
+    """It starts with no answer to remember."""
+    from stagelm.generation import Generator
+
+    lines = Path(path).read_text().splitlines()
+    prompts = [json.loads(line)["prompt"] for line in lines[:: len(lines) // _PROMPTS][:_PROMPTS]]
+    generator = Generator(run, "cpu", json_schema=SNIPS, dtype=dtype)
+    lookup, generator._reuse.lookup = generator._reuse.lookup, None
+    generator.generate(["Hello"], max_new_tokens=4)  # to warm up
+    generator._reuse.lookup, began = lookup if guesses else None, time.perf_counter()
+    answers = [generator.generate([prompt], max_new_tokens=160)[0].text for prompt in prompts]
+    report(seconds=(time.perf_counter() - began) / len(prompts), answers=answers)
+
+
+def snips(setup: Setup) -> Path:
+    """The recipe's run."""
+    train, run = setup.data / "snips/train.jsonl", setup.scratch / "snips"
+    fit(setup, "lora", f"--model.base={SMOL}", f"--data.train={train}", "--verdict.rows=0", run_dir=run)
+    return run
+
+
 def run(setup: Setup) -> str:
-    """All the time that the schema takes is measured within the same decoding, so both sides have the same tokens."""
-    from stagelm.generation import Generator, loop
-    from stagelm.generation.json_schema import Guide
-
-    rows = [json.loads(line) for line in (setup.data / "snips/test.jsonl").read_text().splitlines()]
-    generator, spent = Generator(SMOL, json_schema=SNIPS), [0.0]
-
-    def timed(function: Callable[..., Any]) -> Callable[..., Any]:
-        def measured(*arguments: Any) -> Any:
-            began, result = time.perf_counter(), function(*arguments)
-            spent[0] += time.perf_counter() - began
-            return result
-
-        return measured
-
-    loop.masked, Guide.advance, Guide.anew = timed(loop.masked), timed(Guide.advance), timed(Guide.anew)
-    lines = []
-    for size, count in ((1, 3), (64, 64)):
-        shares = []
-        for _ in range(setup.rounds):
-            began, spent[0] = time.perf_counter(), 0.0
-            generator.generate([row["prompt"] for row in rows[:count]], max_new_tokens=48, batch_size=size)
-            shares.append(100 * spent[0] / (time.perf_counter() - began - spent[0]))
-        lines.append([size, spread(shares)])
-    return table(["Batch", "Extra time for each token, %"], lines)
+    given, rows = {"run": snips(setup), "path": setup.data / "snips/test.jsonl"}, []
+    for dtype in ("float32", "int8"):
+        pairs = [
+            [call(setup, answer, dtype=dtype, guesses=guesses, **given).report for guesses in (True, False)]
+            for _ in range(setup.rounds)
+        ]
+        times = [spread([1000 * report["seconds"] for report in side], 0) for side in zip(*pairs, strict=True)]
+        same = sum(a == b for a, b in zip(*(side["answers"] for side in pairs[0]), strict=True))
+        rows.append([dtype, *times, spread([plain["seconds"] / own["seconds"] for own, plain in pairs]), same])
+    return table(["Weights", "An answer, ms", "Without guesses", "Ratio", f"Same answers, of {_PROMPTS}"], rows)

@@ -10,7 +10,8 @@ import numpy as np
 
 import stagelm
 from benchmarks.audit import classifier, read
-from benchmarks.harness import SMOL, Setup, call, fit, measure, report, spread, table
+from benchmarks.harness import Setup, call, measure, report, spread, table
+from benchmarks.schemas import snips
 from benchmarks.tasks import with_interval
 from stagelm import files
 from stagelm.decisions import Predictor
@@ -134,8 +135,7 @@ def _exact(setup: Setup) -> list[list[str]]:
 
 
 def _snips(setup: Setup) -> list[list[str]]:
-    train, test, run = setup.data / "snips/train.jsonl", setup.data / "snips/test.jsonl", setup.scratch / "snips"
-    fit(setup, "lora", f"--model.base={SMOL}", f"--data.train={train}", "--verdict.rows=0", run_dir=run)
+    test, run = setup.data / "snips/test.jsonl", snips(setup)
     runs, prompts = (
         [run, _shrunk(setup, run, 0.02, "20m")],
         [row["prompt"] for row in read(test)[:: 400 // _TIMED_PROMPTS]],

@@ -15,7 +15,8 @@ from stagelm.encoding.decoding import decode, decode_answer, is_same_text
 from stagelm.encoding.storage import pad_id
 from stagelm.errors import StagelmError
 from stagelm.generation.in_training import decoding_in_training
-from stagelm.generation.loop import DEFAULT_NEW_TOKENS, Request, complete
+from stagelm.generation.loop import DEFAULT_NEW_TOKENS, complete
+from stagelm.generation.rows import Request
 from stagelm.models.adapters.base import BackboneAdapter, context_window
 
 CONTINUED_TOKENS = 64

@@ -21,6 +21,8 @@ from stagelm.errors import BadRowError, StagelmError, at_least
 from stagelm.generation import loop
 from stagelm.generation.counters import SpecInfo
 from stagelm.generation.json_schema import Guide, vocabulary_of
+from stagelm.generation.lookup import Lookup
+from stagelm.generation.rows import Completion, Request
 from stagelm.generation.sampling import GREEDY, Sampling
 from stagelm.generation.speculation import Speculator
 from stagelm.generation.stop_texts import GrowingText, Stop, as_texts, before_stop
@@ -104,6 +106,7 @@ class Generator:
         self.source, self.chat = source, ChatFormat(self._tokenizer, self.adapter.placeholder)
         self.model = for_inference(source, device, dtype, spread)
         self._speculator = None
+        self._reuse = loop.Reuse(Lookup(3 if dtype == "int8" else 7))  # guesses are cheap while memory is the limit
         if stored:
             if stored.target_fingerprint != source.fingerprint():
                 raise StagelmError(
@@ -141,7 +144,7 @@ class Generator:
             raise StagelmError("With a draft, prompts are answered one at a time. Leave batch_size out.")
         stop = as_texts(stop)
         responses: dict[int, Response] = {}
-        waiting: dict[int, tuple[loop.Request, bool]] = {}
+        waiting: dict[int, tuple[Request, bool]] = {}
         for i, prompt in enumerate(prompts, first_index):
             request, cut = self._request(prompt, max_new_tokens, i)
             if stop:
@@ -151,7 +154,8 @@ class Generator:
                 responses[i] = self._response(finished, cut, stop)
             else:
                 waiting[i] = request, cut
-        outputs = loop.complete(self.model, [r for r, _ in waiting.values()], self._stop_ids, sampling, batch_size)
+        requests = [request for request, _ in waiting.values()]
+        outputs = loop.complete(self.model, requests, self._stop_ids, sampling, batch_size, reuse=self._reuse)
         for (i, (_, cut)), output in zip(waiting.items(), outputs, strict=True):
             responses[i] = self._response(output, cut, stop)
         return [responses[i] for i in sorted(responses)]
@@ -185,13 +189,13 @@ class Generator:
         """Raise a `StagelmError` if this prompt cannot be answered, as when the chat template refuses it."""
         self._request(prompt, None, 0)
 
-    def _alone(self, request: loop.Request, sampling: Sampling) -> Iterator[loop.Completion]:
+    def _alone(self, request: Request, sampling: Sampling) -> Iterator[Completion]:
         """A draft never saw media, so such a prompt does without."""
         if self._speculator and not request.media:
             return self._speculator.stream(request, self._stop_ids, sampling)
-        return (completion for [completion] in loop.stream(self.model, [request], self._stop_ids, sampling))
+        return loop.stream(self.model, request, self._stop_ids, sampling, self._reuse)
 
-    def _request(self, prompt: Prompt, max_new_tokens: int | None, index: int) -> tuple[loop.Request, bool]:
+    def _request(self, prompt: Prompt, max_new_tokens: int | None, index: int) -> tuple[Request, bool]:
         at_least(1, max_new_tokens=max_new_tokens)
         wanted = max_new_tokens or loop.DEFAULT_NEW_TOKENS
         if isinstance(prompt, str) and not prompt.isascii() and prompt != prompt.encode(errors="ignore").decode():
@@ -199,13 +203,13 @@ class Generator:
         given = prompt if self.raw and isinstance(prompt, str) else with_system(as_conversation(prompt), self.system)
         ids, cut = fitted_ids(self.chat, given, self.context, wanted)
         if isinstance(given, str) or not given.media:
-            return loop.Request(ids, min(wanted, self.context - len(ids)), index, guide=self._guide), cut
+            return Request(ids, min(wanted, self.context - len(ids)), index, guide=self._guide), cut
         media = self.adapter.media_inputs(np.array(ids), given.media)
         if len(media) >= self.context:
             raise BadRowError(f"with its media it has {len(media):,} tokens, and the model's context {self.context:,}")
-        return loop.Request(ids, min(wanted, self.context - len(media)), index, media, guide=self._guide), cut
+        return Request(ids, min(wanted, self.context - len(media)), index, media, guide=self._guide), cut
 
-    def _response(self, completion: loop.Completion, cut: bool, stop: Sequence[str] = ()) -> Response:
+    def _response(self, completion: Completion, cut: bool, stop: Sequence[str] = ()) -> Response:
         written = decode_answer(self._tokenizer, completion.tokens, self._stop_ids)
         text = before_stop(written, stop)
         stopped = completion.tokens[-1] in self._stop_ids or text != written

@@ -71,6 +71,14 @@ class Guide:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
 
+    def takes(self, token: int) -> bool:
+        """Advance, if the schema allows that token."""
+        return bool(self._matcher.try_consume_tokens([token]))
+
+    def forced(self) -> list[int]:
+        """The text that must come next, in the tokenizer's own split. The model may split it otherwise."""
+        return self._matcher.compute_ff_tokens()
+
     def _check(self) -> None:
         if self._matcher.is_error():
             cause = self._matcher.get_error().strip().splitlines()[0].rpartition("JSON schema: ")[2]

@@ -20,12 +20,6 @@ def make_roomy(cache: Any) -> None:
             cache.layers[i] = _RoomyLayer(layer)
 
 
-def extend(cache: Any, count: int) -> list[list[Tensor]]:
-    """By positions that are yet to be written. Returns each layer's stores of keys and of values."""
-    make_roomy(cache)
-    return [layer.extend(count) for layer in cache.layers]
-
-
 class _RoomyLayer(DynamicLayer):
     """Its keys and values are the first positions of larger tensors."""
 
@@ -38,16 +32,12 @@ class _RoomyLayer(DynamicLayer):
 
     def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         start = self.get_seq_length()
-        self.extend(key_states.shape[2])
-        self.keys[:, :, start:], self.values[:, :, start:] = key_states, value_states
-        return self.keys, self.values
-
-    def extend(self, count: int) -> list[Tensor]:
-        end = self.get_seq_length() + count
-        if end > self._stores[0].shape[2] or self._stores[0].stride(3) != 1:
+        end = start + key_states.shape[2]
+        if end > self._stores[0].shape[2]:
             self._stores = [_with_room(held, end + _SPARE) for held in (self.keys, self.values)]
         self._show(end)
-        return self._stores
+        self.keys[:, :, start:], self.values[:, :, start:] = key_states, value_states
+        return self.keys, self.values
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         """Only the rows that change their place are copied."""

@@ -43,8 +43,8 @@ class Sampling:
         """At the temperature, or at 1 if that is 0; `top_k` and `top_p` do not count."""
         return (logits.float() / (self.temperature or 1)).log_softmax(-1).gather(1, chosen[:, None])[:, 0]
 
-    def choose(self, logits: Tensor, prompts: Sequence[int], step: int) -> Tensor:
-        """Pick a token for each row of `logits` [rows, vocabulary]; `prompts` gives each row's prompt index."""
+    def choose(self, logits: Tensor, places: Sequence[tuple[int, int]]) -> Tensor:
+        """Pick a token for each row of `logits` [rows, vocabulary]; a place is a prompt's index and a step."""
         temperature = self.used_temperature
         if temperature == 0:
             return logits.argmax(-1)
@@ -56,7 +56,7 @@ class Sampling:
             scores = TopPLogitsWarper(self.top_p)(unused, scores)
         cumulative = scores.softmax(-1).cumsum(-1)
         # In (0, 1], in steps that fp32 holds exactly, so that no token without probability can be drawn.
-        draws = [[(derive_seed(self.seed, prompt, step) % 2**24 + 1) / 2**24] for prompt in prompts]
+        draws = [[(derive_seed(self.seed, prompt, step) % 2**24 + 1) / 2**24] for prompt, step in places]
         return torch.searchsorted(cumulative, cumulative.new_tensor(draws) * cumulative[:, -1:])[:, 0]
 
 

@@ -1,14 +1,10 @@
-"""Decoding with a draft: it guesses a few tokens, and the model checks them all in one pass.
+"""Decoding with a draft: it guesses a few tokens, and the model checks them all in one pass."""
 
-Each token is chosen from the model's own logits, with the draw that plain decoding would use, and a guess stands only
-if it is that token. So the draft decides how many tokens a pass yields, and never which.
-"""
-
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import DynamicCache
 
 from stagelm import kernels
@@ -17,11 +13,10 @@ from stagelm.drafts.network import Draft
 from stagelm.drafts.target import tapped
 from stagelm.errors import StagelmError
 from stagelm.generation.counters import SpecInfo
-from stagelm.generation.json_schema import masked
 from stagelm.generation.kv_cache import make_roomy
-from stagelm.generation.loop import Completion, Request
+from stagelm.generation.prefix_cache import ROOT, PrefixCache
+from stagelm.generation.rows import Chooser, Completion, Request, Row
 from stagelm.generation.sampling import Sampling
-from stagelm.generation.stepping import Stepper
 from stagelm.models.adapters import probes
 from stagelm.models.adapters.base import BackboneAdapter
 
@@ -47,51 +42,27 @@ class Speculator:
     @torch.no_grad()
     def stream(self, request: Request, stop_ids: Collection[int], sampling: Sampling) -> Iterator[Completion]:
         """After each pass of the model it yields the completion so far, which goes on growing."""
-        counts = SpecInfo()
-        completion = Completion(spec_info=counts)
-        cache = DynamicCache()  # made without a config it keeps all keys, even those outside a sliding window
+        row, chooser = Row(request), Chooser(stop_ids, sampling)
+        counts = row.completion.spec_info = SpecInfo()
+        suits = PrefixCache.suits(self._model)
+        target = _OnPrefixCache(self._model, self._layers) if suits else _ByTransformers(self._model, self._blocks)
         known, past = list(request.prompt), None  # the tokens that the model has yet to take in; the draft's cache
         guesses: list[int] = []
-        guide = request.guide.anew() if request.guide else None
-        stepper = Stepper(self._model, self._layers) if Stepper.suits(self._model) else None
         while True:
-            logits, features = self._check(known + guesses, len(guesses) + 1, cache, stepper)
-            if completion.tokens:  # as in SGLang, the prompt's pass does not count
-                counts.spec_verify_ct += 1
+            logits, features = target.check(known + guesses, len(guesses) + 1)
+            counts.spec_verify_ct += bool(row.tokens)  # as in SGLang, the prompt's pass does not count
+            accepted = chooser.verify(row, guesses, logits)
             counts.spec_draft_token_num += len(guesses)
-            for row, guess in zip(logits.split(1), [*guesses, None], strict=True):
-                allowed = masked(row, [guide]) if guide else row
-                token = int(sampling.choose(allowed, [request.index], len(completion.tokens)))
-                if guide:
-                    guide.advance(token)
-                completion.tokens.append(token)
-                known.append(token)
-                counts.completion_token_num += 1
-                counts.spec_accept_token_num += token == guess
-                has_ended = request.ends_with(completion.tokens, stop_ids)
-                if has_ended or token != guess:
-                    break
-            yield completion
-            if has_ended:
+            counts.spec_accept_token_num += accepted
+            counts.completion_token_num = len(row.tokens)
+            yield row.completion
+            if row.has_ended:
                 return
-            make_roomy(cache)
-            kept = len(known) - 1
-            cache.crop(kept - len(features))
-            room = request.max_new_tokens - len(completion.tokens) - 1
-            guesses, past = self._guess(features[:kept], known[1:], past, min(self._steps, room))
+            target.forget(len(guesses) - accepted)
+            known += row.tokens[-accepted - 1 :]
+            room = request.max_new_tokens - len(row.tokens) - 1
+            guesses, past = self._guess(features[: len(known) - 1], known[1:], past, min(self._steps, room))
             known = known[-1:]
-
-    def _check(
-        self, tokens: list[int], last: int, cache: DynamicCache, stepper: Stepper | None
-    ) -> tuple[Tensor, Tensor]:
-        """The logits after the `last` tokens, and the features of all."""
-        device = self._model.device
-        ids = torch.tensor([tokens], device=device)
-        if stepper and cache.get_seq_length():
-            return stepper.logits(ids, ids.new_zeros(1), cache)[0, -last:], torch.cat(stepper.taps, dim=1)
-        with tapped(self._blocks) as outputs:
-            logits = self._model(input_ids=ids, cache=cache, use_cache=True, logits_to_keep=last).logits
-        return logits[0, -last:], torch.cat([output.to(device) for output in outputs], dim=1)
 
     def _guess(self, features: Tensor, tokens: list[int], past: Tensor | None, count: int) -> tuple[list[int], Tensor]:
         """`tokens` follow the positions of `features`. The past that is returned holds no guess."""
@@ -105,3 +76,32 @@ class Speculator:
             ids = self._target_ids[draft.lm_head(draft.norm(hidden)).argmax(-1)]
             guesses.append(ids)
         return torch.cat(guesses).tolist() if guesses else [], past
+
+
+class _ByTransformers:
+    def __init__(self, model: Any, blocks: Sequence[nn.Module]) -> None:
+        self._model, self._blocks = model, blocks
+        self._cache = DynamicCache()  # made without a config it keeps all keys, even those outside a sliding window
+
+    def check(self, tokens: list[int], last: int) -> tuple[Tensor, Tensor]:
+        """The logits after the `last` tokens, and the features of all."""
+        ids = torch.tensor([tokens], device=self._model.device)
+        with tapped(self._blocks) as outputs:
+            logits = self._model(input_ids=ids, cache=self._cache, use_cache=True, logits_to_keep=last).logits
+        return logits[0, -last:], torch.cat([output.to(ids.device) for output in outputs], dim=1)
+
+    def forget(self, count: int) -> None:
+        make_roomy(self._cache)
+        self._cache.crop(-count)
+
+
+class _OnPrefixCache:
+    def __init__(self, model: Any, layers: Sequence[int]) -> None:
+        self._cache, self._path = PrefixCache(model, layers), [ROOT]
+
+    def check(self, tokens: list[int], last: int) -> tuple[Tensor, Tensor]:
+        [self._path] = self._cache.advance([(self._path[-1], tokens)])
+        return self._cache.logits(self._path[-last:]), self._cache.features(self._path)
+
+    def forget(self, count: int) -> None:
+        del self._path[len(self._path) - count :]

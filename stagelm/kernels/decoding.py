@@ -1,28 +1,41 @@
-"""One decoding step of a Llama-style model on a CPU, as a list of kernel calls that are prepared once.
+"""A Llama-style model on a CPU, for new nodes of a prefix tree, as kernel calls that are prepared once.
 
 On a small model, a pass through Transformers spends longer in Python than its weights take to come from memory.
 """
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
 
 from stagelm.attention import window_of
+from stagelm.attention.cached import bind_append, bind_attend
+from stagelm.hardware import has_native_bf16
 from stagelm.kernels import block as blocks
-from stagelm.kernels.elementwise import Call, bind_gated, bind_rms_norm, bind_rotate
+from stagelm.kernels.elementwise import bind_gated, bind_rms_norm, bind_rotate
 from stagelm.kernels.matmul import FEW_ROWS, bind_few_rows
 from stagelm.kernels.packed import Float16Linear, Int8Linear
 from stagelm.kernels.projections import project
-from stagelm.simd.launch import kernel, threads
-from stagelm.simd.matrices import copy, exp, scratch, share
-from stagelm.simd.vectors import ACTIVATION_TYPES, LANES, Array, load, load_or, splat, store, total
+from stagelm.simd.launch import Bound
+from stagelm.simd.program import Program, Step
+from stagelm.simd.vectors import ACTIVATION_TYPES
+
+ROOT = 0
 
 _MODELS = (LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM)
+_ROPE_BY_LENGTH = ("dynamic", "longrope")
+_SOME_ROWS, _MOST_ROWS = 64, 512  # of a pass
+_SPARE_NODES = 256
+
+
+class Node(NamedTuple):
+    number: int
+    parent: int
+    token: int
+    position: int
 
 
 def fits(model: Any) -> bool:
@@ -30,69 +43,114 @@ def fits(model: Any) -> bool:
         type(model) in _MODELS
         and all(weight.is_cpu for weight in model.parameters())
         and model.dtype in ACTIVATION_TYPES
+        and model.model.rotary_emb.rope_type not in _ROPE_BY_LENGTH
         and all(blocks.KERNEL.fits(block) and not window_of(block.self_attn) for block in model.model.layers)
     )
 
 
-class Step:
-    """For a fixed number of new tokens in each row.
+class Decoder:
+    """Holds each node's keys and values, its last hidden state, and the outputs of the `tapped` blocks."""
 
-    Args:
-        model: One that `fits`.
-        stores: Each block's keys and values, [rows, heads, positions, size], with room for the new tokens.
-        width: The new tokens in a row.
-        tapped: The numbers of the blocks whose outputs are wanted in `taps`.
-    """
+    def __init__(self, model: Any, tapped: Sequence[int]) -> None:
+        self.model, self.tapped, dtype = model, sorted(tapped), model.dtype
+        attention, size = model.model.layers[0].self_attn, model.config.hidden_size
+        heads = model.config.num_key_value_heads, attention.head_dim
+        self.parents = torch.empty(0, dtype=torch.long)
+        self.keys, self.values = ([torch.empty(0, *heads, dtype=dtype) for _ in model.model.layers] for _ in range(2))
+        self.hidden = torch.empty(0, size, dtype=dtype)
+        self.taps = torch.empty(0, len(tapped), size, dtype=torch.float32)
+        self._passes: dict[int, _Pass] = {}
 
-    def __init__(self, model: Any, stores: Sequence[Sequence[Tensor]], width: int, tapped: Sequence[int]) -> None:
-        self._model, self._width, self._count = model, width, len(stores[0][0]) * width
-        decoder, self._buffers = model.model, dict[str, Tensor]()
-        self._x = torch.empty(self._count, model.config.hidden_size, dtype=torch.float32)
-        self._angles = self._x.new_empty(2, self._count, decoder.layers[0].self_attn.head_dim)
-        self._spans = torch.empty(self._count, 2, dtype=torch.long)  # of the positions that each token attends to
-        self.taps: list[Tensor] = []
-        self._calls: list[Call] = []
-        for number, (block, (keys, values)) in enumerate(zip(decoder.layers, stores, strict=True)):
-            self._calls += self._block(block, keys, values)
-            for _ in range(tapped.count(number)):
-                self.taps.append(torch.empty_like(self._x))
-                self._calls.append(partial(self.taps[-1].copy_, self._x))  # type: ignore[arg-type]
+    def compute(self, nodes: Sequence[Node]) -> None:
+        """A parent comes before its children, unless it has been computed."""
+        self._make_room(max(nodes).number + 1 if nodes else 0)
+        for start in range(0, len(nodes), _MOST_ROWS):
+            part = nodes[start : start + _MOST_ROWS]
+            rows = next(rows for rows in (FEW_ROWS, _SOME_ROWS, _MOST_ROWS) if len(part) <= rows)
+            if rows not in self._passes:
+                self._passes[rows] = _Pass(self, rows)
+            self._passes[rows].run(torch.tensor(part))
+
+    def logits(self, nodes: Sequence[int]) -> Tensor:
+        """Of the token that follows each."""
+        hidden, head = self.hidden[list(nodes)], self.model.lm_head
+        if not _is_ours(hidden, head):
+            return head(hidden)
+        logits = hidden.new_empty(len(hidden), head.out_features)
+        _bind_linear(hidden, head, logits)()
+        return logits if head.bias is None else logits.add_(head.bias)
+
+    def features(self, nodes: Sequence[int]) -> Tensor:
+        return self.taps[list(nodes)].flatten(1)
+
+    def _make_room(self, count: int) -> None:
+        """The spare nodes stay unwritten, since a page costs memory only once it is touched."""
+
+        def grown(store: Tensor) -> Tensor:
+            larger = store.new_empty(2 * count + _SPARE_NODES, *store.shape[1:])
+            larger[: len(store)] = store
+            return larger
+
+        if count > len(self.parents):
+            self._passes.clear()
+            self.parents, self.hidden, self.taps = map(grown, (self.parents, self.hidden, self.taps))
+            for stores in (self.keys, self.values):
+                for i in range(len(stores)):
+                    stores[i] = grown(stores[i])
+
+
+class _Pass:
+    """For up to `rows` nodes at a time."""
+
+    def __init__(self, decoder: Decoder, rows: int) -> None:
+        self._rows, self._buffers = rows, dict[str, Tensor]()
+        self._network = network = decoder.model.model
+        self._parents, self._hidden = decoder.parents, decoder.hidden
+        self._x = self._buffer("x", self._hidden.shape[1], torch.float32)
+        self._nodes = self._buffer("nodes", len(Node._fields), torch.long)
+        self._angles = [self._buffer(name, decoder.keys[0].shape[2], torch.float32) for name in ("cos", "sin")]
+        calls: list[Step] = []
+        for number, block in enumerate(network.layers):
+            calls += self._block(block, decoder.keys[number], decoder.values[number])
+            taps = (decoder.taps[:, place] for place, tapped in enumerate(decoder.tapped) if tapped == number)
+            calls += [partial(_keep, self._x, self._nodes[:, 0], tap) for tap in taps]
         self._last = self._buffer("normed", self._x.shape[1])
-        self._calls.append(_norm(self._x, decoder.norm, self._last))
+        self._program = Program([*calls, _norm(self._x, network.norm, self._last)], self._buffers.values())
 
-    def __call__(self, tokens: Tensor, first: Tensor, length: int) -> Tensor:
-        """Logits [rows, width, vocabulary]. A row's tokens so far are at the positions from `first` to `length`."""
-        places, decoder = torch.arange(length, length + self._width), self._model.model
-        self._spans.copy_(torch.stack(torch.broadcast_tensors(first[:, None], places + 1), dim=2).flatten(0, 1))
-        self._x.copy_(decoder.embed_tokens(tokens).flatten(0, 1))
-        self._angles.copy_(torch.stack(decoder.rotary_emb(self._x, places - first[:, None])).flatten(1, 2))
-        for call in self._calls:
-            call()
-        return self._model.lm_head(self._last).unflatten(0, tokens.shape)
+    def run(self, nodes: Tensor) -> None:
+        numbers, parents, tokens, positions = nodes.T
+        count = len(nodes)
+        self._nodes[:count], self._parents[numbers] = nodes, parents
+        self._x[:count] = self._network.embed_tokens(tokens)
+        for buffer, angles in zip(self._angles, self._network.rotary_emb(self._x, positions[None]), strict=True):
+            buffer[:count] = angles[0]
+        self._program.run(count)
+        self._hidden[numbers] = self._last[:count]
 
-    def _buffer(self, name: str, features: int) -> Tensor:
+    def _buffer(self, name: str, features: int, dtype: torch.dtype | None = None) -> Tensor:
         """All blocks use the same ones."""
         key = f"{name} {features}"
         if key not in self._buffers:
-            self._buffers[key] = torch.empty(self._count, features, dtype=self._model.dtype)
+            self._buffers[key] = self._hidden.new_empty(self._rows, features, dtype=dtype)
         return self._buffers[key]
 
-    def _block(self, block: Any, keys: Tensor, values: Tensor) -> Iterator[Call]:
+    def _block(self, block: Any, keys: Tensor, values: Tensor) -> Iterator[Step]:
         attention, layers, x = block.self_attn, blocks.linear_layers(block), self._x
         normed, mixed = self._buffer("normed", x.shape[1]), self._buffer("mixed", layers[0].out_features)
         query, key, value, gate, up = (self._buffer(f"layer {i}", layers[i].out_features) for i in (0, 1, 2, 4, 5))
         yield _norm(x, block.input_layernorm, normed)
         for layer, out in zip(layers, (query, key, value), strict=False):
             yield from _linear(normed, layer, out)
-        query, key, value, heads = (y.unflatten(1, (-1, attention.head_dim)) for y in (query, key, value, mixed))
+        query, key, value, heads = (y.view(len(y), -1, attention.head_dim) for y in (query, key, value, mixed))
         if hasattr(attention, "q_norm"):
             yield _norm(query.flatten(0, 1), attention.q_norm, query.flatten(0, 1))
             yield _norm(key.flatten(0, 1), attention.k_norm, key.flatten(0, 1))
         cos, sin = self._angles
+        numbers, _, _, positions = self._nodes.T
         yield bind_rotate(query, cos, sin, attention.scaling, query)
         yield bind_rotate(key, cos, sin, 1.0, key)
-        yield _append.bind(1, key, value, keys, values, self._spans)
-        yield _attend.bind(2 * threads(), query, keys, values, self._spans, heads)
+        yield bind_append(key, value, numbers, keys, values)
+        yield bind_attend(query, numbers, positions, self._parents, keys, values, heads)
         yield from _linear(mixed, layers[3], x, adds=True)
         yield _norm(x, block.post_attention_layernorm, normed)
         yield from _linear(normed, layers[4], gate)
@@ -101,50 +159,34 @@ class Step:
         yield from _linear(gate, layers[6], x, adds=True)
 
 
-def _norm(x: Tensor, norm: Any, out: Tensor) -> Call:
+def _keep(x: Tensor, numbers: Tensor, store: Tensor, count: int) -> None:
+    store[numbers[:count]] = x[:count]
+
+
+def _linear(x: Tensor, layer: Any, out: Tensor, adds: bool = False) -> Iterator[Step]:
+    if not _is_ours(x, layer):
+        write = Tensor.add_ if adds else Tensor.copy_
+        yield lambda count: write(out[:count], project(x[:count], [layer])[0])
+        return
+    yield _bind_linear(x, layer, out, adds)
+    if layer.bias is not None:
+        yield lambda count: out[:count].add_(layer.bias)
+
+
+def _norm(x: Tensor, norm: Any, out: Tensor) -> Bound:
     return bind_rms_norm(x, norm.weight, norm.variance_epsilon, out)
 
 
-def _linear(x: Tensor, layer: Any, out: Tensor, adds: bool = False) -> Iterator[Any]:
-    if len(x) > FEW_ROWS or type(layer) not in (nn.Linear, Float16Linear, Int8Linear):
-        yield lambda: (out.add_ if adds else out.copy_)(project(x, [layer])[0])
-        return
+def _is_ours(x: Tensor, layer: Any) -> bool:
+    """Whether our kernel is the faster one. PyTorch's first unpacks the weights, and pays off only for many rows."""
+    if type(layer) not in (nn.Linear, Float16Linear, Int8Linear):
+        return False
+    is_plain = type(layer) is nn.Linear
+    if x.dtype == torch.bfloat16 and has_native_bf16("cpu"):
+        return len(x) <= (FEW_ROWS if is_plain else _SOME_ROWS)
+    return len(x) <= _SOME_ROWS or not is_plain or x.dtype == torch.bfloat16
+
+
+def _bind_linear(x: Tensor, layer: Any, out: Tensor, adds: bool = False) -> Bound:
     weight = layer.weight.contiguous() if type(layer) is nn.Linear else layer.values
-    yield bind_few_rows(x, weight, layer.scales if type(layer) is Int8Linear else None, out, adds)
-    if layer.bias is not None:
-        yield partial(out.add_, layer.bias)
-
-
-@kernel
-def _append(task: int, tasks: int, key: Array, value: Array, keys: Array, values: Array, spans: Array) -> None:
-    for i in range(len(key)):
-        row = i // (len(key) // len(keys))
-        for head in range(key.shape[1]):
-            copy(keys[row, head], spans[i, 1] - 1, key[i], head)
-            copy(values[row, head], spans[i, 1] - 1, value[i], head)
-
-
-@kernel
-def _attend(task: int, tasks: int, query: Array, keys: Array, values: Array, spans: Array, mixed: Array) -> None:
-    count, heads, size = query.shape
-    room = scratch(1, keys.shape[2])
-    for place in range(*share(task, tasks, count * heads)):
-        i, head = divmod(place, heads)
-        row, shared, start, stop = i // (count // len(keys)), head // (heads // keys.shape[1]), spans[i, 0], spans[i, 1]
-        queries, seen, passed = query[i], keys[row, shared, start:stop], values[row, shared, start:stop]
-        scores, top, sums = room[:, : stop - start], np.float32(-np.inf), splat(0)
-        for k in range(len(seen)):
-            products = splat(0)
-            for j in range(0, size, LANES):
-                products += load(queries, head, j) * load(seen, k, j)
-            scores[0, k] = total(products)
-            top = max(top, scores[0, k])
-        for k in range(0, len(seen), LANES):
-            weights = exp(load_or(scores, 0, k, -np.inf) - top)
-            store(scores, 0, k, weights)
-            sums += weights
-        for j in range(0, size, LANES):
-            mean = splat(0)
-            for k in range(len(seen)):
-                mean += scores[0, k] * load(passed, k, j)
-            store(mixed[i], head, j, mean / total(sums))
+    return bind_few_rows(x, weight, layer.scales if type(layer) is Int8Linear else None, out, adds)

@@ -1,17 +1,14 @@
 """RMSNorm, SwiGLU and rotary embedding, each in one pass over memory, and with only its inputs saved."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stagelm.simd.launch import inner, kernel, threads
+from stagelm.simd.launch import Bound, inner, kernel, threads
 from stagelm.simd.matrices import exp, share
 from stagelm.simd.vectors import LANES, Array, load, splat, store, total
-
-Call = Callable[[], None]
 
 _FEW_VALUES = 1 << 14  # too few to be worth a second thread
 
@@ -25,7 +22,7 @@ def rms_norm(x: Tensor, norm: Any, dtype: torch.dtype) -> Tensor:
     return _RmsNorm.apply(x.contiguous(), norm.weight, norm.variance_epsilon, dtype)
 
 
-def bind_rms_norm(x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> Call:
+def bind_rms_norm(x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> Bound:
     return _rms_norm.bind(tasks_for(x), x, weight.float()[None], float(epsilon), out)
 
 
@@ -81,7 +78,7 @@ def gated(gate: Tensor, up: Tensor) -> Tensor:
     return _Gated.apply(gate, up)
 
 
-def bind_gated(gate: Tensor, up: Tensor, out: Tensor) -> Call:
+def bind_gated(gate: Tensor, up: Tensor, out: Tensor) -> Bound:
     return _gated.bind(tasks_for(gate), gate, up, out)
 
 
@@ -127,7 +124,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, factor: float) -> Tensor:
     return _Rotate.apply(x, cos, sin, factor)
 
 
-def bind_rotate(x: Tensor, cos: Tensor, sin: Tensor, factor: float, out: Tensor, direction: int = 1) -> Call:
+def bind_rotate(x: Tensor, cos: Tensor, sin: Tensor, factor: float, out: Tensor, direction: int = 1) -> Bound:
     """`out` may be `x`."""
     return _rotate.bind(tasks_for(x), x.flatten(0, 1), cos, sin, float(factor), direction, out.flatten(0, 1))
 

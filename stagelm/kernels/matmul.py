@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from stagelm.kernels.elementwise import Call
 from stagelm.kernels.timing import chosen, seconds_of
-from stagelm.simd.launch import kernel, threads
-from stagelm.simd.matrices import copy, multiply, scratch, share
-from stagelm.simd.vectors import LANES, Array, hadamard, load, splat, store, total
+from stagelm.simd.launch import Bound, kernel, threads
+from stagelm.simd.matrices import copy, dots, multiply, scratch, share
+from stagelm.simd.vectors import LANES, Array, hadamard, load, store
 
 FEW_ROWS = 8  # up to here, a matmul takes as long as its weights take to come from memory
 _SMALL = 1 << 22  # multiplications; for fewer, oneDNN takes longer to start than to work
 _CLEARLY = 1.4
 _DEPTH = 128
+_BLOCK, _OUTPUTS = 32, 384  # rows and columns of a result, at a time
 
 
 def matmul(a: Tensor, b: Tensor, added: Tensor | None = None) -> Tensor:
@@ -57,7 +57,7 @@ def _over_rows(task: int, tasks: int, a: Array, b: Array, out: Array) -> None:
         multiply(out[start:stop], a_rows[:count].T, b_rows, first)
 
 
-def bind_few_rows(x: Tensor, weight: Tensor, scales: Tensor | None, out: Tensor, adds: bool = False) -> Call:
+def bind_few_rows(x: Tensor, weight: Tensor, scales: Tensor | None, out: Tensor, adds: bool = False) -> Bound:
     """`x @ weight.T`, in one pass over the weights. With `scales`, those are in int8, and rotated."""
     factors = x.new_empty(0, dtype=torch.float32) if scales is None else scales.float()
     return _few_rows.bind(threads(), x, weight, factors, out, adds)
@@ -66,25 +66,19 @@ def bind_few_rows(x: Tensor, weight: Tensor, scales: Tensor | None, out: Tensor,
 @kernel
 def _few_rows(task: int, tasks: int, x: Array, weight: Array, scales: Array, out: Array, adds: int) -> None:
     start, stop = share(task, tasks, len(weight))
-    inputs, sums = scratch(len(x), x.shape[1]), scratch(len(x), stop - start)
-    for i in range(len(x)):
-        copy(inputs, i, x, i)
-        if len(scales):
-            hadamard(inputs, i)
-    apart = (stop - start + 3) // 4  # four streams from memory are faster than one
-    for n in range(start, start + apart):
-        n1, n2, n3 = min(n + apart, stop - 1), min(n + 2 * apart, stop - 1), min(n + 3 * apart, stop - 1)
-        for i in range(len(x)):
-            a = b = c = d = splat(0)
-            for j in range(0, weight.shape[1], LANES):
-                value = load(inputs, i, j)
-                a += value * load(weight, n, j)
-                b += value * load(weight, n1, j)
-                c += value * load(weight, n2, j)
-                d += value * load(weight, n3, j)
-            for row, products in ((n, a), (n1, b), (n2, c), (n3, d)):
-                sums[i, row - start] = total(products) * (scales[row] if len(scales) else 1)
-    out_part = out[:, start:stop]
-    for i in range(len(x)):
-        for j in range(0, stop - start, LANES):
-            store(out_part, i, j, load(sums, i, j) + load(out_part, i, j) if adds else load(sums, i, j))
+    rows = min(len(x), _BLOCK)
+    inputs, sums = scratch(rows, x.shape[1]), scratch(rows, min(stop - start, _OUTPUTS))
+    factors = scales[None]
+    for first in range(0, len(x), _BLOCK):
+        rows = min(len(x) - first, _BLOCK)
+        for i in range(rows):
+            copy(inputs, i, x, first + i)
+            if len(scales):
+                hadamard(inputs, i)
+        for n in range(start, stop, _OUTPUTS):
+            part = out[first:, n : min(n + _OUTPUTS, stop)]
+            dots(sums, inputs[:rows], weight[n : n + part.shape[1]])
+            for i in range(rows):
+                for j in range(0, part.shape[1], LANES):
+                    value = load(sums, i, j) * load(factors, 0, n + j) if len(scales) else load(sums, i, j)
+                    store(part, i, j, value + load(part, i, j) if adds else value)

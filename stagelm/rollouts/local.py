@@ -10,6 +10,7 @@ import numpy as np
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.decoding import decode
 from stagelm.generation import loop
+from stagelm.generation.rows import Request
 from stagelm.generation.sampling import Sampling
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.plan import derive_seed
@@ -47,11 +48,11 @@ class LocalEngine:
                 if episode.media and not self.adapter.media_processor.marker_ids.isdisjoint(tokens):
                     episode.sample.fail("the model wrote a placeholder for media")
 
-    def _request(self, episode: Episode) -> loop.Request:
+    def _request(self, episode: Episode) -> Request:
         tokens = episode.sample.tokens
         media = self.adapter.media_inputs(np.array(tokens), episode.media) if episode.media else None
         is_done = partial(self._has_stop, episode) if episode.stop or episode.stop_ids else None
-        return loop.Request(tokens, episode.max_new_tokens, derive_seed(episode.seed, len(tokens)), media, is_done)
+        return Request(tokens, episode.max_new_tokens, derive_seed(episode.seed, len(tokens)), media, is_done)
 
     def _has_stop(self, episode: Episode, tokens: Sequence[int]) -> bool:
         """A token has a byte or more, so a text that has just appeared lies within that many of the last ones."""

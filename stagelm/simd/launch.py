@@ -6,10 +6,10 @@ Numba's own threads would be a second pool, which competes for the cores with th
 import ctypes
 import struct
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import torch
@@ -37,7 +37,7 @@ inner: Callable[[Callable[..., Any]], Any] = numba.njit(no_cfunc_wrapper=True, *
 
 
 def threads() -> int:
-    return torch.get_num_threads() if _openmp() else 1
+    return torch.get_num_threads() if openmp() else 1
 
 
 class kernel:
@@ -52,31 +52,39 @@ class kernel:
     def __call__(self, tasks: int, *arguments: Any) -> None:
         self.bind(tasks, *arguments)()
 
-    def bind(self, tasks: int, *arguments: Any) -> Callable[[], None]:
-        """A call that can be repeated at little cost, on whatever the same tensors then hold."""
+    def bind(self, tasks: int, *arguments: Any) -> "Bound":
         kinds: list[Kind] = []
-        words = [0, tasks]  # the first counts the tasks that have been taken
+        words, tensors = [0, tasks], []  # the first word counts the tasks that have been taken
         for value in arguments:
             if isinstance(value, Tensor):
                 kinds.append((value.dtype, value.ndim))
+                tensors.append((len(words) + 1, value))
                 words += (value.data_ptr(), *value.shape, *value.stride())
             else:
                 kinds.append(type(value))
                 words.append(value)
         entry, layout = _compiled(self._function, tuple(kinds))
-        return partial(_run, entry, layout.pack(*words), min(tasks, threads()) > 1, arguments)
+        return Bound(entry, layout.pack(*words), min(tasks, threads()) > 1, tensors)
 
 
-def _run(entry: Any, words: bytes, in_parallel: bool, _kept_alive: Any) -> None:
-    block = ctypes.create_string_buffer(words)
-    if in_parallel:
-        _openmp()(entry.address, block, torch.get_num_threads(), 0)
-    else:
-        entry.ctypes(block)
+class Bound(NamedTuple):
+    """A call that can be repeated at little cost, on whatever the same tensors then hold."""
+
+    entry: Any
+    words: bytes
+    in_parallel: bool
+    tensors: list[tuple[int, Tensor]]  # each with the place of its length among the words
+
+    def __call__(self) -> None:
+        block = ctypes.create_string_buffer(self.words)
+        if self.in_parallel:
+            openmp()(self.entry.address, block, torch.get_num_threads(), 0)
+        else:
+            self.entry.ctypes(block)
 
 
 @cache
-def _openmp() -> Any:
+def openmp() -> Any:
     """The start of a parallel region, in the runtime that PyTorch has loaded. GNU's, LLVM's and Intel's have it."""
     start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
     if start:

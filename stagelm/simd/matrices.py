@@ -1,6 +1,8 @@
 """What several kernels need, on matrices that are small enough to stay in a core's cache."""
 
 import math
+from functools import cache
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from stagelm.simd.vectors import (
 )
 
 _TILE_ROWS = LANES // 2  # with two vectors for each, the sums take half of the CPU's registers
+_DOT_GROUP = 12  # rows that stay in the first cache; and the sums of a tile, which stay in registers
 _ROUNDER = 1.5 * 2**23  # no float of this size has a fraction
 _LN2_HIGH = 0.693359375  # so short that its multiples are exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
@@ -80,9 +83,7 @@ def _tile(vectors: int) -> Any:
     def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, i: Any, j: Any, adds: Any) -> None:
         builder, index = code.builder, i.type
         mask = code.lanes_within(builder.sub(c.columns, j)) if vectors == 1 else None
-        last = builder.sub(c.rows, index(1))  # a tile that reaches past it repeats it
-        rows = [builder.add(i, index(row)) for row in range(_TILE_ROWS)]
-        rows = [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
+        rows = _up_to_last(code, i, _TILE_ROWS, c.rows)
         columns = [builder.add(j, index(LANES * vector)) for vector in range(vectors)]
         zero = code.vector(index(0), types.intp)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
@@ -103,6 +104,68 @@ def _tile(vectors: int) -> Any:
 
 
 _narrow_tile, _wide_tile = _tile(1), _tile(2)
+
+
+@inner
+def dots(c: Array, a: Array, b: Array) -> None:
+    """`c = a @ b.T`, where `b` may be of any type and come from memory. Each sum is the same in any tile."""
+    for first in range(0, len(b), _DOT_GROUP):
+        stop = min(first + _DOT_GROUP, len(b))
+        for i in range(0, len(a), 4):
+            rows = min(len(a) - i, 4)
+            for j in range(first, stop, _DOT_GROUP // max(rows, 2)):
+                if rows == 4:
+                    _dots_of_4(c, a, b, i, j)
+                elif rows == 3:
+                    _dots_of_3(c, a, b, i, j)
+                elif rows == 2:
+                    _dots_of_2(c, a, b, i, j)
+                else:
+                    _dots_of_1(c, a, b, i, j)
+
+
+def _dot_tile(height: int) -> Any:
+    width = _DOT_GROUP // max(height, 2)
+
+    @operation(types.void, "matrix", "matrix", "matrix", "index", "index", is_apart=True)
+    def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, i: Any, j: Any) -> None:
+        builder, index = code.builder, i.type
+        rows, columns = [builder.add(i, index(row)) for row in range(height)], _up_to_last(code, j, width, b.rows)
+        zero = code.vector(index(0), types.intp)
+        sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
+
+        def add(at: Any, mask: Any = None) -> None:
+            """In an order that holds the fewer of the two kinds of vector in registers."""
+            read = cache(lambda x, n: code.read(x.at((rows if x is a else columns)[n], at), x.dtype, mask))
+            places = list(product(range(height), range(width)))
+            for row, column in places if height > width else sorted(places, key=lambda place: place[1]):
+                total = sums[row][column]
+                builder.store(code.multiply_add(read(a, row), read(b, column), builder.load(total)), total)
+
+        whole, ahead = builder.sdiv(b.columns, index(LANES)), builder.add(j, index(_DOT_GROUP))
+        with cgutils.for_range(builder, whole) as loop:
+            at = builder.mul(loop.index, index(LANES))
+            add(at)
+            for part in range(0, width * LANES, 512 // b.dtype.bitwidth):
+                code.prefetch(b.at(ahead, builder.add(builder.mul(at, index(width)), index(part))))
+        at = builder.mul(whole, index(LANES))
+        with builder.if_then(builder.icmp_signed("<", at, b.columns), likely=False):
+            add(at, code.lanes_within(builder.sub(b.columns, at)))
+        for row, row_sums in zip(rows, sums, strict=True):
+            for column, total in zip(columns, row_sums, strict=True):
+                builder.store(code.total(builder.load(total)), c.at(row, column))
+
+    return emit
+
+
+_dots_of_1, _dots_of_2, _dots_of_3, _dots_of_4 = map(_dot_tile, range(1, 5))
+
+
+def _up_to_last(code: Code, first: Any, count: int, length: Any) -> list[Any]:
+    """A tile that reaches past the last row repeats it."""
+    builder, last = code.builder, code.builder.sub(length, length.type(1))
+    rows = [builder.add(first, first.type(row)) for row in range(count)]
+    return [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
 
 
 @inner

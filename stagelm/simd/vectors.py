@@ -59,6 +59,14 @@ class Code:
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self.builder.fadd(self.builder.fmul(a, b, flags=_FUSED), c, flags=_FUSED)
 
+    def total(self, value: Any) -> Any:
+        return self.call(f"vector.reduce.fadd.v{LANES}f32", _FLOAT, _FLOAT(-0.0), value, flags=("reassoc",))
+
+    def prefetch(self, pointer: Any) -> None:
+        """For reading. Any address will do."""
+        address = self.builder.bitcast(pointer, cgutils.voidptr_t)
+        self.call("prefetch.p0", ir.VoidType(), address, _INT(0), _INT(2), _INT(1))
+
     def lanes_within(self, count: Any) -> Any:
         return self.builder.icmp_signed("<", INTS(list(range(LANES))), self.spread(self.builder.trunc(count, _INT)))
 
@@ -202,7 +210,7 @@ def maximum(code: Code, a: Any, b: Any) -> Any:
 
 @operation(types.float32, "vector")
 def total(code: Code, value: Any) -> Any:
-    return code.call(f"vector.reduce.fadd.v{LANES}f32", _FLOAT, _FLOAT(-0.0), value, flags=("reassoc",))
+    return code.total(value)
 
 
 @operation(types.float32, "vector")

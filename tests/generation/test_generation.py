@@ -9,7 +9,8 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from stagelm import StagelmError
 from stagelm.attention import TREE_ATTENTION
 from stagelm.generation import Generator, Sampling
-from stagelm.generation.loop import Request, complete
+from stagelm.generation.loop import complete
+from stagelm.generation.rows import Request
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +52,7 @@ def test_rows_that_fork_end_and_outgrow_the_cache_get_the_tokens_of_plain_passes
     requests = [Request([1, 2, i % 3], 90 if i % 4 == 3 else 5 + 3 * i, i) for i in range(12)]
     for request, own in zip(requests, complete(model, requests, (), sampling), strict=True):
         logits = model(torch.tensor([[*request.prompt, *own.tokens]])).logits[0, 2:-1]
-        expected = [int(sampling.choose(row[None], [request.index], step)) for step, row in enumerate(logits)]
+        expected = [int(sampling.choose(row[None], [(request.index, step)])) for step, row in enumerate(logits)]
         assert own.tokens == expected and len(expected) == request.max_new_tokens
 
 
@@ -67,7 +68,7 @@ def test_rows_that_fork_end_and_outgrow_the_cache_get_the_tokens_of_plain_passes
 )
 def test_tokens_are_drawn_with_their_probabilities(sampling, weights):
     logits = torch.tensor([0.1, 0.5, 0.3, 0.1]).log().expand(20_000, -1)
-    shares = torch.bincount(sampling.choose(logits, range(20_000), 0), minlength=4) / 20_000
+    shares = torch.bincount(sampling.choose(logits, [(i, 0) for i in range(20_000)]), minlength=4) / 20_000
     assert shares.tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.012)
     assert [share > 0 for share in shares] == [weight > 0 for weight in weights]
 

@@ -17,7 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from stagelm import StagelmError
 from stagelm.callbacks import SaveResult
 from stagelm.datamodules import PromptData, SupervisedData
-from stagelm.generation.loop import Request, complete
+from stagelm.generation.loop import complete
+from stagelm.generation.rows import Request
 from stagelm.generation.sampling import Sampling
 from stagelm.lightning_modules import GRPO, Distiller, LoraLM
 from stagelm.models.source import ModelSource

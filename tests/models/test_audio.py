@@ -20,7 +20,7 @@ from stagelm.callbacks import SaveResult
 from stagelm.datamodules import SupervisedData
 from stagelm.errors import BadRowError
 from stagelm.generation import Generator
-from stagelm.generation.loop import Completion
+from stagelm.generation.rows import Completion
 from stagelm.lightning_modules import LoraLM
 from stagelm.media import Media, load_audio
 from stagelm.reading.keys import Keys

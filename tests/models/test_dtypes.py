@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM
 from stagelm import StagelmError
 from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
 from stagelm.generation import Generator, Sampling
-from stagelm.generation.stepping import Stepper
+from stagelm.generation.prefix_cache import PrefixCache
 from stagelm.kernels import int8, projections
 from stagelm.kernels.packed import Int8Linear, PackedLinear, bitsandbytes
 from stagelm.lightning_modules import GRPO, Decider, Distiller, Eagle3Draft, LoraLM, PreferenceLM
@@ -185,7 +185,7 @@ def test_the_fast_step_answers_as_transformers_does(tmp_path, monkeypatch, famil
     prompts, sampling = ["x" * (i // 2 + 1) for i in range(count)], Sampling(1.0, seed=1)
     fast = Generator(base, raw=True)
     answers = fast.generate(prompts, sampling, 80)
-    assert Stepper.suits(fast.model)
+    assert PrefixCache.suits(fast.model)
     monkeypatch.setenv("STAGELM_FAST_PATHS", "0")
     assert Generator(base, raw=True).generate(prompts, sampling, 80) == answers
 
@@ -194,7 +194,7 @@ def test_a_model_that_computes_otherwise_is_decoded_by_transformers(base, monkey
     model = Generator(base).model
     mlp = type(model.model.layers[0].mlp)
     monkeypatch.setattr(mlp, "forward", lambda self, x, stock=mlp.forward: 2 * stock(self, x))
-    assert not Stepper.suits(model) and "its logits differ" in caplog.text
+    assert not PrefixCache.suits(model) and "its logits differ" in caplog.text
 
 
 @pytest.fixture(scope="module")
@@ -212,7 +212,7 @@ def test_a_generator_merges_its_adapter_and_packs_the_weights(base, tuned, dtype
     tokens, packed = torch.arange(5, 25)[None], Generator(folder, dtype=dtype)
     expected = model.network(tokens).logits
     assert error(Generator(base).model(tokens).logits, expected) > 2 * tolerance
-    assert error(packed.model(tokens).logits, expected) < tolerance and Stepper.suits(packed.model)
+    assert error(packed.model(tokens).logits, expected) < tolerance and PrefixCache.suits(packed.model)
     assert bool(packed_layers(packed.model)) == (dtype != "bfloat16")
 
 

@@ -19,7 +19,8 @@ from stagelm.callbacks import SaveResult, ScoreAnswers
 from stagelm.datamodules import SupervisedData
 from stagelm.exporting import folders
 from stagelm.generation import Generator
-from stagelm.generation.loop import Request, complete
+from stagelm.generation.loop import complete
+from stagelm.generation.rows import Request
 from stagelm.lightning_modules import LoraLM
 from stagelm.models.adapters.choosing import adapter_class
 from stagelm.models.source import ModelSource

@@ -27,7 +27,7 @@ from stagelm.decisions.columns import Columns
 from stagelm.decisions.records import parse_record
 from stagelm.errors import BadRowError
 from stagelm.generation import Generator
-from stagelm.generation.loop import Completion
+from stagelm.generation.rows import Completion
 from stagelm.lightning_modules import GRPO, Decider, LoraLM, TinyLM
 from stagelm.media import Media, load_image, load_video
 from stagelm.models.adapters.families import FAMILIES

@@ -11,6 +11,9 @@ from stagelm.evaluation.results import formatted
 
 NAME = "candidates.json"
 
+_ENOUGH_ROWS = 200
+_TOO_FEW = " So few can hide a loss of several points: score both on a test file, or choose on more rows with --valid."
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -54,7 +57,7 @@ def outcome(candidates: Sequence[Candidate]) -> str:
     return (
         f"With {best.parameters / run.parameters:.0%} of the parameters, {best.name} scores "
         f"{formatted(run.metric, best.score)} by {run.metric}, and {run.name} {formatted(run.metric, run.score)}, on "
-        f"{run.rows:,} held-out rows."
+        f"{run.rows:,} held-out rows.{_TOO_FEW if run.rows < _ENOUGH_ROWS else ''}"
     )
 
 
