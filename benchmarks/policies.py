@@ -2,6 +2,7 @@
 
 import json
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from benchmarks.harness import (
 
 _STEPS = {"grpo": 100, "distill": 60}
 _PROMPTS, _GROUP, _NEW_TOKENS, _TIMED_STEPS = 32, 8, 64, 12
+_TUNINGS = [{"attention": attention, "rows": rows} for attention in ("sdpa", "eager") for rows in (16, 64, 256)]
 
 
 def _exact_match(setup: Setup, run_dir: Path, data: Path) -> float:
@@ -37,7 +39,8 @@ def _student(setup: Setup, train: Path, valid: Path) -> Path:
     return run_dir
 
 
-def train_with_trl(student: str, train: str, bf16: bool) -> None:
+def train_with_trl(student: str, train: str, bf16: bool, steps: int, attention: str, rows: int) -> None:
+    """`rows` is the size of the micro-batches of each step."""
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -57,11 +60,12 @@ def train_with_trl(student: str, train: str, bf16: bool) -> None:
 
     config = GRPOConfig(
         f"{student}-trl",
-        per_device_train_batch_size=_PROMPTS * _GROUP // 4,
-        gradient_accumulation_steps=4,
+        per_device_train_batch_size=rows,
+        gradient_accumulation_steps=_PROMPTS * _GROUP // rows,
+        model_init_kwargs={"attn_implementation": attention},
         num_generations=_GROUP,
         max_completion_length=_NEW_TOKENS,
-        max_steps=_TIMED_STEPS,
+        max_steps=steps,
         learning_rate=1e-4,
         warmup_steps=10,
         adam_beta2=0.95,
@@ -77,7 +81,7 @@ def train_with_trl(student: str, train: str, bf16: bool) -> None:
 
 
 def _speed(setup: Setup, student: Path, train: Path) -> str:
-    """With every group trained on, as TRL does."""
+    """With every group trained on, as TRL does. Of its tunings, the one that is fastest on four steps is kept."""
     flags = [f"--model.base={student}", f"--data.train={train}", f"--data.batch_size={_PROMPTS}"]
     flags += [f"--model.group_size={_GROUP}", f"--model.max_new_tokens={_NEW_TOKENS}", "--model.drop_flat_groups=false"]
     results = {}
@@ -87,11 +91,10 @@ def _speed(setup: Setup, student: Path, train: Path) -> str:
             f"--trainer.max_steps={_TIMED_STEPS}",
             f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}",
         ]
-        results[name] = [
-            (
-                fit(setup, "grpo", *our_flags, probe="Clock"),
-                call(setup, train_with_trl, student=student, train=train, bf16=bf16),
-            )
+        trl = partial(call, setup, train_with_trl, student=student, train=train, bf16=bf16)
+        fastest = min((step_seconds(trl(steps=4, **tuning)), i) for i, tuning in enumerate(_TUNINGS))[1]
+        results[f"{name}, TRL with {_TUNINGS[fastest]}"] = [
+            (fit(setup, "grpo", *our_flags, probe="Clock"), trl(steps=_TIMED_STEPS, **_TUNINGS[fastest]))
             for _ in range(setup.rounds)
         ]
     rewards = [
@@ -106,8 +109,10 @@ def run(setup: Setup) -> str:
     train.write_text("".join(rows[:-1000]))
     valid.write_text("".join(rows[-1000:]))
     files, teacher = [f"--data.train={train}", f"--data.valid={valid}"], setup.scratch / "teacher"
-    fit(setup, SCAN_MODEL, *files, "--data.epochs=4", run_dir=teacher)
     student = _student(setup, train, valid)
+    if setup.cases:
+        return _speed(setup, student, train)
+    fit(setup, SCAN_MODEL, *files, "--data.epochs=4", run_dir=teacher)
     results = [
         [name, "", f"{_exact_match(setup, run, test):.2f}%", ""]
         for name, run in (("student", student), ("teacher", teacher))

@@ -81,7 +81,9 @@ def test_the_long_part_is_cut_and_the_question_stays(chatml, tmp_path):
 def test_generate_keeps_the_instruction_of_a_long_input(tmp_path, monkeypatch):
     fit_toy(tmp_path, [{"prompt": "q", "answer": "a"}], max_length=64, holdout=0).ok()
     prompts, complete = [], loop.complete
-    monkeypatch.setattr(loop, "complete", lambda m, requests, *a: prompts.extend(requests) or complete(m, requests, *a))
+    monkeypatch.setattr(
+        loop, "complete", lambda m, asked, *a, **k: prompts.extend(asked) or complete(m, asked, *a, **k)
+    )
     write_jsonl(tmp_path / "in.jsonl", [{"instruction": "Sum it up.", "input": "word " * 99}])
     stagelm("generate", "run", "--input=in.jsonl", "--max_new_tokens=2", cwd=tmp_path).ok()
     stagelm("generate", "run", "--prompt", "Sum it up.\n\n" + "word " * 99, "--max_new_tokens=2", cwd=tmp_path).ok()

@@ -17,6 +17,7 @@ from stagelm import StagelmError
 from stagelm.decisions import Predictor
 from stagelm.jobs.shrink.classifiers import ClassifierTeaching
 from stagelm.jobs.shrink.language_models import LanguageTeaching
+from stagelm.jobs.shrink.rows import Rows
 
 LETTERS = {"a": "abcd", "k": "klmn", "x": "wxyz"}
 
@@ -73,6 +74,9 @@ def test_a_run_on_all_its_rows_is_trained_again_and_a_stopped_search_goes_on(fol
     settings = {"run_dir": tmp_path / "run", "verdict": {"rows": 0}, "calibration_folds": 2}
     run = stagelm.fit("classifier", model={"base": str(folder / "base")}, data=data, **settings)
     weights = (run.model / "model.safetensors").read_bytes()
+    with pytest.raises(StagelmError, match="training it again"):
+        stagelm.shrink(run, output=tmp_path / "small", budget=0)
+    assert not (tmp_path / "small").exists()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(ClassifierTeaching, "_finish", Mock(side_effect=KeyboardInterrupt))
         stagelm.shrink(run, output=tmp_path / "small", max_drop=0.99)
@@ -82,6 +86,14 @@ def test_a_run_on_all_its_rows_is_trained_again_and_a_stopped_search_goes_on(fol
     assert stagelm.validate(small).metrics["valid/accuracy"] == pytest.approx(best.score)
     assert (run.model / "model.safetensors").read_bytes() == weights
     assert stagelm.shrink(run, output=tmp_path / "small", max_drop=0.99).candidates == small.candidates
+
+
+@pytest.mark.parametrize(
+    ("trained", "held_out", "anew"),
+    [(1140, 60, True), (200, 0, True), (90, 5, False), (400, 100, False), (9000, 200, False)],
+)
+def test_few_held_out_rows_are_not_chosen_on_where_more_can_be_had(trained, held_out, anew):
+    assert Rows([None] * trained, [None] * held_out, []).must_be_split_anew is anew
 
 
 def test_what_it_cannot_do_is_refused_at_once(folder):

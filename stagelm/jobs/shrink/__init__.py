@@ -19,7 +19,7 @@ from stagelm.jobs.shrink import results
 from stagelm.jobs.shrink.classifiers import ClassifierTeaching
 from stagelm.jobs.shrink.language_models import LanguageTeaching
 from stagelm.jobs.shrink.results import Candidate
-from stagelm.jobs.shrink.rows import Rows, trained_again
+from stagelm.jobs.shrink.rows import Rows, refuse_too_little_time, trained_again
 from stagelm.jobs.shrink.search import Search
 from stagelm.models.source import ModelSource
 from stagelm.runs.run import Run
@@ -81,6 +81,8 @@ def shrink(
     trains_again = valid is None and rows.must_be_split_anew
     if not trains_again:
         rows.check(original)
+    elif not (folder / "candidates").exists():
+        refuse_too_little_time(original, end - time.monotonic())
     with ExitStack() as undo:
         keys = [row.key for row in (*rows.held_out, *rows.unlabelled)]
         _claim(folder, files.digest([teacher.record.get("checksums"), max_drop, keys]), undo)

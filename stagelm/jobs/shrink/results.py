@@ -10,8 +10,8 @@ from stagelm.evaluation.outputs import aligned
 from stagelm.evaluation.results import formatted
 
 NAME = "candidates.json"
+ENOUGH_ROWS = 200  # to choose on
 
-_ENOUGH_ROWS = 200
 _TOO_FEW = " So few can hide a loss of several points: score both on a test file, or choose on more rows with --valid."
 
 
@@ -57,7 +57,7 @@ def outcome(candidates: Sequence[Candidate]) -> str:
     return (
         f"With {best.parameters / run.parameters:.0%} of the parameters, {best.name} scores "
         f"{formatted(run.metric, best.score)} by {run.metric}, and {run.name} {formatted(run.metric, run.score)}, on "
-        f"{run.rows:,} held-out rows.{_TOO_FEW if run.rows < _ENOUGH_ROWS else ''}"
+        f"{run.rows:,} held-out rows.{_TOO_FEW if run.rows < ENOUGH_ROWS else ''}"
     )
 
 

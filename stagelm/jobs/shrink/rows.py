@@ -1,6 +1,7 @@
 """The rows that smaller models learn from, and those that they are chosen on."""
 
 import logging
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +10,10 @@ from stagelm.decisions.columns import Columns
 from stagelm.errors import StagelmError, counted
 from stagelm.jobs import held_out, overlap, stored_data
 from stagelm.jobs.boundary import quiet
+from stagelm.jobs.budget import clock
 from stagelm.jobs.fit import fit
 from stagelm.jobs.held_out import Row
+from stagelm.jobs.shrink.results import ENOUGH_ROWS
 from stagelm.models.source import ModelSource
 from stagelm.reading.sources import as_entries, find_sources
 from stagelm.runs.run import Run
@@ -41,8 +44,9 @@ class Rows:
 
     @property
     def must_be_split_anew(self) -> bool:
-        """Whether the run has too few held-out rows, and enough others."""
-        return len(self.held_out) < _FEWEST_ROWS <= _MOST_HELD_OUT * len(self.trained)
+        """Whether the run has too few held-out rows, and a new split would give at least twice as many."""
+        had = len(self.held_out)
+        return had < ENOUGH_ROWS and max(2 * had, _FEWEST_ROWS) <= _MOST_HELD_OUT * len(self.trained)
 
     def check(self, run: Run) -> None:
         if len(self.held_out) < _FEWEST_ROWS:
@@ -50,6 +54,17 @@ class Rows:
                 f"There are {counted(len(self.held_out), 'labelled row')} that {run} was not trained on, and choosing "
                 f"takes at least {_FEWEST_ROWS}. Give more as --valid FILE."
             )
+
+
+def refuse_too_little_time(run: Run, seconds: float) -> None:
+    """To train the run again, with as long left for the search."""
+    needed = sum(epoch.get("seconds", 0) for epoch in run.history)
+    if 2 * needed > seconds:
+        raise StagelmError(
+            f"The budget is too small: {run} has too few held-out rows to choose on, and training it again without "
+            f"more of them takes about {clock(needed)}. Give --budget {math.ceil(3 * needed / 60)}m or more, or "
+            f"labelled rows that it has not seen as --valid FILE."
+        )
 
 
 def trained_again(run: Run, model: ModelSource, rows: Rows, folder: Path) -> Run:
