@@ -23,6 +23,7 @@ nav:
   - index.md
   - Manual:
       - tutorial.md
+      - tutorial-teacher.md
       - training.md
       - tuning.md
       - data.md
