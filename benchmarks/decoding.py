@@ -1,7 +1,7 @@
 """Decoding with SmolLM2-135M-Instruct in each dtype, against llama.cpp's q8_0."""
 
-import json
 import math
+import re
 import subprocess
 import time
 from pathlib import Path
@@ -47,27 +47,12 @@ def _loss(model: object, tokens: list[int]) -> float:
 
 def _llama_cpp(path: Path, threads: int, rows: int, prompt: int, new: int) -> float:
     """Seconds, with flash attention or without, whichever is faster."""
-    flags = [
-        "-m",
-        path,
-        "-t",
-        threads,
-        "-c",
-        8192,
-        "-npl",
-        rows,
-        "-npp",
-        prompt,
-        "-ntg",
-        new,
-        "--output-format",
-        "jsonl",
-    ]
-    runs = (
-        subprocess.run([_NATIVE, *map(str, flags), "-fa", flash], capture_output=True, check=True, text=True).stdout
+    flags = f"-t {threads} -c 8192 -npl {rows} -npp {prompt} -ntg {new} --output-format jsonl".split()
+    printed = b"".join(
+        subprocess.run([_NATIVE, "-m", path, *flags, "-fa", flash], capture_output=True, check=True).stdout
         for flash in ("on", "off")
     )
-    return min(json.loads(line)["t"] for printed in runs for line in printed.splitlines() if line.startswith("{"))
+    return min(map(float, re.findall(rb'"t": ([\d.]+)', printed)))  # its JSON has nan where no token is new
 
 
 def run(setup: Setup) -> str:
