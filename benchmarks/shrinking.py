@@ -3,6 +3,7 @@
 import json
 import statistics
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from stagelm import files
 from stagelm.decisions import Predictor
 from stagelm.exporting import servers
 from stagelm.generation import ServedModel
+from stagelm.jobs.shrink import results
 
 _TIMED_TEXTS, _TIMED_PROMPTS = 300, 20
 _WITHOUT_PYTORCH = """
@@ -135,11 +137,16 @@ def _exact(setup: Setup) -> list[list[str]]:
 
 
 def _snips(setup: Setup) -> list[list[str]]:
+    """If no candidate holds, the smallest that was tried is measured."""
     test, run = setup.data / "snips/test.jsonl", snips(setup)
-    runs, prompts = (
-        [run, _shrunk(setup, run, 0.02, "20m")],
-        [row["prompt"] for row in read(test)[:: 400 // _TIMED_PROMPTS]],
-    )
+    folder = run.with_name("snips-within-0.02")
+    with suppress(RuntimeError):
+        _shrunk(setup, run, 0.02, "20m")
+    print(results.summary(candidates := results.read(folder)))
+    best = results.best_of(candidates)
+    small = best or min(candidates, key=lambda one: one.parameters)
+    runs = [run, folder if best else folder / "candidates" / small.name.split()[-1] / "run"]
+    prompts = [row["prompt"] for row in read(test)[:: 400 // _TIMED_PROMPTS]]
     exports, rows = [_exported(one, "ollama", "q8_0") for one in runs], []
     with servers.serving("ollama", exports[0], 512) as first, servers.serving("ollama", exports[1], 512) as second:
         models = [ServedModel(servers.NAME, url, reuse=None) for url in (first, second)]
@@ -150,13 +157,11 @@ def _snips(setup: Setup) -> list[list[str]]:
             return (time.perf_counter() - began) / len(prompts)
 
         times = np.array([list(map(seconds, models)) for _ in range(setup.rounds + 1)])[1:].T
-        for one, url, own in zip(runs, (first, second), times, strict=True):
+        for one, url, own in zip((candidates[0], small), (first, second), times, strict=True):
             asked = {"base_url": url, "metrics": "field_f1", "max_new_tokens": 160, "reuse": None}
             [score] = stagelm.evaluate(f"openai:{servers.NAME}", test, **asked).scores
-            size = stagelm.shrink(run, output=runs[1], max_drop=0.02).candidates
-            parameters = size[0].parameters if one is run else min(c.parameters for c in size if c.holds)
             speed = f"{spread(1000 * own, 0)} ms; {spread(times[0] / own)} times"
-            rows.append([f"{one.name}, in Ollama", f"{parameters / 1e6:.0f}M weights", with_interval(score), speed])
+            rows.append(["SNIPS, in Ollama", f"{one.parameters / 1e6:.0f}M weights", with_interval(score), speed])
     return rows
 
 

@@ -60,7 +60,8 @@ class LanguageTeaching(Teaching):
         return (min(max(round(epochs / (1 + share)), 1), most),) * 2
 
     def train(self, pruned: Path, folder: Path, epochs: float, is_whole: bool) -> Run:
-        lr = 1e-6 if is_whole else 2e-4 * (576 / self._teacher.config().hidden_size) ** 0.78
+        """A whole one must learn too: to copy the words that are now in pieces."""
+        lr = (1e-4 if is_whole else 2e-4) * (576 / self._teacher.config().hidden_size) ** 0.78
         each, _ = self._passes(epochs, self._transfer_rows / len(self._rows))
         if self._transfer_rows and not is_whole:
             pruned = self._distil(pruned, folder, epochs=each, lr=lr, batch_size=8).path
