@@ -45,8 +45,8 @@ def train_with_trl(student: str, train: str, bf16: bool, steps: int, attention: 
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    rows = [json.loads(line) for line in Path(train).read_text().splitlines()]
-    dataset = Dataset.from_list([row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in rows])
+    data = map(json.loads, Path(train).read_text().splitlines())
+    dataset = Dataset.from_list([row | {"prompt": [{"role": "user", "content": row["prompt"]}]} for row in data])
     times, rewards = [], []
 
     def exact_match(completions: list[Any], answer: list[str], **_: Any) -> list[float]:
