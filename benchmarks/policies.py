@@ -92,9 +92,9 @@ def _speed(setup: Setup, student: Path, train: Path) -> str:
             f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}",
         ]
         trl = partial(call, setup, train_with_trl, student=student, train=train, bf16=bf16)
-        fastest = min((step_seconds(trl(steps=4, **tuning)), i) for i, tuning in enumerate(_TUNINGS))[1]
-        results[f"{name}, TRL with {_TUNINGS[fastest]}"] = [
-            (fit(setup, "grpo", *our_flags, probe="Clock"), trl(steps=_TIMED_STEPS, **_TUNINGS[fastest]))
+        fastest = min(_TUNINGS, key=lambda tuning, trl=trl: step_seconds(trl(steps=4, **tuning)))
+        results[f"{name}, TRL with {fastest}"] = [
+            (fit(setup, "grpo", *our_flags, probe="Clock"), trl(steps=_TIMED_STEPS, **fastest))
             for _ in range(setup.rounds)
         ]
     rewards = [

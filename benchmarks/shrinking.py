@@ -3,7 +3,6 @@
 import json
 import statistics
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -140,8 +139,11 @@ def _snips(setup: Setup) -> list[list[str]]:
     """If no candidate holds, the smallest that was tried is measured."""
     test, run = setup.data / "snips/test.jsonl", snips(setup)
     folder = run.with_name("snips-within-0.02")
-    with suppress(RuntimeError):
+    try:
         _shrunk(setup, run, 0.02, "20m")
+    except RuntimeError as error:
+        if "Nothing was kept" not in str(error):
+            raise
     print(results.summary(candidates := results.read(folder)))
     best = results.best_of(candidates)
     small = best or min(candidates, key=lambda one: one.parameters)

@@ -34,7 +34,7 @@ def next_step(run: "Run", verdict: Verdict) -> tuple[str, str]:
         return "To train it for one more stage", f"{stagelm} {run.resume_command} --data.stages {more}"
     if run.trials_file.exists() or (verdict.trend == "level" and headline.outcome != "worse"):
         return "To use it", usage(run)
-    minutes = math.ceil(_RUNS_FOR_TUNING * (30 + sum(epoch.get("seconds", 0) for epoch in run.history)) / 60)
+    minutes = math.ceil(_RUNS_FOR_TUNING * (30 + run.training_seconds) / 60)
     config_file, tuned = shlex.quote(str(run.config_file)), shlex.quote(f"{run.path.resolve()}-tuned")
     return "To look for better settings", f"{stagelm} tune --config {config_file} --run_dir {tuned} --budget {minutes}m"
 

@@ -103,6 +103,11 @@ class Run:
         return files.read_json(self.history_file, "history") if self.history_file.exists() else []
 
     @property
+    def training_seconds(self) -> float:
+        """Of all epochs so far."""
+        return sum(epoch.get("seconds", 0) for epoch in self.history)
+
+    @property
     def verdict(self) -> Verdict | None:
         """What `fit` ended with: the scores before and after, whether more training would help, and what to do."""
         if not (self._verdict_file.exists() and self.model.exists()):

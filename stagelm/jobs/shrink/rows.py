@@ -58,7 +58,7 @@ class Rows:
 
 def refuse_too_little_time(run: Run, seconds: float) -> None:
     """To train the run again, with as long left for the search."""
-    needed = sum(epoch.get("seconds", 0) for epoch in run.history)
+    needed = run.training_seconds
     if 2 * needed > seconds:
         raise StagelmError(
             f"The budget is too small: {run} has too few held-out rows to choose on, and training it again without "
