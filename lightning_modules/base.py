@@ -18,7 +18,7 @@ from stagelm.encoding import storage
 from stagelm.errors import StagelmError, at_least
 from stagelm.evaluation.collected import Collected
 from stagelm.generation.answers import Answer, answer_examples, generation_config, prompts_of
-from stagelm.kernels import timing
+from stagelm.kernels import choices
 from stagelm.models import Backbone, dtypes, folders
 from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.models.log_probs import log_probs
@@ -311,7 +311,7 @@ class BaseModule(LightningModule):
             "module": self.kind,
             "ledger": asdict(self.history),
             "inputs": self._describe_inputs(),
-            "kernels": timing.state(),
+            "kernels": choices.state(),
             "tokenizer": self.tokenizer and storage.to_texts(self.tokenizer),
         }
 
@@ -332,7 +332,7 @@ class BaseModule(LightningModule):
         state, self._is_restored = migrations.checkpoint(checkpoint, "The checkpoint")[checkpoints.STATE], True
         self.backbone.restore_tokenizer(state["tokenizer"])
         self.backbone.restore(state)
-        is_packed_otherwise = timing.restore(state.get("kernels")) and self.hparams.get("dtype") == "int8"
+        is_packed_otherwise = choices.restore(state.get("kernels")) and self.hparams.get("dtype") == "int8"
         if self.backbone.is_outdated or (is_packed_otherwise and hasattr(self, "network")):
             del self.network
 

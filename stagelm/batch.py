@@ -88,7 +88,8 @@ class Batch:
     def from_examples(cls, examples: Sequence[Example], step_labels: int = 0, pad_id: int = 0) -> Self:
         """Build the tree. With no examples it holds only filler, so that a rank without work can still take part."""
         tokens, positions, nodes = _grow_tree(examples)
-        size, width = len(tokens), block_width(int(positions.max(initial=0)) + 1)
+        size, longest = len(tokens), int(positions.max(initial=0)) + 1
+        width = block_width(min(longest, size // 8))  # for wider blocks, the filler would cost more than they save
         filler = np.zeros(-len(tokens) % width if len(tokens) else width, np.int64)  # each is a root of its own
         tokens, positions = np.concatenate([tokens, filler]), np.concatenate([positions, filler])
         ends = _subtree_ends(positions)

@@ -12,7 +12,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from stagelm import user_code
 from stagelm.errors import as_mistake, at_least
-from stagelm.kernels import timing
+from stagelm.kernels import choices
 from stagelm.models.quiet import quiet_transformers
 
 _LEVELS = dict.fromkeys(("lightning", "lightning.pytorch", "lightning.fabric"), logging.WARNING)
@@ -28,7 +28,7 @@ def job() -> Iterator[user_code.Guard]:
         undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         undo.enter_context(isolate_rng(include_cuda=False))
         undo.enter_context(restoring_environment(_SEED_VARIABLES))
-        undo.enter_context(timing.choosing_anew())
+        undo.enter_context(choices.choosing_anew())
         undo.enter_context(quiet_transformers())
         if not are_progress_bars_disabled():
             disable_progress_bars()

@@ -95,4 +95,4 @@ def is_int8_better(config: PreTrainedConfig, trainer: Trainer) -> bool:
     """For a frozen base: if its matmuls are faster that way, and it is of a kind that was measured to lose nothing."""
     is_known = config.model_type in _GOOD_IN_INT8 and config.hidden_size >= _NARROWEST_IN_INT8
     is_here = trainer.strategy.root_device.type == "cpu" and hardware.fast_paths_are_on() and trainer.num_nodes == 1
-    return is_known and is_here and int8.fastest_product(trainers.frozen(trainer, "int8").dtype) is not None
+    return is_known and is_here and int8.input_type(trainers.frozen(trainer, "int8").dtype) is not None

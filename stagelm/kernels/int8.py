@@ -5,38 +5,34 @@ features are first rotated by a Hadamard matrix, as are the weights' (QuaRot, As
 rounded as it is, so that one copy of the weights serves both passes.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
+from stagelm.kernels.choices import chosen
+from stagelm.kernels.gemm import Factors, gemm, is_fastest
 from stagelm.kernels.matmul import matmul
-from stagelm.kernels.timing import chosen, seconds_of
 from stagelm.simd.launch import kernel, threads
 from stagelm.simd.matrices import copy, nearest, scratch, share
-from stagelm.simd.vectors import LANES, Array, hadamard, largest, load, maximum, splat, store, total
-
-_CLEARLY = 1.15
-_packed = WeakIdKeyDictionary()  # for a matrix of weights, oneDNN's copies of it and of its transpose
+from stagelm.simd.panels import HAS_VNNI
+from stagelm.simd.vectors import FEATURES, LANES, Array, hadamard, largest, load, maximum, splat, store, total
 
 
 class Rounded(NamedTuple):
-    values: Tensor  # [rows, features], in int8
+    values: Tensor  # [rows, features], in int8, or in uint8 with 128 added
     scales: Tensor  # [rows]
 
 
 def rounded(
-    x: Tensor, *, rotates: bool, factors: Tensor | None = None, levels: int = 127, carries: bool = False
+    x: Tensor, dtype: torch.dtype = torch.int8, *, rotates: bool, factors: Tensor | None = None, levels: int = 127, carries: bool = False
 ) -> Rounded:
     """Rotated, or multiplied by a factor for each column; then to integers from `-levels` to `levels`.
 
     With `carries`, what is rounded away goes on to a later column. The gradient of logits needs that: it has
     thousands of values that are each too small for int8, and that together weigh as much as the large ones.
     """
-    values, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), dtype=torch.float32)
+    values, scales = torch.empty_like(x, dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
     _round(threads(), x, _as_row(factors), rotates, carries, float(levels), values, scales)
     return Rounded(values, scales)
 
@@ -100,59 +96,23 @@ def _restore(
             store(out, i, j, value + load(out, i, j) if adds else value)
 
 
-# The matmul itself: `x @ weight.T`, or in the backward pass `x @ weight`
-
-Product = Callable[[Tensor, Tensor, bool], Tensor]
-
-
-def _signed(x: Tensor, weight: Tensor, is_backward: bool) -> Tensor:
-    return torch._int_mm(x, weight if is_backward else weight.T)
-
-
-def _unsigned(x: Tensor, weight: Tensor, is_backward: bool) -> Tensor:
-    """Without VNNI only this is fast. It adds pairs of products in 16 bits, so the weights must keep to 7."""
-    copies = _packed.setdefault(weight, {})
-    if is_backward not in copies:
-        matrix = (weight.T if is_backward else weight).contiguous()
-        ones, zeros = torch.ones(len(matrix), dtype=torch.float32), torch.zeros(len(matrix), dtype=torch.long)
-        copies[is_backward] = torch.ops.onednn.qlinear_prepack(matrix, list(x.shape)), ones, zeros
-    shifted = x.view(torch.uint8) ^ 128
-    return torch.ops.onednn.qlinear_pointwise(
-        shifted, 1.0, 128, *copies[is_backward], None, 1.0, 0, torch.float32, "none", [], ""
-    )
+def multiply(
+    out: Tensor, x: Rounded, weight: Tensor, *, rotates: bool, factors: Tensor | None = None, adds: bool = False, plus: Factors | None = None
+) -> Tensor:
+    """`x @ weight`, restored, and the product of `plus`."""
+    if x.values.dtype == torch.uint8:
+        return gemm(out, x.values, weight, adds=adds, row_scales=x.scales, column_scales=factors, rotates=rotates, plus=plus)
+    restore(torch._int_mm(x.values, weight), x.scales, out, rotates=rotates, factors=factors, adds=adds)
+    return matmul(*plus, out) if plus else out
 
 
-def weight_levels(product: Product | None) -> int:
-    return 63 if product is _unsigned else 127
+def input_type(dtype: torch.dtype) -> torch.dtype | None:
+    """What inputs are rounded to: uint8 for our kernel, int8 for PyTorch's, or None if `dtype` itself is as fast."""
+    ways = {"_signed": torch.int8} if "avx512vnni" in FEATURES else {}
+    if is_fastest(torch.int8):
+        ways = {"_unsigned": torch.uint8} | ways
+    return ways.get(chosen(f"int8 in place of {dtype}", lambda: next(iter(ways), None)))
 
 
-def fastest_product(dtype: torch.dtype) -> Product | None:
-    """None if no way is both exact and clearly faster than a matmul in `dtype`."""
-    return _exact_products().get(chosen(f"int8 in place of {dtype}", lambda: _time_products(dtype)))
-
-
-def _factors() -> tuple[Tensor, Tensor]:
-    """Inputs at their largest, and the signs of weights."""
-    draws = torch.Generator().manual_seed(0)
-    x, signs = (torch.randint(2, (256, 512), generator=draws, dtype=torch.int8) * 2 - 1 for _ in range(2))
-    return x * 127, signs
-
-
-@cache
-def _exact_products() -> dict[str, Product]:
-    x, signs = _factors()
-    return {way.__name__: way for way in (_signed, _unsigned) if _is_exact(way, x[:32], signs * weight_levels(way))}
-
-
-def _time_products(dtype: torch.dtype) -> str | None:
-    (x, signs), exact = _factors(), _exact_products()
-    ways = {name: partial(product, x, signs * weight_levels(product), False) for name, product in exact.items()}
-    seconds = seconds_of(ways | {str(dtype): partial(matmul, x.to(dtype), signs.to(dtype).T)})
-    return next((name for name in exact if _CLEARLY * seconds[name] < seconds[str(dtype)]), None)
-
-
-def _is_exact(product: Product, x: Tensor, weight: Tensor) -> bool:
-    try:
-        return torch.equal(product(x, weight, False).double(), x.double() @ weight.double().T)
-    except (RuntimeError, AttributeError):  # this build of PyTorch lacks it
-        return False
+def weight_levels(inputs: torch.dtype | None) -> int:
+    return 63 if inputs == torch.uint8 and not HAS_VNNI else 127

@@ -121,15 +121,15 @@ def import_bitsandbytes() -> None:
 
 
 class Int8Linear(PackedLinear):
-    """Rotated, with a scale for each row. With a `product`, its inputs are rounded too, and the matmul is in int8."""
+    """Rotated, with a scale for each row. With an `input_type`, its inputs are rounded too, and the matmul is in int8."""
 
-    def __init__(self, layer: Any, dtype: torch.dtype, product: int8.Product | None = None) -> None:
-        self.product = product
+    def __init__(self, layer: Any, dtype: torch.dtype, input_type: torch.dtype | None = None) -> None:
+        self.input_type = input_type
         super().__init__(layer, dtype)
 
     def pack(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         source = weight.cpu() if weight.dtype in ACTIVATION_TYPES else weight.cpu().float()
-        values, scales = int8.rounded(source, rotates=True, levels=int8.weight_levels(self.product))
+        values, scales = int8.rounded(source, rotates=True, levels=int8.weight_levels(self.input_type))
         return values.to(weight.device), scales.to(weight.device)
 
     def unpack(self, values: Tensor, dtype: torch.dtype) -> Tensor:

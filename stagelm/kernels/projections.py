@@ -12,7 +12,8 @@ from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor, nn
 
 from stagelm.hardware import compute_dtype
-from stagelm.kernels import int8, lora
+from stagelm.kernels import dropout, int8
+from stagelm.kernels.gemm import Factors
 from stagelm.kernels.matmul import FEW_ROWS, bind_few_rows, matmul
 from stagelm.kernels.packed import Float16Linear, Int8Linear, PackedLinear
 from stagelm.kernels.replacing import Kernel
@@ -83,8 +84,8 @@ def project(x: Tensor, layers: Sequence[Any]) -> tuple[Tensor, ...]:
             weights += [None, None]
             settings.append(_Settings(packed))
         else:
-            dropout = layer.lora_dropout[_ADAPTER]
-            dropout_p = getattr(dropout, "p", 0.0) if dropout.training else 0.0
+            dropping = layer.lora_dropout[_ADAPTER]
+            dropout_p = getattr(dropping, "p", 0.0) if dropping.training else 0.0
             weights += [layer.lora_A[_ADAPTER].weight, layer.lora_B[_ADAPTER].weight]
             settings.append(_Settings(packed, layer.scaling[_ADAPTER] / (1 - dropout_p), dropout_p))
     with torch.autocast("cpu", enabled=False):
@@ -97,15 +98,14 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, settings: list[_Settings], *weights: Any) -> tuple[Tensor, ...]:
         outputs, saved = [], [x]
-        is_rounded = len(x) > FEW_ROWS and any(setting.int8 and setting.int8.product for setting in settings)
-        rounded = int8.rounded(x, rotates=True) if is_rounded else None
+        input_type = next((setting.int8.input_type for setting in settings if setting.int8), None)
+        rounded = int8.rounded(x, input_type, rotates=True) if input_type and len(x) > FEW_ROWS else None
         for i, setting in enumerate(settings):
             weight, bias, down, up = weights[4 * i : 4 * i + 4]
-            weight = weight if setting.packed else weight.to(x.dtype)
-            output = _times_weight(x, rounded, weight, setting)
+            kept: Any = dropout.draw_kept(x, setting.dropout_p) if setting.dropout_p else None
+            narrow: Any = None if down is None else matmul(_dropped(x, kept), down.T, factor=setting.scale)
+            output = _times_weight(x, rounded, weight, setting, None if down is None else (narrow, up.T))
             outputs.append(output if bias is None else output.add_(bias))
-            kept: Any = None if down is None else lora.draw_kept(x, setting.dropout_p)
-            narrow: Any = None if down is None else lora.add(output, x, kept, down, up, setting.scale)
             saved += [weight, down, up, narrow, kept]
         ctx.settings = settings
         ctx.save_for_backward(*saved)
@@ -119,35 +119,46 @@ class _Project(torch.autograd.Function):
         for i, (given, setting) in enumerate(zip(gradients, ctx.settings, strict=True)):
             gradient, (weight, down, up, narrow, kept) = given.contiguous(), saved[5 * i : 5 * i + 5]
             needs_weight, needs_bias = ctx.needs_input_grad[2 + 4 * i : 4 + 4 * i]
-            grad_weights += [matmul(gradient.T, x) if needs_weight else None, gradient.sum(0) if needs_bias else None]
-            grad_x = _back_through_weight(gradient, weight, setting, grad_x) if ctx.needs_input_grad[0] else None
-            if down is None:
-                grad_weights += [None, None]
-            else:
-                wanted = x[:0] if grad_x is None else grad_x
-                grad_weights += lora.gradients(gradient, x, kept, down, up, setting.scale, narrow, wanted)
+            grad_weight = matmul(gradient.T, x, dtype=weight.dtype) if needs_weight else None
+            grad_down = grad_up = low_rank = None
+            if down is not None:
+                low_rank = matmul(gradient, up, factor=setting.scale), down
+                grad_up = matmul(narrow.T, gradient, dtype=up.dtype).T
+                grad_down = matmul(low_rank[0].T, _dropped(x, kept), dtype=down.dtype)
+            grad_weights += [grad_weight, gradient.sum(0) if needs_bias else None, grad_down, grad_up]
+            if ctx.needs_input_grad[0]:
+                grad_x = _back_through_weight(gradient, weight, setting, grad_x, low_rank if kept is None else None)
+                if low_rank and kept is not None:
+                    grad_x.addcmul_(matmul(*low_rank), kept)
         return grad_x, None, *grad_weights
 
 
-def _times_weight(x: Tensor, rounded: int8.Rounded | None, weight: Tensor, setting: _Settings) -> Tensor:
+def _dropped(x: Tensor, kept: Tensor | None) -> Tensor:
+    return x if kept is None else x * kept
+
+
+def _times_weight(
+    x: Tensor, rounded: int8.Rounded | None, weight: Tensor, setting: _Settings, plus: Factors | None
+) -> Tensor:
     layer = setting.int8
-    if layer and layer.product and rounded:
-        sums, output = layer.product(rounded.values, weight, False), x.new_empty(len(x), len(weight))
-        return int8.restore(sums, rounded.scales, output, rotates=False, factors=layer.scales, adds=False)
+    if layer and rounded:
+        output = x.new_empty(len(x), len(weight))
+        return int8.multiply(output, rounded, weight.T, rotates=False, factors=layer.scales, plus=plus)
     if len(x) > FEW_ROWS:
-        return matmul(x, setting.unpacked(weight, x.dtype).T)
+        return matmul(x, setting.unpacked(weight, x.dtype).T, plus=plus)
     if not isinstance(setting.packed, Int8Linear | Float16Linear):  # which the kernel reads as they are
-        weight = setting.unpacked(weight, x.dtype).contiguous()
+        weight = setting.unpacked(weight, x.dtype).to(x.dtype).contiguous()
     output = x.new_empty(len(x), len(weight))
     bind_few_rows(x, weight, layer.scales if layer else None, output)()
-    return output
+    return matmul(*plus, output) if plus else output
 
 
-def _back_through_weight(gradient: Tensor, weight: Tensor, setting: _Settings, added: Tensor | None) -> Tensor:
+def _back_through_weight(
+    gradient: Tensor, weight: Tensor, setting: _Settings, added: Tensor | None, plus: Factors | None
+) -> Tensor:
     layer = setting.int8
-    if not (layer and layer.product):
-        return matmul(gradient, setting.unpacked(weight, gradient.dtype), added)
-    values, scales = int8.rounded(gradient, rotates=False, factors=layer.scales, carries=layer.is_head)
-    sums = layer.product(values, weight, True)
-    grad_x = torch.empty_like(sums, dtype=gradient.dtype) if added is None else added
-    return int8.restore(sums, scales, grad_x, rotates=True, factors=None, adds=added is not None)
+    if not (layer and layer.input_type):
+        return matmul(gradient, setting.unpacked(weight, gradient.dtype), added, plus=plus)
+    rounded = int8.rounded(gradient, layer.input_type, rotates=False, factors=layer.scales, carries=layer.is_head)
+    grad_x = gradient.new_empty(len(gradient), layer.in_features) if added is None else added
+    return int8.multiply(grad_x, rounded, weight, rotates=True, adds=added is not None, plus=plus)

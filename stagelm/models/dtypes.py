@@ -112,16 +112,16 @@ class Frozen:
 
     def _packed(self, layer: nn.Module) -> PackedLinear:
         make: Callable[..., PackedLinear] = _PACKED[self.setting]
-        packed = make(layer, self.dtype, self._product()) if self.setting == "int8" else make(layer, self.dtype)
+        packed = make(layer, self.dtype, self._input_type()) if self.setting == "int8" else make(layer, self.dtype)
         if hardware.fast_paths_are_on():
             packed.forward = partial(projections.forward, packed)  # type: ignore[method-assign]
         return packed
 
-    def _product(self) -> int8.Product | None:
-        product = int8.fastest_product(self.dtype) if self.rounds_inputs and self.has_kernels else None
-        if self.rounds_inputs and not product and ranks.is_first():
+    def _input_type(self) -> torch.dtype | None:
+        input_type = int8.input_type(self.dtype) if self.rounds_inputs and self.has_kernels else None
+        if self.rounds_inputs and not input_type and ranks.is_first():
             _say_that_int8_is_not_faster()
-        return product
+        return input_type
 
 
 @cache

@@ -53,6 +53,20 @@ def copy(target: Array, row: int, source: Array, source_row: int) -> None:
 
 
 @inner
+def fetch(x: Array, part: int, parts: int) -> None:
+    """Ask for a part of `x`, which may be transposed, to come into the cache."""
+    rows = x if x.strides[1] == x.itemsize else x.T
+    for i in range(*share(part, parts, len(rows))):
+        for j in range(0, rows.shape[1], 64 // x.itemsize):
+            _prefetch(rows, i, j)
+
+
+@operation(types.void, "matrix", "index", "index")
+def _prefetch(code: Code, x: Matrix, row: Any, column: Any) -> None:
+    code.prefetch(x.at(row, column))
+
+
+@inner
 def nearest(x: Any) -> Any:
     return x + _ROUNDER - _ROUNDER
 
@@ -83,7 +97,7 @@ def _tile(vectors: int) -> Any:
     def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, i: Any, j: Any, adds: Any) -> None:
         builder, index = code.builder, i.type
         mask = code.lanes_within(builder.sub(c.columns, j)) if vectors == 1 else None
-        rows = _up_to_last(code, i, _TILE_ROWS, c.rows)
+        rows = up_to_last(code, i, _TILE_ROWS, c.rows)
         columns = [builder.add(j, index(LANES * vector)) for vector in range(vectors)]
         zero = code.vector(index(0), types.intp)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
@@ -130,7 +144,7 @@ def _dot_tile(height: int) -> Any:
     @operation(types.void, "matrix", "matrix", "matrix", "index", "index", is_apart=True)
     def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, i: Any, j: Any) -> None:
         builder, index = code.builder, i.type
-        rows, columns = [builder.add(i, index(row)) for row in range(height)], _up_to_last(code, j, width, b.rows)
+        rows, columns = [builder.add(i, index(row)) for row in range(height)], up_to_last(code, j, width, b.rows)
         zero = code.vector(index(0), types.intp)
         sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
 
@@ -161,7 +175,7 @@ def _dot_tile(height: int) -> Any:
 _dots_of_1, _dots_of_2, _dots_of_3, _dots_of_4 = map(_dot_tile, range(1, 5))
 
 
-def _up_to_last(code: Code, first: Any, count: int, length: Any) -> list[Any]:
+def up_to_last(code: Code, first: Any, count: int, length: Any) -> list[Any]:
     """A tile that reaches past the last row repeats it."""
     builder, last = code.builder, code.builder.sub(length, length.type(1))
     rows = [builder.add(first, first.type(row)) for row in range(count)]

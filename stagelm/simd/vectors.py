@@ -16,12 +16,15 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 Array = Any  # a tensor as a kernel sees it: a NumPy array, in which bf16 is uint16 and float16 is int16
 ACTIVATION_TYPES = (torch.float32, torch.bfloat16)  # that kernels take
 
-LANES = 16 if "+avx512f" in (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()) else 8
+_FLAGS = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+FEATURES = {flag[1:] for flag in _FLAGS if flag.startswith("+")}  # the instructions that kernels may use
+LANES = 16 if "avx512f" in FEATURES else 8
 HADAMARD_BLOCK = 64
+UNSIGNED_ZERO = 128  # is added to what is written in uint8
 
 _FLOAT, _INT = ir.FloatType(), ir.IntType(32)
-_FLOATS, INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
-_BF16, _FLOAT16, _FUSED = types.uint16, types.int16, ("contract",)
+FLOATS, INTS = ir.VectorType(_FLOAT, LANES), ir.VectorType(_INT, LANES)
+BF16, _FLOAT16, _FUSED = types.uint16, types.int16, ("contract",)
 
 
 class _Vector(types.Type):
@@ -31,10 +34,10 @@ class _Vector(types.Type):
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, kind: _Vector) -> None:
-        super().__init__(manager, kind, _FLOATS)
+        super().__init__(manager, kind, FLOATS)
 
 
-_VECTOR = _Vector("Vector")
+VECTOR = _Vector("Vector")
 
 
 class Code:
@@ -54,7 +57,7 @@ class Code:
         return self.builder.shuffle_vector(first, first, INTS(None))
 
     def vector(self, value: Any, kind: Any) -> Any:
-        return value if kind == _VECTOR else self.spread(self.context.cast(self.builder, value, kind, types.float32))
+        return value if kind == VECTOR else self.spread(self.context.cast(self.builder, value, kind, types.float32))
 
     def multiply_add(self, a: Any, b: Any, c: Any) -> Any:
         return self.builder.fadd(self.builder.fmul(a, b, flags=_FUSED), c, flags=_FUSED)
@@ -71,36 +74,47 @@ class Code:
         return self.builder.icmp_signed("<", INTS(list(range(LANES))), self.spread(self.builder.trunc(count, _INT)))
 
     def read(self, pointer: Any, dtype: Any, mask: Any = None) -> Any:
-        builder, kind = self.builder, ir.VectorType(self.context.get_data_type(dtype), LANES)
-        pointer = builder.bitcast(pointer, kind.as_pointer())
+        return self.widened(self.read_raw(pointer, dtype, mask), dtype)
+
+    def read_raw(self, pointer: Any, dtype: Any, mask: Any = None) -> Any:
+        kind = ir.VectorType(self.context.get_data_type(dtype), LANES)
+        pointer = self.builder.bitcast(pointer, kind.as_pointer())
         if mask is None:
-            raw = builder.load(pointer, align=1)
-        else:
-            raw = self.call(f"masked.load.{_suffix(dtype)}.p0", kind, pointer, _INT(1), mask, kind(None))
-        if dtype == _BF16:
-            return builder.bitcast(builder.shl(builder.zext(raw, INTS), INTS(16)), _FLOATS)
-        if dtype == _FLOAT16:
-            return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
-        return raw if dtype == types.float32 else builder.sitofp(raw, _FLOATS)
+            return self.builder.load(pointer, align=1)
+        return self.call(f"masked.load.{_suffix(dtype)}.p0", kind, pointer, _INT(1), mask, kind(None))
 
     def write(self, pointer: Any, dtype: Any, value: Any, mask: Any = None) -> None:
-        """Rounds to the nearest, and ties to the even. float16 is only ever read."""
-        builder, kind = self.builder, ir.VectorType(self.context.get_data_type(dtype), LANES)
-        if dtype == _BF16:
-            bits = builder.bitcast(value, INTS)
-            half = builder.add(builder.and_(builder.lshr(bits, INTS(16)), INTS(1)), INTS(0x7FFF))
-            value = builder.trunc(builder.lshr(builder.add(bits, half), INTS(16)), kind)
-        elif dtype != types.float32:
-            value = builder.trunc(self.integer_bits(value), kind)
-        pointer = builder.bitcast(pointer, kind.as_pointer())
+        value = self.narrowed(value, dtype)
+        pointer = self.builder.bitcast(pointer, value.type.as_pointer())
         if mask is None:
-            builder.store(value, pointer, align=1)
+            self.builder.store(value, pointer, align=1)
         else:
             self.call(f"masked.store.{_suffix(dtype)}.p0", ir.VoidType(), value, pointer, _INT(1), mask)
 
-    def integer_bits(self, value: Any) -> Any:
+    def widened(self, raw: Any, dtype: Any) -> Any:
+        builder = self.builder
+        if dtype == BF16:
+            return builder.bitcast(builder.shl(builder.zext(raw, INTS), INTS(16)), FLOATS)
+        if dtype == _FLOAT16:
+            return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), LANES)), FLOATS)
+        return raw if dtype == types.float32 else builder.sitofp(raw, FLOATS)
+
+    def narrowed(self, value: Any, dtype: Any) -> Any:
+        """Rounds to the nearest, and ties to the even. float16 is only ever read, and uint8 written."""
+        builder, kind = self.builder, ir.VectorType(self.context.get_data_type(dtype), LANES)
+        if dtype == types.uint8:
+            return builder.trunc(self.integer_bits(value, UNSIGNED_ZERO), kind)
+        if dtype != BF16:
+            return value if dtype == types.float32 else builder.trunc(self.integer_bits(value), kind)
+        if "avx512bf16" in FEATURES:
+            return self.call("x86.avx512bf16.cvtneps2bf16.512", kind, value)
+        bits = builder.bitcast(value, INTS)
+        half = builder.add(builder.and_(builder.lshr(bits, INTS(16)), INTS(1)), INTS(0x7FFF))
+        return builder.trunc(builder.lshr(builder.add(bits, half), INTS(16)), kind)
+
+    def integer_bits(self, value: Any, added: int = 0) -> Any:
         """After this sum, the lowest bits of a float are the nearest integer."""
-        return self.builder.bitcast(self.builder.fadd(value, _FLOATS(1.5 * 2**23)), INTS)
+        return self.builder.bitcast(self.builder.fadd(value, FLOATS(1.5 * 2**23 + added)), INTS)
 
 
 class Matrix:
@@ -154,7 +168,7 @@ def operation(result: Any, *kinds: str, is_apart: bool = False) -> Callable[[Cal
         def function() -> None:
             """Numba knows an operation by a function of its own."""
 
-        def typer(a: Any, b: Any = None, c: Any = None, d: Any = None, e: Any = None, f: Any = None) -> Any:
+        def typer(a: Any, b: Any = 0, c: Any = 0, d: Any = 0, e: Any = 0, f: Any = 0, g: Any = 0) -> Any:
             return result
 
         type_callable(function)(lambda _: typer)
@@ -166,7 +180,7 @@ def operation(result: Any, *kinds: str, is_apart: bool = False) -> Callable[[Cal
 
 def _load(code: Code, x: Matrix, row: Any, column: Any, filler: Any = None) -> Any:
     builder, left = code.builder, code.builder.sub(x.columns, column)
-    result = cgutils.alloca_once(builder, _FLOATS)
+    result = cgutils.alloca_once(builder, FLOATS)
     with builder.if_else(builder.icmp_signed(">=", left, left.type(LANES)), likely=True) as (whole, end):
         with whole:
             builder.store(code.read(x.at(row, column), x.dtype), result)
@@ -178,8 +192,8 @@ def _load(code: Code, x: Matrix, row: Any, column: Any, filler: Any = None) -> A
 
 
 # `load(x, row, column)` gives 0 past the end of the row, and `load_or(x, row, column, filler)` the filler.
-load = operation(_VECTOR, "matrix", "index", "index")(_load)
-load_or = operation(_VECTOR, "matrix", "index", "index", "vector")(_load)
+load = operation(VECTOR, "matrix", "index", "index")(_load)
+load_or = operation(VECTOR, "matrix", "index", "index", "vector")(_load)
 
 
 @operation(types.void, "matrix", "index", "index", "vector")
@@ -193,17 +207,17 @@ def store(code: Code, x: Matrix, row: Any, column: Any, value: Any) -> None:
             code.write(x.at(row, column), x.dtype, value, code.lanes_within(left))
 
 
-@operation(_VECTOR, "vector")
+@operation(VECTOR, "vector")
 def splat(code: Code, value: Any) -> Any:
     return value
 
 
-@operation(_VECTOR, "vector", "vector", "vector", "vector")
+@operation(VECTOR, "vector", "vector", "vector", "vector")
 def where_less(code: Code, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
     return code.builder.select(code.builder.fcmp_ordered("<", a, b), then, otherwise)
 
 
-@operation(_VECTOR, "vector", "vector")
+@operation(VECTOR, "vector", "vector")
 def maximum(code: Code, a: Any, b: Any) -> Any:
     return code.builder.select(code.builder.fcmp_ordered(">", a, b), a, b)
 
@@ -218,10 +232,10 @@ def largest(code: Code, value: Any) -> Any:
     return code.call(f"vector.reduce.fmax.v{LANES}f32", _FLOAT, value)
 
 
-@operation(_VECTOR, "vector")
+@operation(VECTOR, "vector")
 def power_of_two(code: Code, exponent: Any) -> Any:
     biased = code.builder.add(code.integer_bits(exponent), INTS(127))
-    return code.builder.bitcast(code.builder.shl(biased, INTS(23)), _FLOATS)
+    return code.builder.bitcast(code.builder.shl(biased, INTS(23)), FLOATS)
 
 
 @operation(types.void, "matrix", "index")
@@ -247,7 +261,7 @@ def _define(symbols: tuple[Any, ...], instruction: str) -> None:
         return getattr(builder, instruction)(a, b, flags=_FUSED)
 
     for symbol in symbols:
-        type_callable(symbol)(lambda _: lambda a, b: _VECTOR if _VECTOR in (a, b) else None)
+        type_callable(symbol)(lambda _: lambda a, b: VECTOR if VECTOR in (a, b) else None)
         for kinds in ((_Vector, _Vector), (_Vector, types.Number), (types.Number, _Vector)):
             lower_builtin(symbol, *kinds)(generate)
 

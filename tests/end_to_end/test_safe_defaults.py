@@ -171,22 +171,14 @@ def test_damaged_states_of_a_drafts_target_are_computed_again_and_a_changed_targ
     stagelm("generate", "target", "--draft=first", *ASK, cwd=project).refused("was made for")
 
 
-def test_an_int8_run_resumes_with_its_kernel_whatever_a_new_timing_says(project, tmp_path, monkeypatch):
-    from stagelm.kernels import int8, timing
-
-    def fit(seconds_of_int8, *flags):
-        monkeypatch.setattr(timing, "_measure", lambda ways: {w: 1 if "float" in w else seconds_of_int8 for w in ways})
-        shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-        getattr(int8.fastest_product, "cache_clear", lambda: None)()
-        stagelm(*LORA, "--model.dtype=int8", *flags, cwd=project).ok()
-
-    fit(0.1, "--run_dir=whole")
-    fit(0.1, "--run_dir=broken", "--trainer.max_steps=2")
-    fit(10, "--run_dir=broken")
+def test_an_int8_run_resumes_with_its_kernel_whatever_a_new_run_would_choose(project, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("stagelm.kernels.int8.FEATURES", set())
+        patch.setattr("stagelm.kernels.int8.is_fastest", lambda dtype: False)
+        stagelm(*LORA, "--model.dtype=int8", "--run_dir=whole", cwd=project).ok()
+        stagelm(*LORA, "--model.dtype=int8", "--run_dir=broken", "--trainer.max_steps=2", cwd=project).ok()
+    stagelm(*LORA, "--model.dtype=int8", "--run_dir=broken", cwd=project).ok()
     assert largest_difference(result_weights(project / "whole"), result_weights(project / "broken")) == 0
-    [stored] = tmp_path.glob("cache/timings/*/seconds.json") if timing.seconds_of({"way": int}) else ()
-    zero(stored, 4)
-    assert timing.seconds_of({"way": int}) == json.loads(stored.read_text())
 
 
 def reaching(outside):

@@ -17,7 +17,7 @@ from stagelm import kernels
 from stagelm.attention import TREE_ATTENTION, hidden_states
 from stagelm.batch import Batch, Example
 from stagelm.datamodules import SupervisedData
-from stagelm.kernels import lora, matmul, projections, softmax, timing
+from stagelm.kernels import dropout, projections, softmax
 from stagelm.lightning_modules import LoraLM
 from stagelm.models.next_token import next_token_loss
 
@@ -63,18 +63,6 @@ def test_a_lora_layer_of_any_shape_equals_pefts(rows, inputs, outputs, bias, ran
     assert all((a - b).norm() <= 1e-4 * b.norm() + 1e-6 for a, b in zip(*results, strict=True))
 
 
-@pytest.mark.parametrize("is_transposed", [False, True])
-def test_the_faster_matmuls_equal_pytorchs(monkeypatch, is_transposed):
-    monkeypatch.setattr(matmul, "_mkl_is_slow", torch.backends.mkldnn.is_available)
-    a, b, c = (
-        torch.randn(300, 131).T if is_transposed else torch.randn(131, 300),
-        torch.randn(300, 141),
-        torch.randn(131, 141),
-    )
-    torch.testing.assert_close(matmul.matmul(a, b), a @ b, rtol=1e-4, atol=1e-4)
-    torch.testing.assert_close(matmul.matmul(a, b, c.clone()), a @ b + c, rtol=1e-4, atol=1e-4)
-
-
 @pytest.mark.parametrize("fast", ["0", "1"])
 @pytest.mark.parametrize(("size", "spread", "temperature"), [(5, 1, 1), (1000, 5, 0.7), (77, 200, 1)])
 def test_scores_equal_log_softmax(monkeypatch, fast, size, spread, temperature):
@@ -113,19 +101,12 @@ def test_several_threads_give_the_gradients_of_one():
     assert (results[0] - results[1]).norm() < 1e-5 * results[0].norm() and torch.equal(*results[1:])
 
 
-def test_a_choice_by_timing_is_made_once(tmp_path, monkeypatch):
-    monkeypatch.setenv("STAGELM_CACHE", str(tmp_path))
-    calls = []
-    first = timing.seconds_of({"way": lambda: calls.append(1)})
-    assert calls and timing.seconds_of({"way": pytest.fail}) == first
-
-
 def test_dropout_is_pefts_for_the_same_mask(monkeypatch):
     torch.manual_seed(0)
     config = LoraConfig(r=2, lora_dropout=0.3, target_modules=["0"], init_lora_weights=False)
     layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(6, 4)), config).base_model.model[0]
     x, keep = torch.randn(9, 6, requires_grad=True), torch.rand(9, 6) > 0.3
-    monkeypatch.setattr(lora, "draw_kept", lambda x, p: (keep | (p == 0)).to(torch.int8))
+    monkeypatch.setattr(dropout, "draw_kept", lambda x, p: keep.float())
     [fast] = projections.project(x, [layer])
     monkeypatch.setattr(layer.lora_dropout["default"], "forward", lambda x: x * keep / 0.7)
     inputs = [x, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
@@ -137,11 +118,11 @@ def test_dropout_is_pefts_for_the_same_mask(monkeypatch):
 @pytest.mark.parametrize("rate", [0.05, 0.6])
 def test_each_element_is_dropped_independently_at_the_rate(rate):
     torch.manual_seed(0)
-    dropped = torch.stack([1.0 - lora.draw_kept(torch.empty(8), rate) for _ in range(8000)])
+    dropped = torch.stack([1.0 - dropout.draw_kept(torch.empty(8), rate) for _ in range(8000)])
     expected = torch.full((8, 8), rate**2).fill_diagonal_(rate)
     torch.testing.assert_close(dropped.T @ dropped / 8000, expected, atol=0.07 * (rate * (1 - rate)) ** 0.5, rtol=0)
     torch.manual_seed(0)
-    assert lora.draw_kept(torch.empty(8), rate).tolist() == (1 - dropped[0]).tolist()
+    assert dropout.draw_kept(torch.empty(8), rate).tolist() == (1 - dropped[0]).tolist()
 
 
 def small_llama():

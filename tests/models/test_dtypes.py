@@ -53,13 +53,13 @@ def test_rounding_equals_a_plain_rotation():
     assert int8.rounded(x, rotates=True).scales.isnan().tolist() == [i == 2 for i in range(7)]
 
 
-@pytest.mark.parametrize("product", [None, int8._signed, int8._unsigned])
+@pytest.mark.parametrize("input_type", [None, torch.int8, int8.input_type(torch.float32)])
 @pytest.mark.parametrize("rows", [3, 50])
-def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(product, rows):
+def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(input_type, rows):
     torch.manual_seed(0)
     plain, x = torch.nn.Linear(192, 100), torch.randn(rows, 192)
     x[:, 7], plain.weight.data[:, 7] = 60, 0.002
-    layer, direction = Int8Linear(plain, torch.float32, product), torch.randn(rows, 100)
+    layer, direction = Int8Linear(plain, torch.float32, input_type), torch.randn(rows, 100)
     outputs = [*projections.project(x.requires_grad_(), [layer]), layer(x), plain(x)]
     gradients = [torch.autograd.grad(output, x, direction)[0] for output in outputs]
     assert max(error(output, outputs[2]) for output in outputs[:2]) < 0.09  # it is 0.13 without the rotation
@@ -77,12 +77,11 @@ def test_a_heads_gradient_keeps_the_weight_of_its_many_small_values():
 
 
 def test_where_int8_is_no_faster_it_says_so_and_still_saves_memory(base, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(int8, "seconds_of", lambda ways: dict.fromkeys(ways, 1.0))
-    monkeypatch.setattr("stagelm.kernels.timing._choices", {})
+    monkeypatch.setattr(int8, "input_type", lambda dtype: None)
     dtypes._say_that_int8_is_not_faster.cache_clear()
     model, *_ = fit(tmp_path, SupervisedData(pairs(4), holdout=0, epochs=1), model=LoraLM(base, dtype="int8"))
     assert caplog.text.count("saves memory alone") == 1
-    assert {(layer.values.dtype, layer.product) for layer in packed_layers(model)} == {(torch.int8, None)}
+    assert {(layer.values.dtype, layer.input_type) for layer in packed_layers(model)} == {(torch.int8, None)}
 
 
 @pytest.fixture(scope="module")

@@ -105,10 +105,10 @@ def test_a_base_is_held_in_int8_where_that_is_faster_unless_a_precision_is_asked
     lora_project(tmp_path)
     assert dtype("narrow") == "auto"
     monkeypatch.setattr(trainer, "_NARROWEST_IN_INT8", 1)
-    monkeypatch.setattr(trainer.int8, "fastest_product", lambda _: trainer.int8._signed)
+    monkeypatch.setattr(trainer.int8, "input_type", lambda _: torch.int8)
     assert dtype("fast") == "int8" and dtype("narrow") == "auto"
     assert dtype("asked", "--trainer.precision=32-true") == dtype("full", "--model.lora_rank=0") == "auto"
-    monkeypatch.setattr(trainer.int8, "fastest_product", lambda _: None)
+    monkeypatch.setattr(trainer.int8, "input_type", lambda _: None)
     assert dtype("slow") == "auto" and dtype("fast") == "int8"
 
 
