@@ -46,9 +46,12 @@ $(PROGRAMS)/installed: | .venv/runnable
 	touch $@
 
 # The same tree, built for this CPU, which is what decoding is measured against. It needs CMake and a C++ compiler.
+BUILD := native
+FOR_native := -DGGML_NATIVE=ON
+FOR_avx2 := -DGGML_NATIVE=OFF $(foreach set,AVX AVX2 FMA F16C BMI2,-DGGML_$(set)=ON)
 bench-programs: test-programs
-	cmake -S $(PROGRAMS)/converter -B $(PROGRAMS)/native -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_OPENSSL=OFF
-	cmake --build $(PROGRAMS)/native --target llama-batched-bench --parallel 2
+	cmake -S $(PROGRAMS)/converter -B $(PROGRAMS)/$(BUILD) -DCMAKE_BUILD_TYPE=Release $(FOR_$(BUILD)) -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_OPENSSL=OFF
+	cmake --build $(PROGRAMS)/$(BUILD) --target llama-batched-bench --parallel 2
 
 # The tests, with each requirement of the package and its extras at its lower bound.
 LOWEST := .venv/lowest

@@ -1,6 +1,7 @@
 """Decoding with SmolLM2-135M-Instruct in each dtype, against llama.cpp's q8_0."""
 
 import math
+import os
 import re
 import subprocess
 import time
@@ -8,7 +9,8 @@ from pathlib import Path
 
 from benchmarks.harness import ROOT, SMOL, UNPACKED, Setup, call, measure, report, spread, table
 
-_NATIVE = ROOT / ".venv/programs/native/bin/llama-batched-bench"
+_BUILD = "avx2" if os.environ.get("ATEN_CPU_CAPABILITY") == "avx2" else "native"
+_PROGRAM = ROOT / f".venv/programs/{_BUILD}/bin/llama-batched-bench"
 _WINDOW, _WINDOWS = 512, 8
 # Rows, and for each the tokens of its prompt and the new ones.
 _WORK = {"one answer": (1, 8, 128), "a prompt of 512 tokens": (1, 512, 0), "32 answers at once": (32, 8, 128)}
@@ -49,7 +51,7 @@ def _llama_cpp(path: Path, threads: int, rows: int, prompt: int, new: int) -> fl
     """Seconds, with flash attention or without, whichever is faster."""
     flags = f"-t {threads} -c 8192 -npl {rows} -npp {prompt} -ntg {new} --output-format jsonl".split()
     printed = b"".join(
-        subprocess.run([_NATIVE, "-m", path, *flags, "-fa", flash], capture_output=True, check=True).stdout
+        subprocess.run([_PROGRAM, "-m", path, *flags, "-fa", flash], capture_output=True, check=True).stdout
         for flash in ("on", "off")
     )
     return min(map(float, re.findall(rb'"t": ([\d.]+)', printed)))  # its JSON has nan where no token is new

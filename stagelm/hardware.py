@@ -42,10 +42,9 @@ def has_native_bf16(device_type: str) -> bool:
     if device_type == "cuda":
         return torch.cuda.is_available() and torch.cuda.is_bf16_supported(including_emulation=False)
     if device_type == "cpu":
-        features = torch.cpu.get_capabilities()
-        return torch.backends.mkldnn.is_available() and any(
-            features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")
-        )
+        features, is_limited = torch.cpu.get_capabilities(), torch.backends.cpu.get_cpu_capability() == "AVX2"
+        has_it = any(features.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+        return has_it and torch.backends.mkldnn.is_available() and not is_limited  # as ATEN_CPU_CAPABILITY can
     return False
 
 

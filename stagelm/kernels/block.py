@@ -59,7 +59,7 @@ def _on_tree(block: Any, hidden: Tensor, tree: TreeMask, angles: tuple[Tensor, T
         x = x + project(mixed.flatten(1), layers[3:4])[0]
         gate, up = project(rms_norm(x, block.post_attention_layernorm, tree.dtype), layers[4:6])
         # The sum comes last, since FSDP's hook on a view would be lost if anything changed that in place.
-        return x.unsqueeze(0) + project(gated(gate, up), layers[6:])[0]
+        return x.unsqueeze(0) + project(gated(gate, up), layers[6:])[0].unsqueeze(0)
 
 
 def _probe(block: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,12 +1,15 @@
 """Our own large matmul, for x86. It converts its factors as it packs them, and finishes each result in the cache."""
 
+from functools import cache
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from stagelm.simd.launch import inner, kernel, threads
-from stagelm.simd.matrices import fetch, scratch, share
-from stagelm.simd.panels import WIDTH, find_offsets, multiply_panel, new_panel, pack
+from stagelm.simd.launch import Absent, inner, kernel, threads
+from stagelm.simd.matrices import fetch, scratch, share, whole_vectors
+from stagelm.simd.panels import WIDTH, append_offsets, multiply_panel, pack
 from stagelm.simd.vectors import FEATURES, LANES, Array, hadamard, load, splat, store
 
 Factors = tuple[Tensor, Tensor]
@@ -14,11 +17,12 @@ Factors = tuple[Tensor, Tensor]
 _DEPTH = 384  # rows of a panel
 _ROWS = 48  # of a block of the result
 _FEW_PRODUCTS = 1 << 18  # too few to be worth a second thread
-_NO_SCALES = torch.empty(0, dtype=torch.float32, device="cpu")
-_NO_FACTORS = (_NO_SCALES.view(0, 0),) * 2
+_NO_SCALES = Absent(torch.float32, 1)
+_NO_FACTORS = (Absent(torch.float32, 2),) * 2
 _IN_AMX = {torch.bfloat16: "amx-bf16", torch.int8: "amx-int8"}
 
 
+@cache
 def is_fastest(dtype: torch.dtype) -> bool:
     """It is as fast as oneDNN on the same instructions. Only PyTorch has AMX and Apple's matrix unit."""
     return {"avx2", "fma"} <= FEATURES and _IN_AMX.get(dtype) not in FEATURES
@@ -37,18 +41,27 @@ def gemm(
     plus: Factors | None = None,
 ) -> Tensor:
     """Write or add to `out`: `a @ b`, rotated and scaled, and the product of `plus`. Each is in its left factor's type."""
-    low_rank = _laid_out(*plus) if plus else _NO_FACTORS
-    scales = (_NO_SCALES if scales is None else scales.float() for scales in (row_scales, column_scales))
-    tasks = threads() if a.numel() * b.shape[1] > _FEW_PRODUCTS else 1
-    _gemm(tasks, out, *_laid_out(a, b), *low_rank, *scales, float(factor), rotates, adds)
+    _gemm(
+        1 if a.numel() * b.shape[1] < _FEW_PRODUCTS else threads(),
+        out,
+        *_laid_out(a, b),
+        *(_laid_out(*plus) if plus else _NO_FACTORS),
+        _NO_SCALES if row_scales is None else row_scales,
+        _NO_SCALES if column_scales is None else column_scales,
+        float(factor),
+        rotates,
+        adds,
+    )
     return out
 
 
 def _laid_out(a: Tensor, b: Tensor) -> Factors:
     """Each with its rows or its columns side by side, and the rows of `a` in whole words."""
-    a, b = (x if 1 in x.stride() else x.contiguous() for x in (a, b))
-    missing = -a.shape[1] % (4 // a.itemsize)
-    return functional.pad(a, (0, missing)).contiguous() if missing and a.stride(1) == 1 else a, b
+    down, along = a.stride()
+    missing = -a.shape[1] * a.itemsize % 4 // a.itemsize
+    if missing if along == 1 else down != 1:
+        a = functional.pad(a, (0, missing)).contiguous()
+    return a, b if 1 in b.stride() else b.contiguous()
 
 
 @kernel
@@ -69,32 +82,35 @@ def _gemm(
     """A task has a stretch of the blocks, which are counted down each panel in turn."""
     blocks, depth = -(-len(out) // _ROWS), _DEPTH * 4 // a.itemsize
     first, last = share(task, tasks, blocks * -(-out.shape[1] // WIDTH))
-    panel, turned, spare = new_panel(_DEPTH), new_panel(_DEPTH), scratch(LANES, max(_DEPTH, len(low_b) + LANES))
-    low_panel, low_sums, offsets = new_panel(len(low_b) + LANES), new_panel(_ROWS), new_panel(1)
-    is_deep = len(b) > depth
-    all_sums = new_panel(min(last - first, blocks) * _ROWS if is_deep else _ROWS)
+    is_deep, size = len(b) > depth, _DEPTH + LANES
+    room = _panel_rows(2 * size + len(low_b) + LANES + _ROWS + _ROWS * (min(last - first, blocks) if is_deep else 1))
+    panel, turned, low_sums, low_panel = room, room[size:], room[2 * size :], room[2 * size + _ROWS :]
+    all_sums = low_panel[len(low_b) + LANES :]
     for number in range(first // blocks, -(-last // blocks)):
         top, bottom = max(first - number * blocks, 0) * _ROWS, min((last - number * blocks) * _ROWS, len(out))
         left, right = number * WIDTH, min((number + 1) * WIDTH, out.shape[1])
-        width = -(-(right - left) // LANES) * LANES
-        pack(low_panel, low_b[:, left:right], low_a, spare)
+        width = whole_vectors(right - left)
+        pack(low_panel, low_b[:, left:right], low_a)
         for k in range(0, len(b), depth):
-            words, is_last = pack(panel, b[k : k + depth, left:right], a, spare), k + depth >= len(b)
-            find_offsets(offsets, panel[:words], a)
+            words, is_last = pack(panel, b[k : k + depth, left:right], a), k + depth >= len(b)
+            append_offsets(panel, words, a)
             coming = b[:depth, right : right + WIDTH] if is_last else b[k + depth : k + 2 * depth, left:right]
             for start in range(top, bottom, _ROWS):
                 stop = min(start + _ROWS, bottom)
-                sums, result = all_sums[start - top if is_deep else 0 :][: stop - start, :width], out[start:stop, left:right]
+                sums, result = (
+                    all_sums[start - top if is_deep else 0 :][: stop - start, :width],
+                    out[start:stop, left:right],
+                )
                 fetch(coming, (start - top) // _ROWS, -(-(bottom - top) // _ROWS))
                 fetch(result, 0, 1)
                 if a.strides[1] == a.itemsize:
-                    multiply_panel(sums, a[start:stop, k : k + depth], panel, offsets, k, a)
+                    multiply_panel(sums, a[start:stop, k : k + depth], panel, k, a)
                 else:
-                    pack(turned, a[start:stop, k : k + depth].T, a, spare)
-                    multiply_panel(sums, turned[:words].T, panel, offsets, k, a)
+                    pack(turned, a[start:stop, k : k + depth].T, a)
+                    multiply_panel(sums, turned[:words].T, panel, k, a)
                 if is_last:
                     low = low_sums[: stop - start if len(low_b) else 0, :width]
-                    multiply_panel(low, low_a[start:stop], low_panel, offsets, 0, low_a)
+                    multiply_panel(low, low_a[start:stop], low_panel, 0, low_a)
                     _finish(result, sums, low, row_scales[start:], column_scales[left:right], factor, rotates, adds)
 
 
@@ -113,3 +129,9 @@ def _finish(
             if adds:
                 value += load(out, i, j)
             store(out, i, j, value + load(low, i, j) if len(low) else value)
+
+
+@inner
+def _panel_rows(count: int) -> Array:
+    """With no gap between them."""
+    return np.lib.stride_tricks.as_strided(scratch(1, count * WIDTH), (count, WIDTH), (4 * WIDTH, 4))

@@ -13,10 +13,22 @@ from torch import Tensor
 from stagelm.kernels.choices import chosen
 from stagelm.kernels.gemm import Factors, gemm, is_fastest
 from stagelm.kernels.matmul import matmul
-from stagelm.simd.launch import kernel, threads
+from stagelm.simd.launch import Absent, inner, kernel, threads
 from stagelm.simd.matrices import copy, nearest, scratch, share
 from stagelm.simd.panels import HAS_VNNI
-from stagelm.simd.vectors import FEATURES, LANES, Array, hadamard, largest, load, maximum, splat, store, total
+from stagelm.simd.vectors import (
+    FEATURES,
+    LANES,
+    Array,
+    hadamard,
+    is_zero,
+    larger_size,
+    largest,
+    load,
+    splat,
+    store,
+    total,
+)
 
 
 class Rounded(NamedTuple):
@@ -25,15 +37,11 @@ class Rounded(NamedTuple):
 
 
 def rounded(
-    x: Tensor, dtype: torch.dtype = torch.int8, *, rotates: bool, factors: Tensor | None = None, levels: int = 127, carries: bool = False
+    x: Tensor, dtype: torch.dtype = torch.int8, *, rotates: bool, factors: Tensor | None = None, levels: int = 127
 ) -> Rounded:
-    """Rotated, or multiplied by a factor for each column; then to integers from `-levels` to `levels`.
-
-    With `carries`, what is rounded away goes on to a later column. The gradient of logits needs that: it has
-    thousands of values that are each too small for int8, and that together weigh as much as the large ones.
-    """
-    values, scales = torch.empty_like(x, dtype=dtype), x.new_empty(len(x), dtype=torch.float32)
-    _round(threads(), x, _as_row(factors), rotates, carries, float(levels), values, scales)
+    """Rotated, or multiplied by a factor for each column; then to integers from `-levels` to `levels`."""
+    values, scales = torch.empty_like(x, dtype=dtype), x.new_empty(x.shape[0], dtype=torch.float32)
+    _round(threads(), x, _as_row(factors), rotates, float(levels), values, scales)
     return Rounded(values, scales)
 
 
@@ -45,40 +53,36 @@ def restore(
     return out
 
 
-def _as_row(factors: Tensor | None) -> Tensor:
-    return torch.empty(0, 0, dtype=torch.float32) if factors is None else factors.float()[None]
+def _as_row(factors: Tensor | None) -> Tensor | Absent:
+    return Absent(torch.float32, 2) if factors is None else factors.float()[None]
 
 
 @kernel
 def _round(
-    task: int,
-    tasks: int,
-    x: Array,
-    factors: Array,
-    rotates: int,
-    carries: int,
-    levels: float,
-    values: Array,
-    scales: Array,
+    task: int, tasks: int, x: Array, factors: Array, rotates: int, levels: float, values: Array, scales: Array
 ) -> None:
     row = scratch(1, x.shape[1])
     for i in range(*share(task, tasks, len(x))):
+        scales[i] = _take(row, x, i, factors, rotates) / levels
+        inverse = splat(1 / scales[i])
         for j in range(0, x.shape[1], LANES):
-            store(row, 0, j, load(x, i, j) * load(factors, 0, j) if len(factors) else load(x, i, j))
-        if rotates:
-            hadamard(row, 0)
-        sizes, nothing = splat(1e-30), splat(0)
-        for j in range(0, x.shape[1], LANES):
-            value = load(row, 0, j)
-            sizes = maximum(sizes, maximum(value, 0 - value))
-            nothing += value * 0  # unless a value is not finite, which the scale must then pass on
-        scales[i] = (largest(sizes) + total(nothing)) / (levels - 0.5 if carries else levels)
-        inverse, carried = splat(1 / scales[i]), splat(0)
-        for j in range(0, x.shape[1], LANES):
-            value = load(row, 0, j) * inverse + carried
-            store(values, i, j, value)
-            if carries:
-                carried = value - nearest(value)
+            store(values, i, j, load(row, 0, j) * inverse)
+
+
+@inner
+def _take(row: Array, x: Array, i: int, factors: Array, rotates: int) -> float:
+    """Returns the largest size in the row, or NaN if a value is not finite."""
+    if rotates:
+        copy(row, 0, x, i)
+        hadamard(row, 0)
+    sizes = splat(1e-30)
+    for j in range(0, x.shape[1], LANES):
+        value = load(row, 0, j) if rotates else load(x, i, j)
+        if len(factors):
+            value *= load(factors, 0, j)
+        store(row, 0, j, value)
+        sizes = larger_size(sizes, value)
+    return largest(sizes) + total(sizes * 0)
 
 
 @kernel
@@ -97,13 +101,53 @@ def _restore(
 
 
 def multiply(
-    out: Tensor, x: Rounded, weight: Tensor, *, rotates: bool, factors: Tensor | None = None, adds: bool = False, plus: Factors | None = None
+    out: Tensor,
+    x: Rounded,
+    weight: Tensor,
+    *,
+    rotates: bool,
+    factors: Tensor | None = None,
+    adds: bool = False,
+    plus: Factors | None = None,
 ) -> Tensor:
     """`x @ weight`, restored, and the product of `plus`."""
     if x.values.dtype == torch.uint8:
-        return gemm(out, x.values, weight, adds=adds, row_scales=x.scales, column_scales=factors, rotates=rotates, plus=plus)
+        factors = None if factors is None else factors.float()
+        return gemm(
+            out, x.values, weight, adds=adds, row_scales=x.scales, column_scales=factors, rotates=rotates, plus=plus
+        )
     restore(torch._int_mm(x.values, weight), x.scales, out, rotates=rotates, factors=factors, adds=adds)
     return matmul(*plus, out) if plus else out
+
+
+def back_through_head(gradient: Tensor, weight: Tensor, factors: Tensor, out: Tensor, *, adds: bool) -> Tensor:
+    """A gradient of logits has thousands of values that are too small for int8, and together weigh as much as the rest.
+
+    So what is rounded away goes on to a later column. That leaves a few hundred, and only their weights are read.
+    """
+    sums, scales = (out.new_empty(shape, dtype=torch.float32) for shape in (out.shape, len(out)))
+    _sparse_product(4 * threads(), gradient, _as_row(factors), weight, sums, scales)
+    return restore(sums, scales, out, rotates=True, factors=None, adds=adds)
+
+
+@kernel
+def _sparse_product(task: int, tasks: int, x: Array, factors: Array, weight: Array, sums: Array, scales: Array) -> None:
+    row = scratch(1, x.shape[1])
+    for i in range(*share(task, tasks, len(x))):
+        scales[i] = _take(row, x, i, factors, False) / 126.5
+        inverse, carried = splat(1 / scales[i]), splat(0)
+        for k in range(0, sums.shape[1], LANES):
+            store(sums, i, k, 0)
+        for j in range(0, x.shape[1], LANES):
+            value = load(row, 0, j) * inverse + carried
+            whole = nearest(value)
+            carried = value - whole
+            if is_zero(whole):
+                continue
+            store(row, 0, j, whole)
+            for column in range(j, min(j + LANES, x.shape[1])):
+                for k in range(0, sums.shape[1] if row[0, column] else 0, LANES):
+                    store(sums, i, k, load(sums, i, k) + load(weight, column, k) * row[0, column])
 
 
 def input_type(dtype: torch.dtype) -> torch.dtype | None:

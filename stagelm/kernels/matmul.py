@@ -23,7 +23,7 @@ def matmul(
 ) -> Tensor:
     """`factor * a @ b`, and the product of `plus`, computed in the type of `a`. It goes into `added`, if given."""
     if gemm.is_fastest(a.dtype):
-        out = a.new_empty(len(a), b.shape[1], dtype=dtype) if added is None else added
+        out = a.new_empty(a.shape[0], b.shape[1], dtype=dtype) if added is None else added
         return gemm.gemm(out, a, b, adds=added is not None, factor=factor, plus=plus)
     out = a.new_empty(len(a), b.shape[1]) if added is None else added
     out.addmm_(a, b.to(a.dtype), beta=added is not None, alpha=factor)

@@ -99,7 +99,7 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, settings: list[_Settings], *weights: Any) -> tuple[Tensor, ...]:
         outputs, saved = [], [x]
         input_type = next((setting.int8.input_type for setting in settings if setting.int8), None)
-        rounded = int8.rounded(x, input_type, rotates=True) if input_type and len(x) > FEW_ROWS else None
+        rounded = int8.rounded(x, input_type, rotates=True) if input_type and x.shape[0] > FEW_ROWS else None
         for i, setting in enumerate(settings):
             weight, bias, down, up = weights[4 * i : 4 * i + 4]
             kept: Any = dropout.draw_kept(x, setting.dropout_p) if setting.dropout_p else None
@@ -123,7 +123,7 @@ class _Project(torch.autograd.Function):
             grad_down = grad_up = low_rank = None
             if down is not None:
                 low_rank = matmul(gradient, up, factor=setting.scale), down
-                grad_up = matmul(narrow.T, gradient, dtype=up.dtype).T
+                grad_up = matmul(gradient.T, narrow, dtype=up.dtype)
                 grad_down = matmul(low_rank[0].T, _dropped(x, kept), dtype=down.dtype)
             grad_weights += [grad_weight, gradient.sum(0) if needs_bias else None, grad_down, grad_up]
             if ctx.needs_input_grad[0]:
@@ -142,13 +142,13 @@ def _times_weight(
 ) -> Tensor:
     layer = setting.int8
     if layer and rounded:
-        output = x.new_empty(len(x), len(weight))
+        output = x.new_empty(x.shape[0], weight.shape[0])
         return int8.multiply(output, rounded, weight.T, rotates=False, factors=layer.scales, plus=plus)
-    if len(x) > FEW_ROWS:
+    if x.shape[0] > FEW_ROWS:
         return matmul(x, setting.unpacked(weight, x.dtype).T, plus=plus)
     if not isinstance(setting.packed, Int8Linear | Float16Linear):  # which the kernel reads as they are
         weight = setting.unpacked(weight, x.dtype).to(x.dtype).contiguous()
-    output = x.new_empty(len(x), len(weight))
+    output = x.new_empty(x.shape[0], weight.shape[0])
     bind_few_rows(x, weight, layer.scales if layer else None, output)()
     return matmul(*plus, output) if plus else output
 
@@ -159,6 +159,9 @@ def _back_through_weight(
     layer = setting.int8
     if not (layer and layer.input_type):
         return matmul(gradient, setting.unpacked(weight, gradient.dtype), added, plus=plus)
-    rounded = int8.rounded(gradient, layer.input_type, rotates=False, factors=layer.scales, carries=layer.is_head)
-    grad_x = gradient.new_empty(len(gradient), layer.in_features) if added is None else added
+    grad_x = gradient.new_empty(gradient.shape[0], layer.in_features) if added is None else added
+    if layer.is_head:
+        int8.back_through_head(gradient, weight, layer.scales, grad_x, adds=added is not None)
+        return matmul(*plus, grad_x) if plus else grad_x
+    rounded = int8.rounded(gradient, layer.input_type, rotates=False, factors=layer.scales)
     return int8.multiply(grad_x, rounded, weight, rotates=True, adds=added is not None, plus=plus)

@@ -7,6 +7,7 @@ import ctypes
 import struct
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ _ELEMENTS = {
     torch.int32: types.int32,
     torch.int64: types.int64,
 }
+_SCALARS = {int: types.int64, bool: types.int64, float: types.float64}
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True}
 
 inner: Callable[[Callable[..., Any]], Any] = numba.njit(no_cfunc_wrapper=True, **_OPTIONS)  # for what kernels call
@@ -50,21 +52,38 @@ class kernel:
         self._function = inner(function)
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
-        self.bind(tasks, *arguments)()
+        _start(*self._encode(tasks, arguments), tasks > 1)
 
     def bind(self, tasks: int, *arguments: Any) -> "Bound":
+        sizes = (1 + 2 * value.ndim if isinstance(value, Tensor) else 1 for value in arguments)
+        places = zip(accumulate(sizes, initial=3), arguments, strict=False)
+        tensors = [(place, value) for place, value in places if isinstance(value, Tensor)]
+        return Bound(*self._encode(tasks, arguments), min(tasks, threads()) > 1, tensors)
+
+    def _encode(self, tasks: int, arguments: tuple[Any, ...]) -> tuple[Any, bytes]:
         kinds: list[Kind] = []
-        words, tensors = [0, tasks], []  # the first word counts the tasks that have been taken
+        words = [0, tasks]  # the first counts the tasks that have been taken
         for value in arguments:
-            if isinstance(value, Tensor):
-                kinds.append((value.dtype, value.ndim))
-                tensors.append((len(words) + 1, value))
-                words += (value.data_ptr(), *value.shape, *value.stride())
-            else:
-                kinds.append(type(value))
+            kind = type(value)
+            if kind in _SCALARS:
+                kinds.append(kind)
                 words.append(value)
+            elif kind is Absent:
+                kinds.append((value.dtype, value.ndim))
+                words += (0,) * (1 + 2 * value.ndim)
+            else:
+                strides = value.stride()
+                kinds.append((value.dtype, len(strides)))
+                words += (value.data_ptr(), *value.shape, *strides)
         entry, layout = _compiled(self._function, tuple(kinds))
-        return Bound(entry, layout.pack(*words), min(tasks, threads()) > 1, tensors)
+        return entry, layout.pack(*words)
+
+
+class Absent(NamedTuple):
+    """A kernel gets an empty array for it."""
+
+    dtype: torch.dtype
+    ndim: int
 
 
 class Bound(NamedTuple):
@@ -76,11 +95,15 @@ class Bound(NamedTuple):
     tensors: list[tuple[int, Tensor]]  # each with the place of its length among the words
 
     def __call__(self) -> None:
-        block = ctypes.create_string_buffer(self.words)
-        if self.in_parallel:
-            openmp()(self.entry.address, block, torch.get_num_threads(), 0)
-        else:
-            self.entry.ctypes(block)
+        _start(self.entry, self.words, self.in_parallel)
+
+
+def _start(entry: Any, words: bytes, in_parallel: bool) -> None:
+    block = (ctypes.c_char * len(words)).from_buffer_copy(words)
+    if in_parallel and (start := openmp()):
+        start(entry.address, block, torch.get_num_threads(), 0)
+    else:
+        entry.ctypes(block)
 
 
 @cache
@@ -125,9 +148,8 @@ def _entry(words: Any) -> None:
 
 def _task_runner(function: Any, kinds: tuple[Kind, ...]) -> Any:
     """Emits the code that takes a task, reads the arguments that `bind` wrote, and calls the function."""
-    scalars = {int: types.int64, bool: types.int64, float: types.float64}
     numba_types = [
-        types.Array(_ELEMENTS[kind[0]], kind[1], "A") if isinstance(kind, tuple) else scalars[kind] for kind in kinds
+        types.Array(_ELEMENTS[kind[0]], kind[1], "A") if isinstance(kind, tuple) else _SCALARS[kind] for kind in kinds
     ]
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:

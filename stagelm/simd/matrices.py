@@ -11,7 +11,6 @@ from numba.core import cgutils
 
 from stagelm.simd.launch import inner
 from stagelm.simd.vectors import (
-    INTS,
     LANES,
     Array,
     Code,
@@ -35,6 +34,12 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 def share(task: int, tasks: int, count: int) -> tuple[int, int]:
     """Where a task's part of `count` things starts and stops."""
     return count * task // tasks, count * (task + 1) // tasks
+
+
+@inner
+def whole_vectors(count: int) -> int:
+    """Rounded up."""
+    return -(-count // LANES) * LANES
 
 
 @inner
@@ -180,27 +185,3 @@ def up_to_last(code: Code, first: Any, count: int, length: Any) -> list[Any]:
     builder, last = code.builder, code.builder.sub(length, length.type(1))
     rows = [builder.add(first, first.type(row)) for row in range(count)]
     return [builder.select(builder.icmp_signed("<", row, last), row, last) for row in rows]
-
-
-@inner
-def transpose(target: Array, source: Array) -> None:
-    """Both are in fp32."""
-    rows, columns = source.shape[0] // LANES * LANES, source.shape[1] // LANES * LANES
-    for i in range(0, rows, LANES):
-        for j in range(0, columns, LANES):
-            _transpose_square(target, source, i, j)
-    for i in range(len(source)):
-        for j in range(columns if i < rows else 0, source.shape[1]):
-            target[j, i] = source[i, j]
-
-
-@operation(types.void, "matrix", "matrix", "index", "index")
-def _transpose_square(code: Code, target: Matrix, source: Matrix, i: Any, j: Any) -> None:
-    """Interleaving the upper rows with the lower ones, once for each bit of an index, swaps rows and columns."""
-    builder, half = code.builder, LANES // 2
-    halves = [INTS([first + lane // 2 + LANES * (lane % 2) for lane in range(LANES)]) for first in (0, half)]
-    rows = [code.read(source.at(builder.add(i, i.type(row)), j), source.dtype) for row in range(LANES)]
-    for _ in range(half.bit_length()):
-        rows = [builder.shuffle_vector(rows[row], rows[row + half], lanes) for row in range(half) for lanes in halves]
-    for row, value in enumerate(rows):
-        code.write(target.at(builder.add(j, j.type(row)), i), target.dtype, value)

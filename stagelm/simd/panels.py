@@ -8,44 +8,79 @@ function here takes the left factor as `like`. In int8 that one is unsigned, wit
 from functools import reduce
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
 from stagelm.simd.launch import inner
-from stagelm.simd.matrices import scratch, transpose, up_to_last
-from stagelm.simd.vectors import BF16, FEATURES, FLOATS, INTS, LANES, UNSIGNED_ZERO, VECTOR, Array, Code, Matrix, operation, store
+from stagelm.simd.matrices import up_to_last
+from stagelm.simd.vectors import (
+    BF16,
+    FEATURES,
+    FLOATS,
+    INTS,
+    LANES,
+    UNSIGNED_ZERO,
+    VECTOR,
+    Array,
+    Code,
+    Matrix,
+    operation,
+    store,
+)
 
 WIDTH = 64  # columns of a panel, which are one block of a rotation
 HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 
 _WORD = ir.IntType(32)
-_TILE_VECTORS = LANES // 4
 
 
 @inner
-def new_panel(rows: int) -> Array:
-    """With no gap between its rows."""
-    return np.lib.stride_tricks.as_strided(scratch(1, rows * WIDTH), (rows, WIDTH), (4 * WIDTH, 4))
+def words_in(count: int, like: Array) -> int:
+    return -(-count * like.itemsize // 4)
 
 
 @inner
-def pack(panel: Array, source: Array, like: Array, spare: Array) -> int:
-    """Returns the rows that it wrote. `source` may be transposed, and of another type; zeros fill it up."""
-    words = -(-len(source) * like.itemsize // 4)
+def as_words(target: Array, source: Array, like: Array) -> Array:
+    """A left factor out of `source`, which is in fp32."""
+    if like.itemsize == 4:
+        return source
+    words = words_in(source.shape[1], like)
+    for i in range(len(source)):
+        for k in range(0, words, LANES):
+            store(target, i, k, words_along(source, i, k, like))
+    return target[: len(source), :words]
+
+
+@inner
+def pack(panel: Array, source: Array, like: Array) -> int:
+    """Returns its number of rows. `source` may be of another type; if it is transposed, whole squares are written."""
+    words = words_in(len(source), like)
     if source.strides[1] == source.itemsize:
         for k in range(words):
             for j in range(0, source.shape[1], LANES):
                 store(panel, k, j, _words_down(source, k, j, like))
         return words
-    columns, square = source.T, spare[:LANES, : -(-words // LANES) * LANES]
+    columns = source.T
     for j in range(0, len(columns), LANES):
-        for i in range(LANES):
-            for k in range(0, words, LANES):
-                store(square, i, k, _words_along(columns, j + i, k, like))
-        transpose(panel[:, j:], square)
+        for k in range(0, words, LANES):
+            for i in range(LANES):
+                store(panel, k + i, j, words_along(columns, j + i, k, like))
+            _transpose_square(panel, k, j)
     return words
+
+
+@operation(types.void, "matrix", "index", "index")
+def _transpose_square(code: Code, x: Matrix, i: Any, j: Any) -> None:
+    """Interleaving the upper rows with the lower ones, once for each bit of an index, swaps rows and columns."""
+    builder, half = code.builder, LANES // 2
+    halves = [INTS([first + lane // 2 + LANES * (lane % 2) for lane in range(LANES)]) for first in (0, half)]
+    places = [x.at(builder.add(i, i.type(row)), j) for row in range(LANES)]
+    rows = [code.read(place, x.dtype) for place in places]
+    for _ in range(half.bit_length()):
+        rows = [builder.shuffle_vector(rows[row], rows[row + half], lanes) for row in range(half) for lanes in halves]
+    for place, row in zip(places, rows, strict=True):
+        code.write(place, x.dtype, row)
 
 
 def _words(is_along: bool) -> Any:
@@ -79,7 +114,7 @@ def _words(is_along: bool) -> Any:
     return emit
 
 
-_words_along, _words_down = _words(True), _words(False)
+words_along, _words_down = _words(True), _words(False)
 
 
 def _joined(builder: Any, parts: list[Any]) -> Any:
@@ -107,50 +142,59 @@ def _dot(code: Code, dtype: Any, a: Any, b: Any, total: Any) -> Any:
         return builder.bitcast(code.call(f"x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, a, b), FLOATS)
     # These sums of two products have 16 bits, so that the signed factor must keep to 7.
     octets, shorts = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
-    first, second = ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    first, second = (
+        ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
+    )
     pairs = code.call(f"x86.{first}", shorts, builder.bitcast(a, octets), builder.bitcast(b, octets))
     return builder.bitcast(builder.add(total, code.call(f"x86.{second}", INTS, pairs, shorts(1))), FLOATS)
 
 
-@operation(types.void, "matrix", "matrix", "matrix")
-def find_offsets(code: Code, offsets: Matrix, panel: Matrix, like: Matrix) -> None:
-    """In int8, what each column's sum starts at, to make up for `UNSIGNED_ZERO`."""
+@operation(types.void, "matrix", "index", "matrix")
+def append_offsets(code: Code, panel: Matrix, words: Any, like: Matrix) -> None:
+    """In int8, a panel needs one more row: what each column's sum starts at, to make up for `UNSIGNED_ZERO`."""
     if like.dtype != types.uint8:
         return
-    builder, index = code.builder, panel.rows.type
+    builder, index = code.builder, words.type
     columns = [index(column) for column in range(0, WIDTH, LANES)]
     sums = [cgutils.alloca_once_value(builder, FLOATS(None)) for _ in columns]
-    with cgutils.for_range(builder, panel.rows) as loop:
+    with cgutils.for_range(builder, words) as loop:
         for column, total in zip(columns, sums, strict=True):
             weights = code.read(panel.at(loop.index, column), panel.dtype)
             builder.store(_dot(code, like.dtype, INTS(UNSIGNED_ZERO * 0x01010101), weights, builder.load(total)), total)
     for column, total in zip(columns, sums, strict=True):
         offset = builder.neg(builder.bitcast(builder.load(total), INTS))
-        code.write(offsets.at(index(0), column), offsets.dtype, builder.bitcast(offset, FLOATS))
+        code.write(panel.at(words, column), panel.dtype, builder.bitcast(offset, FLOATS))
 
 
 @inner
-def multiply_panel(c: Array, a: Array, panel: Array, offsets: Array, adds: int, like: Array) -> None:
+def multiply_panel(c: Array, a: Array, panel: Array, adds: int, like: Array) -> None:
     """`c = a @ panel`, or `c += a @ panel`. `c` has whole vectors. `a` has whole words, or is a transposed panel."""
-    wide = c.shape[1] - c.shape[1] % (_TILE_VECTORS * LANES)
-    for j in range(0, wide, _TILE_VECTORS * LANES):
-        _wide_tiles(c, a, panel, offsets, j, adds, like)
-    for j in range(wide, c.shape[1], LANES):
-        _narrow_tiles(c, a, panel, offsets, j, adds, like)
+    j = 0
+    while j < c.shape[1]:
+        vectors = min((c.shape[1] - j) // LANES, LANES // 4)
+        if LANES == 16 and vectors == 4:
+            _tiles_of_4(c, a, panel, j, adds, like)
+        elif vectors > 1:
+            vectors = 2
+            _tiles_of_2(c, a, panel, j, adds, like)
+        else:
+            _tiles_of_1(c, a, panel, j, adds, like)
+        j += vectors * LANES
 
 
 def _tiles(vectors: int) -> Any:
-    @operation(types.void, "matrix", "matrix", "matrix", "matrix", "index", "index", "matrix", is_apart=True)
-    def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, offsets: Matrix, j: Any, adds: Any, like: Matrix) -> None:
+    @operation(types.void, "matrix", "matrix", "matrix", "index", "index", "matrix", is_apart=True)
+    def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, j: Any, adds: Any, like: Matrix) -> None:
         builder, index, is_int8 = code.builder, j.type, like.dtype == types.uint8
-        height = 8 if vectors == 1 else 4 if is_int8 and not HAS_VNNI else 6  # the sums stay in registers
+        height = 8 if vectors < LANES // 4 else 4 if is_int8 and not HAS_VNNI else 6  # the sums stay in registers
         in_a_word = index(32 // a.dtype.bitwidth)
+        depth = builder.sdiv(a.columns, in_a_word)
         columns = [builder.add(j, index(LANES * vector)) for vector in range(vectors)]
         with cgutils.for_range_slice(builder, index(0), c.rows, index(height)) as (i, _):
             rows = up_to_last(code, i, height, c.rows)
-            starts = [code.read(offsets.at(index(0), at), types.float32) if is_int8 else FLOATS(None) for at in columns]
+            starts = [code.read(b.at(depth, at), types.float32) if is_int8 else FLOATS(None) for at in columns]
             sums = [[cgutils.alloca_once_value(builder, start) for start in starts] for _ in rows]
-            with cgutils.for_range(builder, builder.sdiv(a.columns, in_a_word)) as loop:
+            with cgutils.for_range(builder, depth) as loop:
                 words = [code.read(b.at(loop.index, column), types.float32) for column in columns]
                 for row, row_sums in zip(rows, sums, strict=True):
                     place = a.at(row, builder.mul(loop.index, in_a_word), is_dense=a.dtype != types.float32)
@@ -171,4 +215,4 @@ def _tiles(vectors: int) -> Any:
     return emit
 
 
-_narrow_tiles, _wide_tiles = _tiles(1), _tiles(_TILE_VECTORS)
+_tiles_of_1, _tiles_of_2, _tiles_of_4 = map(_tiles, (1, 2, 4))

@@ -160,6 +160,7 @@ def operation(result: Any, *kinds: str, is_apart: bool = False) -> Callable[[Cal
             function = ir.Function(builder.module, kind, builder.module.get_unique_name(emit.__name__))
             function.linkage = "internal"
             function.attributes.add("noinline")
+            function.attributes.add("optsize")  # unrolled, a loop would run out of registers for its addresses
             within = ir.IRBuilder(function.append_basic_block())
             generate(context, within, signature, function.args)
             within.ret_void()
@@ -168,7 +169,7 @@ def operation(result: Any, *kinds: str, is_apart: bool = False) -> Callable[[Cal
         def function() -> None:
             """Numba knows an operation by a function of its own."""
 
-        def typer(a: Any, b: Any = 0, c: Any = 0, d: Any = 0, e: Any = 0, f: Any = 0, g: Any = 0) -> Any:
+        def typer(a: Any, b: Any = 0, c: Any = 0, d: Any = 0, e: Any = 0, f: Any = 0) -> Any:
             return result
 
         type_callable(function)(lambda _: typer)
@@ -220,6 +221,21 @@ def where_less(code: Code, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 @operation(VECTOR, "vector", "vector")
 def maximum(code: Code, a: Any, b: Any) -> Any:
     return code.builder.select(code.builder.fcmp_ordered(">", a, b), a, b)
+
+
+@operation(VECTOR, "vector", "vector")
+def larger_size(code: Code, size: Any, value: Any) -> Any:
+    """Of a size so far and a value of either sign. As an integer, NaN is the largest of all."""
+    builder = code.builder
+    size, bits = builder.bitcast(size, INTS), builder.and_(builder.bitcast(value, INTS), INTS(0x7FFFFFFF))
+    return builder.bitcast(code.call(f"umax.v{LANES}i32", INTS, size, bits), FLOATS)
+
+
+@operation(types.boolean, "vector")
+def is_zero(code: Code, value: Any) -> Any:
+    """In all lanes. So is NaN."""
+    builder, bits = code.builder, ir.IntType(LANES)
+    return builder.icmp_unsigned("==", builder.bitcast(builder.fcmp_ordered("!=", value, FLOATS(None)), bits), bits(0))
 
 
 @operation(types.float32, "vector")

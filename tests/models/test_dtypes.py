@@ -68,12 +68,16 @@ def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(inpu
 
 
 def test_a_heads_gradient_keeps_the_weight_of_its_many_small_values():
-    gradient = torch.full((9, 4096), 1 / 4095)
-    gradient[:, 0] = -1
-    values, scales = int8.rounded(gradient, rotates=False, carries=True)
-    assert (values.sum(1) * scales).abs().max() < 0.07
-    values, scales = int8.rounded(gradient, rotates=False)
-    assert (values.sum(1) * scales).tolist() == pytest.approx([-1] * 9)
+    """Plain rounding would leave the target alone, and be wrong by the weights' mean."""
+    torch.manual_seed(0)
+    plain = torch.nn.Linear(100, 4099)
+    plain.weight.data += 0.2
+    layer = Int8Linear(plain, torch.float32, torch.int8)
+    layer.is_head = True
+    x, gradient = torch.randn(9, 100, requires_grad=True), torch.full((9, 4099), 1 / 4098)
+    gradient[range(9), range(4090, 4099)] = -1
+    actual, expected = (torch.autograd.grad(y, x, gradient)[0] for y in (*projections.project(x, [layer]), plain(x)))
+    assert error(actual, expected) < 0.2 and error(-plain.weight[4090:], expected) > 3
 
 
 def test_where_int8_is_no_faster_it_says_so_and_still_saves_memory(base, tmp_path, monkeypatch, caplog):
