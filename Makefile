@@ -46,6 +46,7 @@ $(PROGRAMS)/installed: | .venv/runnable
 	touch $@
 
 # The same tree, built for this CPU, which is what decoding is measured against. It needs CMake and a C++ compiler.
+# BUILD=avx2 is for the benchmarks' --avx2.
 BUILD := native
 FOR_native := -DGGML_NATIVE=ON
 FOR_avx2 := -DGGML_NATIVE=OFF $(foreach set,AVX AVX2 FMA F16C BMI2,-DGGML_$(set)=ON)

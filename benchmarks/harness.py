@@ -104,8 +104,12 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
 def step_seconds(measured: Measured) -> float:
     """The mean, once the first quarter of the steps has warmed up caches and memory."""
     times = measured.report["times"]
-    first = max(len(times) // 4, 1)
+    first = _warming_up(times)
     return (times[-1] - times[first - 1]) / (len(times) - first)
+
+
+def _warming_up(steps: Sequence[float]) -> int:
+    return max(len(steps) // 4, 1)
 
 
 def speed_table(baseline: str, results: dict[str, list[Any]], seconds: Callable[[Measured], float]) -> str:
@@ -114,7 +118,9 @@ def speed_table(baseline: str, results: dict[str, list[Any]], seconds: Callable[
     for work, pairs in results.items():
         sides = list(zip(*pairs, strict=True))
         shares = [
-            100 * ours.report["matmul_seconds"] / seconds(ours) for ours in sides[0] if "matmul_seconds" in ours.report
+            100 * statistics.mean(ideal[_warming_up(ideal) :]) / seconds(ours)
+            for ours in sides[0]
+            if (ideal := ours.report.get("matmul_seconds"))
         ]
         rows.append(
             [

@@ -21,7 +21,7 @@ from benchmarks.harness import (
 
 _STEPS = {"grpo": 100, "distill": 60}
 _PROMPTS, _GROUP, _NEW_TOKENS, _TIMED_STEPS = 32, 8, 64, 12
-_TUNINGS = [{"attention": attention, "rows": rows} for attention in ("sdpa", "eager") for rows in (16, 64, 256)]
+_TUNINGS = [{"attention": "sdpa", "rows": 32}, *({"attention": "eager", "rows": rows} for rows in (16, 32, 64))]
 
 
 def _exact_match(setup: Setup, run_dir: Path, data: Path) -> float:

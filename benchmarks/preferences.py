@@ -1,6 +1,7 @@
 """DPO on SmolLM2-135M-Instruct against TRL's DPOTrainer, with the reference's pass on both sides."""
 
 import json
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from benchmarks.harness import SMOL, Measured, Setup, call, fit, report, spread, table
 
 _PAIRS, _BATCH = 64, 8
-_ROWS = (8, 2, 1)  # in a micro-batch of TRL. SDPA, and precompute_ref_log_probs, make it no faster.
+_ROWS = (2, 1)  # in a micro-batch of TRL. More are slower; SDPA and precompute_ref_log_probs make it no faster.
 
 
 def _as_messages(row: dict[str, str]) -> dict[str, Any]:
@@ -68,7 +69,17 @@ def run(setup: Setup) -> str:
             seconds = [[ran.report["seconds"] for ran in side] for side in (ours, measured)]
             ratios = [b / a for a, b in zip(*seconds, strict=False)]
             peaks = " / ".join(f"{max(ran.peak_gb for ran in side):.1f}" for side in (ours, measured))
-            lines.append([name, size, *map(spread, seconds), spread(ratios), peaks])
+            share = statistics.median(sum(ran.report["matmul_seconds"]) / ran.report["seconds"] for ran in ours)
+            lines.append([name, size, *map(spread, seconds), spread(ratios), peaks, f"{share:.0%}"])
     return table(
-        ["Work", "Pairs in TRL's micro-batch", "stagelm, s", "TRL, s", "Ratio", "Peak GB, ours / theirs"], lines
+        [
+            "Work",
+            "Pairs in TRL's micro-batch",
+            "stagelm, s",
+            "TRL, s",
+            "Ratio",
+            "Peak GB, ours / theirs",
+            "Of matmul peak",
+        ],
+        lines,
     )

@@ -4,6 +4,7 @@ import json
 import statistics
 import time
 import timeit
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +13,55 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from benchmarks.harness import report
 from stagelm import ranks
-from stagelm.kernels.matmul import matmul
-from stagelm.kernels.packed import PackedLinear
+from stagelm.kernels import gemm
 from stagelm.lightning_modules import BaseModule
 
 
-class Steps(Callback):
-    """Time the steps, and keep their batches and the model's config for the baseline to use."""
+class _Timed(Callback):
+    """Reports when each step ended, and how long its large matmuls would take at this machine's best rate."""
+
+    def __init__(self) -> None:
+        self._times: list[float] = []
+        self._operations = [Counter[torch.dtype]()]  # of each step
+
+    def on_fit_start(self, *_: Any) -> None:
+        def counting(tasks: int, out: torch.Tensor, a: torch.Tensor, *rest: Any) -> None:
+            self._operations[-1][a.dtype] += 2 * a.numel() * out.shape[1]
+            kernel(tasks, out, a, *rest)
+
+        kernel, gemm._gemm, self._began = gemm._gemm, counting, time.perf_counter()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        self._times.append(time.perf_counter())
+        self._operations.append(Counter())
+
+    def _report(self, **more: Any) -> None:
+        steps = self._operations[:-1]
+        peaks = {dtype: _matmul_peak(dtype) for dtype in set().union(*steps)}
+        ideal = [sum(count / peaks[dtype] for dtype, count in step.items()) for step in steps]
+        report(times=self._times, seconds=self._times[-1] - self._began, matmul_seconds=ideal, **more)
+
+
+class Training(_Timed):
+    """Its seconds run from when the model is loaded to the end of the last step."""
+
+    def on_train_end(self, *_: Any) -> None:
+        self._report()
+
+
+class Steps(_Timed):
+    """Keeps the batches and the model's config for the baseline to use."""
 
     def __init__(self, keep_in: str) -> None:
+        super().__init__()
         self._folder = Path(keep_in)
-        self._times: list[float] = []
         self._losses: list[float] = []
         self._batches: list[Any] = []
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, _: int
     ) -> None:
-        self._times.append(time.perf_counter())
+        super().on_train_batch_end()
         self._losses.append(float(outputs["loss"]))
         self._batches.append(batch)
 
@@ -37,40 +69,29 @@ class Steps(Callback):
         rows = [[(e.tokens.tolist(), e.loss_mask.tolist()) for e in batch.examples] for batch in self._batches]
         (self._folder / "batches.json").write_text(json.dumps(rows))
         pl_module.network.config.save_pretrained(self._folder)
-        # Linear layers only. A frozen matrix takes part in two matmuls a step, and a trained one in three.
-        head = pl_module.network.get_output_embeddings()
-        layers = [module for module in pl_module.modules() if isinstance(module, torch.nn.Linear | PackedLinear)]
-        work = {layer: layer.in_features * layer.out_features * (6 if _is_trained(layer) else 4) for layer in layers}
-        timed = self._batches[max(len(self._batches) // 4, 1) :]
-        for_labels = work.pop(head)
-        flops = statistics.mean(batch.size * sum(work.values()) + batch.label_count * for_labels for batch in timed)
-        peak = _matmul_peak(torch.bfloat16 if "bf16" in trainer.precision else torch.float32)
-        report(times=self._times, losses=self._losses, matmul_seconds=flops / peak)
+        self._report(losses=self._losses)
 
 
-class Clock(Callback):
-    """Time the steps of a module that learns from rollouts."""
+class Clock(_Timed):
+    """For a module that learns from rollouts."""
 
     def __init__(self) -> None:
-        self._times: list[float] = []
+        super().__init__()
         self._rewards: list[float] = []
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
-        self._times.append(time.perf_counter())
+        super().on_train_batch_end()
         self._rewards.append(float(trainer.callback_metrics["train/reward"]))
 
     def on_train_end(self, *_: Any) -> None:
-        report(times=self._times, reward=statistics.mean(self._rewards))
-
-
-def _is_trained(layer: torch.nn.Module) -> bool:
-    return any(weight.requires_grad for weight in layer.parameters())
+        self._report(reward=statistics.mean(self._rewards))
 
 
 def _matmul_peak(dtype: torch.dtype) -> float:
     """The best rate of a large matmul, in operations a second."""
-    a, b = torch.randn(2, 2048, 2048, dtype=dtype)
-    return 2 * 2048**3 / min(timeit.repeat(lambda: matmul(a, b), number=1, repeat=12))
+    a, out = torch.ones(1536, 1536, dtype=dtype), torch.empty(1536, 1536)
+    b = a.to(torch.int8) if dtype == torch.uint8 else a
+    return 2 * 1536**3 / min(timeit.repeat(lambda: gemm.gemm(out, a, b), number=1, repeat=20))
 
 
 class HeldBytes(Callback):
@@ -93,14 +114,4 @@ class Ready(Callback):
         self._began = time.perf_counter()
 
     def on_train_batch_start(self, *_: Any) -> None:
-        report(seconds=time.perf_counter() - self._began)
-
-
-class Training(Callback):
-    """The seconds from when the model is loaded to the end of the last step."""
-
-    def on_fit_start(self, *_: Any) -> None:
-        self._began = time.perf_counter()
-
-    def on_train_batch_end(self, *_: Any) -> None:
         report(seconds=time.perf_counter() - self._began)

@@ -9,6 +9,7 @@ from benchmarks.harness import Measured, Setup, call, fit, report, speed_table, 
 _SIZES = {"vocab_size": 868, "hidden_size": 288, "num_layers": 6, "num_heads": 9, "intermediate_size": 608}
 _MODEL = [f"--model.{name}={size}" for name, size in _SIZES.items()]
 _MODEL += ["--model.tokenizer=hybrid", "--data.batch_size=64", "--data.lr=8e-4"]
+_LONGER = 10
 
 
 def plain_loop(folder: str, bf16: bool) -> None:
@@ -34,9 +35,15 @@ def plain_loop(folder: str, bf16: bool) -> None:
 
 
 def _pair(setup: Setup, flags: list[str], steps: int, bf16: bool) -> tuple[Measured, Measured]:
-    flags = [*flags, f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}", f"--trainer.max_steps={steps}"]
-    ours = fit(setup, "tiny", *_MODEL, *flags, "--trainer.accelerator=cpu", probe="Steps", keep_in=setup.scratch)
-    return ours, call(setup, plain_loop, folder=setup.scratch, bf16=bf16)
+    """Our step is timed from outside: by how much longer the whole command takes for many more steps."""
+    flags = [*_MODEL, *flags, f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}", "--verdict.rows=0"]
+    flags += ["--trainer.accelerator=cpu", "--data.epochs=10"]
+    probed = fit(setup, "tiny", *flags, f"--trainer.max_steps={steps}", probe="Steps", keep_in=setup.scratch)
+    short, long = (fit(setup, "tiny", *flags, f"--trainer.max_steps={n}") for n in (steps, steps * _LONGER))
+    theirs = call(setup, plain_loop, folder=setup.scratch, bf16=bf16)
+    probed.report["step"] = (long.seconds - short.seconds) / (steps * _LONGER - steps)
+    theirs.report["step"] = step_seconds(theirs)
+    return probed, theirs
 
 
 def run(setup: Setup) -> str:
@@ -58,7 +65,7 @@ def run(setup: Setup) -> str:
         "context 2,048, batch 4": (text(2048, 4), 4),
     }
     results = {
-        name: [_pair(setup, flags, steps * (5 if bf16 and flags is scan else 1), bf16) for _ in range(setup.rounds)]
+        name: [_pair(setup, flags, steps * (2 if bf16 else 1), bf16) for _ in range(setup.rounds)]
         for name, (flags, steps), bf16 in setup.runs(cases)
     }
-    return speed_table("Plain loop", results, step_seconds)
+    return speed_table("Plain loop", results, lambda side: side.report["step"])

@@ -40,7 +40,7 @@ def gemm(
     rotates: bool = False,
     plus: Factors | None = None,
 ) -> Tensor:
-    """Write or add to `out`: `a @ b`, rotated and scaled, and the product of `plus`. Each is in its left factor's type."""
+    """Write or add to `out`: `a @ b`, rotated and scaled, and the product of `plus`. A left factor sets the type."""
     _gemm(
         1 if a.numel() * b.shape[1] < _FEW_PRODUCTS else threads(),
         out,

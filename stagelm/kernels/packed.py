@@ -121,7 +121,7 @@ def import_bitsandbytes() -> None:
 
 
 class Int8Linear(PackedLinear):
-    """Rotated, with a scale for each row. With an `input_type`, its inputs are rounded too, and the matmul is in int8."""
+    """Rotated, with a scale for each row. With an `input_type`, inputs are rounded too, for a matmul in int8."""
 
     def __init__(self, layer: Any, dtype: torch.dtype, input_type: torch.dtype | None = None) -> None:
         self.input_type = input_type

@@ -4,6 +4,7 @@ import json
 import random
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support.command import stagelm
