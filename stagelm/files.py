@@ -27,8 +27,8 @@ T = TypeVar("T")
 _CHECKSUMS = "checksums.json"  # in a folder that is sealed
 _WORTH_REMEMBERING = 1 << 20  # bytes
 _SETTLED_SECONDS = 2  # within one tick of a file system's clock, a second change would not show in a file's times
-_CACHED_KINDS = ["tokens", "tokenizers", "features", "reference", "media", "timings", "accepted-code", "remembered"]
-_CACHED_KINDS += ["answers"]
+_CACHED_KINDS = ["tokens", "tokenizers", "features", "reference", "media", "accepted-code", "remembered", "answers"]
+_CACHED_KINDS += ["timings"]  # which 0.1 wrote
 
 
 def remove(path: Path) -> None:

@@ -27,12 +27,13 @@ class Reuse:
 
     lookup: Lookup | None
     caches: list[PrefixCache] = field(default_factory=list)  # of a lone answer, while no call is using it
+    tapped: Sequence[int] = ()  # the blocks whose outputs a cache keeps
 
     def take(self, model: PreTrainedModel) -> PrefixCache:
         try:
             return self.caches.pop()
         except IndexError:
-            return PrefixCache(model)
+            return PrefixCache(model, self.tapped)
 
 
 def stream(

@@ -14,6 +14,7 @@ from stagelm.drafts.target import tapped
 from stagelm.errors import StagelmError
 from stagelm.generation.counters import SpecInfo
 from stagelm.generation.kv_cache import make_roomy
+from stagelm.generation.loop import Reuse
 from stagelm.generation.prefix_cache import ROOT, PrefixCache
 from stagelm.generation.rows import Chooser, Completion, Request, Row
 from stagelm.generation.sampling import Sampling
@@ -37,6 +38,7 @@ class Speculator:
         self._blocks = [blocks[layer] for layer in self._layers]
         self._draft = draft.to(model.device).eval()
         self._target_ids = draft.target_ids
+        self._reuse = Reuse(None, tapped=self._layers)
         kernels.speed_up_linear_layers(draft)
 
     @torch.no_grad()
@@ -44,8 +46,8 @@ class Speculator:
         """After each pass of the model it yields the completion so far, which goes on growing."""
         row, chooser = Row(request), Chooser(stop_ids, sampling)
         counts = row.completion.spec_info = SpecInfo()
-        suits = PrefixCache.suits(self._model)
-        target = _OnPrefixCache(self._model, self._layers) if suits else _ByTransformers(self._model, self._blocks)
+        caches = [self._reuse.take(self._model)] if PrefixCache.suits(self._model) else []
+        target = _OnPrefixCache(*caches) if caches else _ByTransformers(self._model, self._blocks)
         known, past = list(request.prompt), None  # the tokens that the model has yet to take in; the draft's cache
         guesses: list[int] = []
         while True:
@@ -57,6 +59,7 @@ class Speculator:
             counts.completion_token_num = len(row.tokens)
             yield row.completion
             if row.has_ended:
+                self._reuse.caches[:] = caches
                 return
             target.forget(len(guesses) - accepted)
             known += row.tokens[-accepted - 1 :]
@@ -96,8 +99,8 @@ class _ByTransformers:
 
 
 class _OnPrefixCache:
-    def __init__(self, model: Any, layers: Sequence[int]) -> None:
-        self._cache, self._path = PrefixCache(model, layers), [ROOT]
+    def __init__(self, cache: PrefixCache) -> None:
+        self._cache, self._path = cache, [ROOT]
 
     def check(self, tokens: list[int], last: int) -> tuple[Tensor, Tensor]:
         [self._path] = self._cache.advance([(self._path[-1], tokens)])

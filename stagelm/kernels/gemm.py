@@ -10,7 +10,7 @@ from torch.nn import functional
 from stagelm.simd.launch import Absent, inner, kernel, threads
 from stagelm.simd.matrices import fetch, scratch, share, whole_vectors
 from stagelm.simd.panels import WIDTH, append_offsets, multiply_panel, pack
-from stagelm.simd.vectors import FEATURES, LANES, Array, hadamard, load, splat, store
+from stagelm.simd.vectors import ACTIVATION_TYPES, FEATURES, LANES, Array, hadamard, load, splat, store
 
 Factors = tuple[Tensor, Tensor]
 
@@ -18,7 +18,8 @@ _DEPTH = 384  # rows of a panel
 _ROWS = 48  # of a block of the result
 _FEW_PRODUCTS = 1 << 18  # too few to be worth a second thread
 _NO_SCALES = Absent(torch.float32, 1)
-_NO_FACTORS = (Absent(torch.float32, 2),) * 2
+# Of the types that LoRA's would have, so that one compiled kernel serves with and without them
+_NO_FACTORS = {dtype: (Absent(dtype, 2), Absent(torch.float32, 2)) for dtype in ACTIVATION_TYPES}
 _IN_AMX = {torch.bfloat16: "amx-bf16", torch.int8: "amx-int8"}
 
 
@@ -45,7 +46,7 @@ def gemm(
         1 if a.numel() * b.shape[1] < _FEW_PRODUCTS else threads(),
         out,
         *_laid_out(a, b),
-        *(_laid_out(*plus) if plus else _NO_FACTORS),
+        *(_laid_out(*plus) if plus else _NO_FACTORS[out.dtype]),
         _NO_SCALES if row_scales is None else row_scales,
         _NO_SCALES if column_scales is None else column_scales,
         float(factor),

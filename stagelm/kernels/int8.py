@@ -151,11 +151,15 @@ def _sparse_product(task: int, tasks: int, x: Array, factors: Array, weight: Arr
 
 
 def input_type(dtype: torch.dtype) -> torch.dtype | None:
-    """What inputs are rounded to: uint8 for our kernel, int8 for PyTorch's, or None if `dtype` itself is as fast."""
-    ways = {"_signed": torch.int8} if "avx512vnni" in FEATURES else {}
-    if is_fastest(torch.int8):
-        ways = {"_unsigned": torch.uint8} | ways
+    """What inputs are rounded to, or None if a matmul in `dtype` is as fast."""
+    ways = input_types()
     return ways.get(chosen(f"int8 in place of {dtype}", lambda: next(iter(ways), None)))
+
+
+def input_types() -> dict[str, torch.dtype]:
+    """By their names in a checkpoint, the fastest first: uint8 for our kernel, and int8 for PyTorch's."""
+    ours = {"_unsigned": torch.uint8} if is_fastest(torch.int8) else {}
+    return ours | ({"_signed": torch.int8} if "avx512vnni" in FEATURES else {})
 
 
 def weight_levels(inputs: torch.dtype | None) -> int:

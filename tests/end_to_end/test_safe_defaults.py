@@ -173,8 +173,7 @@ def test_damaged_states_of_a_drafts_target_are_computed_again_and_a_changed_targ
 
 def test_an_int8_run_resumes_with_its_kernel_whatever_a_new_run_would_choose(project, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("stagelm.kernels.int8.FEATURES", set())
-        patch.setattr("stagelm.kernels.int8.is_fastest", lambda dtype: False)
+        patch.setattr("stagelm.kernels.int8.input_types", dict)
         stagelm(*LORA, "--model.dtype=int8", "--run_dir=whole", cwd=project).ok()
         stagelm(*LORA, "--model.dtype=int8", "--run_dir=broken", "--trainer.max_steps=2", cwd=project).ok()
     stagelm(*LORA, "--model.dtype=int8", "--run_dir=broken", cwd=project).ok()

@@ -43,7 +43,7 @@ def test_floats_in_any_layout(monkeypatch, threads, dtype, is_ours):
         assert (matmul(a, b, added, factor=0.5, plus=plus) - whole).abs().max() < 2 * tolerance
 
 
-@pytest.mark.parametrize("input_type", [torch.int8, int8.input_type(torch.float32) or torch.int8])
+@pytest.mark.parametrize("input_type", int8.input_types().values())
 @pytest.mark.parametrize("is_transposed", [False, True])
 def test_int8_is_exact_even_at_its_extremes(threads, input_type, is_transposed):
     torch.manual_seed(0)

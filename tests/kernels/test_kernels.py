@@ -17,7 +17,7 @@ from stagelm import kernels
 from stagelm.attention import TREE_ATTENTION, hidden_states
 from stagelm.batch import Batch, Example
 from stagelm.datamodules import SupervisedData
-from stagelm.kernels import dropout, projections, softmax
+from stagelm.kernels import dropout, gemm, projections, softmax
 from stagelm.lightning_modules import LoraLM
 from stagelm.models.next_token import next_token_loss
 
@@ -61,6 +61,17 @@ def test_a_lora_layer_of_any_shape_equals_pefts(rows, inputs, outputs, bias, ran
         [y, *torch.autograd.grad(y.square().sum(), wanted)] for y in (*projections.project(x, [layer]), layer(x))
     )
     assert all((a - b).norm() <= 1e-4 * b.norm() + 1e-6 for a, b in zip(*results, strict=True))
+
+
+@pytest.mark.skipif(not gemm.is_fastest(torch.bfloat16), reason="PyTorch's matmul is used here (use x86 without AMX)")
+def test_an_adapters_first_small_change_is_not_rounded_away_in_bf16():
+    torch.manual_seed(0)
+    config = LoraConfig(target_modules=["0"], init_lora_weights=False)
+    layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(64, 512, False)), config).base_model.model[0]
+    x, layer.scaling["default"] = torch.randn(200, 64).bfloat16(), 1e-4
+    change = layer(x.float()) - layer.base_layer(x.float())
+    with_it, without = (projections.project(x, [part])[0].float() for part in (layer, layer.base_layer))
+    assert ((with_it - without) * change).sum() / change.square().sum() > 0.8  # in PEFT's own bf16 it is near 0
 
 
 @pytest.mark.parametrize("fast", ["0", "1"])

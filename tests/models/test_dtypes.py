@@ -53,7 +53,7 @@ def test_rounding_equals_a_plain_rotation():
     assert int8.rounded(x, rotates=True).scales.isnan().tolist() == [i == 2 for i in range(7)]
 
 
-@pytest.mark.parametrize("input_type", [None, torch.int8, int8.input_type(torch.float32)])
+@pytest.mark.parametrize("input_type", [None, *int8.input_types().values()])
 @pytest.mark.parametrize("rows", [3, 50])
 def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(input_type, rows):
     torch.manual_seed(0)
