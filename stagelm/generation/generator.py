@@ -59,7 +59,7 @@ class Generator:
             last stage was trained on plain text alone.
         trust_remote_code: Run the Python code that comes with the model or its base.
         draft: The run of an `Eagle3Draft` for this model. Prompts are then answered one at a time, each sooner.
-        draft_steps: How many tokens the draft guesses for each pass of the model. The default is 2 on a CPU, else 3.
+        draft_steps: How many tokens the draft guesses for each pass. Left out, up to 7 on a CPU, else 3.
         base: For an adapter: where its base is now, if the two have been moved apart.
         json_schema: Each answer that comes to its end is then JSON that this schema allows.
         dtype: Of the weights, once an adapter is merged into them: float32, bfloat16, float16, int8 or nf4. auto is

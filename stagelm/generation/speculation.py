@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from stagelm import kernels
 from stagelm.drafts.config import layers_of
 from stagelm.drafts.network import Draft
 from stagelm.drafts.target import tapped
@@ -18,10 +17,14 @@ from stagelm.generation.loop import Reuse
 from stagelm.generation.prefix_cache import ROOT, PrefixCache
 from stagelm.generation.rows import Chooser, Completion, Request, Row
 from stagelm.generation.sampling import Sampling
+from stagelm.hardware import fast_paths_are_on
+from stagelm.kernels.matmul import FEW_ROWS
 from stagelm.models.adapters import probes
 from stagelm.models.adapters.base import BackboneAdapter
+from stagelm.models.dtypes import Frozen
 
 _CAN_FORGET = {"full_attention", "sliding_attention", "chunked_attention"}
+_LEAST_CHANCE = 0.4  # that all guesses so far stand, for another to be worth its time on a CPU
 
 
 class Speculator:
@@ -32,14 +35,19 @@ class Speculator:
                 f"{adapter.base} has {', '.join(sorted(others))} layers, whose cache cannot forget a wrong guess. "
                 "Its draft is of use only in a server."
             )
-        self._steps = steps or (2 if model.device.type == "cpu" else 3)
+        on_cpu = model.device.type == "cpu"
+        self._steps, self._least_chance = (
+            steps or (FEW_ROWS - 1 if on_cpu else 3),
+            _LEAST_CHANCE if on_cpu and not steps else 0,
+        )
         self._model, blocks = model, adapter.blocks(model)
         self._layers = layers_of(draft.config)
         self._blocks = [blocks[layer] for layer in self._layers]
         self._draft = draft.to(model.device).eval()
         self._target_ids = draft.target_ids
         self._reuse = Reuse(None, tapped=self._layers)
-        kernels.speed_up_linear_layers(draft)
+        if on_cpu and fast_paths_are_on():  # a guess takes as long as the weights take to come from memory
+            Frozen("int8", in_bf16=False).pack(draft.requires_grad_(False))
 
     @torch.no_grad()
     def stream(self, request: Request, stop_ids: Collection[int], sampling: Sampling) -> Iterator[Completion]:
@@ -72,12 +80,15 @@ class Speculator:
         draft, embed = self._draft, self._model.get_input_embeddings()
         ids = torch.tensor(tokens, device=features.device)
         hidden, past = draft.step(embed(ids).float(), draft.fc(features.float()), past)
-        guesses, guessed_past = [], past
+        guesses, guessed_past, chance = [], past, 1.0
         for step in range(count):
             if step:
                 hidden, guessed_past = draft.step(embed(ids).float(), hidden, guessed_past)
-            ids = self._target_ids[draft.lm_head(draft.norm(hidden)).argmax(-1)]
+            probability, place = draft.lm_head(draft.norm(hidden)).softmax(-1).max(-1)
+            ids = self._target_ids[place]
             guesses.append(ids)
+            if self._least_chance and (chance := chance * float(probability)) < self._least_chance:
+                break
         return torch.cat(guesses).tolist() if guesses else [], past
 
 

@@ -98,10 +98,8 @@ def _gemm(
             coming = b[:depth, right : right + WIDTH] if is_last else b[k + depth : k + 2 * depth, left:right]
             for start in range(top, bottom, _ROWS):
                 stop = min(start + _ROWS, bottom)
-                sums, result = (
-                    all_sums[start - top if is_deep else 0 :][: stop - start, :width],
-                    out[start:stop, left:right],
-                )
+                sums = all_sums[start - top if is_deep else 0 :][: stop - start, :width]
+                result = out[start:stop, left:right]
                 fetch(coming, (start - top) // _ROWS, -(-(bottom - top) // _ROWS))
                 fetch(result, 0, 1)
                 if a.strides[1] == a.itemsize:

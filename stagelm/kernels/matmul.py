@@ -22,7 +22,7 @@ def matmul(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`factor * a @ b`, and the product of `plus`, computed in the type of `a`. It goes into `added`, if given."""
-    if gemm.is_fastest(a.dtype):
+    if gemm.is_fastest(a.dtype) and b.itemsize <= 4:
         out = a.new_empty(a.shape[0], b.shape[1], dtype=dtype) if added is None else added
         return gemm.gemm(out, a, b, adds=added is not None, factor=factor, plus=plus)
     out = a.new_empty(len(a), b.shape[1]) if added is None else added

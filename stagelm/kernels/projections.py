@@ -119,12 +119,12 @@ class _Project(torch.autograd.Function):
         for i, (given, setting) in enumerate(zip(gradients, ctx.settings, strict=True)):
             gradient, (weight, down, up, narrow, kept) = given.contiguous(), saved[5 * i : 5 * i + 5]
             needs_weight, needs_bias = ctx.needs_input_grad[2 + 4 * i : 4 + 4 * i]
-            grad_weight = matmul(gradient.T, x, dtype=weight.dtype) if needs_weight else None
+            grad_weight = matmul(gradient.T, x, dtype=torch.float32) if needs_weight else None
             grad_down = grad_up = low_rank = None
             if down is not None:
                 low_rank = matmul(gradient, up, factor=setting.scale), down
-                grad_up = matmul(gradient.T, narrow, dtype=up.dtype)
-                grad_down = matmul(low_rank[0].T, _dropped(x, kept), dtype=down.dtype)
+                grad_up = matmul(gradient.T, narrow, dtype=torch.float32)
+                grad_down = matmul(low_rank[0].T, _dropped(x, kept), dtype=torch.float32)
             grad_weights += [grad_weight, gradient.sum(0) if needs_bias else None, grad_down, grad_up]
             if ctx.needs_input_grad[0]:
                 grad_x = _back_through_weight(gradient, weight, setting, grad_x, low_rank if kept is None else None)

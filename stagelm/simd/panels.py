@@ -33,6 +33,7 @@ WIDTH = 64  # columns of a panel, which are one block of a rotation
 HAS_VNNI = ("avx512vnni" if LANES == 16 else "avxvnni") in FEATURES
 
 _WORD = ir.IntType(32)
+_PAIR_SUMS = {8: ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"), 16: ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512")}
 
 
 @inner
@@ -142,9 +143,7 @@ def _dot(code: Code, dtype: Any, a: Any, b: Any, total: Any) -> Any:
         return builder.bitcast(code.call(f"x86.avx512.vpdpbusd.{32 * LANES}", INTS, total, a, b), FLOATS)
     # These sums of two products have 16 bits, so that the signed factor must keep to 7.
     octets, shorts = ir.VectorType(ir.IntType(8), 4 * LANES), ir.VectorType(ir.IntType(16), 2 * LANES)
-    first, second = (
-        ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if LANES == 16 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
-    )
+    first, second = _PAIR_SUMS[LANES]
     pairs = code.call(f"x86.{first}", shorts, builder.bitcast(a, octets), builder.bitcast(b, octets))
     return builder.bitcast(builder.add(total, code.call(f"x86.{second}", INTS, pairs, shorts(1))), FLOATS)
 
