@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 
 import numba
 import torch
+from filelock import FileLock
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.extending import intrinsic
 from numba.np.arrayobj import populate_array
 from torch import Tensor
@@ -124,7 +126,8 @@ def _compiled(function: Any, kinds: tuple[Kind, ...]) -> tuple[Any, struct.Struc
     scalars = {int: "q", bool: "q", float: "d"}
     layout = "".join("q" * (1 + 2 * kind[1]) if isinstance(kind, tuple) else scalars[kind] for kind in kinds)
     try:
-        compiled = numba.cfunc("void(voidptr)", cache=True)(entry)
+        with FileLock(Path(FunctionCache(entry).cache_path, f"{entry.__name__}.lock")):  # one rank compiles for all
+            compiled = numba.cfunc("void(voidptr)", cache=True)(entry)
     except (OSError, RuntimeError):  # there is nowhere to keep it
         compiled = numba.cfunc("void(voidptr)")(entry)
     return compiled, struct.Struct(f"qq{layout}")
