@@ -73,7 +73,7 @@ def _pairs(setup: Setup, data: Path, size: int, steps: int, bf16: bool) -> dict[
     """By our dtype. The first round tries each of TRL's tunings on two steps, and all keep the fastest."""
     flags = ["--model.base", SMOL, "--data.train", data, f"--data.batch_size={size}", f"--data.lr={_RATE}"]
     flags += [f"--model.lora_dropout={_DROPOUT}", f"--trainer.precision={'bf16-mixed' if bf16 else '32-true'}"]
-    flags += [*_CONSTANT_RATE, f"--trainer.max_steps={steps}"]
+    flags += [*_CONSTANT_RATE, f"--trainer.max_steps={steps}", "--data.holdout=0", "--sample_answers.count=0"]
     trl, fastest = partial(call, setup, train_with_trl, folder=setup.scratch, bf16=bf16), None
     pairs = {dtype: [] for dtype in (["auto", "int8"] if bf16 or not has_native_bf16("cpu") else ["auto"])}
     for _ in range(setup.rounds):

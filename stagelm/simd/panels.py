@@ -185,6 +185,7 @@ def _tiles(vectors: int) -> Any:
     @operation(types.void, "matrix", "matrix", "matrix", "index", "index", "matrix", is_apart=True)
     def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, j: Any, adds: Any, like: Matrix) -> None:
         builder, index, is_int8 = code.builder, j.type, like.dtype == types.uint8
+        builder.function.attributes.add("optsize")  # unrolled, the loop would run out of registers for its addresses
         height = 8 if vectors < LANES // 4 else 4 if is_int8 and not HAS_VNNI else 6  # the sums stay in registers
         in_a_word = index(32 // a.dtype.bitwidth)
         depth = builder.sdiv(a.columns, in_a_word)

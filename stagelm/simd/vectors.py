@@ -160,7 +160,6 @@ def operation(result: Any, *kinds: str, is_apart: bool = False) -> Callable[[Cal
             function = ir.Function(builder.module, kind, builder.module.get_unique_name(emit.__name__))
             function.linkage = "internal"
             function.attributes.add("noinline")
-            function.attributes.add("optsize")  # unrolled, a loop would run out of registers for its addresses
             within = ir.IRBuilder(function.append_basic_block())
             generate(context, within, signature, function.args)
             within.ret_void()
