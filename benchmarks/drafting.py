@@ -36,12 +36,8 @@ def run(setup: Setup) -> str:
     from stagelm.rollouts.sample import SpecInfo
 
     lines = (setup.data / "gsm8k/train.jsonl").read_text().splitlines(keepends=True)[:_ROWS]
-    train, draft, test, rows = (
-        setup.scratch / "gsm8k.jsonl",
-        setup.scratch / "draft",
-        setup.data / "gsm8k/test.jsonl",
-        [],
-    )
+    train, draft = setup.scratch / "gsm8k.jsonl", setup.scratch / "draft"
+    test, rows = setup.data / "gsm8k/test.jsonl", []
     train.write_text("".join(lines))
     fit(setup, "eagle3", "--model.base", SMOL, "--data.train", train, *_FOR_TWO_CORES, run_dir=draft)
     for dtype in setup.cases or ("float32", "int8"):

@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from stagelm.simd.launch import Bound, inner, kernel, threads
-from stagelm.simd.matrices import copy, dots, exp, multiply, scratch
+from stagelm.simd.matrices import copy, dots, exp, gather, multiply, scratch
 from stagelm.simd.vectors import LANES, Array, largest, load, load_or, maximum, splat, store, total
 
 _CHAIN = 16  # nodes that follow each other, and so read the same keys
@@ -64,23 +64,16 @@ def _attend(
             for row in range(rows):
                 copy(queries, row, query[start + row // group], head * group + row % group)
             for k in range(0, length, _KEYS):
-                seen = _gather(gathered, keys[:, head], path[k : min(k + _KEYS, length)])
+                seen = gather(gathered, keys[:, head], path[k : min(k + _KEYS, length)])
                 dots(scores[:, k : k + _KEYS], queries[:rows], seen)
             for row in range(rows):
                 _softmax(scores, row, positions[start + row // group] + 1)
             for k in range(0, length, _KEYS):
-                passed = _gather(gathered, values[:, head], path[k : min(k + _KEYS, length)])
+                passed = gather(gathered, values[:, head], path[k : min(k + _KEYS, length)])
                 multiply(queries[:rows], scores[:, k : k + _KEYS], passed, k)
             for row in range(rows):
                 copy(mixed[start + row // group], head * group + row % group, queries, row)
         start, turn = stop, turn + keys.shape[1]
-
-
-@inner
-def _gather(target: Array, stored: Array, nodes: Array) -> Array:
-    for k in range(len(nodes)):
-        copy(target, k, stored, nodes[k])
-    return target[: len(nodes)]
 
 
 @inner

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stagelm.attention.mask import TILE, Tiles
 from stagelm.simd.launch import inner, kernel, threads
-from stagelm.simd.matrices import copy, exp, scratch, whole_vectors
+from stagelm.simd.matrices import clear, copy, exp, gather, scratch, whole_vectors
 from stagelm.simd.panels import as_words, multiply_panel, pack, words_along, words_in
 from stagelm.simd.vectors import LANES, Array, load, maximum, splat, store, total, where_less
 
@@ -78,7 +78,7 @@ def _forward(
     for tile in range(split, len(bounds) - 1, tasks // key.shape[1]):
         start, nodes = tile * TILE, seen[bounds[tile] : bounds[tile + 1]]
         keys, weights = _gather_words(key_words, key[:, head], nodes), scores[: len(nodes)]
-        words = pack(value_panel, _gather(gathered, value[:, head], nodes), like)
+        words = pack(value_panel, gather(gathered, value[:, head], nodes), like)
         for query_head in range(head * sharing, (head + 1) * sharing):
             pack(query_panel, query[start : start + TILE, query_head].T, like)
             multiply_panel(weights, keys, query_panel, 0, like)
@@ -121,12 +121,12 @@ def _backward(
     scores, more_scores, packed_scores = scratch(most_keys, TILE), scratch(most_keys, TILE), scratch(most_keys, TILE)
     panel, result = scratch(max(size, TILE), max(size, TILE)), scratch(TILE, key_size)
     means = scratch(1, TILE)
-    _clear(grad_key[split, :, head])
-    _clear(grad_value[split, :, head])
+    clear(grad_key[split, :, head])
+    clear(grad_value[split, :, head])
     for tile in range(split, len(bounds) - 1, tasks // key.shape[1]):
         start, nodes = tile * TILE, seen[bounds[tile] : bounds[tile + 1]]
         keys, values = _gather_words(key_words, key[:, head], nodes), _gather_words(value_words, value[:, head], nodes)
-        words = pack(key_panel, _gather(grad_keys, key[:, head], nodes), like)
+        words = pack(key_panel, gather(grad_keys, key[:, head], nodes), like)
         probabilities, grad_scores = scores[: len(nodes)], more_scores[: len(nodes)]
         for place in range(sharing):
             query_head = head * sharing + place
@@ -150,26 +150,12 @@ def _backward(
 
 
 @inner
-def _gather(target: Array, source: Array, nodes: Array) -> Array:
-    for i in range(len(nodes)):
-        copy(target, i, source, nodes[i])
-    return target[: len(nodes), : source.shape[1]]
-
-
-@inner
 def _gather_words(target: Array, source: Array, nodes: Array) -> Array:
     words = words_in(source.shape[1], source)
     for i in range(len(nodes)):
         for k in range(0, words, LANES):
             store(target, i, k, words_along(source, nodes[i], k, source))
     return target[: len(nodes), :words]
-
-
-@inner
-def _clear(target: Array) -> None:
-    for i in range(len(target)):
-        for j in range(0, target.shape[1], LANES):
-            store(target, i, j, 0)
 
 
 @inner

@@ -36,10 +36,8 @@ class Speculator:
                 "Its draft is of use only in a server."
             )
         on_cpu = model.device.type == "cpu"
-        self._steps, self._least_chance = (
-            steps or (FEW_ROWS - 1 if on_cpu else 3),
-            _LEAST_CHANCE if on_cpu and not steps else 0,
-        )
+        self._steps = steps or (FEW_ROWS - 1 if on_cpu else 3)
+        self._least_chance = _LEAST_CHANCE if on_cpu and not steps else 0
         self._model, blocks = model, adapter.blocks(model)
         self._layers = layers_of(draft.config)
         self._blocks = [blocks[layer] for layer in self._layers]

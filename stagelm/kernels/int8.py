@@ -14,7 +14,7 @@ from stagelm.kernels.choices import chosen
 from stagelm.kernels.gemm import Factors, gemm, is_fastest
 from stagelm.kernels.matmul import matmul
 from stagelm.simd.launch import Absent, inner, kernel, threads
-from stagelm.simd.matrices import copy, nearest, scratch, share
+from stagelm.simd.matrices import clear, copy, nearest, scratch, share
 from stagelm.simd.panels import HAS_VNNI
 from stagelm.simd.vectors import (
     FEATURES,
@@ -136,8 +136,7 @@ def _sparse_product(task: int, tasks: int, x: Array, factors: Array, weight: Arr
     for i in range(*share(task, tasks, len(x))):
         scales[i] = _take(row, x, i, factors, False) / 126.5
         inverse, carried = splat(1 / scales[i]), splat(0)
-        for k in range(0, sums.shape[1], LANES):
-            store(sums, i, k, 0)
+        clear(sums[i : i + 1])
         for j in range(0, x.shape[1], LANES):
             value = load(row, 0, j) * inverse + carried
             whole = nearest(value)

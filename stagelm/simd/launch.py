@@ -57,7 +57,7 @@ class kernel:
         _start(*self._encode(tasks, arguments), tasks > 1)
 
     def bind(self, tasks: int, *arguments: Any) -> "Bound":
-        sizes = (1 + 2 * value.ndim if isinstance(value, Tensor) else 1 for value in arguments)
+        sizes = (1 if type(value) in _SCALARS else 1 + 2 * value.ndim for value in arguments)
         places = zip(accumulate(sizes, initial=3), arguments, strict=False)
         tensors = [(place, value) for place, value in places if isinstance(value, Tensor)]
         return Bound(*self._encode(tasks, arguments), min(tasks, threads()) > 1, tensors)
@@ -150,7 +150,7 @@ def _entry(words: Any) -> None:
 
 
 def _task_runner(function: Any, kinds: tuple[Kind, ...]) -> Any:
-    """Emits the code that takes a task, reads the arguments that `bind` wrote, and calls the function."""
+    """Emits the code that takes a task, reads the arguments that `_encode` wrote, and calls the function."""
     numba_types = [
         types.Array(_ELEMENTS[kind[0]], kind[1], "A") if isinstance(kind, tuple) else _SCALARS[kind] for kind in kinds
     ]

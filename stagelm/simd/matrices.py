@@ -58,6 +58,21 @@ def copy(target: Array, row: int, source: Array, source_row: int) -> None:
 
 
 @inner
+def gather(target: Array, source: Array, rows: Array) -> Array:
+    """Returns the part of `target` that it filled."""
+    for i in range(len(rows)):
+        copy(target, i, source, rows[i])
+    return target[: len(rows), : source.shape[1]]
+
+
+@inner
+def clear(target: Array) -> None:
+    for i in range(len(target)):
+        for j in range(0, target.shape[1], LANES):
+            store(target, i, j, 0)
+
+
+@inner
 def fetch(x: Array, part: int, parts: int) -> None:
     """Ask for a part of `x`, which may be transposed, to come into the cache."""
     rows = x if x.strides[1] == x.itemsize else x.T
