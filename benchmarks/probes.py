@@ -15,6 +15,7 @@ from benchmarks.harness import report
 from stagelm import ranks
 from stagelm.kernels import gemm
 from stagelm.lightning_modules import BaseModule
+from stagelm.simd.recording import Pass, Trace
 
 
 class _Timed(Callback):
@@ -25,11 +26,29 @@ class _Timed(Callback):
         self._operations = [Counter[torch.dtype]()]  # of each step
 
     def on_fit_start(self, *_: Any) -> None:
+        launch, trace, prepare, replay = gemm._gemm, Trace.__init__, Pass.__init__, Pass.__call__
+
         def counting(tasks: int, out: torch.Tensor, a: torch.Tensor, *rest: Any) -> None:
             self._operations[-1][a.dtype] += 2 * a.numel() * out.shape[1]
-            kernel(tasks, out, a, *rest)
+            launch(tasks, out, a, *rest)
 
-        kernel, gemm._gemm, self._began = gemm._gemm, counting, time.perf_counter()
+        def tracing(traced: Any, *arguments: Any) -> None:
+            self._operations.append(Counter())
+            try:
+                trace(traced, *arguments)
+            finally:
+                traced.operations = self._operations.pop()
+
+        def preparing(prepared: Any, traced: Any, *rest: Any) -> None:
+            prepare(prepared, traced, *rest)
+            prepared.operations = traced.operations
+
+        def replaying(prepared: Any, *arguments: Any) -> Any:
+            self._operations[-1].update(prepared.operations)
+            return replay(prepared, *arguments)
+
+        gemm._gemm, Trace.__init__, Pass.__init__, Pass.__call__ = counting, tracing, preparing, replaying
+        self._began = time.perf_counter()
 
     def on_train_batch_end(self, *_: Any) -> None:
         self._times.append(time.perf_counter())

@@ -1,6 +1,7 @@
 """Learn from rewards on the model's own responses."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
@@ -182,10 +183,10 @@ class GRPO(LoraLM):
             checkpoints.reshard(self)
             self._server.update(self.causal_lm, Run.of(self.trainer).server_weights, self._weight_version)
 
-    def _packed_copy(self) -> Any:
+    def _packed_copy(self) -> AbstractContextManager[Any]:
         """In `sampler_dtype`, or None without one. On all ranks, outside any forward pass."""
         if not self.hparams["sampler_dtype"]:
-            return None
+            return nullcontext()
         checkpoints.reshard(self)
         frozen = dtypes.Frozen.for_decoding(self.hparams["sampler_dtype"], self.device)
         return packed_copy(self.causal_lm, self.adapter, frozen)
@@ -237,8 +238,8 @@ class GRPO(LoraLM):
         if batch.part or (batch.update and self.rollout and self.rollout.seed == batch.seed):
             return
         self._update_server()
-        with torch.no_grad():
-            shares = ranks.gather(self.sample_share(batch, self._packed_copy()))
+        with torch.no_grad(), self._packed_copy() as copy:
+            shares = ranks.gather(self.sample_share(batch, copy))
         groups = {i: group for share in shares for i, group in share.items()}
         self.rollout = Rollout(batch.seed, [groups[i] for i in range(len(batch.prompts))])
         self.step_runner.metrics = self.rollout.metrics(self.hparams["reward_key"])

@@ -7,7 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from stagelm.simd.launch import Bound, inner, kernel, threads
-from stagelm.simd.matrices import copy, dots, exp, gather, multiply, scratch
+from stagelm.simd.matrices import copy, dots, exp, gather, scratch, whole_vectors
+from stagelm.simd.panels import multiply_panel
 from stagelm.simd.vectors import LANES, Array, largest, load, load_or, maximum, splat, store, total
 
 _CHAIN = 16  # nodes that follow each other, and so read the same keys
@@ -46,7 +47,7 @@ def _attend(
     values: Array,
     mixed: Array,
 ) -> None:
-    group, size, longest = query.shape[1] // keys.shape[1], query.shape[2], 0
+    group, size, longest = query.shape[1] // keys.shape[1], whole_vectors(query.shape[2]), 0
     for position in positions:
         longest = max(longest, position + 1)
     rows, path = min(len(nodes), _CHAIN) * group, np.empty(longest, np.int64)
@@ -70,7 +71,7 @@ def _attend(
                 _softmax(scores, row, positions[start + row // group] + 1)
             for k in range(0, length, _KEYS):
                 passed = gather(gathered, values[:, head], path[k : min(k + _KEYS, length)])
-                multiply(queries[:rows], scores[:, k : k + _KEYS], passed, k)
+                multiply_panel(queries[:rows], scores[:, k : k + _KEYS], passed, k, passed)
             for row in range(rows):
                 copy(mixed[start + row // group], head * group + row % group, queries, row)
         start, turn = stop, turn + keys.shape[1]

@@ -28,24 +28,34 @@ def attend(query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, window: int 
 class _Attend(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, window: int | None) -> Tensor:
-        nodes, heads, _ = query.shape
-        mixed, log_sums = (
-            query.new_empty(nodes, heads, value.shape[2]),
-            query.new_empty(heads, nodes, dtype=torch.float32),
-        )
-        ctx.tree = (tiles.keys, tiles.bounds, tiles.places, tiles.most_keys, window or nodes)
-        _forward(key.shape[1] * threads(), query, key, value, mixed, log_sums, *ctx.tree)
-        ctx.save_for_backward(query, key, value, mixed, log_sums)
+        saved, ctx.tree = list[Any](), (tiles, window)
+        mixed = forward(query, key, value, tiles, window, saved)
+        ctx.save_for_backward(*saved)
         return mixed
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, *_ = saved = ctx.saved_tensors
-        splits = _splits(key.shape[1], threads())
-        grad_query = query.new_empty(query.shape)
-        grad_key, grad_value = (x.new_empty(splits, *x.shape, dtype=torch.float32) for x in (key, value))
-        _backward(key.shape[1] * splits, *saved, gradient.contiguous(), grad_query, grad_key, grad_value, *ctx.tree)
-        return grad_query, reduce(torch.add, grad_key), reduce(torch.add, grad_value), None, None
+        grad_query, *in_parts = backward(gradient.contiguous(), ctx.tree[0], ctx.tree[1], list(ctx.saved_tensors))
+        return grad_query, *(reduce(torch.add, parts) for parts in in_parts), None, None
+
+
+def forward(query: Tensor, key: Tensor, value: Tensor, tiles: Tiles, window: int | None, saved: list[Any]) -> Tensor:
+    """It pushes onto `saved` what `backward` pops."""
+    nodes, heads, _ = query.shape
+    mixed, log_sums = query.new_empty(nodes, heads, value.shape[2]), query.new_empty(heads, nodes, dtype=torch.float32)
+    _forward(key.shape[1] * threads(), query, key, value, mixed, log_sums, *tiles, window or nodes)
+    saved += [log_sums, mixed, value, key, query]
+    return mixed
+
+
+def backward(gradient: Tensor, tiles: Tiles, window: int | None, saved: list[Any]) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the keys and values come in parts, which are in fp32 and have yet to be summed."""
+    query, key, value, *_ = inputs = [saved.pop() for _ in range(5)]
+    splits = _splits(key.shape[1], threads())
+    grad_key, grad_value = (x.new_empty(splits, *x.shape, dtype=torch.float32) for x in (key, value))
+    gradients = query.new_empty(query.shape), grad_key, grad_value
+    _backward(key.shape[1] * splits, *inputs, gradient, *gradients, *tiles, window or len(query))
+    return gradients
 
 
 def _splits(heads: int, workers: int) -> int:

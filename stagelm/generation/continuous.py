@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
+import numpy as np
 import torch
 
 from stagelm.generation.lookup import Guesser, Lookup
@@ -18,13 +19,13 @@ def steps(
     waiting = iter(sorted(rows, key=lambda row: tuple(row.request.prompt)))
     running: dict[Row, int] = {}  # with the node before the tokens that the model has yet to take in
     while running := running | dict.fromkeys(islice(waiting, batch_size - len(running)), ROOT):
-        paths = cache.advance((node, row.tokens[-1:] or row.request.prompt) for row, node in running.items())
-        nodes = [path[-1] for path in paths]
-        distinct = {node: place for place, node in enumerate(dict.fromkeys(nodes))}
-        logits = cache.logits(list(distinct))
-        chooser.extend(list(running), logits if len(logits) == len(nodes) else logits[[distinct[n] for n in nodes]])
+        texts = [(node, tuple(row.tokens[-1:] or row.request.prompt)) for row, node in running.items()]
+        distinct = {text: place for place, text in enumerate(dict.fromkeys(texts))}
+        ends, places = [path[-1] for path in cache.advance(distinct)], [distinct[text] for text in texts]
+        logits = cache.logits(ends)
+        chooser.extend(list(running), logits if len(ends) == len(places) else logits[np.array(places)])
         yield
-        going = {row: node for row, node in zip(running, nodes, strict=True) if not row.has_ended}
+        going = {row: ends[place] for row, place in zip(running, places, strict=True) if not row.has_ended}
         if lookup and len(running) == len(going) == 1:
             yield from _with_guesses(cache, *going.popitem(), chooser, lookup)
         running = going

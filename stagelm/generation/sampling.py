@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
@@ -56,8 +57,9 @@ class Sampling:
             scores = TopPLogitsWarper(self.top_p)(unused, scores)
         cumulative = scores.softmax(-1).cumsum(-1)
         # In (0, 1], in steps that fp32 holds exactly, so that no token without probability can be drawn.
-        draws = [[(derive_seed(self.seed, prompt, step) % 2**24 + 1) / 2**24] for prompt, step in places]
-        return torch.searchsorted(cumulative, cumulative.new_tensor(draws) * cumulative[:, -1:])[:, 0]
+        draws = np.array([derive_seed(self.seed, prompt, step) for prompt, step in places]) % 2**24 + 1
+        shares = torch.from_numpy(draws[:, None] / 2**24).float().to(cumulative.device)
+        return torch.searchsorted(cumulative, shares * cumulative[:, -1:])[:, 0]
 
 
 GREEDY = Sampling()

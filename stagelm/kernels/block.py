@@ -1,6 +1,6 @@
-"""A Llama-style decoder block, on a prefix tree."""
+"""A Llama-style decoder block on a prefix tree, as one autograd node whose kernel calls are replayed."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,11 +11,24 @@ from transformers.models.mistral.modeling_mistral import MistralDecoderLayer
 from transformers.models.qwen2.modeling_qwen2 import Qwen2DecoderLayer
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
-from stagelm.attention import TreeMask, attend, window_of
+from stagelm.attention import TreeMask, fused, window_of
+from stagelm.attention.mask import Tiles
 from stagelm.batch import Batch, Example
-from stagelm.kernels.elementwise import gated, rms_norm, rotate
-from stagelm.kernels.projections import can_project, project
+from stagelm.kernels import linear
+from stagelm.kernels.elementwise import (
+    Norm,
+    add,
+    bind_rotate,
+    gated,
+    gated_backward,
+    rms_norm,
+    rms_norm_backward,
+    summed,
+)
+from stagelm.kernels.linear import Linear
+from stagelm.kernels.projections import can_project, linear_of
 from stagelm.kernels.replacing import Kernel
+from stagelm.simd.replay import Passes
 from stagelm.simd.vectors import ACTIVATION_TYPES
 
 # These compute the same but for biases, a window, and Qwen3's norms on queries and keys.
@@ -30,7 +43,8 @@ def _fits(block: Any) -> bool:
 def _forward(block: Any, hidden: Tensor, *args: Any, **options: Any) -> Tensor:
     tree: Any = options.get("tree_mask")
     is_ours = tree and hidden.is_cpu and hidden.dtype in ACTIVATION_TYPES and tree.dtype in ACTIVATION_TYPES
-    if not (is_ours and all(map(can_project, linear_layers(block)))):
+    has_dropout = block.training and block.self_attn.attention_dropout
+    if has_dropout or not (is_ours and all(map(can_project, linear_layers(block)))):
         return type(block).forward(block, hidden, *args, **options)
     if block.gradient_checkpointing and block.training:  # Transformers does this within the `forward` that we replace
         return checkpoint(_on_tree, block, hidden, tree, options["position_embeddings"], use_reentrant=False)
@@ -43,23 +57,72 @@ def linear_layers(block: Any) -> list[Any]:
     return [*in_attention, mlp.gate_proj, mlp.up_proj, mlp.down_proj]
 
 
+class _Inputs(NamedTuple):
+    """All that a block's passes depend on, but the hidden states."""
+
+    layers: tuple[Linear, ...]
+    norms: tuple[Norm, ...]  # before attention and before the MLP; and in Qwen3 of the queries and of the keys
+    cos: Tensor  # [1, nodes, head size]
+    sin: Tensor
+    scaling: float
+    tiles: Tiles
+    window: int | None
+    dtype: torch.dtype  # of the matmuls
+
+
 def _on_tree(block: Any, hidden: Tensor, tree: TreeMask, angles: tuple[Tensor, Tensor]) -> Tensor:
-    attention, layers = block.self_attn, linear_layers(block)
-    x = hidden.squeeze(0)  # [nodes, features]
-    cos, sin = (part[0].float().contiguous() for part in angles)
-    with torch.autocast("cpu", enabled=False):
-        projected = project(rms_norm(x, block.input_layernorm, tree.dtype), layers[:3])
-        query, key, value = (part.unflatten(1, (-1, attention.head_dim)) for part in projected)
-        if hasattr(attention, "q_norm"):
-            query = rms_norm(query.flatten(0, 1), attention.q_norm, tree.dtype).view_as(query)
-            key = rms_norm(key.flatten(0, 1), attention.k_norm, tree.dtype).view_as(key)
-        query, key = rotate(query, cos, sin, attention.scaling), rotate(key, cos, sin, 1.0)
-        dropout = attention.attention_dropout if attention.training else 0.0
-        mixed = attend(query, key, value, tree, window_of(attention), dropout)
-        x = x + project(mixed.flatten(1), layers[3:4])[0]
-        gate, up = project(rms_norm(x, block.post_attention_layernorm, tree.dtype), layers[4:6])
-        # The sum comes last, since FSDP's hook on a view would be lost if anything changed that in place.
-        return x.unsqueeze(0) + project(gated(gate, up), layers[6:])[0].unsqueeze(0)
+    attention, tree.is_used = block.self_attn, True
+    modules = [block.input_layernorm, block.post_attention_layernorm]
+    if hasattr(attention, "q_norm"):
+        modules += [attention.q_norm, attention.k_norm]
+    layers, norms = tuple(map(linear_of, linear_layers(block))), tuple(map(Norm.of, modules))
+    cos, sin = angles
+    inputs = _Inputs(layers, norms, cos, sin, attention.scaling, tree.tiles, window_of(attention), tree.dtype)
+    parameters = [*(weight for layer in layers for weight in layer.parameters()), *(norm.weight for norm in norms)]
+    return _PASSES(inputs, hidden.contiguous(), parameters)
+
+
+def _forward_pass(inputs: _Inputs, x: Tensor, saved: list[Any]) -> Tensor:
+    """`x` is [1, nodes, features]."""
+    layers, norms, cos, _, _, tiles, window, dtype = inputs
+    projected = linear.forward(rms_norm(x, norms[0], dtype, saved)[0], layers[:3], saved)
+    query, key, value = (part.unflatten(1, (-1, cos.shape[2])) for part in projected)
+    if norms[2:]:
+        query, key = rms_norm(query, norms[2], dtype, saved), rms_norm(key, norms[3], dtype, saved)
+    _rotate(query, key, inputs, 1)
+    mixed = fused.forward(query, key, value, tiles, window, saved)
+    x = add(x, linear.forward(mixed.flatten(1), layers[3:4], saved)[0], torch.empty_like(x))
+    gate, up = linear.forward(rms_norm(x, norms[1], dtype, saved)[0], layers[4:6], saved)
+    return add(x, linear.forward(gated(gate, up, saved), layers[6:], saved)[0], torch.empty_like(x))
+
+
+def _backward_pass(inputs: _Inputs, gradient: Tensor, saved: list[Any]) -> list[Tensor | None]:
+    """The gradients of the hidden states, of each layer's parameters, and of the norms."""
+    layers, norms, cos, _, _, tiles, window, dtype = inputs
+    grad_norms: list[Tensor | None] = [None] * len(norms)
+    grad_gated, *grad_down = linear.backward([summed(gradient, dtype)], layers[6:], saved)
+    grad_normed, *grad_gate_up = linear.backward(gated_backward(grad_gated, saved), layers[4:6], saved)
+    gradient, grad_norms[1] = rms_norm_backward(grad_normed, norms[1], saved, gradient)
+    grad_mixed, *grad_output = linear.backward([summed(gradient, dtype)], layers[3:4], saved)
+    grad_query, *in_parts = fused.backward(grad_mixed.unflatten(1, (-1, cos.shape[2])), tiles, window, saved)
+    grad_key, grad_value = (summed(parts, dtype) for parts in in_parts)
+    _rotate(grad_query, grad_key, inputs, -1)
+    if norms[2:]:
+        grad_key, grad_norms[3] = rms_norm_backward(grad_key, norms[3], saved)
+        grad_query, grad_norms[2] = rms_norm_backward(grad_query, norms[2], saved)
+    grad_projected = [part.flatten(1) for part in (grad_query, grad_key, grad_value)]
+    grad_normed, *grad_attention = linear.backward(grad_projected, layers[:3], saved)
+    gradient, grad_norms[0] = rms_norm_backward(grad_normed, norms[0], saved, gradient)
+    return [gradient, *grad_attention, *grad_output, *grad_gate_up, *grad_down, *grad_norms]
+
+
+def _rotate(query: Tensor, key: Tensor, inputs: _Inputs, direction: int) -> None:
+    cos, sin = inputs.cos[0].contiguous(), inputs.sin[0].contiguous()
+    bind_rotate(query, cos, sin, inputs.scaling, direction)()
+    bind_rotate(key, cos, sin, 1.0, direction)()
+
+
+_PASSES = Passes(_forward_pass, _backward_pass)
 
 
 def _probe(block: Any) -> tuple[Tensor, Tensor, Tensor]:

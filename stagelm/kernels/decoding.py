@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import LlamaForCausalLM, MistralForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
@@ -15,7 +16,7 @@ from stagelm.attention import window_of
 from stagelm.attention.cached import bind_append, bind_attend
 from stagelm.hardware import has_native_bf16
 from stagelm.kernels import block as blocks
-from stagelm.kernels.elementwise import bind_gated, bind_rms_norm, bind_rotate
+from stagelm.kernels.elementwise import Norm, bind_gated, bind_rms_norm, bind_rotate
 from stagelm.kernels.matmul import FEW_ROWS, bind_few_rows
 from stagelm.kernels.packed import Float16Linear, Int8Linear
 from stagelm.kernels.projections import project
@@ -59,17 +60,21 @@ class Decoder:
         self.keys, self.values = ([torch.empty(0, *heads, dtype=dtype) for _ in model.model.layers] for _ in range(2))
         self.hidden = torch.empty(0, size, dtype=dtype)
         self.taps = torch.empty(0, len(tapped), size, dtype=torch.float32)
+        self.angles = torch.empty(0, 2, attention.head_dim, dtype=torch.float32)  # each position's cosines and sines
         self._passes: dict[int, _Pass] = {}
 
     def compute(self, nodes: Sequence[Node]) -> None:
         """A parent comes before its children, unless it has been computed."""
         self._make_room(max(nodes).number + 1 if nodes else 0)
+        if (deepest := max((node.position for node in nodes), default=-1)) >= len(self.angles):
+            positions = torch.arange(2 * deepest + _SPARE_NODES)[None]
+            self.angles = torch.stack(self.model.model.rotary_emb(self.angles, positions), dim=2)[0]
         for start in range(0, len(nodes), _MOST_ROWS):
             part = nodes[start : start + _MOST_ROWS]
             rows = next(rows for rows in (FEW_ROWS, _SOME_ROWS, _MOST_ROWS) if len(part) <= rows)
             if rows not in self._passes:
                 self._passes[rows] = _Pass(self, rows)
-            self._passes[rows].run(torch.tensor(part))
+            self._passes[rows].run(torch.from_numpy(np.array(part)), self.angles)
 
     def logits(self, nodes: Sequence[int]) -> Tensor:
         """Of the token that follows each."""
@@ -108,22 +113,22 @@ class _Pass:
         self._parents, self._hidden = decoder.parents, decoder.hidden
         self._x = self._buffer("x", self._hidden.shape[1], torch.float32)
         self._nodes = self._buffer("nodes", len(Node._fields), torch.long)
-        self._angles = [self._buffer(name, decoder.keys[0].shape[2], torch.float32) for name in ("cos", "sin")]
+        self._angles = self._buffer("angles", 2 * decoder.angles.shape[2], torch.float32).unflatten(1, (2, -1))
         calls: list[Step] = []
         for number, block in enumerate(network.layers):
             calls += self._block(block, decoder.keys[number], decoder.values[number])
             taps = (decoder.taps[:, place] for place, tapped in enumerate(decoder.tapped) if tapped == number)
             calls += [partial(_keep, self._x, self._nodes[:, 0], tap) for tap in taps]
         self._last = self._buffer("normed", self._x.shape[1])
-        self._program = Program([*calls, _norm(self._x, network.norm, self._last)], self._buffers.values())
+        calls.append(bind_rms_norm(self._x, Norm.of(network.norm), self._last))
+        self._program = Program(calls, self._buffers.values())
 
-    def run(self, nodes: Tensor) -> None:
+    def run(self, nodes: Tensor, angles: Tensor) -> None:
         numbers, parents, tokens, positions = nodes.T
         count = len(nodes)
         self._nodes[:count], self._parents[numbers] = nodes, parents
         self._x[:count] = self._network.embed_tokens(tokens)
-        for buffer, angles in zip(self._angles, self._network.rotary_emb(self._x, positions[None]), strict=True):
-            buffer[:count] = angles[0]
+        torch.index_select(angles, 0, positions, out=self._angles[:count])
         self._program.run(count)
         self._hidden[numbers] = self._last[:count]
 
@@ -138,21 +143,21 @@ class _Pass:
         attention, layers, x = block.self_attn, blocks.linear_layers(block), self._x
         normed, mixed = self._buffer("normed", x.shape[1]), self._buffer("mixed", layers[0].out_features)
         query, key, value, gate, up = (self._buffer(f"layer {i}", layers[i].out_features) for i in (0, 1, 2, 4, 5))
-        yield _norm(x, block.input_layernorm, normed)
+        yield bind_rms_norm(x, Norm.of(block.input_layernorm), normed)
         for layer, out in zip(layers, (query, key, value), strict=False):
             yield from _linear(normed, layer, out)
         query, key, value, heads = (y.view(len(y), -1, attention.head_dim) for y in (query, key, value, mixed))
         if hasattr(attention, "q_norm"):
-            yield _norm(query.flatten(0, 1), attention.q_norm, query.flatten(0, 1))
-            yield _norm(key.flatten(0, 1), attention.k_norm, key.flatten(0, 1))
-        cos, sin = self._angles
+            yield bind_rms_norm(query, Norm.of(attention.q_norm), query)
+            yield bind_rms_norm(key, Norm.of(attention.k_norm), key)
+        cos, sin = self._angles.unbind(1)
         numbers, _, _, positions = self._nodes.T
-        yield bind_rotate(query, cos, sin, attention.scaling, query)
-        yield bind_rotate(key, cos, sin, 1.0, key)
+        yield bind_rotate(query, cos, sin, attention.scaling)
+        yield bind_rotate(key, cos, sin, 1.0)
         yield bind_append(key, value, numbers, keys, values)
         yield bind_attend(query, numbers, positions, self._parents, keys, values, heads)
         yield from _linear(mixed, layers[3], x, adds=True)
-        yield _norm(x, block.post_attention_layernorm, normed)
+        yield bind_rms_norm(x, Norm.of(block.post_attention_layernorm), normed)
         yield from _linear(normed, layers[4], gate)
         yield from _linear(normed, layers[5], up)
         yield bind_gated(gate, up, gate)
@@ -166,25 +171,20 @@ def _keep(x: Tensor, numbers: Tensor, store: Tensor, count: int) -> None:
 def _linear(x: Tensor, layer: Any, out: Tensor, adds: bool = False) -> Iterator[Step]:
     if not _is_ours(x, layer):
         write = Tensor.add_ if adds else Tensor.copy_
-        yield lambda count: write(out[:count], project(x[:count], [layer])[0])
+        yield lambda count: write(out[:count], project(x[:count], layer))
         return
     yield _bind_linear(x, layer, out, adds)
     if layer.bias is not None:
         yield lambda count: out[:count].add_(layer.bias)
 
 
-def _norm(x: Tensor, norm: Any, out: Tensor) -> Bound:
-    return bind_rms_norm(x, norm.weight, norm.variance_epsilon, out)
-
-
 def _is_ours(x: Tensor, layer: Any) -> bool:
-    """Whether our kernel is the faster one. PyTorch's first unpacks the weights, and pays off only for many rows."""
+    """Whether the kernel for few rows is the faster one. A large matmul first unpacks and rearranges the weights."""
     if type(layer) not in (nn.Linear, Float16Linear, Int8Linear):
         return False
-    is_plain = type(layer) is nn.Linear
-    if x.dtype == torch.bfloat16 and has_native_bf16("cpu"):
-        return len(x) <= (FEW_ROWS if is_plain else _SOME_ROWS)
-    return len(x) <= _SOME_ROWS or not is_plain or x.dtype == torch.bfloat16
+    if x.dtype == torch.bfloat16 and not has_native_bf16("cpu"):
+        return True
+    return len(x) <= (FEW_ROWS if x.dtype == torch.bfloat16 and type(layer) is nn.Linear else _SOME_ROWS)
 
 
 def _bind_linear(x: Tensor, layer: Any, out: Tensor, adds: bool = False) -> Bound:

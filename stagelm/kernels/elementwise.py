@@ -1,13 +1,16 @@
-"""RMSNorm, SwiGLU and rotary embedding, each in one pass over memory, and with only its inputs saved."""
+"""RMSNorm, SwiGLU, rotary embedding and sums, each in one pass over memory.
 
-from typing import Any
+A forward function pushes its inputs onto `saved`, and its backward function pops them.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from stagelm.simd.launch import Bound, inner, kernel, threads
-from stagelm.simd.matrices import exp, share
+from stagelm.simd.launch import Absent, Bound, inner, kernel, threads
+from stagelm.simd.matrices import clear, exp, share
 from stagelm.simd.vectors import LANES, Array, load, splat, store, total
 
 _FEW_VALUES = 1 << 14  # too few to be worth a second thread
@@ -17,30 +20,41 @@ def tasks_for(x: Tensor) -> int:
     return 1 if x.numel() < _FEW_VALUES else threads()
 
 
-def rms_norm(x: Tensor, norm: Any, dtype: torch.dtype) -> Tensor:
-    """`x` is [rows, features]. The result is in `dtype`, ready for the matmuls that follow."""
-    return _RmsNorm.apply(x.contiguous(), norm.weight, norm.variance_epsilon, dtype)
+class Norm(NamedTuple):
+    weight: Tensor
+    epsilon: float
+
+    @classmethod
+    def of(cls, module: Any) -> "Norm":
+        return cls(module.weight, float(module.variance_epsilon))
 
 
-def bind_rms_norm(x: Tensor, weight: Tensor, epsilon: float, out: Tensor) -> Bound:
-    return _rms_norm.bind(tasks_for(x), x, weight.float()[None], float(epsilon), out)
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, saved: list[Any]) -> Tensor:
+    """Over the last dimension. The result is in `dtype`, ready for the matmuls that follow."""
+    out = torch.empty_like(x, dtype=dtype)
+    bind_rms_norm(x, norm, out)()
+    saved.append(x)
+    return out
 
 
-class _RmsNorm(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, dtype: torch.dtype) -> Tensor:
-        out, ctx.epsilon = torch.empty_like(x, dtype=dtype), float(epsilon)
-        bind_rms_norm(x, weight, epsilon, out)()
-        ctx.save_for_backward(x, weight)
-        return out
+def bind_rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Bound:
+    return _rms_norm.bind(tasks_for(x), _rows(x), norm.weight[None], norm.epsilon, _rows(out))
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight = ctx.saved_tensors
-        tasks = tasks_for(x)
-        grad_x, grad_weight = torch.empty_like(x), x.new_zeros(tasks, len(weight), dtype=torch.float32)
-        _rms_norm_backward(tasks, x, weight.float()[None], ctx.epsilon, gradient.contiguous(), grad_x, grad_weight)
-        return grad_x, grad_weight.sum(0) if ctx.needs_input_grad[1] else None, None, None
+
+def rms_norm_backward(
+    gradient: Tensor, norm: Norm, saved: list[Any], residual: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The input's gradient, with `residual` added, and the weight's."""
+    x = saved.pop()
+    tasks, added = tasks_for(x), Absent(x.dtype, 2) if residual is None else _rows(residual)
+    grad_x, parts = torch.empty_like(x), x.new_empty(tasks, 1, x.shape[-1], dtype=torch.float32)
+    weight = norm.weight[None]
+    _rms_norm_backward(tasks, _rows(x), weight, norm.epsilon, _rows(gradient), added, _rows(grad_x), parts)
+    return grad_x, summed(parts, torch.float32)[0] if norm.weight.requires_grad else None
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(0, -2)
 
 
 @inner
@@ -61,41 +75,46 @@ def _rms_norm(task: int, tasks: int, x: Array, weight: Array, epsilon: float, ou
 
 @kernel
 def _rms_norm_backward(
-    task: int, tasks: int, x: Array, weight: Array, epsilon: float, gradient: Array, grad_x: Array, grad_weight: Array
+    task: int,
+    tasks: int,
+    x: Array,
+    weight: Array,
+    epsilon: float,
+    gradient: Array,
+    residual: Array,
+    grad_x: Array,
+    grad_weights: Array,
 ) -> None:
+    grad_weight = grad_weights[task]
+    clear(grad_weight)
     for i in range(*share(task, tasks, len(x))):
         scale, along = _inverse_rms(x, i, epsilon), splat(0)
         for j in range(0, x.shape[1], LANES):
             product = load(gradient, i, j) * load(x, i, j) * scale
-            store(grad_weight, task, j, load(grad_weight, task, j) + product)
+            store(grad_weight, 0, j, load(grad_weight, 0, j) + product)
             along += product * load(weight, 0, j)
         lengthening = scale * (total(along) / x.shape[1])  # the part that would only change the length
         for j in range(0, x.shape[1], LANES):
-            store(grad_x, i, j, (load(gradient, i, j) * load(weight, 0, j) - load(x, i, j) * lengthening) * scale)
+            value = (load(gradient, i, j) * load(weight, 0, j) - load(x, i, j) * lengthening) * scale
+            store(grad_x, i, j, value + load(residual, i, j) if len(residual) else value)
 
 
-def gated(gate: Tensor, up: Tensor) -> Tensor:
-    return _Gated.apply(gate, up)
+def gated(gate: Tensor, up: Tensor, saved: list[Any]) -> Tensor:
+    out = torch.empty_like(gate)
+    bind_gated(gate, up, out)()
+    saved += [up, gate]
+    return out
 
 
 def bind_gated(gate: Tensor, up: Tensor, out: Tensor) -> Bound:
     return _gated.bind(tasks_for(gate), gate, up, out)
 
 
-class _Gated(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        out = torch.empty_like(gate)
-        bind_gated(gate, up, out)()
-        ctx.save_for_backward(gate, up)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
-        _gated_backward(tasks_for(gate), gate, up, gradient.contiguous(), grad_gate, grad_up)
-        return grad_gate, grad_up
+def gated_backward(gradient: Tensor, saved: list[Any]) -> tuple[Tensor, Tensor]:
+    """It overwrites `gradient`."""
+    gate, up, grad_up = saved.pop(), saved.pop(), torch.empty_like(gradient)
+    _gated_backward(tasks_for(gate), gate, up, gradient, grad_up)
+    return gradient, grad_up
 
 
 @kernel
@@ -107,51 +126,61 @@ def _gated(task: int, tasks: int, gate: Array, up: Array, out: Array) -> None:
 
 
 @kernel
-def _gated_backward(
-    task: int, tasks: int, gate: Array, up: Array, gradient: Array, grad_gate: Array, grad_up: Array
-) -> None:
+def _gated_backward(task: int, tasks: int, gate: Array, up: Array, gradient: Array, grad_up: Array) -> None:
     for i in range(*share(task, tasks, len(gate))):
         for j in range(0, gate.shape[1], LANES):
             x = load(gate, i, j)
             sigmoid = 1 / (1 + exp(0 - x))
             passed = load(gradient, i, j) * sigmoid
-            store(grad_gate, i, j, passed * load(up, i, j) * (1 + x - x * sigmoid))
+            store(gradient, i, j, passed * load(up, i, j) * (1 + x - x * sigmoid))
             store(grad_up, i, j, passed * x)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor, factor: float) -> Tensor:
-    """Rotary embedding of `x` [nodes, heads, size], times `factor`. `cos` and `sin` are [nodes, size]."""
-    return _Rotate.apply(x, cos, sin, factor)
-
-
-def bind_rotate(x: Tensor, cos: Tensor, sin: Tensor, factor: float, out: Tensor, direction: int = 1) -> Bound:
-    """`out` may be `x`."""
-    return _rotate.bind(tasks_for(x), x.flatten(0, 1), cos, sin, float(factor), direction, out.flatten(0, 1))
-
-
-class _Rotate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, factor: float) -> Tensor:
-        out, ctx.factor = x.new_empty(x.shape), factor
-        bind_rotate(x, cos, sin, factor, out)()
-        ctx.save_for_backward(cos, sin)
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        grad_x, (cos, sin) = gradient.new_empty(gradient.shape), ctx.saved_tensors
-        bind_rotate(gradient.contiguous(), cos, sin, ctx.factor, grad_x, direction=-1)()
-        return grad_x, None, None, None
+def bind_rotate(x: Tensor, cos: Tensor, sin: Tensor, factor: float, direction: int = 1) -> Bound:
+    """Rotary embedding of `x` [nodes, heads, size] in place, times `factor`. Its gradient turns the other way."""
+    return _rotate.bind(tasks_for(x), x.view(-1, x.shape[2]), cos, sin, float(factor), direction)
 
 
 @kernel
-def _rotate(task: int, tasks: int, x: Array, cos: Array, sin: Array, factor: float, direction: int, out: Array) -> None:
+def _rotate(task: int, tasks: int, x: Array, cos: Array, sin: Array, factor: float, direction: int) -> None:
     heads, half = len(x) // len(cos), x.shape[1] // 2
-    first, second, out_first, out_second = x[:, :half], x[:, half:], out[:, :half], out[:, half:]
+    first, second = x[:, :half], x[:, half:]
     for node in range(*share(task, tasks, len(cos))):
         for j in range(0, half, LANES):
             c, s = load(cos, node, j) * factor, load(sin, node, j) * (factor * direction)
             for i in range(node * heads, (node + 1) * heads):
                 a, b = load(first, i, j), load(second, i, j)
-                store(out_first, i, j, a * c - b * s)
-                store(out_second, i, j, b * c + a * s)
+                store(first, i, j, a * c - b * s)
+                store(second, i, j, b * c + a * s)
+
+
+def add(a: Tensor, b: Tensor, out: Tensor) -> Tensor:
+    _add(tasks_for(a), _rows(a), _rows(b), _rows(out))
+    return out
+
+
+@kernel
+def _add(task: int, tasks: int, a: Array, b: Array, out: Array) -> None:
+    for i in range(*share(task, tasks, len(a))):
+        for j in range(0, a.shape[1], LANES):
+            store(out, i, j, load(a, i, j) + load(b, i, j))
+
+
+def summed(parts: Tensor, dtype: torch.dtype) -> Tensor:
+    """Over the first dimension."""
+    if len(parts) == 1 and parts.dtype == dtype:
+        return parts[0]
+    out = parts.new_empty(parts.shape[1:], dtype=dtype)
+    _sum(tasks_for(out), parts.flatten(2), out.flatten(1))
+    return out
+
+
+@kernel
+def _sum(task: int, tasks: int, parts: Array, out: Array) -> None:
+    for i in range(*share(task, tasks, len(out))):
+        rows = parts[:, i]
+        for j in range(0, out.shape[1], LANES):
+            value = splat(0)
+            for part in range(len(rows)):
+                value += load(rows, part, j)
+            store(out, i, j, value)

@@ -9,7 +9,6 @@ from stagelm.simd.matrices import copy, dots, scratch, share
 from stagelm.simd.vectors import LANES, Array, hadamard, load, store
 
 FEW_ROWS = 8  # up to here, a matmul takes as long as its weights take to come from memory
-_SMALL = 1 << 19  # multiplications; PyTorch has done as many in fp32 before our kernel has started
 _BLOCK, _OUTPUTS = 32, 384  # rows and columns of a result, at a time
 
 
@@ -23,8 +22,7 @@ def matmul(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`factor * a @ b`, and the product of `plus`, computed in the type of `a`. It goes into `added`, if given."""
-    is_small = a.dtype == torch.float32 and a.numel() * b.shape[1] < _SMALL
-    if gemm.is_fastest(a.dtype) and b.itemsize <= 4 and not is_small:
+    if gemm.is_fastest(a.dtype) and b.itemsize <= 4:
         out = a.new_empty(a.shape[0], b.shape[1], dtype=dtype) if added is None else added
         return gemm.gemm(out, a, b, adds=added is not None, factor=factor, plus=plus)
     out = a.new_empty(len(a), b.shape[1]) if added is None else added

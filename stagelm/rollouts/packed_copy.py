@@ -1,6 +1,8 @@
 """A copy of the policy to sample with: its adapter merged, and its weights in fewer bits."""
 
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -13,9 +15,18 @@ from stagelm.models.adapters.base import BackboneAdapter
 from stagelm.rollouts.weights import merged_weights
 
 
-@torch.no_grad()
-def packed_copy(policy: Any, adapter: BackboneAdapter, frozen: dtypes.Frozen) -> Any:
+@contextmanager
+def packed_copy(policy: Any, adapter: BackboneAdapter, frozen: dtypes.Frozen) -> Iterator[Any]:
     """Whole on each rank. All ranks call this together, with their weights resharded."""
+    copy = _copy(policy, adapter, frozen)
+    try:
+        yield copy
+    finally:  # a layer and its replaced `forward` refer to each other, so the weights would wait for the collector
+        copy.to_empty(device="meta")
+
+
+@torch.no_grad()
+def _copy(policy: Any, adapter: BackboneAdapter, frozen: dtypes.Frozen) -> Any:
     with torch.random.fork_rng(devices=[]), torch.device("meta"):
         copy = type(policy)(deepcopy(policy.config))
     names = defaultdict(list)  # tied weights have several

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import accumulate
 from statistics import fmean
 from typing import Any, Self
 
@@ -60,10 +61,13 @@ class Rollout:
     ) -> Tokens:
         """For some of its samples. The weights of all its tokens sum to `labels`, by which the loss is divided."""
         masks = [response_mask(sample) for sample in samples]
+        bears_loss, ends = np.concatenate([np.zeros(0, bool), *masks]), list(accumulate(map(len, masks)))
 
         def column(value_of: Callable[[Sample], Any]) -> torch.Tensor:
-            parts = [np.broadcast_to(value_of(s), mask.shape)[mask] for s, mask in zip(samples, masks, strict=True)]
-            return placed(np.concatenate([np.zeros(0), *parts]).astype(np.float32), device)
+            values = np.empty(len(bears_loss), np.float32)
+            for sample, mask, end in zip(samples, masks, ends, strict=True):
+                values[end - len(mask) : end] = value_of(sample)
+            return placed(values[bears_loss], device)
 
         mean_length = self.labels / max(len(self._lengths), 1)
         return Tokens(

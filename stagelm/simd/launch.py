@@ -6,6 +6,7 @@ Numba's own threads would be a second pool, which competes for the cores with th
 import ctypes
 import struct
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache
 from itertools import accumulate
 from pathlib import Path
@@ -54,7 +55,10 @@ class kernel:
         self._function = inner(function)
 
     def __call__(self, tasks: int, *arguments: Any) -> None:
-        _start(*self._encode(tasks, arguments), tasks > 1)
+        if recorded.get() is None:
+            _start(*self._encode(tasks, arguments), tasks > 1)
+        else:
+            self.bind(tasks, *arguments)()
 
     def bind(self, tasks: int, *arguments: Any) -> "Bound":
         sizes = (1 if type(value) in _SCALARS else 1 + 2 * value.ndim for value in arguments)
@@ -97,7 +101,13 @@ class Bound(NamedTuple):
     tensors: list[tuple[int, Tensor]]  # each with the place of its length among the words
 
     def __call__(self) -> None:
-        _start(self.entry, self.words, self.in_parallel)
+        if (calls := recorded.get()) is None:
+            _start(self.entry, self.words, self.in_parallel)
+        else:
+            calls.append(self)
+
+
+recorded = ContextVar[list[Bound] | None]("recorded", default=None)  # while it is set, calls go here and are not run
 
 
 def _start(entry: Any, words: bytes, in_parallel: bool) -> None:

@@ -23,7 +23,6 @@ from stagelm.simd.vectors import (
     where_less,
 )
 
-_TILE_ROWS = LANES // 2  # with two vectors for each, the sums take half of the CPU's registers
 _DOT_GROUP = 12  # rows that stay in the first cache; and the sums of a tile, which stay in registers
 _ROUNDER = 1.5 * 2**23  # no float of this size has a fraction
 _LN2_HIGH = 0.693359375  # so short that its multiples are exact
@@ -99,45 +98,6 @@ def exp(x: Any) -> Any:
     r = bounded - n * _LN2_HIGH - n * _LN2_LOW
     series = 1 + r * (1 + r * (1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720))))))
     return where_less(x, -60, splat(0), series * power_of_two(n))
-
-
-@inner
-def multiply(c: Array, a: Array, b: Array, adds: int) -> None:
-    """`c = a @ b`, or `c += a @ b`. Only `a` may be transposed, and it is in fp32."""
-    wide = c.shape[1] - c.shape[1] % (2 * LANES)
-    for i in range(0, c.shape[0], _TILE_ROWS):
-        for j in range(0, wide, 2 * LANES):
-            _wide_tile(c, a, b, i, j, adds)
-        for j in range(wide, c.shape[1], LANES):
-            _narrow_tile(c, a, b, i, j, adds)
-
-
-def _tile(vectors: int) -> Any:
-    @operation(types.void, "matrix", "matrix", "matrix", "index", "index", "index", is_apart=True)
-    def emit(code: Code, c: Matrix, a: Matrix, b: Matrix, i: Any, j: Any, adds: Any) -> None:
-        builder, index = code.builder, i.type
-        mask = code.lanes_within(builder.sub(c.columns, j)) if vectors == 1 else None
-        rows = up_to_last(code, i, _TILE_ROWS, c.rows)
-        columns = [builder.add(j, index(LANES * vector)) for vector in range(vectors)]
-        zero = code.vector(index(0), types.intp)
-        sums = [[cgutils.alloca_once_value(builder, zero) for _ in columns] for _ in rows]
-        places = [(c.at(row, at), sums[r][v]) for r, row in enumerate(rows) for v, at in enumerate(columns)]
-        with builder.if_then(builder.icmp_signed("!=", adds, index(0))):
-            for pointer, total in places:
-                builder.store(code.read(pointer, c.dtype, mask), total)
-        with cgutils.for_range(builder, a.columns) as loop:
-            b_vectors = [code.read(b.at(loop.index, column), b.dtype, mask) for column in columns]
-            for row, row_sums in zip(rows, sums, strict=True):
-                a_value = code.spread(builder.load(a.at(row, loop.index, is_dense=False)))
-                for vector, total in zip(b_vectors, row_sums, strict=True):
-                    builder.store(code.multiply_add(a_value, vector, builder.load(total)), total)
-        for pointer, total in places:
-            code.write(pointer, c.dtype, builder.load(total), mask)
-
-    return emit
-
-
-_narrow_tile, _wide_tile = _tile(1), _tile(2)
 
 
 @inner

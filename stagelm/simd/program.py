@@ -1,8 +1,9 @@
 """Many bound kernels in a row, without a return to Python between them."""
 
 import ctypes
+from bisect import bisect
 from collections.abc import Callable, Iterable, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,29 @@ from stagelm.simd.vectors import Array, Code, operation
 Step = Bound | Callable[[int], object]
 
 
+class Calls:
+    """`run` makes all of them, with the arguments that `words` then holds. It keeps none of their tensors alive."""
+
+    def __init__(self, calls: Sequence[Bound]) -> None:
+        self.words = np.frombuffer(bytearray().join(call.words for call in calls), np.int64)
+        self._starts = [start for start, _ in _with_starts(calls)]
+        table = np.array([(call.entry.address, start, call.in_parallel) for start, call in _with_starts(calls)])
+        arrays, start_region = map(torch.from_numpy, (table, self.words)), ctypes.cast(openmp(), ctypes.c_void_p).value
+        self.run = _run_all.bind(1, *arrays, self.words.ctypes.data, start_region or 0, threads())
+
+    def call_at(self, place: int) -> int:
+        return bisect(self._starts, place) - 1
+
+
+def places_of(calls: Sequence[Bound]) -> list[tuple[int, Tensor]]:
+    """Each tensor, with the place of its length among the words of `Calls`."""
+    return [(start + place, tensor) for start, call in _with_starts(calls) for place, tensor in call.tensors]
+
+
+def _with_starts(calls: Sequence[Bound]) -> Iterable[tuple[int, Bound]]:
+    return zip(accumulate((len(call.words) // 8 for call in calls), initial=0), calls, strict=False)
+
+
 class Program:
     """Calls that were bound to `buffers` of equal length, or to views of those, and that run on their first rows.
 
@@ -25,30 +49,26 @@ class Program:
 
     def __init__(self, calls: Sequence[Step], buffers: Iterable[Tensor]) -> None:
         lengths = {buffer.untyped_storage().data_ptr(): len(buffer) for buffer in buffers}
-        self._calls, self._steps = calls, list[Step]()
-        bound = [call for call in calls if isinstance(call, Bound)]
-        self._words = np.frombuffer(bytearray().join(call.words for call in bound), np.int64)
-        starts = np.cumsum([0, *(len(call.words) // 8 for call in bound)]).tolist()
-        sizes = [
-            (start + place, len(tensor) // rows)
-            for call, start in zip(bound, starts, strict=False)
-            for place, tensor in call.tensors
-            if (rows := lengths.get(tensor.untyped_storage().data_ptr()))
-        ]
-        self._places, self._for_each_row = np.array(sizes).T
-        table = torch.tensor([(c.entry.address, i, c.in_parallel) for c, i in zip(bound, starts, strict=False)])
-        words, start_region = torch.from_numpy(self._words), ctypes.cast(openmp(), ctypes.c_void_p).value or 0
+        self._calls, self._steps = calls, list[Callable[[int], object]]()
         for is_bound, group in groupby(calls, lambda call: isinstance(call, Bound)):
-            members = list(group)
-            if is_bound:
-                part, table = table.tensor_split([len(members)])
-                members = [_run_all.bind(1, part, words, self._words.ctypes.data, start_region, threads())]
-            self._steps += members
+            members: list[Any] = list(group)
+            self._steps += [_on_first_rows(members, lengths)] if is_bound else members
 
     def run(self, rows: int) -> None:
-        self._words[self._places] = rows * self._for_each_row
         for step in self._steps:
-            step() if isinstance(step, Bound) else step(rows)
+            step(rows)
+
+
+def _on_first_rows(calls: list[Bound], lengths: dict[int, int]) -> Callable[[int], None]:
+    joined = Calls(calls)
+    found = [(place, len(x), lengths.get(x.untyped_storage().data_ptr())) for place, x in places_of(calls)]
+    places, for_each_row = np.array([(place, length // rows) for place, length, rows in found if rows]).T
+
+    def run(rows: int) -> None:
+        joined.words[places] = rows * for_each_row
+        joined.run()
+
+    return run
 
 
 @kernel

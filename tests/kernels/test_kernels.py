@@ -57,9 +57,7 @@ def test_a_lora_layer_of_any_shape_equals_pefts(rows, inputs, outputs, bias, ran
     layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(inputs, outputs, bias)), config).base_model.model[0]
     x = torch.randn(rows, inputs, requires_grad=True)
     wanted = [x, *layer.requires_grad_().parameters()]
-    results = (
-        [y, *torch.autograd.grad(y.square().sum(), wanted)] for y in (*projections.project(x, [layer]), layer(x))
-    )
+    results = ([y, *torch.autograd.grad(y.square().sum(), wanted)] for y in (projections.project(x, layer), layer(x)))
     assert all((a - b).norm() <= 1e-4 * b.norm() + 1e-6 for a, b in zip(*results, strict=True))
 
 
@@ -70,7 +68,7 @@ def test_an_adapters_first_small_change_is_not_rounded_away_in_bf16():
     layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(64, 512, False)), config).base_model.model[0]
     x, layer.scaling["default"] = torch.randn(200, 64).bfloat16(), 1e-4
     change = layer(x.float()) - layer.base_layer(x.float())
-    with_it, without = (projections.project(x, [part])[0].float() for part in (layer, layer.base_layer))
+    with_it, without = (projections.project(x, part).float() for part in (layer, layer.base_layer))
     assert ((with_it - without) * change).sum() / change.square().sum() > 0.8  # in PEFT's own bf16 it is near 0
 
 
@@ -118,12 +116,12 @@ def test_dropout_is_pefts_for_the_same_mask(monkeypatch):
     layer = get_peft_model(torch.nn.Sequential(torch.nn.Linear(6, 4)), config).base_model.model[0]
     x, keep = torch.randn(9, 6, requires_grad=True), torch.rand(9, 6) > 0.3
     monkeypatch.setattr(dropout, "draw_kept", lambda x, p: keep.float())
-    [fast] = projections.project(x, [layer])
+    fast = projections.project(x, layer)
     monkeypatch.setattr(layer.lora_dropout["default"], "forward", lambda x: x * keep / 0.7)
     inputs = [x, layer.lora_A["default"].weight, layer.lora_B["default"].weight]
     torch.testing.assert_close(*([y, *torch.autograd.grad(y.square().sum(), inputs)] for y in (fast, layer(x))))
     monkeypatch.setattr(layer.lora_dropout["default"], "forward", lambda x: x)
-    torch.testing.assert_close(projections.project(x, [layer.eval()])[0], layer(x))
+    torch.testing.assert_close(projections.project(x, layer.eval()), layer(x))
 
 
 @pytest.mark.parametrize("rate", [0.05, 0.6])

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import weakref
 from functools import cache
 
 import pytest
@@ -60,7 +61,7 @@ def test_an_int8_layer_is_close_to_the_original_in_spite_of_a_large_feature(inpu
     plain, x = torch.nn.Linear(192, 100), torch.randn(rows, 192)
     x[:, 7], plain.weight.data[:, 7] = 60, 0.002
     layer, direction = Int8Linear(plain, torch.float32, input_type), torch.randn(rows, 100)
-    outputs = [*projections.project(x.requires_grad_(), [layer]), layer(x), plain(x)]
+    outputs = [projections.project(x.requires_grad_(), layer), layer(x), plain(x)]
     gradients = [torch.autograd.grad(output, x, direction)[0] for output in outputs]
     assert max(error(output, outputs[2]) for output in outputs[:2]) < 0.09  # it is 0.13 without the rotation
     assert max(error(gradient, gradients[2]) for gradient in gradients[:2]) < 0.025
@@ -76,7 +77,7 @@ def test_a_heads_gradient_keeps_the_weight_of_its_many_small_values():
     layer.is_head = True
     x, gradient = torch.randn(9, 100, requires_grad=True), torch.full((9, 4099), 1 / 4098)
     gradient[range(9), range(4090, 4099)] = -1
-    actual, expected = (torch.autograd.grad(y, x, gradient)[0] for y in (*projections.project(x, [layer]), plain(x)))
+    actual, expected = (torch.autograd.grad(y, x, gradient)[0] for y in (projections.project(x, layer), plain(x)))
     assert error(actual, expected) < 0.2 and error(-plain.weight[4090:], expected) > 3
 
 
@@ -237,9 +238,11 @@ def test_the_commands_take_a_dtype(trained, tmp_path):
 def test_a_samplers_copy_is_the_policy_merged(base, tmp_path, settings):
     model, *_ = fit(tmp_path, SupervisedData(pairs(8), holdout=0, epochs=3, lr=0.07), model=LoraLM(base, **settings))
     tokens, before = torch.arange(5, 10)[None], copy.deepcopy(model.state_dict())
-    merged = packed_copy(model.eval().causal_lm, model.adapter, Frozen("float32", False))
-    assert error(merged(tokens).logits, model.network(tokens).logits) < (0.02 if "dtype" in settings else 1e-4)
-    packed_copy(model.causal_lm, model.adapter, Frozen("int8", True))
+    with packed_copy(model.eval().causal_lm, model.adapter, Frozen("float32", False)) as merged:
+        assert error(merged(tokens).logits, model.network(tokens).logits) < (0.02 if "dtype" in settings else 1e-4)
+    with packed_copy(model.causal_lm, model.adapter, Frozen("int8", True)) as packed:
+        weights = weakref.ref(packed.model.layers[0].mlp.up_proj.values.untyped_storage())
+    assert weights() is None, "each step's copy would stay until the garbage collector next runs"
     assert largest_difference(before, model.state_dict()) == 0
 
 
