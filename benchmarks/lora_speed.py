@@ -90,7 +90,7 @@ def _pairs(setup: Setup, data: Path, size: int, steps: int, bf16: bool) -> dict[
 
 def run(setup: Setup) -> str:
     cases = {
-        "GSM8K, batch 8": (setup.data / "gsm8k/train.jsonl", 8, 4),
+        "GSM8K, batch 8": (setup.data / "gsm8k/train.jsonl", 8, 8),
         "Banking77, batch 16": (_banking(setup), 16, 2),
     }
     results = {

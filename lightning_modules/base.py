@@ -25,6 +25,7 @@ from stagelm.models.log_probs import log_probs
 from stagelm.models.next_token import next_token_loss
 from stagelm.models.scoring import by_example
 from stagelm.plan import global_seed
+from stagelm.simd import rooms
 from stagelm.training import building, checkpoints, compacting, optimizers, padded, trainers
 from stagelm.training.defaults import Profile, Schedule
 from stagelm.training.history import History
@@ -223,6 +224,9 @@ class BaseModule(LightningModule):
         self.step_runner.flush()
         if self.history.batch >= self.trainer.num_training_batches or self.trainer.is_last_batch:
             self.history.close_epoch(self.current_epoch)  # else the epoch was stopped, and can be resumed
+
+    def on_train_end(self) -> None:
+        rooms.release()
 
     # Evaluation and answers
 

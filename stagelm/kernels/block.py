@@ -28,7 +28,7 @@ from stagelm.kernels.elementwise import (
 from stagelm.kernels.linear import Linear
 from stagelm.kernels.projections import can_project, linear_of
 from stagelm.kernels.replacing import Kernel
-from stagelm.simd.replay import Passes
+from stagelm.simd.replay import AutogradNode
 from stagelm.simd.vectors import ACTIVATION_TYPES
 
 # These compute the same but for biases, a window, and Qwen3's norms on queries and keys.
@@ -79,41 +79,49 @@ def _on_tree(block: Any, hidden: Tensor, tree: TreeMask, angles: tuple[Tensor, T
     cos, sin = angles
     inputs = _Inputs(layers, norms, cos, sin, attention.scaling, tree.tiles, window_of(attention), tree.dtype)
     parameters = [*(weight for layer in layers for weight in layer.parameters()), *(norm.weight for norm in norms)]
-    return _PASSES(inputs, hidden.contiguous(), parameters)
+    return _NODE(inputs, hidden.contiguous(), parameters)
 
 
-def _forward_pass(inputs: _Inputs, x: Tensor, saved: list[Any]) -> Tensor:
-    """`x` is [1, nodes, features]."""
-    layers, norms, cos, _, _, tiles, window, dtype = inputs
-    projected = linear.forward(rms_norm(x, norms[0], dtype, saved)[0], layers[:3], saved)
-    query, key, value = (part.unflatten(1, (-1, cos.shape[2])) for part in projected)
+def _forward_pass(inputs: _Inputs, hidden: Tensor, saved: list[Any]) -> Tensor:
+    """`hidden` is [1, nodes, features]. What one pass over memory gives again is not saved."""
+    layers, norms, dtype, x = inputs.layers, inputs.norms, inputs.dtype, hidden.squeeze(0)
+    projected = linear.forward(rms_norm(x, norms[0], dtype), layers[:3], saved)
+    query, key, value = (part.unflatten(1, (-1, inputs.cos.shape[2])) for part in projected)
     if norms[2:]:
-        query, key = rms_norm(query, norms[2], dtype, saved), rms_norm(key, norms[3], dtype, saved)
+        saved += [query, key]
+        query, key = rms_norm(query, norms[2], dtype), rms_norm(key, norms[3], dtype)
     _rotate(query, key, inputs, 1)
-    mixed = fused.forward(query, key, value, tiles, window, saved)
-    x = add(x, linear.forward(mixed.flatten(1), layers[3:4], saved)[0], torch.empty_like(x))
-    gate, up = linear.forward(rms_norm(x, norms[1], dtype, saved)[0], layers[4:6], saved)
-    return add(x, linear.forward(gated(gate, up, saved), layers[6:], saved)[0], torch.empty_like(x))
+    mixed = fused.forward(query, key, value, inputs.tiles, inputs.window, saved)
+    [attended] = linear.forward(mixed.flatten(1), layers[3:4], saved)
+    middle = add(x, attended, torch.empty_like(x))
+    gate, up = linear.forward(rms_norm(middle, norms[1], dtype), layers[4:6], saved)
+    [narrowed] = linear.forward(gated(gate, up), layers[6:], saved)
+    saved += [hidden, mixed, middle, gate, up]
+    return add(middle, narrowed, torch.empty_like(hidden))
 
 
 def _backward_pass(inputs: _Inputs, gradient: Tensor, saved: list[Any]) -> list[Tensor | None]:
     """The gradients of the hidden states, of each layer's parameters, and of the norms."""
-    layers, norms, cos, _, _, tiles, window, dtype = inputs
+    layers, norms, dtype = inputs.layers, inputs.norms, inputs.dtype
+    up, gate, middle, mixed, hidden = (saved.pop() for _ in range(5))
     grad_norms: list[Tensor | None] = [None] * len(norms)
-    grad_gated, *grad_down = linear.backward([summed(gradient, dtype)], layers[6:], saved)
-    grad_normed, *grad_gate_up = linear.backward(gated_backward(grad_gated, saved), layers[4:6], saved)
-    gradient, grad_norms[1] = rms_norm_backward(grad_normed, norms[1], saved, gradient)
-    grad_mixed, *grad_output = linear.backward([summed(gradient, dtype)], layers[3:4], saved)
-    grad_query, *in_parts = fused.backward(grad_mixed.unflatten(1, (-1, cos.shape[2])), tiles, window, saved)
+    grad_gated, *grad_down = linear.backward([summed(gradient, dtype)], gated(gate, up), layers[6:], saved)
+    normed = rms_norm(middle, norms[1], dtype)
+    grad_normed, *grad_gate_up = linear.backward(gated_backward(grad_gated, gate, up), normed, layers[4:6], saved)
+    gradient, grad_norms[1] = rms_norm_backward(grad_normed, middle, norms[1], gradient)
+    grad_mixed, *grad_output = linear.backward([summed(gradient[None], dtype)], mixed.flatten(1), layers[3:4], saved)
+    grad_query, *in_parts = fused.backward(grad_mixed.view_as(mixed), inputs.tiles, inputs.window, saved)
     grad_key, grad_value = (summed(parts, dtype) for parts in in_parts)
     _rotate(grad_query, grad_key, inputs, -1)
     if norms[2:]:
-        grad_key, grad_norms[3] = rms_norm_backward(grad_key, norms[3], saved)
-        grad_query, grad_norms[2] = rms_norm_backward(grad_query, norms[2], saved)
+        grad_key, grad_norms[3] = rms_norm_backward(grad_key, saved.pop(), norms[3])
+        grad_query, grad_norms[2] = rms_norm_backward(grad_query, saved.pop(), norms[2])
     grad_projected = [part.flatten(1) for part in (grad_query, grad_key, grad_value)]
-    grad_normed, *grad_attention = linear.backward(grad_projected, layers[:3], saved)
-    gradient, grad_norms[0] = rms_norm_backward(grad_normed, norms[0], saved, gradient)
-    return [gradient, *grad_attention, *grad_output, *grad_gate_up, *grad_down, *grad_norms]
+    normed = rms_norm(hidden.squeeze(0), norms[0], dtype)
+    goes_on = hidden.requires_grad or norms[0].weight.requires_grad
+    grad_normed, *grad_attention = linear.backward(grad_projected, normed, layers[:3], saved, needs_input=goes_on)
+    grad_hidden, grad_norms[0] = rms_norm_backward(grad_normed, hidden, norms[0], gradient) if goes_on else (None, None)
+    return [grad_hidden, *grad_attention, *grad_output, *grad_gate_up, *grad_down, *grad_norms]
 
 
 def _rotate(query: Tensor, key: Tensor, inputs: _Inputs, direction: int) -> None:
@@ -122,7 +130,7 @@ def _rotate(query: Tensor, key: Tensor, inputs: _Inputs, direction: int) -> None
     bind_rotate(key, cos, sin, 1.0, direction)()
 
 
-_PASSES = Passes(_forward_pass, _backward_pass)
+_NODE = AutogradNode(_forward_pass, _backward_pass)
 
 
 def _probe(block: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,7 +1,4 @@
-"""RMSNorm, SwiGLU, rotary embedding and sums, each in one pass over memory.
-
-A forward function pushes its inputs onto `saved`, and its backward function pops them.
-"""
+"""RMSNorm, SwiGLU, rotary embedding and sums, each in one pass over memory."""
 
 from typing import Any, NamedTuple
 
@@ -29,26 +26,24 @@ class Norm(NamedTuple):
         return cls(module.weight, float(module.variance_epsilon))
 
 
-def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype, saved: list[Any]) -> Tensor:
+def rms_norm(x: Tensor, norm: Norm, dtype: torch.dtype) -> Tensor:
     """Over the last dimension. The result is in `dtype`, ready for the matmuls that follow."""
     out = torch.empty_like(x, dtype=dtype)
     bind_rms_norm(x, norm, out)()
-    saved.append(x)
     return out
 
 
 def bind_rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Bound:
-    return _rms_norm.bind(tasks_for(x), _rows(x), norm.weight[None], norm.epsilon, _rows(out))
+    return _rms_norm.bind(tasks_for(x), _rows(x), norm.weight.contiguous()[None], norm.epsilon, _rows(out))
 
 
 def rms_norm_backward(
-    gradient: Tensor, norm: Norm, saved: list[Any], residual: Tensor | None = None
+    gradient: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """The input's gradient, with `residual` added, and the weight's."""
-    x = saved.pop()
     tasks, added = tasks_for(x), Absent(x.dtype, 2) if residual is None else _rows(residual)
     grad_x, parts = torch.empty_like(x), x.new_empty(tasks, 1, x.shape[-1], dtype=torch.float32)
-    weight = norm.weight[None]
+    weight = norm.weight.contiguous()[None]
     _rms_norm_backward(tasks, _rows(x), weight, norm.epsilon, _rows(gradient), added, _rows(grad_x), parts)
     return grad_x, summed(parts, torch.float32)[0] if norm.weight.requires_grad else None
 
@@ -99,10 +94,9 @@ def _rms_norm_backward(
             store(grad_x, i, j, value + load(residual, i, j) if len(residual) else value)
 
 
-def gated(gate: Tensor, up: Tensor, saved: list[Any]) -> Tensor:
+def gated(gate: Tensor, up: Tensor) -> Tensor:
     out = torch.empty_like(gate)
     bind_gated(gate, up, out)()
-    saved += [up, gate]
     return out
 
 
@@ -110,9 +104,9 @@ def bind_gated(gate: Tensor, up: Tensor, out: Tensor) -> Bound:
     return _gated.bind(tasks_for(gate), gate, up, out)
 
 
-def gated_backward(gradient: Tensor, saved: list[Any]) -> tuple[Tensor, Tensor]:
+def gated_backward(gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
     """It overwrites `gradient`."""
-    gate, up, grad_up = saved.pop(), saved.pop(), torch.empty_like(gradient)
+    grad_up = torch.empty_like(gradient)
     _gated_backward(tasks_for(gate), gate, up, gradient, grad_up)
     return gradient, grad_up
 

@@ -1,6 +1,6 @@
 """The forward and backward pass of linear layers that share an input, with or without LoRA.
 
-The input is rounded once and saved once, and all parts of its gradient are added in place.
+The input is rounded once, and all parts of its gradient are added in place.
 """
 
 from collections.abc import Callable, Sequence
@@ -43,17 +43,17 @@ def forward(x: Tensor, layers: Sequence[Linear], saved: list[Any]) -> list[Tenso
         kept = dropout.draw_kept(x, layer.dropout_p) if layer.dropout_p else None
         narrow = None if layer.down is None else matmul(_dropped(x, kept), layer.down.T, factor=layer.scale)
         output = _times_weight(x, rounded, layer, None if narrow is None else (narrow, layer.up.T))
-        outputs.append(output if layer.bias is None else add(output, layer.bias.expand_as(output), output))
+        outputs.append(output if layer.bias is None else add(output, layer.bias.contiguous().expand_as(output), output))
         adapters += [narrow, kept]
-    saved += [*reversed(adapters), x]
+    saved += reversed(adapters)
     return outputs
 
 
 def backward(
-    gradients: Sequence[Tensor], layers: Sequence[Linear], saved: list[Any], needs_input: bool = True
+    gradients: Sequence[Tensor], x: Tensor, layers: Sequence[Linear], saved: list[Any], needs_input: bool = True
 ) -> list[Any]:
     """The gradient of the input, and then those of each layer's `parameters`."""
-    x, grad_x, grad_parameters = saved.pop(), None, list[Any]()
+    grad_x, grad_parameters = None, list[Any]()
     for gradient, layer in zip(gradients, layers, strict=True):
         narrow, kept = saved.pop(), saved.pop()
         grad_weight = matmul(gradient.T, x, dtype=torch.float32) if layer.weight.requires_grad else None
@@ -83,9 +83,9 @@ def _times_weight(x: Tensor, rounded: int8.Rounded | None, layer: Linear, plus: 
     if x.shape[0] > FEW_ROWS:
         return matmul(x, layer.unpacked(x.dtype).T, plus=plus)
     if weight.dtype not in (torch.int8, torch.float16):  # which the kernel reads as they are
-        weight = layer.unpacked(x.dtype).to(x.dtype).contiguous()
+        weight = layer.unpacked(x.dtype).to(x.dtype)
     output = x.new_empty(x.shape[0], weight.shape[0])
-    bind_few_rows(x, weight, layer.int8_scales, output)()
+    bind_few_rows(x, weight.contiguous(), layer.int8_scales, output)()
     return matmul(*plus, output) if plus else output
 
 

@@ -12,7 +12,7 @@ from stagelm.kernels.linear import Linear
 from stagelm.kernels.matmul import FEW_ROWS
 from stagelm.kernels.packed import Int8Linear, PackedLinear
 from stagelm.kernels.replacing import Kernel
-from stagelm.simd.replay import Passes
+from stagelm.simd.replay import AutogradNode
 from stagelm.simd.vectors import ACTIVATION_TYPES
 
 _ADAPTER = "default"
@@ -57,8 +57,14 @@ def linear_of(layer: Any) -> Linear:
     if not isinstance(base, PackedLinear):
         found = Linear(base.weight, base.bias)
     elif isinstance(base, Int8Linear):
-        unpack = None if base.input_type else base.unpack
-        found = Linear(base.values, base.bias, None, None, unpack, base.scales, base.input_type, base.is_head)
+        found = Linear(
+            base.values,
+            base.bias,
+            unpack=None if base.input_type else base.unpack,
+            int8_scales=base.scales,
+            input_type=base.input_type,
+            is_head=base.is_head,
+        )
     else:
         found = Linear(base.values, base.bias, unpack=base.unpack)
     if base is layer or layer.disable_adapters:
@@ -74,10 +80,18 @@ def project(x: Tensor, layer: Any) -> Tensor:
     found = linear_of(layer)
     if x.shape[1] != (layer.in_features if found.unpack else found.weight.shape[1]):
         raise RuntimeError(f"{layer} cannot take an input of {x.shape[1]} features.")
-    return _PASSES.in_python((found, x.requires_grad), x.contiguous(), found.parameters())
+    return _NODE.in_python(found, x.contiguous(), found.parameters())
 
 
-_PASSES = Passes(
-    lambda inputs, x, saved: linear.forward(x, inputs[:1], saved)[0],
-    lambda inputs, gradient, saved: linear.backward([gradient], inputs[:1], saved, needs_input=inputs[1]),
-)
+def _forward_pass(layer: Linear, x: Tensor, saved: list[Any]) -> Tensor:
+    [output] = linear.forward(x, [layer], saved)
+    saved.append(x)
+    return output
+
+
+def _backward_pass(layer: Linear, gradient: Tensor, saved: list[Any]) -> list[Any]:
+    x = saved.pop()
+    return linear.backward([gradient], x, [layer], saved, needs_input=x.requires_grad)
+
+
+_NODE = AutogradNode(_forward_pass, _backward_pass)

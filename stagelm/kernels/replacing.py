@@ -51,10 +51,11 @@ def replace_forward(model: nn.Module, kernel: Kernel) -> None:
 
 def _structure(module: nn.Module) -> tuple[Any, ...]:
     """Whatever could make one layer compute otherwise than the next."""
-    return tuple(
+    parts = [
         (type(part), vars(part).get("forward"), *part._forward_hooks, *part._forward_pre_hooks)
         for part in module.modules()
-    )
+    ]
+    return *parts, *(weight.shape for weight in module.parameters())
 
 
 def _fault(module: nn.Module, kernel: Kernel) -> str | None:

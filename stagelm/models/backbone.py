@@ -25,6 +25,7 @@ from stagelm.models.stopping import declared_stop_ids
 from stagelm.models.weights import for_inference
 
 _EXTRAS = "extra_weights.safetensors"
+_WITH_OUR_KERNELS = 0.6
 _WITHOUT_OUR_KERNELS = 2.5  # times as many activations are kept
 
 
@@ -174,14 +175,14 @@ class Backbone:
 
 
 def count_activations(block: nn.Module, on_cpu: bool) -> float:
-    """How many a token's backward pass needs: about one for each input and output of a linear layer."""
+    """How many a token's backward pass needs, from the inputs and outputs of the linear layers."""
     total = 0
     for layer in (layer for name, layer in block.named_modules() if "lora_" not in name):
         if isinstance(layer, nn.Linear | PackedLinear):
             total += layer.in_features + layer.out_features
         elif isinstance(layer, Conv1D):
             total += sum(layer.weight.shape)
-    return total * (1 if on_cpu and "forward" in vars(block) else _WITHOUT_OUR_KERNELS)
+    return total * (_WITH_OUR_KERNELS if on_cpu and "forward" in vars(block) else _WITHOUT_OUR_KERNELS)
 
 
 def _splits(tokenizer: TokenizersBackend) -> bytes:

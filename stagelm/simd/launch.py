@@ -62,7 +62,7 @@ class kernel:
 
     def bind(self, tasks: int, *arguments: Any) -> "Bound":
         sizes = (1 if type(value) in _SCALARS else 1 + 2 * value.ndim for value in arguments)
-        places = zip(accumulate(sizes, initial=3), arguments, strict=False)
+        places = zip(accumulate(sizes, initial=2), arguments, strict=False)
         tensors = [(place, value) for place, value in places if isinstance(value, Tensor)]
         return Bound(*self._encode(tasks, arguments), min(tasks, threads()) > 1, tensors)
 
@@ -98,7 +98,7 @@ class Bound(NamedTuple):
     entry: Any
     words: bytes
     in_parallel: bool
-    tensors: list[tuple[int, Tensor]]  # each with the place of its length among the words
+    tensors: list[tuple[int, Tensor]]  # each with the place of its address among the words
 
     def __call__(self) -> None:
         if (calls := recorded.get()) is None:

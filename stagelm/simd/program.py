@@ -32,8 +32,8 @@ class Calls:
         return bisect(self._starts, place) - 1
 
 
-def places_of(calls: Sequence[Bound]) -> list[tuple[int, Tensor]]:
-    """Each tensor, with the place of its length among the words of `Calls`."""
+def tensors_of(calls: Sequence[Bound]) -> list[tuple[int, Tensor]]:
+    """Each tensor, with the place of its address among the words of `Calls`. Its length is the next word."""
     return [(start + place, tensor) for start, call in _with_starts(calls) for place, tensor in call.tensors]
 
 
@@ -61,7 +61,7 @@ class Program:
 
 def _on_first_rows(calls: list[Bound], lengths: dict[int, int]) -> Callable[[int], None]:
     joined = Calls(calls)
-    found = [(place, len(x), lengths.get(x.untyped_storage().data_ptr())) for place, x in places_of(calls)]
+    found = [(place + 1, len(x), lengths.get(x.untyped_storage().data_ptr())) for place, x in tensors_of(calls)]
     places, for_each_row = np.array([(place, length // rows) for place, length, rows in found if rows]).T
 
     def run(rows: int) -> None:

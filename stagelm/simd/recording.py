@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stagelm.simd import rooms
 from stagelm.simd.launch import Bound, recorded
-from stagelm.simd.program import Calls, places_of
+from stagelm.simd.program import Calls, tensors_of
 
 Tensors = Sequence[Tensor | None]
 _Place = tuple[int, int]  # the number of a tensor, and the bytes from its start
@@ -47,7 +48,7 @@ class Trace(TorchDispatchMode):
 
 
 class Recording:
-    """Each pass is given `room_to_save`, and then tensors like the `arguments`. It holds none of them."""
+    """Each pass is given `room_to_save` as its tensor 0, and then tensors like the `arguments`. It holds none."""
 
     def __init__(self, arguments: list[Tensor], forward: Trace, backward: Trace | None) -> None:
         owners = _Owners([*arguments, *forward.buffers, *(backward.buffers if backward else ())])
@@ -55,11 +56,11 @@ class Recording:
         for _, owner, _ in owners.uses(backward) if backward else ():
             if owner not in places and owner < len(arguments) + len(forward.buffers):
                 places[owner], self._saved_bytes = (0, self._saved_bytes), self._saved_bytes + owners.sizes[owner]
-        self.forward = Pass(forward, owners, dict(places), 1 + len(arguments))
+        self.forward = Pass(forward, owners, places, 1 + len(arguments))
         self.backward = backward and Pass(backward, owners, places, 1 + len(arguments))
 
     def room_to_save(self) -> Tensor:
-        return _room(self._saved_bytes)
+        return rooms.take(self._saved_bytes or 1, "saved")
 
 
 class _Owners:
@@ -77,17 +78,18 @@ class _Owners:
         return int(holding[0]), x.data_ptr() - int(self._starts[holding[0]])
 
     def uses(self, trace: Trace) -> list[tuple[int, int, int]]:
-        """For each tensor of each call: the place of its address among the words, and its `_Place`."""
-        return [(place - 1, *self.find(x)) for place, x in places_of(trace.calls) if x.numel()]
+        """For each tensor of each call: which word holds its address, and its `_Place`."""
+        return [(word, *self.find(x)) for word, x in tensors_of(trace.calls) if x.numel()]
 
 
 class Pass:
     """It is given `count` tensors, in which some owners have their `places`.
 
-    Its results are allocated one by one. All its other buffers lie in one more tensor, where they take turns.
+    Tensor number `count` is for the buffers that do not outlive it, which take turns there. Its results come next.
     """
 
     def __init__(self, trace: Trace, owners: _Owners, places: dict[int, _Place], count: int) -> None:
+        places = dict(places)
         self._results = [None if x is None else (x.shape, x.dtype) for x in trace.results]
         for number, result in enumerate((x for x in trace.results if x is not None), count + 1):
             owner, _ = owners.find(result)
@@ -99,20 +101,16 @@ class Pass:
         offsets, self._bytes = _laid_out(others, owners.sizes)
         places |= {owner: (count, offset) for owner, offset in offsets.items()}
         table = [(at, places[owner][0], places[owner][1] + offset) for at, owner, offset in uses]
-        self._places, self._owners, self._offsets = np.array(table).T
+        self._words, self._owners, self._offsets = np.array(table).T
 
     def __call__(self, given: list[Tensor]) -> Tensors:
         results = [like and torch.empty(like[0], dtype=like[1], device="cpu") for like in self._results]
-        owners = [*given, _room(self._bytes), *results]
+        owners = [*given, rooms.take(self._bytes or 1, "scratch"), *results]
         addresses = np.array([x.data_ptr() for x in owners if x is not None])
         with self._lock:
-            self._calls.words[self._places] = addresses[self._owners] + self._offsets
+            self._calls.words[self._words] = addresses[self._owners] + self._offsets
             self._calls.run()
         return results
-
-
-def _room(size: int) -> Tensor:
-    return torch.empty(size, dtype=torch.uint8, device="cpu")
 
 
 def _laid_out(uses: list[tuple[int, int]], sizes: list[int]) -> tuple[dict[int, int], int]:

@@ -13,10 +13,10 @@ from stagelm.simd.launch import threads
 from stagelm.simd.recording import NotReplayableError, Recording, Tensors, Trace
 
 _PLAIN = {type(None), bool, int, float, torch.dtype}
-_MOST_RECORDINGS = 128
+_MOST_RECORDINGS = 512
 
 
-class Passes:
+class AutogradNode:
     """Passes that also compute with PyTorch, or whose inputs are not tensors and numbers in tuples, run in Python.
 
     Args:
@@ -35,7 +35,8 @@ class Passes:
         tensors, signature, recording = list[Tensor](), list[Any](), None
         if _describe((x, inputs), tensors, signature):
             addresses = [tensor.data_ptr() for tensor in tensors]
-            key = threads(), torch.is_grad_enabled(), *signature, *map(addresses.index, addresses)
+            aliases = map(addresses.index, addresses)
+            key = threads(), torch.is_grad_enabled(), *signature, *aliases
             try:
                 recording = self._recordings[key]
             except KeyError:
@@ -79,22 +80,23 @@ def _describe(values: tuple[Any, ...], tensors: list[Tensor], signature: list[An
 
 class _InPython(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, passes: Passes, inputs: Any, x: Tensor, *parameters: Tensor | None) -> Tensor:
-        ctx.passes, ctx.inputs, saved = passes, inputs, list(parameters)  # autograd notices if one of them changes
-        output = passes.forward(inputs, x, saved)
+    def forward(ctx: Any, node: AutogradNode, inputs: Any, x: Tensor, *parameters: Tensor | None) -> Tensor:
+        ctx.node, ctx.inputs, saved = node, inputs, list(parameters)  # autograd notices if one of them changes
+        output = node.forward(inputs, x, saved)
         ctx.save_for_backward(*saved)
         return output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.passes.backward(ctx.inputs, gradient.contiguous(), list(ctx.saved_tensors))
+        return None, None, *ctx.node.backward(ctx.inputs, gradient.contiguous(), list(ctx.saved_tensors))
 
 
 class _Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, inputs: list[Tensor], x: Tensor, *parameters: Tensor | None) -> Any:
         ctx.recording, ctx.inputs, saved = recording, inputs, recording.room_to_save()
-        [output] = recording.forward([saved, x, x, *inputs])  # it reads no gradient
+        no_gradient = x[:0]
+        [output] = recording.forward([saved, no_gradient, x, *inputs])
         ctx.save_for_backward(saved, x, *parameters)
         return output
 

@@ -18,7 +18,7 @@ from stagelm.training import trainers
 
 log = logging.getLogger(__name__)
 
-_CPU_ACTIVATIONS = 260e6  # a CPU gains little by more.
+_CPU_ACTIVATIONS = 300e6  # a CPU gains little by more
 _GPU_SHARE = 0.25
 _FEWEST_TOKENS = 512
 _TOKENS_OF_MEDIA = 256  # a guess; the true number is known only once a file is decoded

@@ -29,7 +29,6 @@ def threads(request):
 @pytest.mark.parametrize("is_ours", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_floats_in_any_layout(monkeypatch, threads, dtype, is_ours):
-    monkeypatch.setattr("stagelm.kernels.matmul._SMALL", 0)
     if not is_ours:
         monkeypatch.setattr(gemm, "is_fastest", lambda dtype: False)
     torch.manual_seed(0)
