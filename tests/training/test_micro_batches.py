@@ -15,10 +15,10 @@ from support.families import save_family
 from support.training import fit
 
 from stagelm import StagelmError
-from stagelm.attention import attend
 from stagelm.batch import Batch, Example
 from stagelm.callbacks import WarmupCosine
 from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
+from stagelm.kernels import block
 from stagelm.lightning_modules import GRPO, Decider, Eagle3Draft, LoraLM, Outcome, PreferenceLM, TinyLM
 from stagelm.training import micro_batches
 from stagelm.training.muon import MuonBesideAdamW
@@ -131,11 +131,11 @@ def test_only_what_would_not_fit_is_recomputed(tmp_path, monkeypatch):
     def train(free):
         monkeypatch.setattr("stagelm.hardware.free_bytes", lambda _: free)
         rows = [{"prompt": "a", "answer": "b" * length} for length in (5, 700)]
-        with mock.patch("stagelm.kernels.block.attend", wraps=attend) as attended:
+        with mock.patch.object(block, "_NODE", wraps=block._NODE) as blocks:
             data = SupervisedData(rows, holdout=0, epochs=1, batch_size=1, max_length=800)
             model, *_ = fit(tmp_path, data, model=TinyLM(**TINY | {"tokenizer": "hybrid", "vocab_size": 300}))
         assert not model.network.get_input_embeddings()._forward_hooks
-        return model.state_dict(), attended.call_count
+        return model.state_dict(), blocks.call_count
 
     (roomy, calls), (tight, more_calls) = train(1e12), train(1e3)
     assert more_calls == calls + TINY["num_layers"] and largest_difference(roomy, tight) == 0

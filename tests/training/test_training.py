@@ -159,12 +159,12 @@ def test_the_default_model_has_5_4_million_parameters(tmp_path):
 def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path, files):
     def run(checkpointing):
         model = TinyLM(**TINY, dropout=0.1, activation_checkpointing=checkpointing)
-        with mock.patch("stagelm.kernels.block.attend", wraps=attend) as attended:
+        with mock.patch("stagelm.attention.models.attend", wraps=attend) as attended:
             fit(tmp_path, SupervisedData(files[0], holdout=0, epochs=2), model=model)
         return model.state_dict(), attended.call_count
 
     (plain, plain_calls), (recomputed, calls) = run(False), run(True)
-    assert (plain_calls, calls) == (1 + 4, 1 + 8) and largest_difference(plain, recomputed) == 0
+    assert (plain_calls, calls) == (4, 8) and largest_difference(plain, recomputed) == 0
 
 
 def test_stages_without_the_switch_are_an_error(tmp_path, files):
