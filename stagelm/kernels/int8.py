@@ -120,6 +120,12 @@ def multiply(
     return matmul(*plus, out) if plus else out
 
 
+def multiply_unrounded(x: Tensor, weight: Tensor, scales: Tensor, plus: Factors | None) -> Tensor:
+    """`x @ weight` in the type of `x`. To rotate that takes less than to restore the weight."""
+    turned = restore(x, scales.new_ones(len(x)), torch.empty_like(x), rotates=True, factors=None, adds=False)
+    return gemm(x.new_empty(len(x), weight.shape[1]), turned, weight, column_scales=scales.float(), plus=plus)
+
+
 def back_through_head(gradient: Tensor, weight: Tensor, factors: Tensor, out: Tensor, *, adds: bool) -> Tensor:
     """A gradient of logits has thousands of values that are too small for int8, and together weigh as much as the rest.
 

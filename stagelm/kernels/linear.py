@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stagelm.kernels import dropout, int8
 from stagelm.kernels.elementwise import add
-from stagelm.kernels.gemm import Factors
+from stagelm.kernels.gemm import Factors, is_fastest
 from stagelm.kernels.matmul import FEW_ROWS, bind_few_rows, matmul
 
 
@@ -80,6 +80,8 @@ def _times_weight(x: Tensor, rounded: int8.Rounded | None, layer: Linear, plus: 
     if layer.input_type and rounded:
         output = x.new_empty(x.shape[0], weight.shape[0])
         return int8.multiply(output, rounded, weight.T, rotates=False, factors=layer.int8_scales, plus=plus)
+    if x.shape[0] > FEW_ROWS and layer.int8_scales is not None and is_fastest(x.dtype):
+        return int8.multiply_unrounded(x, weight.T, layer.int8_scales, plus)
     if x.shape[0] > FEW_ROWS:
         return matmul(x, layer.unpacked(x.dtype).T, plus=plus)
     if weight.dtype not in (torch.int8, torch.float16):  # which the kernel reads as they are
