@@ -164,7 +164,7 @@ def test_activation_checkpointing_recomputes_and_changes_nothing(tmp_path, files
         return model.state_dict(), attended.call_count
 
     (plain, plain_calls), (recomputed, calls) = run(False), run(True)
-    assert calls == plain_calls + 4 and largest_difference(plain, recomputed) == 0
+    assert (plain_calls, calls) == (4 + 4, 4 + 8) and largest_difference(plain, recomputed) == 0
 
 
 def test_stages_without_the_switch_are_an_error(tmp_path, files):
