@@ -182,7 +182,9 @@ def count_activations(block: nn.Module, on_cpu: bool) -> float:
             total += layer.in_features + layer.out_features
         elif isinstance(layer, Conv1D):
             total += sum(layer.weight.shape)
-    return total * (_WITH_OUR_KERNELS if on_cpu and "forward" in vars(block) else _WITHOUT_OUR_KERNELS)
+    has_dropout = any(getattr(part, "attention_dropout", 0) for part in block.children())  # then the stock block runs
+    has_our_kernels = on_cpu and "forward" in vars(block) and not has_dropout
+    return total * (_WITH_OUR_KERNELS if has_our_kernels else _WITHOUT_OUR_KERNELS)
 
 
 def _splits(tokenizer: TokenizersBackend) -> bytes:

@@ -19,6 +19,7 @@ from stagelm.batch import Batch, Example
 from stagelm.datamodules import SupervisedData
 from stagelm.kernels import dropout, gemm, projections, softmax
 from stagelm.lightning_modules import LoraLM
+from stagelm.models.backbone import count_activations
 from stagelm.models.next_token import next_token_loss
 
 
@@ -136,6 +137,14 @@ def test_each_element_is_dropped_independently_at_the_rate(rate):
 
 def small_llama():
     return AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **FAMILIES["llama"][0], vocab_size=11))
+
+
+def test_a_block_with_attention_dropout_is_counted_as_the_stock_one():
+    kernels.speed_up(model := small_llama())
+    block = model.model.layers[0]
+    ours, stock = count_activations(block, on_cpu=True), count_activations(block, on_cpu=False)
+    block.self_attn.attention_dropout = 0.1
+    assert ours < stock == count_activations(block, on_cpu=True)
 
 
 def test_a_block_that_computes_otherwise_keeps_its_own_forward(monkeypatch, caplog):
