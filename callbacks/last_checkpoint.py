@@ -3,7 +3,7 @@ import signal
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
@@ -13,19 +13,21 @@ from stagelm.callbacks.save_result import SaveResult
 from stagelm.callbacks.stage_switch import StageSwitch
 from stagelm.errors import at_least
 from stagelm.runs.run import Run
-from stagelm.training import checkpoints
+from stagelm.training import checkpoints, slurm
 from stagelm.training.trainers import callbacks_of, is_dry_run, stop_broadcasting_sigterm
 
 log = logging.getLogger(__name__)
 
 _DUE = 1  # ranks agree on the largest of their reasons to save; those above this one are signals
+_REQUEUING_SECONDS = 5  # within which SLURM sends SIGTERM
 
 
 class LastCheckpoint(Checkpoint):
     """Keep `checkpoints/last.ckpt` current, and the one before it as `previous.ckpt`.
 
     It saves at each epoch's end, at intervals, and on SIGTERM or Ctrl-C: then the step is finished and saved, and
-    the process exits with 128 plus the signal's number. A second Ctrl-C stops at once.
+    the process exits with 128 plus the signal's number. A second Ctrl-C stops at once. In a SLURM job it does so on
+    SIGUSR1 too, and requeues the job.
 
     Once `SaveResult` has finished a run of stages, `previous.ckpt` goes, and the others lose their optimizer state.
 
@@ -53,6 +55,7 @@ class LastCheckpoint(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         checkpoints.use_atomic_writes(trainer)
+        slurm.listen(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._signal, self._saved_step, self._saved_at = 0, trainer.global_step, time.monotonic()
@@ -72,7 +75,7 @@ class LastCheckpoint(Checkpoint):
             return
         by_steps = self._every_n_steps is not None and trainer.global_step % self._every_n_steps == 0
         by_time = self._every_n_seconds is not None and time.monotonic() - self._saved_at >= self._every_n_seconds
-        if ranks.largest(self._signal or (_DUE if by_steps or by_time else 0)):
+        if ranks.largest(self._signal or slurm.warning() or (_DUE if by_steps or by_time else 0)):
             self._save(trainer, (trainer.current_epoch, batch_idx))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -89,12 +92,19 @@ class LastCheckpoint(Checkpoint):
         self._position = position
         checkpoints.save(trainer, last, keep_as=Run.of(trainer).checkpoint("previous"))
         self._position, self._saved_step, self._saved_at = None, trainer.global_step, time.monotonic()
-        number = ranks.largest(self._signal)
-        if number:
-            if trainer.is_global_zero:
-                name = signal.Signals(number).name
-                log.warning(f"Stopped by {name}. Step {trainer.global_step} is saved in {last}, to be resumed")
-            raise SystemExit(128 + number)
+        stop, warning = ranks.largest(self._signal), ranks.largest(slurm.warning())
+        if stop or warning:
+            self._stop(trainer, stop or warning, requeues=not stop)
+
+    def _stop(self, trainer: Trainer, number: int, requeues: bool) -> NoReturn:
+        if trainer.is_global_zero:
+            name, last = signal.Signals(number).name, Run.of(trainer).checkpoint("last")
+            log.warning(f"Stopped by {name}. Step {trainer.global_step} is saved in {last}, to be resumed")
+        if requeues and ranks.on_first(slurm.requeue):
+            deadline = time.monotonic() + _REQUEUING_SECONDS
+            while not self._signal and time.monotonic() < deadline:  # once this handler is gone, SIGTERM would kill
+                time.sleep(0.05)
+        raise SystemExit(128 + number)
 
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """Lightning calls this after that of `SaveResult`, as for any `Checkpoint`."""

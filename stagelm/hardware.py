@@ -1,9 +1,12 @@
 """What this machine does fast."""
 
 import ctypes
+import logging
 import mmap
 import os
 import platform
+import re
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +15,8 @@ import torch
 
 from stagelm.errors import StagelmError, printable
 
+log = logging.getLogger(__name__)
+
 
 def fast_paths_are_on() -> bool:
     """The one switch for all that stands in for code of Transformers or PEFT: kernels, prefix trees and caches."""
@@ -19,6 +24,26 @@ def fast_paths_are_on() -> bool:
     if value not in ("0", "1"):
         raise StagelmError(f"STAGELM_FAST_PATHS is {printable(value, 20)}; it can be 0 or 1.")
     return value == "1"
+
+
+def usual_device() -> str:
+    """CUDA, if this PyTorch has code for the card. Apple's GPU is taken only when it is asked for."""
+    if not torch.cuda.is_available():
+        return "cpu"
+    built_for = [int(found[1]) for name in torch.cuda.get_arch_list() if (found := re.match(r"sm_(\d+)", name))]
+    major, minor = torch.cuda.get_device_capability(0)
+    if 10 * major + minor < min(built_for, default=0):
+        _say_that_the_card_is_too_old()
+        return "cpu"
+    return "cuda"
+
+
+@cache
+def _say_that_the_card_is_too_old() -> None:
+    log.warning(
+        f"PyTorch {torch.__version__} has no code for the {torch.cuda.get_device_name(0)}, so the CPU is used. "
+        "Its build for CUDA 12.6 takes older cards"
+    )
 
 
 def is_gpu(device: torch.device) -> bool:

@@ -3,46 +3,47 @@
 import json
 import os
 import re
-import secrets
 import signal
 import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
-from subprocess import Popen
+from subprocess import Popen, TimeoutExpired
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
-from stagelm import ranks
 from stagelm.cli.terminal import explain, local_rank
+from stagelm.jobs.meeting import Link, Meeting
+from stagelm.jobs.session import Session
+from stagelm.patching import replaced
 
-_POLL_SECONDS = 0.2
-_PATIENCE_SECONDS = 4  # for the other ranks to have seen a failure
-_SILENT_SECONDS = 2  # after which a rank, to which the connection was lost, counts as gone
+_PATIENCE_SECONDS = 4  # for word of a failure to have reached every rank
 _LOST_CONNECTION = re.compile("gloo|NCCL|Connection (closed|reset)|Broken pipe")
+_DONE = "done"
 
 
 @contextmanager
-def shared_failure(launcher: object) -> Iterator[None]:
-    if not ranks.is_distributed():
-        yield
-        return
-    watch = _Watch(ranks.on_first(secrets.token_hex), _take_children(launcher))
-    watch.start()
+def shared_failure() -> Iterator[None]:
+    """From the moment at which a job's ranks meet."""
+    watch = _Watch()
     try:
-        try:
+        with replaced(Session, "supervise", watch.start):
             yield
-        except SystemExit as stop:  # a signal, on which all ranks have agreed; or a second Ctrl-C
-            watch.finish(together=isinstance(stop.code, int) and stop.code > 128)
-            _exit(stop.code if isinstance(stop.code, int) else 1)
-        watch.finish(together=True)
     except BaseException as error:
-        watch.report(error)
-    dist.destroy_process_group()
+        if not watch.links:
+            raise
+        if not isinstance(error, SystemExit | KeyboardInterrupt):
+            watch.report(error)
+        code = getattr(error, "code", 128 + signal.SIGINT) or 0
+        if code != 1:  # all ranks have agreed to stop, unlike at a second Ctrl-C
+            watch.finish()
+        _exit(code if isinstance(code, int) else 1)
+    if watch.links:
+        watch.finish()
+        dist.destroy_process_group()
 
 
 def _take_children(launcher: object) -> list[Popen[Any]]:
@@ -54,80 +55,63 @@ def _take_children(launcher: object) -> list[Popen[Any]]:
     return launcher.procs
 
 
-class _Watch(threading.Thread):
-    """Polls the store through which the ranks met. The first failure written there is the one that counts."""
+class _Watch:
+    """Each link carries one line each way: that a rank is done, or a failure. Rank 0 passes on the first of those."""
 
-    def __init__(self, key: str, children: list[Popen[Any]]) -> None:
-        super().__init__(daemon=True)
-        self._key, self._rank, self._world_size = key, dist.get_rank(), dist.get_world_size()
-        self._children = dict(enumerate(children, self._rank + 1))
-        address = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        self._store = dist.TCPStore(*address, is_master=False, timeout=timedelta(seconds=60))
-        self._done = threading.Event()
+    def __init__(self) -> None:
+        self.links: dict[int, Link] = {}
+        self._listeners: list[threading.Thread] = []
         self._exiting = threading.Lock()
 
-    def run(self) -> None:
-        try:
-            while not self._done.wait(_POLL_SECONDS):
-                self._store.add(f"{self._key}/beats/{self._rank}", 1)
-                if self._store.check([self._key]):
-                    self._fail(*json.loads(self._store.get(self._key)))
-                for rank, child in self._children.items():
-                    if (child.poll() or 0) < 0:
-                        self._announce(_gone(rank, f"was killed by {signal.Signals(-child.returncode).name}"), rank)
-        except RuntimeError:  # rank 0 held the store
-            self._fail(_gone(0), 0)
+    def start(self, meeting: Meeting, launcher: object) -> None:
+        self._rank, self.links = meeting.rank, meeting.links
+        self._children = dict(enumerate(_take_children(launcher), self._rank + 1))
+        self._listeners = [threading.Thread(target=self._listen, args=[rank], daemon=True) for rank in self.links]
+        for listener in self._listeners:
+            listener.start()
+
+    def _listen(self, rank: int) -> None:
+        line = self.links[rank].receive()
+        if line != _DONE:
+            self._fail(*json.loads(line) if line else (self._gone(rank), rank))
+
+    def _gone(self, rank: int) -> str:
+        fate = "was killed, or its node no longer answers"
+        with suppress(KeyError, TimeoutExpired, ValueError):
+            fate = f"was killed by {signal.Signals(-self._children[rank].wait(1)).name}"
+        return (
+            f"Error: rank {rank} {fate}. Where nobody meant that, the usual cause is a lack of memory; then set "
+            "model.activation_checkpointing. Run the same command to resume from the last checkpoint."
+        )
 
     def report(self, error: BaseException) -> NoReturn:
         if isinstance(error, RuntimeError) and _LOST_CONNECTION.search(str(error)):
-            for rank in self._silent_ranks():
-                self._announce(_gone(rank), rank)
+            time.sleep(_PATIENCE_SECONDS)  # a listener will know the cause
         message = explain(error)
-        self._announce(message if message.startswith("Error:") else f"Rank {self._rank} failed:\n{message}")
+        message = message if message.startswith("Error:") else f"Rank {self._rank} failed:\n{message}"
+        if self._rank:
+            self.links[0].send(json.dumps([message, None]))
+            time.sleep(_PATIENCE_SECONDS)
+        self._fail(message, None)
 
-    def _silent_ranks(self) -> list[int]:
-        def beats() -> list[int]:
-            return [self._store.add(f"{self._key}/beats/{rank}", 0) for rank in range(self._world_size)]
-
-        try:
-            before = beats()
-            time.sleep(_SILENT_SECONDS)
-            return [rank for rank, count in enumerate(beats()) if count == before[rank] and rank != self._rank]
-        except RuntimeError:
-            return [0]
-
-    def _announce(self, message: str, gone: int | None = None) -> NoReturn:
-        with suppress(RuntimeError):
-            message, gone = json.loads(self._store.compare_set(self._key, "", json.dumps([message, gone])))
-        self._fail(message, gone)
-
-    def finish(self, together: bool) -> None:
-        if together:
-            ranks.largest(0)
-            self._done.set()
-            self.join()
-            ranks.largest(0)  # rank 0 holds the store, and must outlast every watch
+    def finish(self) -> None:
+        """Rank 0 is the last to say so, since it may still fail once the others are done."""
+        if self._rank:
+            self.links[0].send(_DONE)
+        for listener in self._listeners:
+            listener.join()
+        for link in () if self._rank else self.links.values():
+            link.send(_DONE)
 
     def _fail(self, message: str, gone: int | None) -> NoReturn:
         """A node's first rank speaks for it, or its second if the first is the one that has gone."""
         with self._exiting:
+            for link in () if self._rank else self.links.values():
+                link.send(json.dumps([message, gone]))
             if local_rank() == (gone == self._rank - local_rank()):
                 print(message, file=sys.stderr, flush=True)
-            with suppress(RuntimeError):
-                self._store.add(f"{self._key}/seen", 1)
-                deadline, alive = time.monotonic() + _PATIENCE_SECONDS, self._world_size - (gone is not None)
-                while self._store.add(f"{self._key}/seen", 0) < alive and time.monotonic() < deadline:
-                    time.sleep(_POLL_SECONDS / 4)
-            if self._rank == 0:
-                time.sleep(_POLL_SECONDS)
+            time.sleep(_PATIENCE_SECONDS / 20)  # a launcher kills the others as soon as one has exited
             _exit(1)
-
-
-def _gone(rank: int, fate: str = "was killed, or has lost its connection") -> str:
-    return (
-        f"Error: rank {rank} {fate}. Where nobody meant that, the usual cause is a lack of memory; then set "
-        "model.activation_checkpointing. Run the same command to resume from the last checkpoint."
-    )
 
 
 def _exit(code: int) -> NoReturn:

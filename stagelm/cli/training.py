@@ -13,13 +13,16 @@ from stagelm.jobs import measure
 from stagelm.jobs.estimate import estimate
 from stagelm.jobs.fit import fit
 from stagelm.jobs.parts import Flag
-from stagelm.jobs.session import Session
 from stagelm.runs.run import Run
 
 
 def run(command: str, parts: list[Any], argv: list[str], startup_seconds: float) -> None:
     hardware.keep_freed_memory()
-    Session.supervise = shared_failure
+    with shared_failure():
+        _run(command, parts, argv, startup_seconds)
+
+
+def _run(command: str, parts: list[Any], argv: list[str], startup_seconds: float) -> None:
     trust = TRUST in argv
     result: Any
     if command == "fit":

@@ -7,7 +7,7 @@ import tempfile
 import warnings
 from argparse import ArgumentError
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import copy
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -17,6 +17,8 @@ import yaml
 from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import instantiate_class
+from lightning.pytorch.plugins.environments import ClusterEnvironment
+from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from stagelm import files, migrations, ranks, user_code
@@ -26,8 +28,9 @@ from stagelm.datamodules import DecisionData
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.decisions import scripts
 from stagelm.errors import StagelmError, at_least, printable
-from stagelm.jobs import demo, memory, mistakes, processes, stored_classes
+from stagelm.jobs import cluster, demo, memory, mistakes, processes, stored_classes
 from stagelm.jobs.boundary import job
+from stagelm.jobs.meeting import Meeting
 from stagelm.jobs.parser import CALLBACKS, make_parser
 from stagelm.jobs.parts import Parts, as_list
 from stagelm.jobs.request import Request
@@ -53,8 +56,8 @@ _SHAPING = (FullOptimizerState, StageSwitch, WarmupCosine, BeforeAndAfter)  # th
 class Session:
     """What `fit`, `tune`, `estimate`, `inspect`, `test` and `validate` work with."""
 
-    # Set by the command, whose ranks Lightning starts. It is entered on each, with the launcher, around the work.
-    supervise: ClassVar[Callable[[Any], AbstractContextManager[Any]] | None] = None
+    # Set by the command, whose ranks Lightning starts. It is called on each, with the launcher, once they have met.
+    supervise: ClassVar[Callable[[Meeting, object], None] | None] = None
 
     def __init__(self, command: str, request: Request, guard: user_code.Guard, cleanup: ExitStack) -> None:
         self.command, self.request, self._guard, self._cleanup = command, request, guard, cleanup
@@ -248,7 +251,7 @@ class Session:
             self.wants_tensorboard,
         )
 
-    def launch(self, work: Callable[["Session"], T], arguments: Mapping[str, Any]) -> T:
+    def launch(self, work: Callable[["Session"], T], arguments: Mapping[str, Any], met: Meeting | None) -> T:
         """Start the processes first, so that rank 0 can decide for all of them where the run goes on."""
         trainer = self.trainer
         strategy: Any = trainer.strategy
@@ -257,10 +260,16 @@ class Session:
         def on_each_rank() -> T:
             self.model.trainer = trainer
             strategy.connect(self.model)
-            strategy.setup_environment()
+            meeting = met
+            if isinstance(strategy, ParallelStrategy) and strategy.cluster_environment and not met:
+                place = trainer.node_rank * trainer.num_devices + trainer.local_rank
+                ranks_in_all = trainer.num_nodes * trainer.num_devices
+                meeting = _meet(strategy.cluster_environment, place, ranks_in_all, strategy.launcher)
+            with meeting.forming_the_group() if meeting else nullcontext():
+                strategy.setup_environment()
             if threads:
                 torch.set_num_threads(max(threads // trainer.num_devices, 1))
-            with (Session.supervise or nullcontext)(strategy.launcher), memory.explained(trainer, self.config):
+            with memory.explained(trainer, self.config):
                 if "demo" in self.request.recipes:
                     demo.write_data()
                 return work(self)
@@ -281,6 +290,15 @@ class Session:
         return strategy.launcher.launch(on_each_rank, trainer=trainer)
 
 
+def _meet(environment: ClusterEnvironment, rank: int, world_size: int, launcher: object = None) -> Meeting | None:
+    if torch.distributed.is_initialized():  # by the program, or by its earlier job
+        return None
+    meeting = Meeting.of(environment, rank, world_size)
+    if Session.supervise:
+        Session.supervise(meeting, launcher)
+    return meeting
+
+
 def run_job(
     command: str,
     work: Callable[[Session], T],
@@ -293,11 +311,13 @@ def run_job(
     with job() as guard, ExitStack() as cleanup:
         warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`")
+        launched = cluster.launcher()  # such ranks meet at once, so that even a mistake on one node ends them all
+        met = _meet(launched, launched.global_rank(), launched.world_size()) if launched else None
         guard.trusts_all = trust_remote_code
         request = Request(config, settings, guard, is_measuring=command in ("test", "validate"))
         guard.trusts_all = trust_remote_code or request.trusts_code()
         try:
-            return Session(command, request, guard, cleanup).launch(work, arguments)
+            return Session(command, request, guard, cleanup).launch(work, arguments, met)
         except MisconfigurationException as error:
             raise StagelmError(str(error)) from error
         except SystemExit as stop:  # after Ctrl-C, once the step is saved

@@ -14,11 +14,12 @@ from transformers import PreTrainedConfig
 from stagelm import callbacks, hardware
 from stagelm.errors import StagelmError
 from stagelm.evaluation.results import mode_of
+from stagelm.jobs import cluster
 from stagelm.kernels import int8
 from stagelm.lightning_modules import BaseModule
 from stagelm.runs.config import Config
 from stagelm.strategies import FSDP2Strategy
-from stagelm.training import trainers
+from stagelm.training import slurm, trainers
 from stagelm.training.interfaces import RolloutModule
 
 log = logging.getLogger(__name__)
@@ -34,15 +35,17 @@ def make_trainer(
         raise StagelmError("trainer.default_root_dir is not used. Set run_dir instead.")
     if isinstance(options["strategy"], str) and re.search("spawn|fork|notebook", options["strategy"]):
         raise StagelmError(f"A job starts its own processes. Use the strategy ddp, not {options['strategy']}.")
-    on_gpu = options["accelerator"] in ("auto", "gpu", "cuda") and torch.cuda.is_available()
-    on_mps = options["accelerator"] in ("auto", "gpu", "mps") and torch.backends.mps.is_available()
-    if on_mps and options["accelerator"] == "auto" and options["strategy"] != "auto":  # MPS is a single device
-        options["accelerator"], on_mps = "cpu", False
+    if options["accelerator"] == "auto":
+        options["accelerator"] = hardware.usual_device()
+    device_type = options["accelerator"]
+    if device_type == "gpu":
+        device_type = "mps" if torch.backends.mps.is_available() else "cuda"
     if options["strategy"] == "fsdp":
         options["strategy"] = FSDP2Strategy()
     if options["precision"] is None and not options["plugins"]:
         is_sharded = isinstance(options["strategy"], FSDP2Strategy)
-        options["precision"] = usual_precision("cuda" if on_gpu else "mps" if on_mps else "cpu", is_sharded)
+        options["precision"] = usual_precision(device_type if device_type in ("cuda", "mps") else "cpu", is_sharded)
+    options |= cluster.suit(options, _listed(options["plugins"]))
     if options["max_epochs"] is None:
         options["max_epochs"] = -1
     options["logger"] = options["logger"] is not True and (options["logger"] or False)
@@ -63,9 +66,11 @@ def make_trainer(
         standard.append(callbacks.Progress())
     options["callbacks"] = [callback for callback in standard if not _has(added, type(callback))] + added
     try:
-        return Trainer(**options)
+        trainer = Trainer(**options)
     except (ValueError, TypeError) as error:
         raise StagelmError(f"trainer: {error}") from error
+    slurm.ignore_hpc_checkpoints(trainer)
+    return trainer
 
 
 def _listed(option: Any) -> list[Any]:
@@ -79,7 +84,7 @@ def _has(option: Any, kind: type) -> bool:
 def usual_precision(device_type: str, is_sharded: bool) -> str:
     if hardware.has_native_bf16(device_type):
         return "bf16-mixed"
-    if device_type != "cuda":
+    if device_type != "cuda" or not torch.cuda.is_available():
         return "32-true"
     if is_sharded:
         log.warning("This GPU has no bf16, and fsdp takes no float16, so it computes in fp32. ddp would be faster")

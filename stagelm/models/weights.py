@@ -8,7 +8,7 @@ import torch
 from peft import PeftModel
 from transformers import GenerationConfig, PreTrainedModel
 
-from stagelm import kernels
+from stagelm import hardware, kernels
 from stagelm.errors import StagelmError, printable
 from stagelm.kernels.packed import import_bitsandbytes
 from stagelm.load_errors import explained
@@ -39,7 +39,7 @@ def for_inference(
     source: ModelSource, device: str | None, dtype: str = "auto", spread: Spread | None = None
 ) -> PreTrainedModel:
     """The dtype auto is fp32 on a CPU, and else as stored."""
-    device = "cpu" if spread else device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = "cpu" if spread else device or hardware.usual_device()
     try:
         place = torch.empty(0, device=device).device
     except (RuntimeError, AssertionError) as error:
