@@ -9,6 +9,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from stagelm import files, ranks
+from stagelm.callbacks.bucket_sync import BucketSync
 from stagelm.errors import StagelmError, did_you_mean
 from stagelm.runs.run import Run
 from stagelm.training import checkpoints
@@ -68,6 +69,7 @@ class BestCheckpoint(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         checkpoints.use_atomic_writes(trainer)
+        BucketSync.add_to(trainer)
         self._run = Run.of(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -9,6 +9,8 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from stagelm import ranks
+from stagelm.buckets.mirror import shown
+from stagelm.callbacks.bucket_sync import BucketSync
 from stagelm.callbacks.save_result import SaveResult
 from stagelm.callbacks.stage_switch import StageSwitch
 from stagelm.errors import at_least
@@ -55,6 +57,7 @@ class LastCheckpoint(Checkpoint):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         checkpoints.use_atomic_writes(trainer)
+        BucketSync.add_to(trainer)
         slurm.listen(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -88,17 +91,17 @@ class LastCheckpoint(Checkpoint):
     def _save(self, trainer: Trainer, position: tuple[int, int]) -> None:
         if is_dry_run(trainer):
             return
-        last = Run.of(trainer).checkpoint("last")
-        self._position = position
-        checkpoints.save(trainer, last, keep_as=Run.of(trainer).checkpoint("previous"))
+        run, self._position = Run.of(trainer), position
+        checkpoints.save(trainer, run.checkpoint("last"), keep_as=run.checkpoint("previous"))
         self._position, self._saved_step, self._saved_at = None, trainer.global_step, time.monotonic()
         stop, warning = ranks.largest(self._signal), ranks.largest(slurm.warning())
+        ranks.on_first(lambda: run.upload(wait=bool(stop or warning)))
         if stop or warning:
             self._stop(trainer, stop or warning, requeues=not stop)
 
     def _stop(self, trainer: Trainer, number: int, requeues: bool) -> NoReturn:
         if trainer.is_global_zero:
-            name, last = signal.Signals(number).name, Run.of(trainer).checkpoint("last")
+            name, last = signal.Signals(number).name, shown(Run.of(trainer).checkpoint("last"))
             log.warning(f"Stopped by {name}. Step {trainer.global_step} is saved in {last}, to be resumed")
         if requeues and ranks.on_first(slurm.requeue):
             deadline = time.monotonic() + _REQUEUING_SECONDS

@@ -5,7 +5,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from stagelm import files, ranks
+from stagelm.buckets.mirror import shown
 from stagelm.callbacks.best_checkpoint import BestCheckpoint
+from stagelm.callbacks.bucket_sync import BucketSync
 from stagelm.callbacks.trainer_config import config_of
 from stagelm.errors import StagelmError
 from stagelm.runs.run import Run
@@ -27,6 +29,9 @@ class SaveResult(Callback):
 
     settings: Settings | None = None  # `stagelm.fit` has recorded these; otherwise they are read off the trainer
     _recorded: Settings | None = None
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        BucketSync.add_to(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         _module(trainer)
@@ -74,9 +79,8 @@ class SaveResult(Callback):
         if has_finished:
             ranks.on_first(run.finish)
         if trainer.is_global_zero:
-            log.info(
-                f"Saved the {'best' if best else 'latest'} weights of stage {stage} (step {step:,}) in {run.model}"
-            )
+            kind = "best" if best else "latest"
+            log.info(f"Saved the {kind} weights of stage {stage} (step {step:,}) in {shown(run.model)}")
 
 
 def _module(trainer: Trainer) -> Module:

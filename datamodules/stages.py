@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from stagelm import ranks
+from stagelm.buckets import downloads
+from stagelm.buckets.urls import is_url
 from stagelm.errors import StagelmError, at_least, did_you_mean
 from stagelm.plan import derive_seed, global_seed
 from stagelm.reading.keys import OF_A_STAGE, Keys, KeySetting
@@ -117,7 +119,8 @@ class StageFiles:
         """A folder or glob often takes in the validation and test files too. One that is named outright is meant."""
         found = self.sources([entry], f"Stage {self.number}, train")
         reserved = {source.path.resolve() for source in self.valid}
-        reserved |= {Path(entry).resolve() for entry in self._test if isinstance(entry, str)}
+        tested = (downloads.place_of(e) if is_url(e) else Path(e) for e in self._test if isinstance(e, str))
+        reserved |= {path.resolve() for path in tested}
         others = [source for source in found if source.path.resolve() not in reserved]
         for source in found:
             if source.path.resolve() in reserved and ranks.is_first():

@@ -28,7 +28,7 @@ _CHECKSUMS = "checksums.json"  # in a folder that is sealed
 _WORTH_REMEMBERING = 1 << 20  # bytes
 _SETTLED_SECONDS = 2  # within one tick of a file system's clock, a second change would not show in a file's times
 _CACHED_KINDS = ["tokens", "tokenizers", "features", "reference", "media", "accepted-code", "remembered", "answers"]
-_CACHED_KINDS += ["timings"]  # which 0.1 wrote
+_CACHED_KINDS += ["buckets", "received", "timings"]  # 0.1 wrote the last
 
 
 def remove(path: Path) -> None:
@@ -110,6 +110,12 @@ def checked(value: Any, schema: str, source: Path) -> Any:
 @cache
 def _schemas() -> dict[str, Any]:
     return yaml.safe_load(Path(__file__).with_name("schemas.yaml").read_bytes())
+
+
+def output_path(output: str | os.PathLike[str]) -> Path:
+    if "://" in os.fspath(output):
+        raise StagelmError("--output cannot be a URL. Write to this machine, and upload it with the store's own tool.")
+    return Path(output).expanduser()
 
 
 def refuse_existing(output: Path, may_be_an_empty_folder: bool = False) -> None:

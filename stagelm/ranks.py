@@ -42,6 +42,11 @@ def total(values: torch.Tensor) -> torch.Tensor:
     return values
 
 
+def broadcast(values: torch.Tensor) -> None:
+    """Rank 0's CPU tensor, into that of each other rank."""
+    dist.broadcast(values, 0, group=_host_group(dist.group.WORLD))
+
+
 def largest(value: int) -> int:
     if not is_distributed():
         return value

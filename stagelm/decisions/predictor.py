@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from stagelm import progress
+from stagelm.buckets.mirror import local
 from stagelm.decisions.abstention import Abstention, HeldOut, outcomes_of
 from stagelm.decisions.inference import Answers, LoadedDecider
 from stagelm.decisions.layout import EncodedRecord
@@ -47,7 +48,7 @@ class Predictor:
         device_map: DeviceMap = None,
         max_memory: MaxMemory = None,
     ) -> None:
-        source = ModelSource.named(Path(run) if isinstance(run, str) else run, trust_remote_code, base)
+        source = ModelSource.named(Path(local(run)) if isinstance(run, str) else run, trust_remote_code, base)
         self.decider = LoadedDecider(source, device, Spread.of(device, device_map, max_memory), "auto", prefix_cache)
 
     def decide(

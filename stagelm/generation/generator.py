@@ -13,6 +13,7 @@ import numpy as np
 
 from stagelm import user_code
 from stagelm.batch import Example
+from stagelm.buckets.mirror import local
 from stagelm.drafts.storage import StoredDraft
 from stagelm.encoding.chat import ChatFormat
 from stagelm.encoding.decoding import decode_answer
@@ -91,7 +92,7 @@ class Generator:
         spread = Spread.of(device, device_map, max_memory)
         if draft is not None and (device_map or max_memory):
             raise StagelmError("A draft needs its model on one device. Leave device_map and max_memory out.")
-        stored = None if draft is None else StoredDraft(Path(draft))
+        stored = None if draft is None else StoredDraft(Path(local(draft)))
         source = _open_model(run, stored, trust_remote_code, base)
         if "decider" in source.record:
             raise StagelmError(

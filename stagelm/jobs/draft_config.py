@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from stagelm import files
+from stagelm.buckets.mirror import local
 from stagelm.drafts.config import derive
 from stagelm.jobs.boundary import job
 from stagelm.models.source import ModelSource
@@ -22,9 +23,9 @@ def draft_config(
 
     The keys of `template`, a JSON file, are kept where the target does not decide.
     """
-    output = Path(output).expanduser()
+    output = files.output_path(output)
     with job():
         files.refuse_existing(output)
-        source = ModelSource(os.fspath(target), revision, "auto", trust_remote_code, base)
+        source = ModelSource(os.fspath(local(target)), revision, "auto", trust_remote_code, local(base))
         files.write_json(output, derive(source.config(), template))
     return output

@@ -13,9 +13,11 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from stagelm import migrations, ranks
+from stagelm.buckets.mirror import shown
+from stagelm.buckets.urls import is_url
 from stagelm.callbacks import BeforeAndAfter, BestCheckpoint, SaveResult
 from stagelm.encoding.training import KINDS
-from stagelm.errors import counted
+from stagelm.errors import StagelmError, counted
 from stagelm.evaluation.results import Scores
 from stagelm.jobs import folds, overlap
 from stagelm.jobs.parts import Parts
@@ -25,7 +27,7 @@ from stagelm.runs import advice, resuming
 from stagelm.runs import config as configs
 from stagelm.runs.run import Run
 from stagelm.runs.settings import SHAPE, Settings, settings_of
-from stagelm.training import checkpoints, trainers
+from stagelm.training import checkpoints, handover, trainers
 from stagelm.training.history import savings
 
 log = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ def say_how_to_use(session: Session) -> None:
     if session.trainer.is_global_zero and run.model.exists() and not trainers.is_dry_run(session.trainer):
         command = advice.usage(run)
         log.info(f"\n{'Decide with it:' if isinstance(session.model, Decider) else 'Chat with it:  '} {command}")
-        log.info(f"See the curves: {advice.program('tensorboard')} --logdir {shlex.quote(str(run.tensorboard))}")
+        log.info(f"See the curves: {advice.program('tensorboard')} --logdir {shlex.quote(shown(run.tensorboard))}")
 
 
 def train(session: Session) -> None:
@@ -67,6 +69,11 @@ def train(session: Session) -> None:
     if trainers.is_dry_run(session.trainer):  # it writes nothing
         session.trainer.fit(session.model, datamodule=data)
         return
+    is_sharded = session.trainer.strategy.restore_checkpoint_after_setup
+    if is_sharded and session.trainer.num_nodes > 1 and is_url(str(run)):
+        raise StagelmError(
+            "Sharded checkpoints need a folder that all nodes share. For a bucket, use the strategy fsdp."
+        )
     config = configs.absolute(session.config)
     record = ranks.on_first(lambda: run.record() if run.has_work() else None)
     migrations.keep_files(record.reader if record else migrations.READER, data.stage_files)
@@ -80,11 +87,10 @@ def train(session: Session) -> None:
             n.startswith(("model", "data")) for n in session.given
         )
         if ranks.on_first(lambda: resuming.has_work_left(run, settings, has_only_its_config)):
-            is_sharded = session.trainer.strategy.restore_checkpoint_after_setup
             path = ranks.on_first(lambda: resuming.starting_point(run, settings, session.checkpoint, is_sharded))
             ranks.on_first(lambda: run.begin(settings, config))
             _note_added_stages(session, settings)
-            _train(session, settings, path)
+            _train(session, settings, path and lock.enter_context(handover.on_every_node(session.trainer, path)))
         else:
             log.info(f"The run in {run} has finished. To train again, set another --run_dir.")
             log.info("To train it more, add a stage at the end of data.stages.")

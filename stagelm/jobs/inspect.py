@@ -16,6 +16,7 @@ from transformers import TokenizersBackend
 
 from stagelm import files
 from stagelm.batch import Example, common_prefix
+from stagelm.buckets.mirror import local
 from stagelm.datamodules.sampler import Pool
 from stagelm.datamodules.stages import DataSetting, Stage, resolve_stages
 from stagelm.datamodules.tokens import report
@@ -212,6 +213,7 @@ def _has_sides(file: ExampleFile) -> bool:
 
 def _load(name: str, trust_remote_code: bool) -> tuple[TokenizersBackend, BackboneAdapter | None]:
     """The adapter is for rows with media. A tokenizer may come without a model."""
+    name = str(local(name))
     try:
         source = ModelSource(name, trust_remote_code=trust_remote_code)
         adapter = source.adapter

@@ -6,6 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from stagelm.buckets.mirror import shown
 from stagelm.errors import StagelmError, is_out_of_memory
 from stagelm.runs.config import Config, section
 from stagelm.runs.run import Run
@@ -56,7 +57,7 @@ def explained(trainer: Trainer, config: Config) -> Iterator[None]:
         last = Run.of(trainer).checkpoint("last")
         if last.exists() and trainer.state.fn == "fit":
             lines.append(
-                f"{last} is whole. Settings without a star can be added to this command, which resumes from it."
+                f"{shown(last)} is whole. Settings without a star can be added to this command, which resumes from it."
             )
             lines.append("Those with a star shape training, and need a new --run_dir.")
         else:

@@ -6,6 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from stagelm import progress
+from stagelm.buckets import mirror
+from stagelm.buckets.urls import is_url
 from stagelm.decisions.columns import Columns
 from stagelm.decisions.reader import read_rows
 from stagelm.decisions.records import state_of
@@ -23,7 +25,7 @@ log = logging.getLogger(__name__)
 
 def trained_prompts(model: object) -> TrainedPrompts:
     """Of a run or a model folder. What was not trained here, such as a base from the hub, adds nothing."""
-    found, visited = TrainedPrompts(), set[Path]()
+    found, visited, model = TrainedPrompts(), set[Path](), _as_it_lies_here(model)
     try:
         while isinstance(model, str | Path | Run) and Path(model).is_dir() and Path(model).resolve() not in visited:
             visited.add(Path(model).resolve())
@@ -37,12 +39,17 @@ def trained_prompts(model: object) -> TrainedPrompts:
                     _of_texts(source, Columns(**record["decider"]["columns"])) if "decider" in record else _of(source)
                 )
                 found.keys.update(progress.shown(keys, f"Reading {source.path.name}"))
-            model = run.config.get("model.base")
+            model = _as_it_lies_here(run.config.get("model.base"))
         found.is_complete &= not (isinstance(model, str) and Path(model).is_absolute() and not Path(model).exists())
     except stored_data.UNREADABLE as error:
         found.is_complete = False
         log.warning(printable(f"Not all rows could be compared with the training data of {model}: {error}", 500))
     return found
+
+
+def _as_it_lies_here(model: object) -> object:
+    """A URL may be a stranger's, so nothing is downloaded."""
+    return str(mirror.place_of(str(model))) if is_url(model) else model
 
 
 def _of(source: Source) -> Iterator[int]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from stagelm.buckets.urls import is_url
 from stagelm.configs import find_recipe
 from stagelm.errors import StagelmError
 
@@ -46,7 +47,8 @@ def parts_of(argv: list[str], command: str) -> Iterator[Any]:
         elif text.lstrip().startswith("{"):
             yield _mapping(text)
         else:
-            if not Path(text).expanduser().exists():
+            is_one_of_several = "RANK" in os.environ or "SLURM_PROCID" in os.environ  # which must meet before one fails
+            if not (Path(text).expanduser().exists() or is_url(text) or is_one_of_several):
                 find_recipe(text)
             yield text
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from stagelm import migrations
+from stagelm.buckets.urls import is_url
 from stagelm.configs import RENAMED, recipes
 from stagelm.errors import StagelmError
 from stagelm.jobs.parts import Flag, Parts, as_list
@@ -65,6 +66,7 @@ class Request:
             self.asked.pop(name, None)
             self.asked[name] = part.text
             return self.layers.append(part)
+        part = Run(part.removesuffix("/config.yaml")) if is_url(part) else part
         path = None if isinstance(part, Mapping) else Path(part).expanduser()
         if path and (run := _run_at(path, part)):
             layer = self._stored(run)
@@ -85,7 +87,7 @@ class Request:
         self.origin, self._guard.settings_are_stored = run, True
         self._guard.watch(run.path)
         config = {name: value for name, value in run.config.items() if name != "config"}  # which would name another
-        return config | {"run_dir": str(run.path)}
+        return config | {"run_dir": str(run)}
 
     def trusts_code(self) -> bool:
         """Whether the user has said so in a flag. A config that says so may be the run's."""

@@ -22,6 +22,7 @@ from lightning.pytorch.strategies import ParallelStrategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
 
 from stagelm import files, migrations, ranks, user_code
+from stagelm.buckets import mirror, urls
 from stagelm.callbacks import BeforeAndAfter, BestCheckpoint, FullOptimizerState, StageSwitch, WarmupCosine
 from stagelm.configs import RENAMED
 from stagelm.datamodules import DecisionData
@@ -39,7 +40,7 @@ from stagelm.lightning_modules import BaseModule
 from stagelm.reading.in_memory import RowsInMemory
 from stagelm.runs import classes, reach
 from stagelm.runs import config as configs
-from stagelm.runs.run import Run
+from stagelm.runs.run import Run, checkpoint_at
 from stagelm.runs.settings import DECIDED, IN_CHECKPOINT, Settings, completed
 from stagelm.training import checkpoints, trainers
 
@@ -71,13 +72,17 @@ class Session:
         dumped = self._parser.dump(self._parsed, skip_none=False, skip_validation=True)
         self.config = configs.flattened(yaml.safe_load(dumped))
         at_least(1, threads=self.config["threads"])
+        for name, value in self.config.items():
+            for url in configs.urls_in(value, name):
+                urls.check(url)
+        self._copies: dict[str, Path] = {}  # of the models in buckets
         self.run = Run(self.config["run_dir"], must_exist=False)
-        self.checkpoint = Path(self.config["ckpt_path"]).expanduser() if self.config["ckpt_path"] else None
         self.given = {name for name in self.config if self._is_given(name)}
         if request.origin and not guard.trusts_all:
             stored_classes.check(self.config, request.origin)
         if request.origin:
             self._limit_reach(request.origin)
+        self.checkpoint = checkpoint_at(self.config["ckpt_path"]) if self.config["ckpt_path"] else None
         if guard.trusts_all and "model.trust_remote_code" in self.config:
             self._set("model.trust_remote_code", True)
         is_about_the_run = command != "estimate" and (command != "inspect" or bool(request.origin))
@@ -125,7 +130,7 @@ class Session:
         other._left_out = {name: None for name in self._left_out if name not in settings}
         for name, value in settings.items():
             other._set(name, value)
-        other.run = Run(other.config["run_dir"], must_exist=False)
+        other.run = Run(settings.get("run_dir", self.run), must_exist=False)
         other._instantiate(model)
         other.trainer.strategy.connect(other.model)
         return other
@@ -216,6 +221,15 @@ class Session:
             if is_overridden and f"data.{name}" not in self.given:
                 self._set(f"data.{name}", None)
 
+    def _with_local_models(self) -> Any:
+        """The config keeps their URLs."""
+        parsed = self._parsed.clone()
+        for name in ("base", "teacher", "tokenizer"):
+            if urls.is_url(url := self.config.get(f"model.{name}", "")):
+                self._copies[url] = self._copies.get(url) or Path(mirror.local(url))
+                parsed[f"model.init_args.{name}"] = str(self._copies[url])
+        return parsed
+
     def _instantiate(self, model: BaseModule | None = None) -> None:
         try:
             if self.config["seed_everything"] is not False:
@@ -224,7 +238,7 @@ class Session:
         except ValueError as error:
             raise StagelmError(f"seed_everything: {error}") from error
         try:
-            made = self._parser.instantiate(self._parsed)
+            made = self._parser.instantiate(self._with_local_models())
         except ValueError as error:  # the parser wraps whatever a constructor raises
             raise error.__cause__ if isinstance(error.__cause__, StagelmError) else error from None
         if not isinstance(made["data"], StagedDataModule):
@@ -245,6 +259,7 @@ class Session:
         )
         self.trainer = make_trainer(
             self.config,
+            self.run.path,
             dict(made["trainer"]),
             {key: made[key] for key in CALLBACKS},
             self.model,

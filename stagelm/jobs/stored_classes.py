@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from stagelm import lightning_modules, user_code
+from stagelm.buckets.urls import is_url
 from stagelm.errors import UntrustedCodeError, printable
 from stagelm.lightning_modules import BaseModule
 from stagelm.runs import reach
@@ -24,6 +25,7 @@ from stagelm.runs.config import Config, nested
 from stagelm.runs.run import Run
 
 _KINDS = (LightningModule, LightningDataModule, Callback, Logger, Profiler, Optimizer, LRScheduler)
+_DANGER = "write outside its folder or send your data elsewhere"
 _PLUGINS = (Strategy, Accelerator, Precision, CheckpointIO, ClusterEnvironment, LayerSync)
 
 
@@ -46,9 +48,10 @@ def check_reach(run: Run, setting: reach.Setting) -> None:
     name, value = setting
     if not reach.is_accepted(run.path, setting):
         shown = printable(str(value.get("class_path", value) if isinstance(value, dict) else value), 200)
+        danger = "reach another place with your credentials" if is_url(value) and not name.endswith("url") else _DANGER
         raise UntrustedCodeError(
-            printable(f"The run in {run} has {name} ({shown}), by which it could write outside its folder or send ")
-            + "your data elsewhere. To do without that, take it out of the run."
+            printable(f"The run in {run} has {name} ({shown}), by which it could {danger}. ")
+            + "To do without that, take it out of the run."
         )
 
 

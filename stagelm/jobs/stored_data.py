@@ -7,14 +7,15 @@ from pathlib import Path
 from lightning.pytorch import LightningModule
 from transformers import TokenizersBackend
 
-from stagelm import migrations
+from stagelm import migrations, user_code
 from stagelm.datamodules import DecisionData, PreferenceData, PromptData, SupervisedData
 from stagelm.datamodules.base import StagedDataModule
 from stagelm.errors import StagelmError
-from stagelm.jobs.stored_classes import built_in_module
+from stagelm.jobs.stored_classes import built_in_module, check_reach
 from stagelm.models import folders
 from stagelm.reading.keys import OF_A_STAGE, SETTINGS, Keys
 from stagelm.reading.sources import Source
+from stagelm.runs import reach
 from stagelm.runs.classes import arguments_for
 from stagelm.runs.config import section
 from stagelm.runs.run import Run
@@ -25,6 +26,10 @@ UNREADABLE = (StagelmError, AttributeError, LookupError, TypeError)  # a run's c
 def datamodule_of(run: Run) -> StagedDataModule:
     """Ours for the run's kind of module. A user's subclass is not imported for this."""
     module, settings = built_in_module(folders.read_record(run.model).get("module")), section(run.config, "data")
+    with user_code.guarded() as guard:
+        for setting in () if guard.trusts_all else reach.reaching(run.config):
+            if setting[0].startswith("data."):
+                check_reach(run, setting)
     others = (PreferenceData, PromptData, DecisionData)
     kind = next((kind for kind in others if module and kind.batch_type is module.batch_type), SupervisedData)
     if not Path(settings.get("cache_dir") or "").is_dir():  # one of another machine's is not made here

@@ -97,7 +97,7 @@ def tokenizer(
     at_least(1, max_lines=max_lines, max_chars=max_chars, stride=stride)
     one_of(training.KINDS, kind=kind)
     one_of(get_args(training.Normalization), normalization=options.get("normalization", "none"))
-    output = Path(output).expanduser()
+    output = files.output_path(output)
     keys = Keys.named(**{name: options.pop(name, None) for name in (*OF_A_STAGE, "ignore_keys")})
     usual = {"normalization": "nfc", "max_token_length": 100}
     training.refuse_bpe_options(kind, **{name: value != usual.get(name, False) for name, value in options.items()})

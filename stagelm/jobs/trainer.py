@@ -1,8 +1,8 @@
 """The Trainer of a job: Lightning's, with our callbacks, precision and strategy."""
 
 import logging
-import os
 import re
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,7 +28,12 @@ _GOOD_IN_INT8, _NARROWEST_IN_INT8 = ("llama", "gpt2"), 512
 
 
 def make_trainer(
-    config: Config, options: dict[str, Any], settable: dict[str, Any], model: BaseModule, tensorboard: bool
+    config: Config,
+    folder: Path,
+    options: dict[str, Any],
+    settable: dict[str, Any],
+    model: BaseModule,
+    tensorboard: bool,
 ) -> Trainer:
     """`options` are the section `trainer`, and `settable` the callbacks that have a section; all instantiated."""
     if options["default_root_dir"] is not None:
@@ -49,7 +54,7 @@ def make_trainer(
     if options["max_epochs"] is None:
         options["max_epochs"] = -1
     options["logger"] = options["logger"] is not True and (options["logger"] or False)
-    options["default_root_dir"] = os.path.expanduser(config["run_dir"])  # noqa: PTH111
+    options["default_root_dir"] = folder
 
     standard = [callbacks.FullOptimizerState(), callbacks.StageSwitch(), settable["warmup_cosine"]]
     if model.writes_text and (tensorboard or _has(options["logger"], TensorBoardLogger)):

@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from transformers import TokenizersBackend
 
 from stagelm import __version__, files
+from stagelm.buckets.mirror import shown
 from stagelm.errors import StagelmError, check_format, printable
 from stagelm.models.cards import model_card
 
@@ -28,8 +29,9 @@ def model_folder(path: Path) -> Path:
     if (path / "model").is_dir():
         raise StagelmError(f"{path / 'model'} is damaged: it has neither config.json nor {LORA_CONFIG}.")
     if (path / "run.json").is_file():
-        raise StagelmError(f"The run in {path} has no model yet. To finish it: stagelm fit --config {path}/config.yaml")
-    raise StagelmError(f"{printable(str(path), 300)} is neither a run folder nor a model folder.")
+        run = shown(path)
+        raise StagelmError(f"The run in {run} has no model yet. To finish it: stagelm fit --config {run}/config.yaml")
+    raise StagelmError(f"{printable(shown(path), 300)} is neither a run folder nor a model folder.")
 
 
 def has_lora(folder: Path) -> bool:

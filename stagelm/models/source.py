@@ -20,6 +20,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import PreTrainedConfig, TokenizersBackend
 
 from stagelm import files, ranks, user_code
+from stagelm.buckets.mirror import local
 from stagelm.encoding import storage
 from stagelm.errors import StagelmError, UntrustedCodeError, printable
 from stagelm.models import bases, checksums, folders
@@ -81,10 +82,12 @@ class ModelSource:
     def named(cls, model: Any, trust: bool = False, base: str | Path | None = None, adapter: str = "auto") -> Self:
         """As a user names one: only `owner/name`, where no such owner is a folder here, is looked for on the hub.
 
+        A URL is downloaded, so a name that a run has stored must not come here.
         A module in memory is saved as it stands, to a folder that lasts as long as the source.
         """
         if isinstance(model, cls):
             return model
+        model, base = local(model), local(base)
         if not isinstance(model, torch.nn.Module):
             is_a_name = isinstance(model, str) and _HUB_NAME.fullmatch(model) and not Path(model).parent.exists()
             return cls(model if is_a_name else Path(model), None, adapter, trust, base)

@@ -1,4 +1,4 @@
-"""The files that a setting stands for: a file, a glob or a folder, here or on the Hugging Face hub."""
+"""The files that a setting stands for: a file, a glob or a folder, here, in a bucket or on the Hugging Face hub."""
 
 import glob
 import logging
@@ -9,11 +9,12 @@ from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 
 from stagelm import ranks
+from stagelm.buckets import downloads
+from stagelm.buckets.urls import HUB, is_url
 from stagelm.errors import StagelmError, counted, printable
 
 log = logging.getLogger(__name__)
 
-HUB = "hf://"
 KINDS = dict.fromkeys((".jsonl", ".ndjson", ".json"), "json") | {".csv": "csv", ".tsv": "csv", ".txt": "text"}
 KINDS |= {".parquet": "parquet"} | dict.fromkeys((".xlsx", ".xlsm", ".xls", ".ods"), "spreadsheet")
 
@@ -34,9 +35,17 @@ def kind_of(path: Path) -> str | None:
     return KINDS.get(ending_of(path))
 
 
-def find_files(entry: str, setting: str) -> list[Path]:
-    """In sorted order."""
-    path = _download(entry, setting) if entry.startswith(HUB) else Path(entry).expanduser()
+def here(entry: str, setting: str) -> Path:
+    """The file, glob or folder on this machine, to which it is first downloaded if need be."""
+    if is_url(entry):
+        return downloads.download(entry)
+    return _download(entry, setting) if entry.startswith(HUB) else Path(entry).expanduser()
+
+
+def find_files(entry: str, setting: str, path: Path | None = None) -> list[Path]:
+    """In sorted order. `path` is what `here` gives."""
+    path = path or here(entry, setting)
+    named = entry if "://" in entry else path
     if path.is_file():
         return [path]
     if path.exists() and not path.is_dir():
@@ -45,11 +54,11 @@ def find_files(entry: str, setting: str) -> list[Path]:
     present = sorted(Path(name) for name in glob.glob(pattern, recursive=True) if Path(name).is_file())  # noqa: PTH207
     found = [file for file in present if (kind_of(file) or not path.is_dir()) and not _NO_DATA.fullmatch(file.name)]
     if not found and path.is_dir():
-        raise StagelmError(f"{setting}: the folder {path} holds no data file that ends in {', '.join(KINDS)}.")
+        raise StagelmError(f"{setting}: the folder {named} holds no data file that ends in {', '.join(KINDS)}.")
     if not found:
         cause = "no file matches" if glob.has_magic(entry) else "there is no file"
         remedy = " A list is written as '[a.jsonl, b.jsonl]'." if "," in entry else ""
-        raise StagelmError(f"{setting}: {cause} {entry if entry.startswith(HUB) else path}.{remedy}")
+        raise StagelmError(f"{setting}: {cause} {named}.{remedy}")
     others = sorted(set(present) - set(found))
     if others and ranks.is_first():
         names = printable(", ".join(file.name for file in others), 300)

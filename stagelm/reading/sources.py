@@ -13,7 +13,7 @@ from stagelm.errors import StagelmError
 from stagelm.reading import binary_tables, candidates, json_files, labelled_texts, shapes, tables
 from stagelm.reading.answers import AnswerReader
 from stagelm.reading.columns import columns_of, fields_of
-from stagelm.reading.finding import KINDS, find_files, kind_of
+from stagelm.reading.finding import KINDS, find_files, here, kind_of
 from stagelm.reading.in_memory import RowsInMemory, frame_rows, is_row
 from stagelm.reading.keys import Keys, PreferenceKeys
 from stagelm.reading.left_out import SAMPLE
@@ -183,9 +183,9 @@ def _as_entry(value: Any, name: str) -> Entry:
 def find_sources(entry: Entry, setting: str, keys: ColumnNames, encoding: str | None) -> list[Source]:
     if isinstance(entry, RowsInMemory):
         return [Source(Path(entry.name), keys, None, entry)]
-    folder = Path(entry).expanduser()
+    folder = here(entry, setting)
     texts = labelled_texts.in_class_folders(folder) if folder.is_dir() and not isinstance(keys, Keys) else []
     if texts:
         rows = [labelled_texts.as_row(path, encoding) for path in texts]
         return [Source(folder, keys, None, RowsInMemory(entry, rows))]
-    return [Source(path, keys, encoding) for path in find_files(entry, setting)]
+    return [Source(path, keys, encoding) for path in find_files(entry, setting, folder)]

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stagelm.buckets.mirror import shown
 from stagelm.evaluation.verdict import Verdict
 from stagelm.models import folders
 
@@ -35,7 +36,7 @@ def next_step(run: "Run", verdict: Verdict) -> tuple[str, str]:
     if run.trials_file.exists() or (verdict.trend == "level" and headline.outcome != "worse"):
         return "To use it", usage(run)
     minutes = math.ceil(_RUNS_FOR_TUNING * (30 + run.training_seconds) / 60)
-    config_file, tuned = shlex.quote(str(run.config_file)), shlex.quote(f"{run.path.resolve()}-tuned")
+    config_file, tuned = shlex.quote(shown(run.config_file)), shlex.quote(f"{shown(run.path.resolve())}-tuned")
     return "To look for better settings", f"{stagelm} tune --config {config_file} --run_dir {tuned} --budget {minutes}m"
 
 

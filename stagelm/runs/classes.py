@@ -10,6 +10,7 @@ from typing import Any
 
 from jsonargparse._parameter_resolvers import get_signature_parameters
 
+from stagelm.buckets.mirror import shown
 from stagelm.errors import StagelmError
 from stagelm.reading.in_memory import RowsInMemory
 from stagelm.reading.sources import as_entries
@@ -57,7 +58,7 @@ def plain(value: Any, key: str, store: StoreRows) -> Any:
     if inspect.isclass(value):
         return class_path(value)
     if isinstance(value, os.PathLike):
-        return os.fspath(value)
+        return shown(value)
     value = value.item() if hasattr(value, "dtype") and not value.ndim else value  # NumPy's numbers
     if not isinstance(value, str | int | float | date | None):
         raise StagelmError(

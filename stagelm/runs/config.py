@@ -6,7 +6,7 @@ A path in a file is relative to that file. In a flag or a recipe, it is relative
 import glob
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader, set_dumper
 
+from stagelm.buckets.urls import HUB, is_url
 from stagelm.configs import find_recipe
 from stagelm.encoding.templates import TEMPLATES
 from stagelm.encoding.training import KINDS
 from stagelm.errors import StagelmError
-from stagelm.reading.finding import HUB
 
 Config = dict[str, Any]
 
@@ -123,9 +123,20 @@ def map_paths(value: Any, change: Callable[[str], str], base: Path = Path(), key
         return {inner: map_paths(item, change, base, str(inner)) for inner, item in value.items()}
     if isinstance(value, list):
         return [map_paths(item, change, base, key) for item in value]
-    if not isinstance(value, str) or value.startswith(HUB):
+    if not isinstance(value, str) or value.startswith(HUB) or is_url(value):
         return value
     is_a_name = value in KINDS or value in TEMPLATES
     exists = os.path.exists(base / os.path.expanduser(value))  # noqa: PTH110, PTH111 - these take any text
     is_a_path = name in _PATHS_OR_NAMES and not is_a_name and (exists or Path(value).is_absolute())
     return change(value) if name in _PATHS or is_a_path else value
+
+
+def urls_in(value: Any, key: str) -> Iterator[str]:
+    """Those that a setting has in place of paths."""
+    name = key.rpartition(".")[2]
+    if isinstance(value, dict) and name not in _NO_PATHS:
+        yield from (url for inner, item in value.items() for url in urls_in(item, str(inner)))
+    elif isinstance(value, list):
+        yield from (url for item in value for url in urls_in(item, key))
+    elif name in (*_PATHS, *_PATHS_OR_NAMES) and is_url(value):
+        yield value

@@ -1,4 +1,4 @@
-"""The settings by which a run could write outside its folder, or send anything anywhere.
+"""The settings by which a run could write outside its folder, send anything anywhere, or read from a bucket.
 
 Those of a stored run hold only if the user has trained with them in that very folder, or says that they trust it.
 """
@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from stagelm import user_code
-from stagelm.runs.config import Config
+from stagelm.buckets import urls
+from stagelm.buckets.mirror import shown
+from stagelm.runs.config import Config, urls_in
 
 Setting = tuple[str, Any]
 
@@ -31,6 +33,8 @@ def reaching(config: Config) -> Iterator[Setting]:
             yield from [] if value in _USUAL[name] else [(name, value)]
         elif value and (name in _REACHING or name.endswith(".dict_kwargs")):
             yield name, value
+        elif name != "run_dir":
+            yield from ((name, url) for url in urls_in(value, name))
 
 
 def _may_reach(spec: dict[str, Any]) -> bool:
@@ -58,4 +62,7 @@ def accept(folder: Path, setting: Setting) -> None:
 
 
 def is_accepted(folder: Path, setting: Setting) -> bool:
-    return user_code.is_accepted([str(folder.resolve()), str(setting)])
+    """The user has named the bucket that the run lies in, so its data may come from there too."""
+    name, value = setting
+    is_beside_it = name not in _REACHING and urls.is_url(value) and urls.in_the_same_bucket(value, shown(folder))
+    return is_beside_it or user_code.is_accepted([str(folder.resolve()), str(setting)])

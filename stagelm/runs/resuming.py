@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from stagelm.buckets.mirror import shown
 from stagelm.errors import StagelmError
 from stagelm.runs.run import Run
 from stagelm.runs.settings import IN_CHECKPOINT, Change, Settings, advice
@@ -59,7 +60,7 @@ def starting_point(run: Run, settings: Settings, chosen: Path | None, is_sharded
         raise StagelmError(f"{path} cannot be resumed with these settings:{listed(fatal)}")
     if path.is_dir() != is_sharded:
         raise StagelmError(f"To resume from {path}, FSDP2Strategy's sharded_checkpoints must be {path.is_dir()}.")
-    log.info(f"Resuming from {path}, after step {checkpoint['global_step']:,}")
+    log.info(f"Resuming from {shown(path)}, after step {checkpoint['global_step']:,}")
     if changes:
         log.warning(f"Your settings apply from here on, not the checkpoint's:{listed(changes)}")
     return path

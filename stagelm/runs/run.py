@@ -15,6 +15,9 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
 
 from stagelm import files, media, migrations, ranks, user_code
+from stagelm.buckets import downloads, mirror
+from stagelm.buckets.mirror import Mirror, shown
+from stagelm.buckets.urls import is_url
 from stagelm.errors import StagelmError, printable
 from stagelm.evaluation.results import Scores
 from stagelm.evaluation.verdict import Verdict
@@ -43,18 +46,20 @@ class Run:
     """A training run, finished or not. It stands for its folder wherever a path or a model is wanted.
 
     Args:
-        path: The run's folder.
+        path: The run's folder, or its URL.
         must_exist: Whether a folder that holds no run is an error.
 
     Attributes:
-        path: The run's folder.
+        path: The run's folder. For a run in a bucket, that is its copy in the cache, and `str(run)` is the URL.
         model: The folder of its result, which plain Transformers or PEFT opens.
         test_scores: On the run that `stagelm.fit` returns: the scores of the test that it ended with, if any.
     """
 
     def __init__(self, path: str | os.PathLike[str], must_exist: bool = True) -> None:
-        self.path = path = Path(path).expanduser()
-        self.model, self.checkpoints, self.tensorboard = path / "model", path / "checkpoints", path / "tensorboard"
+        self._lacks_checkpoints: bool = path._lacks_checkpoints if isinstance(path, Run) else is_url(path)
+        self.path = path = Path(mirror.local(path)).expanduser()
+        self._mirror = Mirror.around(path)
+        self.model, self._checkpoints, self.tensorboard = path / "model", path / "checkpoints", path / "tensorboard"
         self.rollouts, self.server_weights = path / "rollouts", path / "server-weights"
         self.config_file, self.history_file = path / "config.yaml", path / "history.json"
         self.skipped_file, self._record_file = path / "skipped.jsonl", path / "run.json"
@@ -63,27 +68,29 @@ class Run:
         self.test_scores: Scores | None = None
         self._told: set[str] = set()
         if must_exist and not self.exists():
-            raise StagelmError(f"There is no run in {path}. Train one with stagelm fit, or set run_dir.")
+            raise StagelmError(f"There is no run in {self}. Train one with stagelm fit, or set run_dir.")
 
     def __fspath__(self) -> str:
         return str(self.path)
 
-    __str__ = __fspath__
+    def __str__(self) -> str:
+        return shown(self.path)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})"
+        return f"Run({str(self)!r})"
 
     @classmethod
     def of(cls, trainer: Trainer) -> Self:
         """The one that a Trainer writes."""
-        return cls(trainer.default_root_dir, must_exist=False)
+        root = trainer.default_root_dir
+        return cls(Mirror.of(root).path if is_url(root) else root, must_exist=False)
 
     @classmethod
     def around(cls, path: Path | None) -> Self | None:
         """The run whose result, checkpoint or config lies at this path."""
         place = path.resolve() if path else Path()
         run = cls(place.parent.parent if place.suffix == ".ckpt" else place.parent, must_exist=False)
-        is_a_part = place in (run.model, run.config_file) or place.parent == run.checkpoints
+        is_a_part = place in (run.model, run.config_file) or place.parent == run._checkpoints
         return run if is_a_part and run.exists() else None
 
     def exists(self) -> bool:
@@ -91,11 +98,11 @@ class Run:
 
     @property
     def quoted(self) -> str:
-        return shlex.quote(str(self.path))
+        return shlex.quote(str(self))
 
     @property
     def resume_command(self) -> str:
-        return f"fit --config {shlex.quote(str(self.config_file))}"
+        return f"fit --config {shlex.quote(shown(self.config_file))}"
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -129,7 +136,7 @@ class Run:
     def config(self) -> Config:
         """All its settings, by the names of their flags, with paths that hold here and now."""
         if not self.config_file.is_file():
-            raise StagelmError(f"{self.path} is not a run folder: it has no config.yaml.")
+            raise StagelmError(f"{self} is not a run folder: it has no config.yaml.")
         config = self.moved_along(migrations.config(configs.read(self.config_file)))
         cache = reach.CACHE_DIR, config.get(reach.CACHE_DIR)
         with user_code.guarded() as guard:  # its author's cache is no place of this user's, and any other will do
@@ -175,6 +182,14 @@ class Run:
 
     # Checkpoints
 
+    @property
+    def checkpoints(self) -> Path:
+        """Their folder. Those in a bucket are downloaded only now."""
+        if self._lacks_checkpoints and self._mirror:
+            self._mirror.download(everything=True)
+        self._lacks_checkpoints = False
+        return self._checkpoints
+
     def checkpoint(self, name: str) -> Path:
         """Where the one of a name such as `last`, `previous` or `stage1-best` lies, or would."""
         return self.checkpoints / f"{name.removesuffix('.ckpt')}.ckpt"
@@ -206,19 +221,23 @@ class Run:
             files.remove(self.checkpoint("previous"))
 
     def has_work(self) -> bool:
-        return self.model.exists() or any(self.checkpoints.glob("*.ckpt")) or self.finished
+        has_checkpoints = any(self._checkpoints.glob("*.ckpt")) or self._is_left_in_the_bucket(self._checkpoints)
+        return self.model.exists() or has_checkpoints or self.finished
+
+    def _is_left_in_the_bucket(self, path: Path) -> bool:
+        return bool(self._mirror and path.parent == self._mirror.path and path.name in self._mirror.left_there)
 
     # Writing
 
     def _results(self) -> list[Path]:
         logs = [self.history_file, self.skipped_file, self._verdict_file, self.folds_file, self.tensorboard]
-        return [*logs, self.rollouts, self.checkpoints, self.model]
+        return [*logs, self.rollouts, self._checkpoints, self.model]
 
     def claim(self) -> None:
         """Make its folder, unless something in there would be lost."""
         ours = (self.config_file, *self._results(), self.server_weights, self.trials, self.trials_file)
         for path in () if self._record_file.exists() or self.study_file.exists() else ours:
-            if path.exists():
+            if path.exists() or self._is_left_in_the_bucket(path):
                 raise StagelmError(
                     f"{self} is not a run folder, and has a {path.name} of its own. Set another run_dir."
                 )
@@ -232,8 +251,23 @@ class Run:
             lock = FileLock(self.path / ".lock", timeout=0).acquire()
         except Timeout:
             raise StagelmError(f"Another process is training in {self}. Stop it, or set another run_dir.") from None
-        with lock:
+        with lock, self.uploading():
             yield
+
+    @contextmanager
+    def uploading(self) -> Iterator[None]:
+        """In a bucket, this process is the one writer meanwhile, and all is uploaded by the end."""
+        if not self._mirror:
+            yield
+            return
+        self.claim()
+        with self._mirror.writing():
+            yield
+
+    def upload(self, wait: bool = False) -> None:
+        """The writer calls this at moments from which the run could be resumed."""
+        if self._mirror:
+            self._mirror.upload(mirror.PATIENCE_SECONDS if wait else None)
 
     def begin(self, settings: Settings, config: Config) -> None:
         """The config works from any folder, and follows the run when that is moved."""
@@ -243,6 +277,7 @@ class Run:
         user_code.accept_imported(self.path)
         for setting in (*reach.reaching(config), *reach.links_out(self.path)):
             reach.accept(self.path, setting)
+        self.upload()
 
     def finish(self) -> None:
         if record := self.record():
@@ -302,3 +337,12 @@ class Run:
                 for folder in new_folders:
                     with suppress(OSError):  # it holds something else by now
                         folder.rmdir()
+
+
+def checkpoint_at(place: str | os.PathLike[str]) -> Path:
+    """A path as it is. For a URL, its copy; beside the other checkpoints, if it is part of a run."""
+    if not is_url(place):
+        return Path(place).expanduser()
+    folder, _, name = str(place).rstrip("/").rpartition("/checkpoints/")
+    is_in_a_run = folder and (run := Run(folder, must_exist=False)).exists()
+    return run.checkpoint(name) if is_in_a_run else downloads.download(str(place))

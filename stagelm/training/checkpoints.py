@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from stagelm import files, migrations, ranks
 from stagelm.errors import StagelmError, printable
 from stagelm.patching import replaced
-from stagelm.training import shards
+from stagelm.training import handover, shards
 
 STATE = "stagelm"  # the entry of a checkpoint that holds our state
 _SHARDED_METADATA = "meta.pt"  # in a sharded checkpoint, Lightning keeps all but the tensors here
@@ -184,15 +184,16 @@ def names_in_base(module: nn.Module, state: Iterable[str]) -> set[str]:
 
 def load_weights(trainer: Trainer, path: Path) -> dict[str, Any]:
     """Put a checkpoint's weights into the live model, and leave all else as it is. Returns the checkpoint."""
-    checkpoint = read(path, verify=trainer.is_global_zero)
-    if path.is_dir():
-        from torch.distributed.checkpoint.state_dict import get_model_state_dict
-        from torch.distributed.checkpoint.state_dict_loader import load
+    with handover.on_every_node(trainer, path) as path:
+        checkpoint = read(path, verify=trainer.is_global_zero)
+        if path.is_dir():
+            from torch.distributed.checkpoint.state_dict import get_model_state_dict
+            from torch.distributed.checkpoint.state_dict_loader import load
 
-        reshard(trainer.lightning_module)
-        load({"state_dict": get_model_state_dict(trainer.lightning_module)}, checkpoint_id=path)
-    else:
-        trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
+            reshard(trainer.lightning_module)
+            load({"state_dict": get_model_state_dict(trainer.lightning_module)}, checkpoint_id=path)
+        else:
+            trainer.strategy.load_model_state_dict(checkpoint, strict=trainer.lightning_module.strict_loading)
     return checkpoint
 
 

@@ -180,3 +180,10 @@ def stagelm(*argv, ranks=1, **options):
     if ranks > 1 or any("support.sabotage" in str(argument) for argument in argv):
         return Started(*argv, ranks=ranks, **options).wait()
     return in_process(*argv, **options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)

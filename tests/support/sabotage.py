@@ -21,12 +21,16 @@ def flag(name, **arguments):
 class AtStep(Callback):
     """Acts on one rank, in the middle of an optimizer step (counted from 1)."""
 
-    def __init__(self, step: int, action: str, rank: int = 0):
-        self.step, self.action, self.rank = step, action, rank
+    def __init__(self, step: int, action: str, rank: int = 0, once: bool = False):
+        self.step, self.action, self.rank, self.once = step, action, rank, once
 
     def on_before_backward(self, trainer, pl_module, loss):
         if trainer.global_step + 1 != self.step or trainer.global_rank != self.rank:
             return
+        if self.once:  # in this folder, however often the process is restarted
+            if Path("sabotaged").exists():
+                return
+            Path("sabotaged").touch()
         if self.action == "raise":
             raise ZeroDivisionError("the sabotaged rank")
         if self.action == "no memory":
@@ -45,6 +49,9 @@ class AtStep(Callback):
             deadline = time.monotonic() + 120
             while Path("waiting").exists() and time.monotonic() < deadline:
                 time.sleep(0.05)
+        elif self.action == "wait for a signal":
+            Path("waiting").touch()
+            signal.raise_signal(signal.sigwait({signal.SIGTERM, signal.SIGUSR1}))
         elif self.action.startswith("SIG"):
             os.kill(os.getpid(), getattr(signal, self.action))
 

@@ -88,7 +88,7 @@ def audit(
         **reading: The keys of rows, as in `inspect`; and a table's `multi_label`, `label_columns` and `options`.
     """
     use_threads(threads)
-    folder = Path(output).expanduser() if output else None
+    folder = files.output_path(output) if output else None
     if not as_entries(file, "file"):
         raise StagelmError("There is nothing to audit. Name a file.")
     if apply is None and folder:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from stagelm import files
 from stagelm.datamodules.stages import DataSetting
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation import curves, defaults, outputs
@@ -79,7 +80,7 @@ def evaluate(
     """
     settings = Options.of(options)
     use_threads(settings.threads)
-    output = Path(output).expanduser() if output else None
+    output = files.output_path(output) if output else None
     if output and (output.is_file() or any((output / name).exists() for name in outputs.NAMES)):
         raise StagelmError(
             f"--output {output} holds an evaluation already, or is a file. Choose a new one, or remove it."

@@ -84,7 +84,7 @@ def _load_reference(source: ModelSource, options: Options) -> Generator | None:
     record = source.record["reference"]
     name = source.base.name if record["is_base"] else record["name"]
     try:
-        reference = ModelSource.named(name, options.trust_remote_code)
+        reference = ModelSource(name, trust_remote_code=options.trust_remote_code)
         if reference.fingerprint() != record["fingerprint"]:
             raise StagelmError(f"{name} has other weights now.")
         return options.generator(reference)

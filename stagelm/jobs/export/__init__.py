@@ -13,6 +13,7 @@ import torch
 from torch.distributed.checkpoint.state_dict_loader import load
 
 from stagelm import files, user_code
+from stagelm.buckets.mirror import local
 from stagelm.errors import StagelmError, at_least, one_of
 from stagelm.exporting import folders, gguf_types, ollama
 from stagelm.exporting.gguf_families import NotCoveredError
@@ -25,7 +26,7 @@ from stagelm.lightning_modules import BaseModule
 from stagelm.models import bases
 from stagelm.models.source import Model, ModelSource
 from stagelm.runs.classes import arguments_for
-from stagelm.runs.run import Run
+from stagelm.runs.run import Run, checkpoint_at
 from stagelm.training import checkpoints
 
 log = logging.getLogger(__name__)
@@ -72,16 +73,17 @@ def export(
     one_of(_DTYPES, format=format)
     if ckpt_path and isinstance(run, torch.nn.Module):
         raise StagelmError("A module is exported as it stands. To export a checkpoint, name its run in its place.")
-    output = Path(output).expanduser()
+    output = files.output_path(output)
     dtype, place = dtype and str(dtype).lower().replace("fp32", "float32"), output.resolve()
     if dtype and dtype not in _DTYPES[format]:
         raise StagelmError(f"--dtype {dtype} does not go with --format {format}.")
     with job():
         files.refuse_existing(output, may_be_an_empty_folder=format != "gguf")
-        checkpoint = None if isinstance(run, torch.nn.Module) else _checkpoint(Path(run), ckpt_path)
-        model = run if isinstance(run, torch.nn.Module) else Path(run).expanduser()  # never a hub name
+        checkpoint = None if isinstance(run, torch.nn.Module) else _checkpoint(run, ckpt_path)
         if checkpoint:
-            model = _module_of(checkpoint, base, trust_remote_code)
+            model: Model = _module_of(checkpoint, base and str(local(base)), trust_remote_code)
+        else:
+            model = run if isinstance(run, torch.nn.Module) else Path(local(run)).expanduser()  # never a hub name
         source = ModelSource.named(model, trust_remote_code, None if checkpoint else base)
         if source.folder and place.is_relative_to(source.folder.resolve()):
             raise StagelmError(f"--output must lie outside the model's folder, {source.folder}.")
@@ -143,11 +145,11 @@ def _converter_commands(arguments: list[str], output: str, dtype: str) -> str:
     return "".join(f"\n  {shlex.join(command)}" for command in commands)
 
 
-def _checkpoint(run: Path, chosen: str | os.PathLike[str] | None) -> Path | None:
+def _checkpoint(run: str | os.PathLike[str], chosen: str | os.PathLike[str] | None) -> Path | None:
     if chosen is None:
-        return run if run.suffix == ".ckpt" else None
+        return checkpoint_at(run) if Path(run).suffix == ".ckpt" else None
     named = Run(run, must_exist=False).checkpoint(str(chosen))
-    return named if named.exists() and not Path(chosen).exists() else Path(chosen)
+    return named if named.exists() and not Path(chosen).exists() else checkpoint_at(chosen)
 
 
 def _module_of(path: Path, base: str | None, trust_remote_code: bool) -> BaseModule:

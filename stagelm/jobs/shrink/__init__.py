@@ -72,7 +72,7 @@ def shrink(
     end = time.monotonic() + as_seconds(budget)
     at_least(0, max_drop=max_drop)
     use_threads(threads)
-    original, folder = Run(run), Path(output).expanduser().resolve()
+    original, folder = Run(run), files.output_path(output).resolve()
     teacher = ModelSource.named(original.path, trust_remote_code, base)
     _refuse_other_kinds(teacher)
     if max_drop >= 1:

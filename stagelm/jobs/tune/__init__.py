@@ -53,6 +53,7 @@ def _tune(began: float, budget: float, session: Session) -> Run:
     if ranks.on_first(lambda: run.has_work() and not run.study_file.exists()):
         raise StagelmError(f"{run} holds a run of fit. Nothing was changed. Set another --run_dir.")
     with ExitStack() as undo:
+        ranks.on_first(lambda: undo.enter_context(run.uploading()))
         search = _Search(session, undo)
         search.open(began, budget)
         while search.try_one():
@@ -164,7 +165,7 @@ class _Search:
             if ranks.on_first(lambda: any(trial.user_attrs["params"] == params for trial in self._study.ended)):
                 raise StoppedError("it was tried before")
             run = self._trials.train(settings, watch)
-            value, outcome = ranks.gather(outcome_of(run))[0]
+            value, outcome = ranks.on_first(partial(outcome_of, run))
         except StoppedError as stop:
             outcome, fitting = {"reason": str(stop)}, stop.epochs_that_fit
         except NotFiniteError:
@@ -175,6 +176,7 @@ class _Search:
     def _tell(self, value: float | None, span: Any, outcome: dict[str, Any], params: Params, fitting: int) -> None:
         study = self._study
         study.tell(self._trial, value, span, **outcome)
+        self._session.run.upload()
         best = study.best
         if value is None:
             log.info(f"  stopped, since {outcome['reason']}")
@@ -211,6 +213,7 @@ class _Search:
         final = session.variant(self._space.settings(params, session.config))
         if best and not self._plan["trains_again"]:
             ranks.on_first(lambda: self._adopt(best[0], final))
+            final.run = Run(str(run))  # from a bucket, the other nodes get it only now
             run.test_scores = measure.scores_of(final, "test") if session.config["data.test"] else None
         else:
             log.info("Training on all rows")
@@ -221,3 +224,4 @@ class _Search:
     def _adopt(self, number: int, final: Session) -> None:
         with final.run.locked():
             final.run.adopt(self._study.run_of(number), configs.absolute(final.config))
+            final.run.upload(wait=True)

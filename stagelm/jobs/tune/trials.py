@@ -107,12 +107,12 @@ class Trials(Callback):
             self._before = trainers.callbacks_of(trainer, BeforeAndAfter)[0].state_dict()
 
 
-def outcome_of(run: Run) -> tuple[float, dict[str, Any]]:
-    """What is to be lowest; and the trial's record."""
+def outcome_of(run: Run) -> tuple[float | None, dict[str, Any]]:
+    """What is to be lowest, if it has that; and the trial's record."""
     verdict, loss = run.verdict, folders.read_record(run.model)["weights"]["valid_loss"]
     loss = verdict.losses[-1] if verdict and verdict.source == "folds" and verdict.losses else loss
     if loss is None:
-        raise StoppedError("it was never validated")
+        return None, {"reason": "it was never validated"}
     if not (verdict and verdict.changes):
         return loss, {"valid_loss": loss}
     metric, score = verdict.changes[0].metric, verdict.changes[0].after
