@@ -48,10 +48,11 @@ def report(**metrics: Any) -> None:
     Path(os.environ["BENCHMARK_REPORT"]).write_text(json.dumps(metrics))
 
 
-def measure(setup: Setup, *arguments: object) -> Measured:
+def measure(setup: Setup, *arguments: object, env: dict[str, str] | None = None) -> Measured:
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         answer = Path(folder, "report.json")
-        env = os.environ | {"BENCHMARK_REPORT": str(answer), "STAGELM_CACHE": str(setup.scratch / "cache")}
+        own = {"BENCHMARK_REPORT": str(answer), "STAGELM_CACHE": str(setup.scratch / "cache")}
+        env = os.environ | own | (env or {})
         began = time.perf_counter()
         process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, env=env, stdout=log, stderr=log)
         _, status, usage = os.wait4(process.pid, 0)

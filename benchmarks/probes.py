@@ -12,7 +12,6 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from benchmarks.harness import report
-from stagelm import ranks
 from stagelm.kernels import gemm
 from stagelm.lightning_modules import BaseModule
 from stagelm.simd.recording import Pass, Trace
@@ -111,19 +110,6 @@ def _matmul_peak(dtype: torch.dtype) -> float:
     a, out = torch.ones(1536, 1536, dtype=dtype), torch.empty(1536, 1536)
     b = a.to(torch.int8) if dtype == torch.uint8 else a
     return 2 * 1536**3 / min(timeit.repeat(lambda: gemm.gemm(out, a, b), number=1, repeat=20))
-
-
-class HeldBytes(Callback):
-    """The bytes of parameters and optimizer state that each rank holds after a step."""
-
-    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *_: Any) -> None:
-        def held(tensors: Any) -> int:
-            return sum((t.to_local() if hasattr(t, "to_local") else t).untyped_storage().nbytes() for t in tensors)
-
-        state = [tensor for entry in trainer.optimizers[0].state.values() for tensor in entry.values()]
-        shares = ranks.gather([held(pl_module.parameters()), held(state)])
-        if trainer.is_global_zero:
-            report(shares=shares, parameters=sum(weight.numel() for weight in pl_module.parameters()))
 
 
 class Ready(Callback):

@@ -23,7 +23,7 @@ class FullOptimizerState(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.strategy.lightning_restore_optimizer:  # else the strategy saves shards, in its own way
             saved = zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True)
-            checkpoint["optimizer_states"] = [_gathered(state, _names(opt, pl_module)) for opt, state in saved]
+            checkpoint["optimizer_states"] = [_gathered(state, _names(opt, pl_module), trainer) for opt, state in saved]
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if trainer.state.fn == "fit" and trainer.strategy.lightning_restore_optimizer:
@@ -48,11 +48,11 @@ def _names(optimizer: Optimizer, module: LightningModule) -> list[list[str]]:
     return [[names[weight] for weight in group["params"]] for group in optimizer.param_groups]
 
 
-def _gathered(saved: dict[str, Any], names: list[list[str]]) -> dict[str, Any]:
+def _gathered(saved: dict[str, Any], names: list[list[str]], trainer: Trainer) -> dict[str, Any]:
     """Built anew, since the dicts that `state_dict()` returns are the optimizer's own."""
     return {
         "state": {
-            i: {key: checkpoints.to_whole(value) for key, value in entry.items()}
+            i: {key: checkpoints.to_whole(value, trainer) for key, value in entry.items()}
             for i, entry in sorted(saved["state"].items())
         },
         "param_groups": [group | {"param_names": n} for group, n in zip(saved["param_groups"], names, strict=True)],
@@ -88,7 +88,7 @@ def _placed(key: str, value: Any, name: str, weight: Tensor) -> Any:
     if key == "step" or not isinstance(value, Tensor) or value.ndim == 0:
         return value
     if value.shape == weight.shape:
-        return checkpoints.shard_like(value, weight)
+        return checkpoints.load_share(value, weight) if checkpoints.is_sharded(weight) else value
     is_factored = value.ndim == weight.ndim and all(n in (1, m) for n, m in zip(value.shape, weight.shape, strict=True))
     if is_factored and not checkpoints.is_sharded(weight):  # as Adafactor's is
         return value

@@ -6,6 +6,8 @@ import mmap
 import os
 import platform
 import re
+import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +18,8 @@ import torch
 from stagelm.errors import StagelmError, printable
 
 log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # of mallopt
 
 
 def fast_paths_are_on() -> bool:
@@ -82,9 +86,11 @@ def peak_bytes(device: torch.device) -> int:
     """The most memory that this process has held there."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if platform.system() == "Darwin" else 1024)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
 def free_bytes(device: torch.device) -> int:
@@ -92,18 +98,25 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    import resource
-
-    held, free = psutil.Process().memory_info(), [psutil.virtual_memory().available]
+    free = [psutil.virtual_memory().available, *_room_under_limits()]
     for limit in map(Path, ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")):
         text = limit.read_text().strip() if limit.exists() else ""
         if text.isdigit():
-            free.append(int(text) - held.rss)
-    for kind, used in ((resource.RLIMIT_AS, held.vms), (resource.RLIMIT_DATA, getattr(held, "data", held.rss))):
-        most = resource.getrlimit(kind)[0]
-        if most != resource.RLIM_INFINITY:
-            free.append(most - used)
+            free.append(int(text) - psutil.Process().memory_info().rss)
     return min(free)
+
+
+def _room_under_limits() -> Iterator[int]:
+    """For each limit on its address space that the process has. Only Linux and FreeBSD enforce them."""
+    process = psutil.Process()
+    for kind, used in (("RLIMIT_AS", "vms"), ("RLIMIT_DATA", "data")) if hasattr(process, "rlimit") else ():
+        most = process.rlimit(getattr(psutil, kind))[0]
+        if most != psutil.RLIM_INFINITY:
+            yield most - getattr(process.memory_info(), used)
+
+
+def _glibc() -> ctypes.CDLL | None:
+    return ctypes.CDLL("libc.so.6") if sys.platform == "linux" and platform.libc_ver()[0] == "glibc" else None
 
 
 def keep_freed_memory() -> None:
@@ -112,22 +125,26 @@ def keep_freed_memory() -> None:
     Huge pages save up to another tenth of a large step. Both change the whole process, so the command line calls this
     and the library never does.
     """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, never = -1, -3, -1
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(mmap_threshold, 1 << 30)
-        libc.mallopt(trim_threshold, never)
+    if libc := _glibc():
+        if not libc.mallopt(_M_MMAP_THRESHOLD, 1 << 30):
+            libc.mallopt(_M_MMAP_THRESHOLD, 1 << 25)  # the most that glibc took up to 2.34
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)
         if _address_space_is_free():
             _ask_for_huge_pages(libc)
 
 
+def return_freed_memory() -> None:
+    """The opposite, for FSDP: on the heap, each block that it gathers leaves a gap that the next one does not fit."""
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 24)
+        libc.malloc_trim(0)
+
+
 def _address_space_is_free() -> bool:
     """Whether pages that are reserved but never touched count against no limit."""
-    import resource  # Windows has none
-
-    limits = {resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)}
     policy, strict = Path("/proc/sys/vm/overcommit_memory"), "2"
-    return limits == {resource.RLIM_INFINITY} and policy.exists() and policy.read_text().strip() != strict
+    return not list(_room_under_limits()) and policy.exists() and policy.read_text().strip() != strict
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL) -> None:

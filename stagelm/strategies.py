@@ -1,18 +1,22 @@
 """FSDP2 as a Lightning strategy, on CPUs and GPUs. Lightning's own "fsdp" is FSDP1, and refuses a CPU."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.strategies import ModelParallelStrategy, Strategy
 from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 
+from stagelm import hardware
 from stagelm.callbacks import FullOptimizerState
 from stagelm.errors import StagelmError
 from stagelm.training import checkpoints, trainers
+from stagelm.training.recasting import recasting_weights
 
 __all__ = ["FSDP2Strategy"]
 
@@ -47,6 +51,7 @@ class FSDP2Strategy(ModelParallelStrategy):
     def setup_environment(self) -> None:
         self._data_parallel_size = self.num_nodes * self.num_processes
         super().setup_environment()
+        hardware.return_freed_memory()
         trainer = self._module.trainer
         if not trainers.callbacks_of(trainer, FullOptimizerState):
             trainers.all_callbacks(trainer).insert(0, FullOptimizerState())
@@ -59,6 +64,10 @@ class FSDP2Strategy(ModelParallelStrategy):
             raise StagelmError("FSDP2Strategy needs a module that calls fully_shard in its configure_model.")
         checkpoints.reshard(self._module)
         super().setup(trainer)
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with recasting_weights() if trainers.fast_dtype(self._module.trainer) else nullcontext():
+            return super().training_step(*args, **kwargs)
 
     # With whole checkpoints the strategy behaves like any other, and `FullOptimizerState` does the rest.
 
@@ -84,6 +93,10 @@ class FSDP2Strategy(ModelParallelStrategy):
             if weights_only is not False:
                 checkpoints.read(Path(checkpoint_path))
             return super().load_checkpoint(checkpoint_path, weights_only is not False)
+        if isinstance(self.checkpoint_io, checkpoints.AtomicCheckpointIO) and Path(checkpoint_path).is_file():
+            checkpoints.refuse_if_damaged(checkpoint_path)
+            options: dict[str, Any] = {"weights_only": weights_only is not False, "mmap": checkpoints.CAN_MAP}
+            return torch.load(checkpoint_path, map_location="cpu", **options)
         return self.checkpoint_io.load_checkpoint(checkpoint_path, weights_only=weights_only)
 
     def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
@@ -91,7 +104,7 @@ class FSDP2Strategy(ModelParallelStrategy):
             return
         checkpoints.reshard(self._module)
         live = self._module.state_dict()
-        state = {k: checkpoints.shard_like(v, live.get(k, v)) for k, v in checkpoint["state_dict"].items()}
+        state = {k: checkpoints.load_share(v, live.get(k, v)) for k, v in checkpoint["state_dict"].items()}
         self._module.load_state_dict(state, strict=strict)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:

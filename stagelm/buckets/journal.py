@@ -21,9 +21,7 @@ def _read(store: Store, writer: str) -> Changes:
     """One that was cut off in the writing does not count. It may be a stranger's, and must stay within the run."""
     with suppress(ValueError, AttributeError, TypeError):
         changes = json.loads(store.read(f"{writer}/journal.json") or "{}")
-        if all(
-            ".." not in name.split("/") and (upload is None or upload.isalnum()) for name, upload in changes.items()
-        ):
+        if all(".." not in name.split("/") and str(upload).isalnum() for name, upload in changes.items()):
             return changes
     return {}
 

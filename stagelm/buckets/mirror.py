@@ -118,11 +118,8 @@ class Mirror:
             try:
                 yield
             except BaseException as error:
-                is_impatient = isinstance(error, KeyboardInterrupt) or (
-                    isinstance(error, SystemExit) and error.code == 1
-                )
                 try:
-                    if not is_impatient:
+                    if not _is_an_interrupt(error):
                         self._hand_back(held, index, _AFTER_AN_ERROR)
                 except StagelmError as second:
                     if str(second) != str(error):
@@ -156,6 +153,11 @@ class Mirror:
             self._uploader.submit()
             if patience:
                 self._uploader.wait(patience)
+
+
+def _is_an_interrupt(error: BaseException) -> bool:
+    """Within a fit, Lightning turns it into an exit."""
+    return isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and error.code == 1)
 
 
 def place_of(url: str) -> Path:

@@ -71,9 +71,7 @@ def train(session: Session) -> None:
         return
     is_sharded = session.trainer.strategy.restore_checkpoint_after_setup
     if is_sharded and session.trainer.num_nodes > 1 and is_url(str(run)):
-        raise StagelmError(
-            "Sharded checkpoints need a folder that all nodes share. For a bucket, use the strategy fsdp."
-        )
+        raise StagelmError("Sharded checkpoints need a folder that all nodes share. For a bucket, use plain fsdp.")
     config = configs.absolute(session.config)
     record = ranks.on_first(lambda: run.record() if run.has_work() else None)
     migrations.keep_files(record.reader if record else migrations.READER, data.stage_files)

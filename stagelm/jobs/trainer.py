@@ -28,12 +28,7 @@ _GOOD_IN_INT8, _NARROWEST_IN_INT8 = ("llama", "gpt2"), 512
 
 
 def make_trainer(
-    config: Config,
-    folder: Path,
-    options: dict[str, Any],
-    settable: dict[str, Any],
-    model: BaseModule,
-    tensorboard: bool,
+    config: Config, root: Path, options: dict[str, Any], settable: dict[str, Any], model: BaseModule, tensorboard: bool
 ) -> Trainer:
     """`options` are the section `trainer`, and `settable` the callbacks that have a section; all instantiated."""
     if options["default_root_dir"] is not None:
@@ -54,7 +49,7 @@ def make_trainer(
     if options["max_epochs"] is None:
         options["max_epochs"] = -1
     options["logger"] = options["logger"] is not True and (options["logger"] or False)
-    options["default_root_dir"] = folder
+    options["default_root_dir"] = root
 
     standard = [callbacks.FullOptimizerState(), callbacks.StageSwitch(), settable["warmup_cosine"]]
     if model.writes_text and (tensorboard or _has(options["logger"], TensorBoardLogger)):

@@ -3,6 +3,7 @@
 import glob
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from huggingface_hub import list_repo_files, snapshot_download
@@ -73,8 +74,7 @@ def _download(entry: str, setting: str) -> Path:
         raise StagelmError(f"{setting}: {entry} is not of the form {HUB}datasets/OWNER/NAME[@REVISION]/FILE_OR_GLOB.")
     name, revision, inside = parts[1], parts[2], (parts[3] or "").strip("/")
     try:
-        if not inside:
-            _refuse_several_splits(entry, list_repo_files(name, repo_type="dataset", revision=revision), setting)
+        _refuse_several_splits(entry, [] if inside else _listed(name, revision), setting)
         wanted = [inside, inside.replace("**/", ""), f"{inside}/*"] if inside else None
         folder = snapshot_download(name, repo_type="dataset", revision=revision, allow_patterns=wanted)
     except (HfHubHTTPError, OSError, ValueError) as error:
@@ -86,6 +86,13 @@ def _download(entry: str, setting: str) -> Path:
     if path.is_dir():
         _refuse_several_splits(entry, [str(file.relative_to(path)) for file in path.rglob("*")], setting)
     return path
+
+
+def _listed(name: str, revision: str | None) -> list[str]:
+    """So that nothing is downloaded in vain."""
+    with suppress(Exception):  # the download says what is wrong, or takes the files from the cache
+        return list_repo_files(name, repo_type="dataset", revision=revision)
+    return []
 
 
 def _refuse_several_splits(entry: str, names: list[str], setting: str) -> None:

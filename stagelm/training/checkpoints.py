@@ -1,6 +1,7 @@
 """Checkpoint files: written whole, checked before use, and never unpickled beyond tensors and primitives."""
 
 import io
+import os
 import zipfile
 from collections.abc import Iterable
 from contextlib import suppress
@@ -16,12 +17,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from stagelm import files, migrations, ranks
+from stagelm import files, hardware, migrations, ranks
 from stagelm.errors import StagelmError, printable
 from stagelm.patching import replaced
-from stagelm.training import handover, shards
+from stagelm.training import handover, shards, spilling
 
 STATE = "stagelm"  # the entry of a checkpoint that holds our state
+CAN_MAP = os.name != "nt"  # there, a file cannot be replaced while it is mapped
 _SHARDED_METADATA = "meta.pt"  # in a sharded checkpoint, Lightning keeps all but the tensors here
 
 
@@ -87,7 +89,7 @@ def read(path: Path, verify: bool = False) -> dict[str, Any]:
     try:
         if verify:
             _verify(path, file)
-        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True, mmap=CAN_MAP)
         if path.is_dir():
             shards.check(path)
         checkpoint["global_step"]
@@ -152,7 +154,7 @@ def full_state(module: nn.Module) -> dict[str, Any]:
     reshard(module)
     state = module.state_dict(keep_vars=True)
     whole = {id(value): value for value in state.values()}  # tied weights are gathered, and stored, once
-    whole = {key: to_whole(value.detach()) for key, value in whole.items()}
+    whole = {key: to_whole(value.detach(), getattr(module, "_trainer", None)) for key, value in whole.items()}
     return {name: whole[id(value)] for name, value in state.items()}
 
 
@@ -160,11 +162,15 @@ def unsharded(value: torch.Tensor) -> torch.Tensor:
     return value.full_tensor() if isinstance(value, DTensor) else value
 
 
-def to_whole(value: Any) -> Any:
-    if isinstance(value, DTensor):
-        value = value.full_tensor()
-        return value.cpu() if ranks.is_first() else torch.empty(0)
-    return value.cpu() if isinstance(value, torch.Tensor) else value
+def to_whole(value: Any, trainer: Trainer | None) -> Any:
+    """What was sharded goes to the trainer's disk, since its whole need not fit in rank 0's memory."""
+    if not isinstance(value, DTensor):
+        return value.cpu() if isinstance(value, torch.Tensor) else value
+    value = value.full_tensor()
+    if not ranks.is_first():
+        return torch.empty(0)
+    folder = Path(trainer.default_root_dir) if trainer else None
+    return spilling.spilled(value, folder if folder and folder.is_dir() else None)
 
 
 def shard_like(value: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -172,6 +178,13 @@ def shard_like(value: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if not isinstance(weight, DTensor):
         return value
     return distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def load_share(value: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """The same for a checkpoint's tensor, of whose file only that share is read, and nothing stays in memory."""
+    share = shard_like(value, weight).clone()
+    hardware.release_pages(value)
+    return share
 
 
 def names_in_base(module: nn.Module, state: Iterable[str]) -> set[str]:

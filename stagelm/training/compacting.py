@@ -9,7 +9,7 @@ from typing import Any
 from stagelm import files
 from stagelm.errors import StagelmError
 from stagelm.plan import Plan
-from stagelm.training import checkpoints
+from stagelm.training import checkpoints, spilling
 
 _IS_COMPACT = "is_compact"
 
@@ -29,6 +29,8 @@ def compact(last: Path, others: Sequence[Path]) -> None:
                 checkpoint[checkpoints.STATE][_IS_COMPACT] = True
                 for optimizer in checkpoint["optimizer_states"]:
                     optimizer["state"] = {}
+                for weight in checkpoint["state_dict"].values() if checkpoints.CAN_MAP else ():
+                    spilling.sweep(weight)
                 checkpoints.AtomicCheckpointIO().save_checkpoint(checkpoint, path)
             step = checkpoint["global_step"] if path == last else step
 

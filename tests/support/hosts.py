@@ -34,11 +34,9 @@ class Hosts:
 
     def start(self, number, *command, env=None):
         """Its output goes to `log`."""
-        script = (
-            f'hostname node{number} && mount --bind "$0" /etc/hosts && mount --bind "$1" "$2" && cd "$2" && shift 2'
-        )
+        script = f'hostname node{number} && mount --bind "$0" /etc/hosts && mount --bind "$1" "$2" && cd "$2"'
         places = [self.folder / f"hosts{number}", self.folder / f"home{number}", self.home]
-        inside = ["unshare", "--uts", "--mount", "sh", "-c", f'{script} && exec "$@"', *places, *command]
+        inside = ["unshare", "--uts", "--mount", "sh", "-c", f'{script} && shift 2 && exec "$@"', *places, *command]
         own = {"STAGELM_CACHE": f"{self.home}/cache", "TMPDIR": f"{self.home}/tmp", "PYTHONPATH": str(_TESTS)}
         variables = {name: value for name, value in os.environ.items() if name != "GLOO_SOCKET_IFNAME"}
         with (self.folder / f"log{number}").open("a") as log:

@@ -1,12 +1,15 @@
 """The commands of docs/devices.md for several nodes, on two hosts that share no folder but the run's."""
 
+import re
+import shutil
+import sys
 import time
 
 import pytest
-from support import sabotage
+from support import sabotage, stores
 from support.command import wait_for
 from support.data import largest_difference, result_weights
-from support.hosts import two_hosts
+from support.hosts import ADDRESSES, two_hosts
 
 pytestmark = pytest.mark.system
 
@@ -56,10 +59,10 @@ def test_when_a_host_loses_power_the_other_exits_and_the_run_resumes(hosts, tmp_
 
 
 def test_a_mistake_on_one_host_ends_the_other(hosts, tmp_path):
-    (tmp_path / "home1/config.yaml").write_text("model: [")
+    (tmp_path / "home1/config.yaml").unlink()
     nodes = [hosts.torchrun(n, fixed(n), f"--run_dir={tmp_path}/run") for n in (0, 1)]
     assert all(node.wait(90) for node in nodes)
-    assert all("config.yaml is not valid YAML" in hosts.log(n) for n in (0, 1))
+    assert all(re.search("Error: .*config.yaml", hosts.log(n)) for n in (0, 1))
 
 
 def test_torchrun_restarts_both_hosts_after_a_process_is_killed(hosts, tmp_path, alone):
@@ -77,3 +80,19 @@ def test_torchrun_goes_on_with_fewer_hosts(hosts, tmp_path, alone):
     hosts.lose_power(1)
     assert_ends_as(nodes[:1], hosts, tmp_path / "run", alone)
     assert all(words in hosts.log(0) for words in ("on 2 x cpu", "no longer answers", "after step 8", "on 1 x cpu"))
+
+
+def test_with_a_bucket_the_hosts_share_no_folder(hosts, tmp_path, alone):
+    address = f"{ADDRESSES[0]}:9000"
+    env = stores.minio_environment(address)
+    hosts.start(0, *stores.minio_command(tmp_path / "minio", address), env=env)
+    flags = ["--run_dir=s3://bucket/run", "--trainer.strategy=fsdp", SAVING]
+    stop = sabotage.flag("AtStep", step=8, action="SIGTERM", rank=1)
+    assert all(node.wait(240) for node in [hosts.torchrun(n, fixed(n), *flags, stop, env=env) for n in (0, 1)])
+    for number in (0, 1):
+        shutil.rmtree(tmp_path / f"home{number}/cache")
+    nodes = [hosts.torchrun(n, fixed(n), *flags, env=env) for n in (0, 1)]
+    assert [node.wait(240) for node in nodes] == [0, 0], hosts.log(0) + hosts.log(1)
+    export = [sys.executable, "-m", "stagelm", "export", "s3://bucket/run", f"--output={tmp_path}/run/model"]
+    assert_ends_as([hosts.start(1, *export, env=env)], hosts, tmp_path / "run", alone)
+    assert "after step 8" in hosts.log(0)
