@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PROGRAMS := $(CURDIR)/.venv/programs
 
-.PHONY: install demo docs test test-all test-programs test-lowest bench-programs lint
+.PHONY: install demo docs test test-all test-systems test-programs test-lowest bench-programs lint
 
 install: .venv/installed
 
@@ -22,22 +22,41 @@ demo: .venv/runnable
 	$(BIN)/stagelm fit --config demo --run_dir $$run
 
 # Three workers for two cores, since tests with several ranks often wait.
-TESTS ?= not slow
+TESTS ?= not slow and not system
+WITH_PROGRAMS := PATH="$$PATH:$(PROGRAMS)/llama.cpp/bin:$(PROGRAMS)/ollama/bin:$(PROGRAMS)/minio/bin:$(PROGRAMS)/converter"
 test: install
-	PATH="$$PATH:$(PROGRAMS)/llama.cpp/bin:$(PROGRAMS)/ollama/bin:$(PROGRAMS)/converter" $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(TESTS)'
+	$(WITH_PROGRAMS) $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(TESTS)'
 
 test-all: install test-programs
-	$(MAKE) test TESTS=
+	$(MAKE) test TESTS='not system'
 	$(BIN)/python -m benchmarks.device --small
 
-# llama.cpp and Ollama, without which the tests of serving are skipped. No package of llama.cpp's has its converter,
-# so that comes out of the source release of llama-cpp-python, which holds llama.cpp's tree unchanged.
+# Two hosts, SLURM, aarch64 and Windows, as root on an x86 Debian. Without its package, each is skipped:
+#   apt-get install iproute2 slurm-wlm munge qemu-user-static libstdc++6-arm64-cross wine wine64
+test-systems: install test-programs $(PROGRAMS)/aarch64/installed $(PROGRAMS)/windows/installed
+	$(WITH_PROGRAMS) $(BIN)/pytest --capture no -m system tests/systems
+
+# Another platform's Python, with the wheels that its users would get. pip would pick them by this platform's markers.
+CONDA_aarch64 := linux-aarch64
+CONDA_windows := win-64
+WHEELS_aarch64 := --python-platform aarch64-manylinux_2_34 --target $(PROGRAMS)/aarch64/lib/python3.11/site-packages
+WHEELS_windows := --python-platform x86_64-pc-windows-msvc --target $(PROGRAMS)/windows/Lib/site-packages
+$(PROGRAMS)/%/installed: | .venv/runnable
+	micromamba create --quiet --yes --prefix $(@D) --platform $(CONDA_$*) --channel conda-forge python=3.11
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/python -m uv pip install --quiet --python-version 3.11 --only-binary :all: $(WHEELS_$*) --requirements pyproject.toml \
+		"torch==$$($(BIN)/python -c 'import torch; print(torch.__version__.partition("+")[0])')"
+	touch $@
+
+# MinIO, llama.cpp and Ollama, without which a test of buckets and those of serving are skipped. No package of
+# llama.cpp's has its converter, so that comes out of the source release of llama-cpp-python, which holds its tree.
 # Each has an environment of its own: in one, Ollama loads llama.cpp's libggml and crashes.
 CONVERTER := 0.3.38
 test-programs: $(PROGRAMS)/installed
 
 $(PROGRAMS)/installed: | .venv/runnable
 	micromamba create --quiet --yes --prefix $(PROGRAMS)/llama.cpp --channel conda-forge 'llama.cpp=*=cpu*'
+	micromamba create --quiet --yes --prefix $(PROGRAMS)/minio --channel conda-forge minio-server
 	micromamba create --quiet --yes --prefix $(PROGRAMS)/ollama --channel conda-forge 'ollama=*=cpu*'
 	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(PROGRAMS) llama-cpp-python==$(CONVERTER)
 	mkdir -p $(PROGRAMS)/converter

@@ -49,7 +49,7 @@ class BaseModule(LightningModule):
         compile: Put each block through torch.compile. Meant for GPUs; on a CPU our kernels are faster.
         optimizer: Makes an optimizer from parameter groups, in place of AdamW. The stage sets its learning rate.
         tokens_per_pass: A larger batch is split into micro-batches, with the same gradients. By default the limit
-            follows from the model's size and the kind of device.
+            follows from the model's size, and on a GPU from the free memory.
 
     Attributes:
         kind: Names the module in its checkpoints. A subclass keeps its parent's, which can then open its results.

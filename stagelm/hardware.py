@@ -8,6 +8,7 @@ import platform
 import re
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -53,6 +54,19 @@ def _say_that_the_card_is_too_old() -> None:
 def is_gpu(device: torch.device) -> bool:
     """Whether it queues its work, and plans or compiles a kernel anew for each shape."""
     return device.type == "cuda"
+
+
+@contextmanager
+def attention_for_any_shape(device: torch.device) -> Iterator[None]:
+    """On an H100 or later SDPA may pick cuDNN's kernel, which plans anew for each length."""
+    if not (is_gpu(device) and torch.backends.cuda.cudnn_sdp_enabled()):
+        yield
+        return
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
 
 
 def placed(values: Any, device: torch.device) -> torch.Tensor:

@@ -55,6 +55,8 @@ def _flex_works(
     device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], cap: float | None, learning: bool
 ) -> bool:
     """It needs Triton, and a card with enough shared memory for the heads. So it is tried once, on two blocks."""
+    if device.type == "cuda" and not hardware.has_native_bf16("cuda"):  # before Ampere, Triton has no tensor cores
+        return False
     rows = [np.r_[np.zeros(100, np.int64), np.full(79, token)] for token in (1, 2)]
     batch = Batch.from_examples([Example(row, np.ones(len(row), bool)) for row in rows])
     # The hooks hide this from activation checkpointing, which would expect it again in the backward pass.
@@ -109,9 +111,10 @@ def attend_group(query: Tensor, key: Tensor, value: Tensor, bias: Tensor, dropou
     if sharing > 1 and not on_cpu:  # CUDA's fused kernels take a mask or shared heads, but not both
         key, value = key.repeat_interleave(sharing, dim=1), value.repeat_interleave(sharing, dim=1)
     q, k, v, bias = (x.float() if on_cpu else x for x in (query, key, value, bias))
-    mixed = functional.scaled_dot_product_attention(
-        q, k, v, bias, dropout, scale=1.0, enable_gqa=on_cpu and sharing > 1
-    )
+    with hardware.attention_for_any_shape(query.device):
+        mixed = functional.scaled_dot_product_attention(
+            q, k, v, bias, dropout, scale=1.0, enable_gqa=on_cpu and sharing > 1
+        )
     return mixed.to(query.dtype)
 
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm, LlamaRotaryEmbedding, rotate_half
 
 from stagelm.drafts.config import Config, as_llama
+from stagelm.hardware import attention_for_any_shape
 
 
 class Draft(nn.Module):
@@ -50,7 +51,8 @@ class Draft(nn.Module):
         entries = entries if past is None else torch.cat([past, entries])
         keys, values = entries.permute(1, 2, 0, 3)[:, None]
         sharing = layer.queries(inputs[-1:], angles[-1:]).view(1, keys.shape[1], -1, keys.shape[3])
-        mixed = functional.scaled_dot_product_attention(sharing, keys, values, scale=1.0)
+        with attention_for_any_shape(hidden.device):
+            mixed = functional.scaled_dot_product_attention(sharing, keys, values, scale=1.0)
         return layer.output(hidden[-1:], mixed.reshape(1, -1)), entries
 
 

@@ -10,6 +10,7 @@ from transformers import PreTrainedModel
 
 from stagelm.generation.kv_cache import make_roomy
 from stagelm.generation.rows import Chooser, Request, Row
+from stagelm.hardware import attention_for_any_shape
 from stagelm.models.adapters.experts import Routing
 
 
@@ -20,7 +21,7 @@ def steps(model: PreTrainedModel, rows: Sequence[Row], chooser: Chooser, routed:
     decoder = _WithMedia(model, *requests) if requests[0].media else _Padded(model, requests)
     slots = decoder.first_slots
     while True:
-        with Routing.of(routed) if routed else nullcontext() as routing:
+        with Routing.of(routed) if routed else nullcontext() as routing, attention_for_any_shape(model.device):
             logits = decoder.logits()
         if routing:
             by_slot = routing.choices().to("cpu", torch.int16).unflatten(0, (len(logits), -1))

@@ -17,7 +17,7 @@ from stagelm.generation.loop import Reuse
 from stagelm.generation.prefix_cache import ROOT, PrefixCache
 from stagelm.generation.rows import Chooser, Completion, Request, Row
 from stagelm.generation.sampling import Sampling
-from stagelm.hardware import fast_paths_are_on
+from stagelm.hardware import attention_for_any_shape, fast_paths_are_on
 from stagelm.kernels.matmul import FEW_ROWS
 from stagelm.models.adapters import probes
 from stagelm.models.adapters.base import BackboneAdapter
@@ -98,7 +98,7 @@ class _ByTransformers:
     def check(self, tokens: list[int], last: int) -> tuple[Tensor, Tensor]:
         """The logits after the `last` tokens, and the features of all."""
         ids = torch.tensor([tokens], device=self._model.device)
-        with tapped(self._blocks) as outputs:
+        with tapped(self._blocks) as outputs, attention_for_any_shape(ids.device):
             logits = self._model(input_ids=ids, cache=self._cache, use_cache=True, logits_to_keep=last).logits
         return logits[0, -last:], torch.cat([output.to(ids.device) for output in outputs], dim=1)
 

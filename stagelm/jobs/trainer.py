@@ -84,7 +84,7 @@ def _has(option: Any, kind: type) -> bool:
 def usual_precision(device_type: str, is_sharded: bool) -> str:
     if hardware.has_native_bf16(device_type):
         return "bf16-mixed"
-    if device_type != "cuda" or not torch.cuda.is_available():
+    if device_type != "cuda":
         return "32-true"
     if is_sharded:
         log.warning("This GPU has no bf16, and fsdp takes no float16, so it computes in fp32. ddp would be faster")

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType, SimpleNamespace
@@ -13,7 +14,7 @@ from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
 from stagelm.errors import StagelmError
-from stagelm.hardware import compute_dtype
+from stagelm.hardware import compute_dtype, placed
 from stagelm.kernels import int8
 from stagelm.patching import replaced
 from stagelm.simd.vectors import ACTIVATION_TYPES, HADAMARD_BLOCK
@@ -141,9 +142,15 @@ class Int8Linear(PackedLinear):
 
 def _rotated(x: Tensor) -> Tensor:
     """As `simd.hadamard` does it, on any device."""
-    matrix, pair = x.new_full((1, 1), HADAMARD_BLOCK**-0.5), x.new_tensor([[1, 1], [1, -1]])
-    while len(matrix) < HADAMARD_BLOCK:
-        matrix = torch.kron(pair, matrix)
     whole, rest = x.tensor_split([x.shape[1] - x.shape[1] % HADAMARD_BLOCK], dim=1)
     with torch.autocast(x.device.type, enabled=False):
-        return torch.cat([(whole.reshape(-1, HADAMARD_BLOCK) @ matrix).view_as(whole), rest], dim=1)
+        return torch.cat([(whole.reshape(-1, HADAMARD_BLOCK) @ _hadamard(x.device)).view_as(whole), rest], dim=1)
+
+
+@cache
+def _hadamard(device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        matrix, pair = torch.full((1, 1), HADAMARD_BLOCK**-0.5), torch.tensor([[1, 1], [1, -1]])
+        while len(matrix) < HADAMARD_BLOCK:
+            matrix = torch.kron(pair, matrix)
+        return placed(matrix.float(), device)

@@ -38,7 +38,7 @@ def load_base(source: ModelSource, dtype: torch.dtype | None = None, **options: 
 def for_inference(
     source: ModelSource, device: str | None, dtype: str = "auto", spread: Spread | None = None
 ) -> PreTrainedModel:
-    """The dtype auto is fp32 on a CPU, and else as stored."""
+    """The dtype auto is fp32 on a CPU, and else as stored; but float16 for bf16 on a card that lacks it."""
     device = "cpu" if spread else device or hardware.usual_device()
     try:
         place = torch.empty(0, device=device).device
@@ -49,7 +49,10 @@ def for_inference(
     if frozen.is_packed and spread:
         raise StagelmError(f"The dtype {dtype} needs one device, such as cpu or cuda:0. It cannot be spread.")
     is_wide = on_cpu if dtype == "auto" else dtype == "float32"
-    model: Any = load_base(source, torch.float32 if is_wide else None, device_map="cpu" if frozen.is_packed else device)
+    wanted = torch.float32 if is_wide else None
+    if dtype == "auto" and _would_emulate_bf16(source, "cuda" if spread and torch.cuda.is_available() else place.type):
+        wanted = torch.float16
+    model: Any = load_base(source, wanted, device_map="cpu" if frozen.is_packed else device)
     if source.lora_folder:
         lora: Any = attach_lora(source, model, len(source.tokenizer))
         # In 16 bits, much of a small change would be rounded away as it is added.
@@ -66,6 +69,11 @@ def for_inference(
     if on_cpu:
         kernels.speed_up_linear_layers(model)
     return (model.to(place) if frozen.is_packed else model).eval()
+
+
+def _would_emulate_bf16(source: ModelSource, device_type: str) -> bool:
+    """As a T4 or a V100 would, at a fraction of its speed in float16."""
+    return device_type == "cuda" and not hardware.has_native_bf16("cuda") and source.config().dtype == torch.bfloat16
 
 
 def merged(source: ModelSource, **options: Any) -> Any:

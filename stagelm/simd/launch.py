@@ -23,6 +23,7 @@ from numba.np.arrayobj import populate_array
 from torch import Tensor
 
 from stagelm import files
+from stagelm.simd.openmp import openmp
 
 Kind = tuple[torch.dtype, int] | type  # of a tensor its type and dimensions; or int, bool or float
 
@@ -116,15 +117,6 @@ def _start(entry: Any, words: bytes, in_parallel: bool) -> None:
         start(entry.address, block, torch.get_num_threads(), 0)
     else:
         entry.ctypes(block)
-
-
-@cache
-def openmp() -> Any:
-    """The start of a parallel region, in the runtime that PyTorch has loaded. GNU's, LLVM's and Intel's have it."""
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if start:
-        start.argtypes, start.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return start
 
 
 @cache

@@ -12,7 +12,8 @@ from llvmlite import ir
 from numba import types
 from torch import Tensor
 
-from stagelm.simd.launch import Bound, kernel, openmp, threads
+from stagelm.simd.launch import Bound, kernel, threads
+from stagelm.simd.openmp import openmp
 from stagelm.simd.vectors import Array, Code, operation
 
 Step = Bound | Callable[[int], object]

@@ -14,12 +14,12 @@ from torch import Tensor
 from stagelm import hardware, ranks
 from stagelm.batch import Batch, Example, bucket, up_to_tokens
 from stagelm.models.scoring import Scorer
-from stagelm.training import trainers
+from stagelm.training import checkpoints, trainers
 
 log = logging.getLogger(__name__)
 
 _CPU_ACTIVATIONS = 300e6  # a CPU gains little by more
-_GPU_SHARE = 0.25
+_USABLE = 0.6  # of the memory that is free; the rest is for logits, and for what a layer holds meanwhile
 _FEWEST_TOKENS = 512
 _TOKENS_OF_MEDIA = 256  # a guess; the true number is known only once a file is decoded
 _WITHOUT_GRADIENTS = 2  # times as many tokens
@@ -34,9 +34,9 @@ def is_additive(kind: type) -> bool:
 
 
 class MicroBatches:
-    """Splits a module's batches. Left out, the limit follows from the model and the kind of device.
+    """Splits a module's batches. Left out, the limit follows from the model and the device.
 
-    It never follows from the memory that is free, since it decides the rounding.
+    On a GPU it goes by the memory that is free. On a CPU it never does, since it decides the rounding.
     """
 
     def __init__(self, trainer: Trainer, activations: float, limit: float | None, on_trees: bool) -> None:
@@ -44,8 +44,8 @@ class MicroBatches:
         device, itemsize = trainer.strategy.root_device, 2 if trainers.computes_in_bf16(trainer) else 4
         self._room: float = hardware.free_bytes(device)
         if device.type == "cuda":
-            memory = _GPU_SHARE * torch.cuda.get_device_properties(device).total_memory
-            tokens: float = bucket(int(0.75 * memory / itemsize / activations))  # the bucket below
+            self._room = max(self._room - _bytes_to_come(trainer), 0)
+            tokens: float = bucket(int(0.75 * _USABLE * self._room / itemsize / activations))  # the bucket below
         else:
             tokens, self._room = _CPU_ACTIVATIONS / activations, self._room / trainer.num_devices
         self._limit, self._on_trees = limit or max(tokens, _FEWEST_TOKENS), on_trees
@@ -75,7 +75,7 @@ class MicroBatches:
     def recomputing_if_needed(self, model: Any, batch: Batch) -> Iterator[None]:
         """That changes no number, so it may depend on what is free."""
         tokens = self._tokens(batch)
-        is_needed = model.training and tokens > _FEWEST_TOKENS and tokens * self._bytes_per_token > 0.6 * self._room
+        is_needed = model.training and tokens > _FEWEST_TOKENS and tokens * self._bytes_per_token > _USABLE * self._room
         if not (is_needed and model.supports_gradient_checkpointing) or model.is_activation_checkpointing:
             yield
             return
@@ -88,6 +88,16 @@ class MicroBatches:
             yield
         finally:
             model.activation_checkpointing_disable()
+
+
+def _bytes_to_come(trainer: Trainer) -> int:
+    """For each trained weight of this rank: its gradient, its copy in 16 bits, and until they exist two moments."""
+    total = 0
+    for optimizer in trainer.optimizers:
+        for weight in (weight for group in optimizer.param_groups for weight in group["params"]):
+            count = weight.to_local().numel() if checkpoints.is_sharded(weight) else weight.numel()
+            total += count * (4 + 2 + (0 if optimizer.state.get(weight) else 8))
+    return total
 
 
 def _length(example: Example) -> int:

@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -190,6 +191,9 @@ def test_every_recipe_lowers_the_loss(tmp_path, name):
 def test_the_demo_holds_out_whole_times_and_runs_from_a_wheel(tmp_path, pytestconfig, monkeypatch):
     ignored = shutil.ignore_patterns(".*", "tests", "*.ckpt", "build", "*.egg-info", "__pycache__")
     source = shutil.copytree(pytestconfig.rootpath, tmp_path / "source", symlinks=True, ignore=ignored)
+    for link in filter(Path.is_symlink, list((source / "stagelm").iterdir())):  # as Git checks them out on Windows
+        link.unlink()
+        link.write_text(f"../{link.name}")
     install = ["install", "--quiet", "--no-deps", "--no-build-isolation", "--target", tmp_path / "site", source]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True)
     shutil.rmtree(source)

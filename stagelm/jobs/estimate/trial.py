@@ -132,7 +132,8 @@ class Trial(Callback):
             if len(peaks) > 1:
                 (few, lower), (more, higher) = peaks[0], peaks[-1]
                 row_bytes, free = (higher - lower) / (more - few), hardware.free_bytes(self._device)
-                if ranks.largest(row_bytes * (size - more) * self._trainer.num_devices > free):
+                sharing = self._trainer.num_devices if self._device.type == "cpu" else 1
+                if ranks.largest(row_bytes * (size - more) * sharing > free):
                     self.peak_bytes = int(higher + row_bytes * (len(rows) - more))
                     self.lacking_bytes = max(self.peak_bytes - higher - free, 1)
                     return more / len(rows)

@@ -8,6 +8,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
 from threading import Thread
@@ -21,6 +22,7 @@ from stagelm.rollouts.slime.args import IN_THIS_PROCESS, Args
 from stagelm.rollouts.slime.sample import SlimeSample
 
 _REQUESTS_AT_ONCE, _RETRIES, _SECONDS = 64, 6, 600  # to other addresses
+_GRADERS = "slime.rollout.rm_hub"
 _BUSY = (408, 429, 500, 502, 503, 504)
 
 
@@ -107,7 +109,6 @@ _MODULES: dict[str, dict[str, Any]] = {
     "slime.utils.types": {"Sample": SlimeSample},
     "slime.utils.http_utils": {"post": post},
     "slime.rollout.sglang_rollout": {member.__name__: member for member in (GenerateState, generate, get_model_url)},
-    "slime.rollout.rm_hub": {},  # so that the graders within it can be imported alone
 }
 
 
@@ -119,6 +120,16 @@ def install() -> None:
     for name, members in _MODULES.items():
         if name not in sys.modules:
             vars(_module(name)).update(members)
+    if _GRADERS not in sys.modules:
+        vars(_module(_GRADERS))["__getattr__"] = _of_the_real_graders
+
+
+def _of_the_real_graders(name: str) -> Any:
+    """Their package needs Ray, which a single grader does not. So it is run only for a name that it defines itself."""
+    if name.startswith("__") or PathFinder.find_spec(name, sys.modules[_GRADERS].__path__):
+        raise AttributeError(name)
+    del sys.modules[_GRADERS]
+    return getattr(import_module(_GRADERS), name)
 
 
 def _module(name: str) -> ModuleType:
