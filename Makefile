@@ -44,7 +44,7 @@ WHEELS_windows := --python-platform x86_64-pc-windows-msvc --target $(PROGRAMS)/
 $(PROGRAMS)/%/installed: | .venv/runnable
 	micromamba create --quiet --yes --prefix $(@D) --platform $(CONDA_$*) --channel conda-forge python=3.11
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/python -m uv pip install --quiet --python-version 3.11 --only-binary :all: $(WHEELS_$*) --requirements pyproject.toml \
+	$(BIN)/python -m uv pip install --quiet --python-version 3.11 --only-binary :all: --compile-bytecode $(WHEELS_$*) --requirements pyproject.toml \
 		"torch==$$($(BIN)/python -c 'import torch; print(torch.__version__.partition("+")[0])')"
 	touch $@
 

@@ -15,7 +15,7 @@ from stagelm.hardware import has_native_bf16
 NAMES = ("tiny_speed", "lora_speed", "frozen_types", "large_batch", "decoding", "generation_speed", "few_steps")
 NAMES += ("sharding", "preparation", "banking", "shapes", "policies", "drafting", "templates", "preferences")
 NAMES += ("preference_losses", "schemas", "estimates", "growth", "soak", "classifier", "serving")
-NAMES += ("captions", "routing", "distillation", "integrity", "suite", "tuning", "audit", "shrinking")
+NAMES += ("captions", "routing", "distillation", "integrity", "suite", "tuning", "audit", "shrinking", "buckets")
 
 # What holds PyTorch, its two libraries of matmuls and our kernels to AVX2. Each is read at import.
 _AVX2_ALONE = {

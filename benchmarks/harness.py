@@ -74,7 +74,7 @@ def fit(
     setup: Setup,
     recipe: str,
     *flags: object,
-    run_dir: Path | None = None,
+    run_dir: Path | str | None = None,
     probe: str | None = None,
     **probe_arguments: Any,
 ) -> Measured:

@@ -17,11 +17,11 @@ from benchmarks.harness import Setup, table
 KILLS = 200
 _PATIENCE = 8  # seconds
 _STRATEGIES = {"one process": [], "ddp": ["--trainer.strategy=ddp"], "fsdp": ["--trainer.strategy=fsdp"]}
-_CONTEXT = multiprocessing.get_context("forkserver")  # so that a kill falls in the run, and not in its imports
-_CONTEXT.set_forkserver_preload(["stagelm.cli.training", "torch.utils.tensorboard", "torch._dynamo"])
+CONTEXT = multiprocessing.get_context("forkserver")  # so that a kill falls in the run, and not in its imports
+CONTEXT.set_forkserver_preload(["stagelm.cli.training", "torch.utils.tensorboard", "torch._dynamo", "s3fs"])
 
 
-def _write_project(folder: Path) -> None:
+def write_project(folder: Path) -> None:
     draw = random.Random(0)
     for name, count in (("first", 90), ("second", 150), ("valid", 9)):
         words = ("".join(draw.choices("abcdef", k=draw.randint(2, 12))) for _ in range(count))
@@ -52,7 +52,7 @@ def _rank(argv: list[str], env: dict[str, str], log: Path) -> None:
     main(argv)
 
 
-def _fit(run: Path, strategy: str, kill: tuple[float, signal.Signals, list[int]] | None = None) -> tuple[bool, float]:
+def fit(run: Path, strategy: str, kill: tuple[float, signal.Signals, list[int]] | None = None) -> tuple[bool, float]:
     """`kill` is when, how and which ranks. Tells whether it found the run alive, and how long that took."""
     ranks = 2 if _STRATEGIES[strategy] else 1
     argv = ["fit", f"--config={run.parent / 'config.yaml'}", f"--run_dir={run}", f"--trainer.devices={ranks}"]
@@ -60,7 +60,7 @@ def _fit(run: Path, strategy: str, kill: tuple[float, signal.Signals, list[int]]
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(ranks)}
     envs = [meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {} for rank in range(ranks)]
     log, began = run.with_suffix(".log"), time.monotonic()
-    processes = [_CONTEXT.Process(target=_rank, args=(argv + _STRATEGIES[strategy], env, log)) for env in envs]
+    processes = [CONTEXT.Process(target=_rank, args=(argv + _STRATEGIES[strategy], env, log)) for env in envs]
     for process in processes:
         process.start()
     processes[0].join(kill[0] if kill else None)
@@ -76,27 +76,27 @@ def _fit(run: Path, strategy: str, kill: tuple[float, signal.Signals, list[int]]
     return bool(victims), time.monotonic() - began
 
 
-def _outcome(run: Path) -> tuple[bytes, list[dict[str, object]]]:
+def outcome(run: Path) -> tuple[bytes, list[dict[str, object]]]:
     history = [record | {"seconds": 0} for record in json.loads((run / "history.json").read_text())]
     return (run / "model/model.safetensors").read_bytes(), history
 
 
 def run(setup: Setup) -> str:
     os.environ.update(STAGELM_CACHE=str(setup.scratch / "cache"), TORCH_CPP_LOG_LEVEL="ERROR")
-    _write_project(setup.scratch)
+    write_project(setup.scratch)
     draw, rows = random.Random(0), []
     for number, strategy in enumerate(_STRATEGIES):
-        _fit(setup.scratch / f"{number}-warm", strategy)
-        _, seconds = _fit(setup.scratch / f"{number}-unbroken", strategy)
-        expected, kills, runs, equal = _outcome(setup.scratch / f"{number}-unbroken"), Counter[str](), 0, 0
+        fit(setup.scratch / f"{number}-warm", strategy)
+        _, seconds = fit(setup.scratch / f"{number}-unbroken", strategy)
+        expected, kills, runs, equal = outcome(setup.scratch / f"{number}-unbroken"), Counter[str](), 0, 0
         while kills.total() < (KILLS + number) // len(_STRATEGIES):
             folder, is_killed = setup.scratch / f"{number}-{runs}", True
             while is_killed:
                 how = draw.choice([signal.SIGTERM, signal.SIGKILL])
                 victims = draw.choice([[0], [1], [0, 1]]) if _STRATEGIES[strategy] else [0]
                 is_due = kills.total() < (KILLS + number) // len(_STRATEGIES)
-                is_killed, _ = _fit(folder, strategy, (draw.uniform(0, seconds), how, victims) if is_due else None)
+                is_killed, _ = fit(folder, strategy, (draw.uniform(0, seconds), how, victims) if is_due else None)
                 kills[how.name] += is_killed
-            runs, equal = runs + 1, equal + (_outcome(folder) == expected)
+            runs, equal = runs + 1, equal + (outcome(folder) == expected)
         rows.append([strategy, kills["SIGTERM"], kills["SIGKILL"], runs, equal])
     return table(["Strategy", "TERM", "KILL", "Runs", "With the unbroken run's weights and history"], rows)

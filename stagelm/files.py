@@ -26,6 +26,7 @@ T = TypeVar("T")
 
 _CHECKSUMS = "checksums.json"  # in a folder that is sealed
 _WORTH_REMEMBERING = 1 << 20  # bytes
+_WINDOW = 1 << 26  # of a file, in memory at a time
 _SETTLED_SECONDS = 2  # within one tick of a file system's clock, a second change would not show in a file's times
 _CACHED_KINDS = ["tokens", "tokenizers", "features", "reference", "media", "accepted-code", "remembered", "answers"]
 _CACHED_KINDS += ["buckets", "received", "timings"]  # 0.1 wrote the last
@@ -151,10 +152,13 @@ def fast_hash(data: Any) -> str:
 
 def checksum(path: Path) -> str:
     def read() -> str:
-        if path.stat().st_size < _WORTH_REMEMBERING:
-            return f"xxh3:{fast_hash(path.read_bytes())}"
-        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped:
-            return f"xxh3:{fast_hash(mapped)}"
+        hashed, size = xxhash.xxh3_128(), path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, _WINDOW):
+                length = min(_WINDOW, size - start)
+                with mmap.mmap(file.fileno(), length, access=mmap.ACCESS_READ, offset=start) as mapped:
+                    hashed.update(mapped)
+        return f"xxh3:{hashed.hexdigest()}"
 
     return until_changed(path, "checksum", read)
 

@@ -1,4 +1,4 @@
-"""Check each module on the device that is found against the plain path, resume a run, and measure speed and memory."""
+"""Check each module on the device that is found against the plain path, try each strategy, and measure speed and memory."""
 
 import argparse
 import logging
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from benchmarks.device import checks, fits, memory, speed, stand_in
+from benchmarks.device import checks, commands, fits, memory, speed, stand_in
 from benchmarks.harness import Setup, table
 from stagelm.jobs.trainer import usual_precision
 
@@ -33,14 +33,15 @@ def _check_modules(folder: Path, device: torch.device, precision: str, faults: l
         is_mixed = precision != "32-true" and name not in checks.SAMPLING  # which would sample other tokens
         precisions = ["32-true", precision] if is_mixed else ["32-true"]
         for used, compared in zip(precisions, checks.against_the_plain_path(make, device, precisions), strict=True):
-            rows.append([name, used, f"{compared.loss:.0e}", f"{compared.gradients:.0e}", len(compared.waits)])
-            if not max(compared.loss, compared.gradients) < _TOLERANCES[used]:
+            gaps = compared.loss, compared.gradients, compared.validation
+            rows.append([name, used, *(f"{gap:.0e}" for gap in gaps), len(compared.waits)])
+            if not all(gap < _TOLERANCES[used] for gap in gaps):
                 faults.append(f"{name} in {used} differs from the plain path")
             if len(compared.waits) > _ALLOWED_WAITS.get(used, 0) and name not in checks.SAMPLING:
                 faults.append(f"{name} in {used} waits for the device: {compared.waits[0]}")
     gap = checks.resuming_gap(modules["LoraLM"], device, folder, precision)
     faults += [] if gap < 1e-4 else ["A resumed run differs from an unbroken one"]
-    header = ["Module", "Precision", "Gap of the loss", "Of the gradients", "Waits in a step"]
+    header = ["Module", "Precision", "Gap of the loss", "Of the gradients", "Of the validation", "Waits in a step"]
     return f"{table(header, rows)}\n\nA resumed LoRA run differs from an unbroken one by {gap:.0e}."
 
 
@@ -90,7 +91,11 @@ def main() -> None:
             print(_count_shapes(folder, 5 if is_small else _SHAPE_STEPS, faults), end="\n\n", flush=True)
         print(_measure_attention(device, faults), end="\n\n", flush=True)
         torch.cuda.empty_cache()
-        print(speed.compare(Setup(folder, folder, 1), device, precision, is_small, faults), end="\n\n")
+        setup = Setup(folder, folder, 1)
+        print(commands.decoding(folder, device, faults), end="\n\n", flush=True)
+        if device.type != "mps":  # it has no collective operations, and is taken only when it is asked for
+            print(commands.strategies(setup, device, precision, faults), end="\n\n", flush=True)
+        print(speed.compare(setup, device, precision, is_small, faults), end="\n\n")
     print("\n".join(f"FAILED: {fault}" for fault in faults) or "All checks passed.")
     sys.exit(bool(faults))
 

@@ -40,7 +40,7 @@ def counting_waits(device: torch.device) -> Iterator[list[Any]]:
 
 
 class _Watch(Callback):
-    """Loss and gradients of step 2, when no adapter is 0 any more; and the waits of step 3, which is not logged."""
+    """Step 2, when no adapter is 0 any more, and the validation after it; and the waits of step 3, an unlogged one."""
 
     def __init__(self, waits: list[Any]) -> None:
         self._noted, self.waits = waits, list[Any]()
@@ -54,9 +54,15 @@ class _Watch(Callback):
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, outputs: Any, *_: Any) -> None:
         if trainer.global_step == 2:
             self.loss = outputs["loss"].cpu()
-            self._noted.clear()
         if trainer.global_step == 3:
             self.waits = list(self._noted)
+
+    def on_validation_end(self, trainer: Trainer, module: Any) -> None:
+        if trainer.global_step == 2:
+            self.validated = trainer.callback_metrics[module.monitor[0]].cpu()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._noted.clear()
 
 
 def _gap(actual: Tensor, expected: Tensor, least: float = 0.0) -> float:
@@ -67,6 +73,7 @@ def _gap(actual: Tensor, expected: Tensor, least: float = 0.0) -> float:
 class Compared:
     loss: float  # the relative gap
     gradients: float
+    validation: float
     waits: list[Any]
 
 
@@ -74,15 +81,14 @@ def against_the_plain_path(make: Make, device: torch.device, precisions: list[st
     """That is padded rows through Transformers and PEFT as they are, in fp32 on the CPU."""
     plain, compared = _Watch([]), []
     with mock.patch.dict(os.environ, STAGELM_FAST_PATHS="0"):
-        fit(make, torch.device("cpu"), plain, max_steps=2)
+        fit(make, torch.device("cpu"), plain, max_steps=2, val_check_interval=2)
     for precision in precisions:
         with counting_waits(device) as waits:
             watch = _Watch(waits)
-            fit(make, device, watch, precision=precision)
+            fit(make, device, watch, precision=precision, val_check_interval=2)
         # The loss of a policy is near 0.
-        compared.append(
-            Compared(_gap(watch.loss, plain.loss, 0.1), _gap(watch.gradients, plain.gradients), watch.waits)
-        )
+        gaps = _gap(watch.loss, plain.loss, 0.1), _gap(watch.gradients, plain.gradients)
+        compared.append(Compared(*gaps, _gap(watch.validated, plain.validated, 0.1), watch.waits))
     return compared
 
 
@@ -107,5 +113,5 @@ def kernel_shapes(make: Make) -> tuple[int, int]:
             mode.shapes.clear()
 
     with stand_in.standing_in() as mode, mock.patch("stagelm.attention.methods._flex_works", return_value=True):
-        fit(make, stand_in.DEVICE, Forget())
+        fit(make, stand_in.DEVICE, Forget(), limit_val_batches=0)
     return len(mode.shapes.pop("attention")), max(map(len, mode.shapes.values()))

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -43,44 +44,59 @@ def save_bases(folder: Path) -> None:
         train_hybrid([], 265).save_pretrained(folder / name)
 
 
-def modules(folder: Path, steps: int, longest: int = 16) -> dict[str, Callable[[], tuple[Any, Any]]]:
-    """What makes each module and its data. With SGD, since Adam would blow up the rounding of a small gradient."""
-    draw, base = random.Random(0), str(folder / "llama")
+def _made_up(count: int, longest: int) -> list[tuple[str, str, str]]:
+    draw = random.Random(0)
 
     def text() -> str:
         return "".join(draw.choices("abcdef ", k=draw.randint(longest // 4, longest))) + "."
 
-    drawn = [(f"Say: {text()}", text(), text()) for _ in range(steps * BATCH_SIZE)]
-    pairs = [{"prompt": prompt, "answer": answer} for prompt, answer, _ in drawn]
+    return [(f"Say: {text()}", text(), text()) for _ in range(count)]
+
+
+def made_up_pairs(count: int, longest: int = 16) -> list[dict[str, str]]:
+    return [{"prompt": prompt, "answer": answer} for prompt, answer, _ in _made_up(count, longest)]
+
+
+def modules(folder: Path, steps: int, longest: int = 16) -> dict[str, Callable[[], tuple[Any, Any]]]:
+    """What makes each module and its data. With SGD, since Adam would blow up the rounding of a small gradient."""
+    count, base = (steps + 1) * BATCH_SIZE, str(folder / "llama")
+    drawn, pairs = _made_up(count, longest), made_up_pairs(count, longest)
     sides = [{"prompt": prompt, "chosen": chosen, "rejected": rejected} for prompt, chosen, rejected in drawn]
     table = [{"text": prompt, "label": "xyz"[i % 3]} for i, (prompt, _, _) in enumerate(drawn)]
     data: dict[str, Any] = {
         "epochs": 1,
         "lr": 0.05,
         "batch_size": BATCH_SIZE,
-        "holdout": 0,
         "max_length": 4 * longest + 100,
     }
+
+    def split(kind: Any, rows: list[dict[str, str]]) -> Any:
+        return kind(rows[BATCH_SIZE:], rows[:BATCH_SIZE], **data)
+
     sgd: dict[str, Any] = {"optimizer": torch.optim.SGD}
     lora, policy = sgd | {"lora_dropout": 0.0}, sgd | {"group_size": 2, "max_new_tokens": 6}
     tiny = {"hidden_size": 64, "num_layers": 2, "num_heads": 4, "intermediate_size": 96}
     return {
-        "TinyLM": lambda: (TinyLM(base, **tiny, **sgd), SupervisedData(pairs, **data)),
-        "LoraLM": lambda: (LoraLM(base, **lora), SupervisedData(pairs, **data)),
-        "LoraLM, Gemma 2": lambda: (LoraLM(str(folder / "gemma2"), **lora), SupervisedData(pairs, **data)),
-        "PreferenceLM": lambda: (PreferenceLM(base, **lora), PreferenceData(sides, **data)),
-        "PreferenceLM, KTO": lambda: (PreferenceLM(base, "kto", **lora), PreferenceData(sides, **data)),
-        "Decider": lambda: (Decider(base, **lora), DecisionData(table, **data)),
-        "Decider, encoder": lambda: (Decider(str(folder / "bert"), **lora), DecisionData(table, **data)),
+        "TinyLM": lambda: (TinyLM(base, **tiny, **sgd), split(SupervisedData, pairs)),
+        "LoraLM": lambda: (LoraLM(base, **lora), split(SupervisedData, pairs)),
+        "LoraLM, Gemma 2": lambda: (LoraLM(str(folder / "gemma2"), **lora), split(SupervisedData, pairs)),
+        **{
+            f"LoraLM, {dtype}": lambda dtype=dtype: (LoraLM(base, dtype=dtype, **lora), split(SupervisedData, pairs))
+            for dtype in (("int8", "nf4") if find_spec("bitsandbytes") else ("int8",))
+        },
+        "PreferenceLM": lambda: (PreferenceLM(base, **lora), split(PreferenceData, sides)),
+        "PreferenceLM, KTO": lambda: (PreferenceLM(base, "kto", **lora), split(PreferenceData, sides)),
+        "Decider": lambda: (Decider(base, **lora), split(DecisionData, table)),
+        "Decider, encoder": lambda: (Decider(str(folder / "bert"), **lora), split(DecisionData, table)),
         "Eagle3Draft": lambda: (
             Eagle3Draft(str(folder / "teacher"), target_layers=[0, 1, 2], **sgd),
-            SupervisedData(pairs, **data),
+            split(SupervisedData, pairs),
         ),
         "GRPO": lambda: (
             GRPO(base, rewards=f"{__name__}:even_tokens", kl_weight=0.1, **policy),
-            PromptData(pairs, **data),
+            split(PromptData, pairs),
         ),
-        "Distiller": lambda: (Distiller(base, str(folder / "teacher"), **policy), PromptData(pairs, **data)),
+        "Distiller": lambda: (Distiller(base, str(folder / "teacher"), **policy), split(PromptData, pairs)),
     }
 
 
@@ -92,7 +108,9 @@ def fit(
     place = {"accelerator": device.type, "devices": 1, "strategy": SingleDeviceStrategy(device)}
     if options.get("precision") == "16-mixed":  # the usual scale begins too high, and its first steps are skipped
         options |= {"precision": None, "plugins": MixedPrecision("16-mixed", device.type, GradScaler(device.type, 256))}
-    trainer = Trainer(**place, **quiet | {"max_epochs": -1} | options, callbacks=list(callbacks))
+    trainer = Trainer(
+        **place, **quiet | {"max_epochs": -1, "num_sanity_val_steps": 0} | options, callbacks=list(callbacks)
+    )
     module, data = make()
     trainer.fit(module, datamodule=data, ckpt_path=resumed)
     return trainer

@@ -173,4 +173,6 @@ def local(model: T) -> T | Path:
 def shown(path: str | os.PathLike[str]) -> str:
     """As the user knows it: by its URL, if it lies in such a copy."""
     mirror = Mirror.around(Path(path))
-    return "/".join([mirror.url, *Path(path).relative_to(mirror.path).parts]) if mirror else os.fspath(path)
+    if mirror:
+        return "/".join([mirror.url, *Path(path).relative_to(mirror.path).parts])
+    return os.fspath(path).replace(os.sep, "/")  # a backslash would need quotes, which Windows' shells differ on

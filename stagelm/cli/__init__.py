@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from importlib import import_module
 
 from stagelm.cli.arguments import ACCEPT, TRUST, evaluation_help, parse
-from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging
+from stagelm.cli.terminal import explain, is_local_rank_zero, set_up_logging, use_utf8
 from stagelm.errors import as_mistake
 
 
@@ -32,6 +32,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     try:
         arguments = parse(argv or ["--help"])
+        use_utf8()
         set_up_logging()
         gc.disable()  # each full collection would walk through all of PyTorch's and Transformers' objects
         from stagelm.cli import commands

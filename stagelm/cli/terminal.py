@@ -1,5 +1,6 @@
 """Results go to stdout and all else to stderr, from one process only."""
 
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,13 @@ class _AboveTheBar(logging.Handler):
         from tqdm import tqdm
 
         tqdm.write(record.getMessage(), file=sys.stderr)
+
+
+def use_utf8() -> None:
+    """Windows gives a pipe or a file the local code page, which lacks most characters."""
+    for stream in (sys.stdin, sys.stdout, sys.stderr) if sys.platform == "win32" else ():
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors=stream.errors)
 
 
 def set_up_logging() -> None:

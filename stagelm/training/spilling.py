@@ -17,7 +17,7 @@ from torch import Tensor
 from stagelm.errors import StagelmError
 
 _SMALLEST = 1 << 20  # bytes
-_SWEEP_SECONDS = 0.01
+_SWEEP_SECONDS = 0.05
 
 _swept = weakref.WeakSet[torch.UntypedStorage]()
 _changing = threading.Lock()

@@ -28,7 +28,7 @@ def _installed(platform, program):
     return _PROGRAMS / platform
 
 
-def aarch64():
+def aarch64(cpu="neoverse-n1"):
     """Returns the command, and the variables that it needs."""
     folder = _installed("aarch64", "qemu-aarch64-static")
     root = folder / "root"  # QEMU looks here first for any absolute path
@@ -39,7 +39,7 @@ def aarch64():
         (root / name).write_text(text)
     if not (root / "lib").exists():
         (root / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
-    return ["qemu-aarch64-static", "-L", root, "-cpu", "neoverse-n1", folder / "bin/python3.11"], {}
+    return ["qemu-aarch64-static", "-L", root, "-cpu", cpu, folder / "bin/python3.11"], {}
 
 
 def windows():
