@@ -1,4 +1,4 @@
-"""Check each module on the device that is found against the plain path, try each strategy, and measure speed and memory."""
+"""Check each module and strategy on the device that is found, and measure speed and memory."""
 
 import argparse
 import logging

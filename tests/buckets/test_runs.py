@@ -113,3 +113,18 @@ def test_mistakes_change_nothing(project):
     for flag in ("--run_dir=flaky://me:hush@bucket/run", "--data.test=flaky://bucket/a.jsonl?token=hush"):
         assert "hush" not in command(*fit, flag, cwd=project).refused("has a password or a query").err
     assert list(Flaky.store) == ["/bucket/run/model/mine"] and not (project / "run").exists()
+
+
+def test_nodes_that_share_no_disk_resume_and_go_back_to_the_best_weights(project):
+    def on_two_nodes(disk, *flags):
+        env = {"LOCAL_RANK": "0", "NODE_RANK": "{rank}", "STAGELM_CACHE": f"{project}/{disk}{{rank}}"}
+        nodes = ["--trainer.strategy=ddp", "--trainer.num_nodes=2", "--trainer.devices=1"]
+        return command(*fit, f"--run_dir=file://{project}/drive", *nodes, *flags, cwd=project, ranks=2, env=env).ok()
+
+    best = '{"class_path": "stagelm.callbacks.BestCheckpoint", "init_args": {"mode": "max", "min_examples": 1}}'
+    fit = ["fit", "--config=config.yaml", f"--trainer.callbacks+={best}"]
+    command(*fit, cwd=project).ok()
+    on_two_nodes("first", "--trainer.max_steps=4")
+    assert "Saved the best weights of stage 2 (step 11)" in on_two_nodes("second").err
+    assert largest_difference(result_weights(project / "drive"), result_weights(project / "run")) < 1e-5
+    assert [path.name for path in project.glob("second*/received/*")] == [] != list(project.glob("second1/received"))

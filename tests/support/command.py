@@ -96,8 +96,8 @@ def run_script(argv):
 
 
 class Started:
-    def __init__(self, *argv, cwd, ranks=1, stdin="", target=main):
-        """Several ranks are started as torchrun or SLURM would start them."""
+    def __init__(self, *argv, cwd, ranks=1, stdin="", target=main, env=None):
+        """Several ranks are started as a launcher would start them. In `env`, {rank} stands for each one's."""
         self._folder = tempfile.TemporaryDirectory()
         self._streams = [f"{self._folder.name}/{rank}" for rank in range(ranks)]
         meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": str(ranks)}
@@ -105,6 +105,7 @@ class Started:
         for rank, streams in enumerate(self._streams):
             Path(f"{streams}.in").write_text(stdin)
             variables = meeting | {"LOCAL_RANK": str(rank)} if ranks > 1 else {}
+            variables |= {name: value.replace("{rank}", str(rank)) for name, value in (env or {}).items()}
             process = _CONTEXT.Process(target=_forked, args=(target, list(map(str, argv)), cwd, variables, streams))
             with mock.patch.dict(os.environ, PYTHONPATH=_TESTS):  # for the server, which the first start brings up
                 process.start()
