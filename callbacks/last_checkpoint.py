@@ -9,11 +9,11 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 
 from stagelm import ranks
-from stagelm.buckets.mirror import shown
+from stagelm.buckets.mirror import BRIEF_PATIENCE, PATIENCE_SECONDS, shown
 from stagelm.callbacks.bucket_sync import BucketSync
 from stagelm.callbacks.save_result import SaveResult
 from stagelm.callbacks.stage_switch import StageSwitch
-from stagelm.errors import at_least
+from stagelm.errors import StagelmError, at_least
 from stagelm.runs.run import Run
 from stagelm.training import checkpoints, slurm
 from stagelm.training.trainers import callbacks_of, is_dry_run, stop_broadcasting_sigterm
@@ -95,11 +95,16 @@ class LastCheckpoint(Checkpoint):
         checkpoints.save(trainer, run.checkpoint("last"), keep_as=run.checkpoint("previous"))
         self._position, self._saved_step, self._saved_at = None, trainer.global_step, time.monotonic()
         stop, warning = ranks.largest(self._signal), ranks.largest(slurm.warning())
-        ranks.on_first(lambda: run.upload(wait=bool(stop or warning)))
+        ranks.on_first(run.upload)
         if stop or warning:
             self._stop(trainer, stop or warning, requeues=not stop)
 
     def _stop(self, trainer: Trainer, number: int, requeues: bool) -> NoReturn:
+        try:
+            ranks.on_first(lambda: Run.of(trainer).upload(BRIEF_PATIENCE if requeues else PATIENCE_SECONDS))
+        except StagelmError:
+            if not requeues:  # a job that is requeued goes on from what the bucket has
+                raise
         if trainer.is_global_zero:
             name, last = signal.Signals(number).name, shown(Run.of(trainer).checkpoint("last"))
             log.warning(f"Stopped by {name}. Step {trainer.global_step} is saved in {last}, to be resumed")

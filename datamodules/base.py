@@ -15,6 +15,7 @@ from transformers import TokenizersBackend
 
 from stagelm import files, ranks
 from stagelm.batch import Ids
+from stagelm.buckets.urls import is_url
 from stagelm.datamodules import planning
 from stagelm.datamodules.holdout import SHARE, Fold, StageSplits, hold_out, usual_share
 from stagelm.datamodules.sampler import Batches, Pool, Split
@@ -108,6 +109,8 @@ class StagedDataModule(LightningDataModule):
         self.holdout, self._max_bad_share = holdout, max_bad_share
         self.is_lenient = False
         self.is_quiet = False  # it does not report on its files, since its caller will
+        if is_url(cache_dir):
+            raise StagelmError("cache_dir must be a folder of this machine, and not a URL.")
         self.cache_dir = Path(cache_dir).expanduser() if cache_dir else files.default_cache_dir()
         self._opened: dict[tuple[Source, int, Use], ExampleFile] = {}
         self._splits: list[StageSplits] = []

@@ -73,7 +73,8 @@ def main() -> None:
     transformers.logging.disable_progress_bar()
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     logging.getLogger("stagelm.attention.methods").addFilter(lambda record: faults.append(record.getMessage()))
-    logging.getLogger("stagelm.datamodules").setLevel(logging.ERROR)
+    for chatty in ("datamodules", "decisions", "lightning_modules", "models.dtypes"):
+        logging.getLogger(f"stagelm.{chatty}").setLevel(logging.ERROR)
     warnings.simplefilter("ignore")
     precision = usual_precision(device.type, is_sharded=False)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type

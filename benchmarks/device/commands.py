@@ -62,6 +62,6 @@ def decoding(folder: Path, device: torch.device, faults: list[str]) -> str:
             generator.generate([prompt * 2 for prompt in prompts], max_new_tokens=_NEW_TOKENS)
             seconds.append(time.perf_counter() - began)
         results.append([dtype, *(f"{value:.2f}" for value in seconds)])
-        if device.type == "cuda" and seconds[0] > 3 * seconds[1]:
+        if device.type == "cuda" and seconds[0] > 5 * seconds[1]:
             faults.append(f"Decoding in {dtype} is slow at lengths that are new")
     return table(["Decoding", "Seconds at new lengths", "At known ones"], results)

@@ -108,9 +108,8 @@ def fit(
     place = {"accelerator": device.type, "devices": 1, "strategy": SingleDeviceStrategy(device)}
     if options.get("precision") == "16-mixed":  # the usual scale begins too high, and its first steps are skipped
         options |= {"precision": None, "plugins": MixedPrecision("16-mixed", device.type, GradScaler(device.type, 256))}
-    trainer = Trainer(
-        **place, **quiet | {"max_epochs": -1, "num_sanity_val_steps": 0} | options, callbacks=list(callbacks)
-    )
+    limits = {"max_epochs": -1, "num_sanity_val_steps": 0}
+    trainer = Trainer(**place, **quiet | limits | options, callbacks=list(callbacks))
     module, data = make()
     trainer.fit(module, datamodule=data, ckpt_path=resumed)
     return trainer

@@ -10,7 +10,9 @@ from filelock import FileLock
 from fsspec.utils import glob_translate
 
 from stagelm import files
-from stagelm.buckets.store import Store, cache_folder, inside
+from stagelm.buckets.store import Store, StoreError, cache_folder, inside
+
+_downloaded: dict[str, Path] = {}
 
 
 def place_of(url: str) -> Path:
@@ -22,6 +24,15 @@ def place_of(url: str) -> Path:
 
 def download(url: str) -> Path:
     """The file, folder or glob, as a path that stands for the same files here."""
+    try:
+        _downloaded[url] = _download(url)
+    except StoreError:  # a job asks again for each of its fits, and outlasts an outage
+        if not (url in _downloaded and _downloaded[url].is_relative_to(cache_folder())):
+            raise
+    return _downloaded[url]
+
+
+def _download(url: str) -> Path:
     store, place, pattern = Store(url), place_of(url), ""
     versions = store.as_a_file()
     if not versions and glob.has_magic(store.root):

@@ -11,7 +11,7 @@ from stagelm import files
 from stagelm.buckets.store import Versions
 
 _FILE = ".bucket.json"
-_STAYS_HERE = re.compile(r"server-weights|\.(.*lock|.+\.(partial|old|new)|scratch|bucket\.json)")
+_STAYS_HERE = re.compile(r"server-weights|\.(.*lock|.+\.(partial|old|new)|nfs\w+|scratch|bucket\.json)")
 
 
 @dataclass

@@ -33,20 +33,31 @@ def _number(folder: str) -> int:
     return int(folder.removeprefix(f"{FOLDER}/").partition("-")[0])
 
 
+def was_last(writer: str | None, found: list[str]) -> bool:
+    """Whether nobody has come after it, but for the same disk again."""
+    return bool(writer and found and _token(found[-1]) == _token(writer))
+
+
+def _token(folder: str) -> str:
+    return folder.partition("-")[2]
+
+
 def refusal(url: str) -> StagelmError:
     return StagelmError(f"Another process is training in {url}. Stop it, or set another run_dir.")
 
 
 class Lease:
-    def __init__(self, store: Store, known_dead: str | None) -> None:
-        """`known_dead` is a writer that need not be watched."""
+    def __init__(self, store: Store, own: str | None) -> None:
+        """`own` is this disk's earlier lease. If that was the last, its process is known to be dead."""
         self._store, self._ended, self._is_lost = store, threading.Event(), False
         while True:
             self.earlier = writers(store)
-            if self.earlier and self.earlier[-1] != known_dead:
+            self.follows_own = was_last(own, self.earlier)
+            if self.earlier and not self.follows_own:
                 self._wait_for_silence(self.earlier[-1])
             number = _number(self.earlier[-1]) + 1 if self.earlier else 1
-            self.folder = f"{FOLDER}/{number:09}-{secrets.token_hex(8)}"
+            token = _token(self.earlier[-1]) if self.follows_own else secrets.token_hex(8)
+            self.folder = f"{FOLDER}/{number:09}-{token}"
             self._beat()
             if all(_number(other) < number for other in writers(store) if other != self.folder):
                 break

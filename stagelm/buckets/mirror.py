@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-PATIENCE_SECONDS, _AFTER_AN_ERROR = 3600, 30  # with a store that is down when a run ends
+PATIENCE_SECONDS, BRIEF_PATIENCE = 3600, 30  # with a store that is down when a run ends
 _MARKS = {"run.json", "study.log", "config.json", "adapter_config.json", "tokenizer.json", lease.FOLDER}
 _LARGE = ("checkpoints/", "trials/")  # a reader gets these only by asking
 _ATTEMPTS = 5  # to read a run that is being written
@@ -55,12 +56,32 @@ class Mirror:
         if not self._uploader:
             with self._lock("download"):
                 index, self.left_there = Index.of(self.path), set()
-                if not (index.writer and lease.writers(self._store)[-1:] == [index.writer]):
+                is_ahead = index.writer and (
+                    self._has_a_writer() or lease.was_last(index.writer, lease.writers(self._store))
+                )
+                if not is_ahead:
                     self._download(index, everything)
         return self
 
+    def _has_a_writer(self) -> bool:
+        """In another process on this disk."""
+        with suppress(Timeout), self._lock("writer", timeout=0):
+            return False
+        return True
+
+    def _set_aside(self, index: Index) -> None:
+        """What was never uploaded is not thrown away."""
+        if any(stamp(self.path / name) != index.stamps.get(name) for name in shared_files(self.path)):
+            aside = self.path.replace(self.path.with_name(f"{self.path.name}-{time.time_ns()}"))
+            log.warning(
+                f"{self.url} has changed or gone since this machine wrote to it. What it had not uploaded is kept in "
+                f"{aside}, which is a run too"
+            )
+
     def _download(self, index: Index, everything: bool) -> None:
         names = self._store.names()
+        if index.writer:
+            self._set_aside(index)
         for attempt in range(1, _ATTEMPTS + 1):
             try:
                 self._copy(journal.committed(self._store) if names & _MARKS else {}, index, everything)
@@ -82,7 +103,7 @@ class Mirror:
             if index.stamps.get(name) == stamp(self.path / name)
         }
         for name in here - current:
-            if index.writer or name in index.stamps:
+            if name in index.stamps:
                 (self.path / name).unlink()
                 for folder in Path(name).parents[:-1]:
                     with suppress(OSError):  # it holds more
@@ -103,13 +124,13 @@ class Mirror:
             yield
             return
         with ExitStack() as undo:
-            try:
-                undo.enter_context(self._lock("writer", timeout=0))
-            except Timeout:
-                raise lease.refusal(self.url) from None
             with self._lock("download"):
+                try:
+                    undo.enter_context(self._lock("writer", timeout=0))
+                except Timeout:
+                    raise lease.refusal(self.url) from None
                 index = Index.of(self.path)
-                held = lease.Lease(self._store, known_dead=index.writer)
+                held = lease.Lease(self._store, index.writer)
                 undo.callback(held.abandon)
                 self._take_over(held, index)
             self._uploader = Uploader(self._store, held, self.path, index, self.path.with_name(".outbox"))
@@ -120,7 +141,7 @@ class Mirror:
             except BaseException as error:
                 try:
                     if not _is_an_interrupt(error):
-                        self._hand_back(held, index, _AFTER_AN_ERROR)
+                        self._hand_back(held, index, BRIEF_PATIENCE)
                 except StagelmError as second:
                     if str(second) != str(error):
                         log.warning(str(second))
@@ -130,7 +151,7 @@ class Mirror:
     def _take_over(self, held: lease.Lease, index: Index) -> None:
         for writer in held.earlier:
             journal.carry_out(self._store, writer)
-        if held.earlier[-1:] != [index.writer]:
+        if not held.follows_own:
             self._download(index, everything=True)
         index.writer, self.left_there = held.folder, set()
         index.save(self.path)

@@ -35,6 +35,7 @@ class Uploader:
         self._waiting: _Snapshot | None = None
         self._is_busy = self._is_stopped = False
         self._outage: StoreError | None = None
+        self._failed_at = 0.0
         self._failure: Exception | None = None
         files.remove(outbox)
         outbox.mkdir()
@@ -56,13 +57,11 @@ class Uploader:
             raise self._failure
 
     def wait(self, patience: float) -> None:
-        """Until all is uploaded, or the store has been down for that many seconds."""
+        """Until all is uploaded, or an attempt fails after that many seconds."""
         deadline = time.monotonic() + patience
         with self._changed:
             while (self._waiting or self._is_busy) and not self._failure:
-                if not self._outage:
-                    deadline = time.monotonic() + patience
-                elif time.monotonic() > deadline:
+                if self._outage and self._failed_at > deadline:
                     raise StagelmError(
                         f"{self._outage}\nThe run is whole in {self._folder}. To upload it, run the same command "
                         "again on this machine."
@@ -99,7 +98,7 @@ class Uploader:
         except StoreError as error:
             if not self._outage:
                 log.warning(f"{error} The run goes on in {self._folder}, and is uploaded once that works again")
-            self._outage = error
+            self._outage, self._failed_at = error, time.monotonic()
             return False
         if self._outage:
             log.info(f"{self._store.url} is up to date again")

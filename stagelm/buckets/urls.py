@@ -7,7 +7,7 @@ from stagelm.errors import StagelmError
 HUB = "hf://"  # its data sets have a cache of their own
 
 _URL = re.compile(r"([a-z][\w+.-]+::)*[a-z][\w+.-]+://", re.IGNORECASE)
-_CREDENTIAL = re.compile(r"://[^/]*:[^/]*@|https?://[^/]*@|\?[^/]*=", re.IGNORECASE)
+_CREDENTIAL = re.compile(r"://[^/:]*:(?!\d+/)[^@]*@|https?://[^/]*@|\?[^/]*=", re.IGNORECASE)
 
 
 def is_url(value: object) -> bool:

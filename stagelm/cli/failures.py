@@ -16,6 +16,7 @@ import torch.distributed as dist
 from lightning.pytorch.strategies.launchers import _SubprocessScriptLauncher
 
 from stagelm.cli.terminal import explain, local_rank
+from stagelm.errors import StagelmError
 from stagelm.jobs.meeting import Link, Meeting
 from stagelm.jobs.session import Session
 from stagelm.patching import replaced
@@ -35,12 +36,13 @@ def shared_failure() -> Iterator[None]:
     except BaseException as error:
         if not watch.links:
             raise
-        if not isinstance(error, SystemExit | KeyboardInterrupt):
-            watch.report(error)
-        code = getattr(error, "code", 128 + signal.SIGINT) or 0
-        if code != 1:  # all ranks have agreed to stop, unlike at a second Ctrl-C
+        stop = error.__context__ if isinstance(error, KeyboardInterrupt) else error  # a job turns one into the other
+        if not isinstance(stop, SystemExit):
+            watch.report(StagelmError("The run was interrupted.") if isinstance(error, KeyboardInterrupt) else error)
+        code = stop.code if isinstance(stop.code, int) else int(bool(stop.code))
+        if code == 0 or code > 128:  # all ranks have agreed to stop, unlike at a second Ctrl-C
             watch.finish()
-        _exit(code if isinstance(code, int) else 1)
+        _exit(code)
     if watch.links:
         watch.finish()
         dist.destroy_process_group()

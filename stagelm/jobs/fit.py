@@ -92,6 +92,7 @@ def train(session: Session) -> None:
         else:
             log.info(f"The run in {run} has finished. To train again, set another --run_dir.")
             log.info("To train it more, add a stage at the end of data.stages.")
+    ranks.largest(0)  # no rank returns before the result is uploaded
 
 
 def _note_added_stages(session: Session, settings: Settings) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from stagelm import migrations
+from stagelm.buckets.mirror import shown
 from stagelm.buckets.urls import is_url
 from stagelm.configs import RENAMED, recipes
 from stagelm.errors import StagelmError
@@ -99,7 +100,7 @@ class Request:
     def plain_parts(self, store: classes.StoreRows) -> list[Any]:
         """With which another process makes the same request."""
         return [
-            classes.plain_config(configs.flattened(part), store) if isinstance(part, Mapping) else os.fspath(part)
+            classes.plain_config(configs.flattened(part), store) if isinstance(part, Mapping) else shown(part)
             for part in self._parts
         ]
 

@@ -221,11 +221,11 @@ class Run:
             files.remove(self.checkpoint("previous"))
 
     def has_work(self) -> bool:
-        has_checkpoints = any(self._checkpoints.glob("*.ckpt")) or self._is_left_in_the_bucket(self._checkpoints)
+        has_checkpoints = any(self._checkpoints.glob("*.ckpt")) or self._checkpoints.name in self._left_in_the_bucket()
         return self.model.exists() or has_checkpoints or self.finished
 
-    def _is_left_in_the_bucket(self, path: Path) -> bool:
-        return bool(self._mirror and path.parent == self._mirror.path and path.name in self._mirror.left_there)
+    def _left_in_the_bucket(self) -> set[str]:
+        return self._mirror.left_there if self._mirror and self._mirror.path == self.path else set()
 
     # Writing
 
@@ -236,11 +236,10 @@ class Run:
     def claim(self) -> None:
         """Make its folder, unless something in there would be lost."""
         ours = (self.config_file, *self._results(), self.server_weights, self.trials, self.trials_file)
-        for path in () if self._record_file.exists() or self.study_file.exists() else ours:
-            if path.exists() or self._is_left_in_the_bucket(path):
-                raise StagelmError(
-                    f"{self} is not a run folder, and has a {path.name} of its own. Set another run_dir."
-                )
+        taken = [path.name for path in ours if path.exists()] + sorted(self._left_in_the_bucket())
+        if taken and not (self._record_file.exists() or self.study_file.exists()):
+            name = printable(taken[0], 100)
+            raise StagelmError(f"{self} is not a run folder, and has a {name} of its own. Set another run_dir.")
         self.path.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
@@ -264,10 +263,10 @@ class Run:
         with self._mirror.writing():
             yield
 
-    def upload(self, wait: bool = False) -> None:
-        """The writer calls this at moments from which the run could be resumed."""
+    def upload(self, patience: float | None = None) -> None:
+        """The writer calls this at moments from which the run could be resumed. With a `patience` it waits."""
         if self._mirror:
-            self._mirror.upload(mirror.PATIENCE_SECONDS if wait else None)
+            self._mirror.upload(patience)
 
     def begin(self, settings: Settings, config: Config) -> None:
         """The config works from any folder, and follows the run when that is moved."""

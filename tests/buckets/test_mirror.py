@@ -4,6 +4,7 @@ import itertools
 import json
 import threading
 from contextlib import suppress
+from types import SimpleNamespace
 
 import fsspec
 import pytest
@@ -72,8 +73,12 @@ def test_an_upload_counts_whole_or_not_at_all(empty_disk, monkeypatch):
 
 
 @pytest.mark.parametrize("writes", [0, 2, 5])
-def test_what_a_disk_could_not_upload_is_not_lost(monkeypatch, writes):
+def test_what_a_disk_could_not_upload_is_not_lost_even_if_its_next_try_fails(monkeypatch, writes):
     assert cut_off(writes, monkeypatch)
+    Flaky.writes_left = 1
+    with pytest.raises(StagelmError, match="it is down"), Mirror.of(URL).writing():
+        pass
+    Flaky.writes_left = None
     with Mirror.of(URL).download().writing():
         pass
     assert in_the_bucket() == AFTER
@@ -86,6 +91,8 @@ def test_such_a_disk_gives_way_once_another_has_written(empty_disk, monkeypatch)
         files.write_text(other.path / "same", "later")
     empty_disk(0)
     assert state(Mirror.of(URL).download(everything=True)) == BEFORE | {"same": "later"}
+    [aside] = Mirror.of(URL).path.parent.glob("run-*")
+    assert state(SimpleNamespace(path=aside)) == AFTER
 
 
 def test_the_writer_goes_on_while_the_store_is_down(caplog):
@@ -155,3 +162,5 @@ def test_data_is_a_file_a_folder_or_a_glob_and_follows_the_bucket():
     assert found("data/") == ["a.jsonl 4", "c[1].csv 3"]
     with pytest.raises(StagelmError, match="train: there is no file flaky://bucket/data/deep/b.jsonl"):
         found("data/deep/b.jsonl")
+    Flaky.writes_left = 0
+    assert found("data/") == ["a.jsonl 4", "c[1].csv 3"]

@@ -1,5 +1,6 @@
 """Runs in a bucket, each opened from an empty disk."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import fsspec
 import pytest
 import yaml
 from lightning.pytorch import Trainer
-from support import stores
+from support import sabotage, stores
 from support.command import stagelm as command
 from support.data import TINY, history, largest_difference, pairs, result_weights, staged_project
 from support.stores import Flaky
@@ -108,9 +109,10 @@ def test_mistakes_change_nothing(project):
     Flaky().pipe_file("/bucket/run/model/mine", b"kept")
     fit = ["fit", "--config=config.yaml"]
     command(*fit, f"--run_dir={URL}", cwd=project).refused(f"{URL} is not a run folder, and has a model")
+    command(*fit, f"--data.cache_dir={URL}", cwd=project).refused("cache_dir must be a folder")
     command("chat", "flaky://bucket/absent", cwd=project).refused("flaky://bucket/absent is neither a run")
     command(*fit, "--run_dir=unknown://bucket/run", cwd=project).refused("unknown://bucket/run cannot be used")
-    for flag in ("--run_dir=flaky://me:hush@bucket/run", "--data.test=flaky://bucket/a.jsonl?token=hush"):
+    for flag in ("--run_dir=flaky://me:hush/a@bucket/run", "--data.test=flaky://bucket/a.jsonl?token=hush"):
         assert "hush" not in command(*fit, flag, cwd=project).refused("has a password or a query").err
     assert list(Flaky.store) == ["/bucket/run/model/mine"] and not (project / "run").exists()
 
@@ -119,6 +121,7 @@ def test_nodes_that_share_no_disk_resume_and_go_back_to_the_best_weights(project
     def on_two_nodes(disk, *flags):
         env = {"LOCAL_RANK": "0", "NODE_RANK": "{rank}", "STAGELM_CACHE": f"{project}/{disk}{{rank}}"}
         nodes = ["--trainer.strategy=ddp", "--trainer.num_nodes=2", "--trainer.devices=1"]
+        nodes.append(sabotage.flag("SeeNoFileOfNode0"))
         return command(*fit, f"--run_dir=file://{project}/drive", *nodes, *flags, cwd=project, ranks=2, env=env).ok()
 
     best = '{"class_path": "stagelm.callbacks.BestCheckpoint", "init_args": {"mode": "max", "min_examples": 1}}'
@@ -128,3 +131,13 @@ def test_nodes_that_share_no_disk_resume_and_go_back_to_the_best_weights(project
     assert "Saved the best weights of stage 2 (step 11)" in on_two_nodes("second").err
     assert largest_difference(result_weights(project / "drive"), result_weights(project / "run")) < 1e-5
     assert [path.name for path in project.glob("second*/received/*")] == [] != list(project.glob("second1/received"))
+
+
+def test_a_search_is_kept_in_a_bucket(project, empty_disk, monkeypatch):
+    monkeypatch.setattr("stagelm.jobs.tune._MOST_TRIALS", 2)
+    settings = {"model": TINY, "data": {"train": pairs(16), "valid": pairs(4, 1), "epochs": 1}, "verdict": {"rows": 0}}
+    stagelm.tune("tiny", budget="10m", run_dir=URL, sample_answers={"count": 0}, **settings)
+    empty_disk()
+    run = stagelm.Run(URL)
+    assert run.finished and len(json.loads(run.trials_file.read_text())) == 2
+    assert not any("/run/trials/" in key for key in Flaky.store)

@@ -38,6 +38,12 @@ def test_a_killed_rank_is_named_once(project, killed):
     assert "Traceback" not in said and "frame #" not in said and checkpoint(project / "run")["global_step"] == 4
 
 
+def test_ctrl_c_ends_all_ranks_while_the_first_works_alone(project):
+    flags = ["--trainer.devices=2", "--trainer.strategy=ddp"]
+    outcome = stagelm(*FIT, *flags, sabotage.flag("InterruptWhileOthersWait"), cwd=project, ranks=2)
+    outcome.refused("The run was interrupted")
+
+
 def test_a_full_disk_under_tensorboard(project):
     outcome = stagelm(*FIT, sabotage.flag("AtStep", step=5, action="fill tensorboard"), cwd=project)
     assert "Exception" not in outcome.refused("No space left on device", "run the same command").err

@@ -18,15 +18,17 @@ from transformers import AttentionInterface, LlamaConfig
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from benchmarks.device import stand_in
-from stagelm import StagelmError
+from stagelm import StagelmError, hardware
 from stagelm.attention import TreeMask, flex, methods
 from stagelm.batch import Batch, Example, bucket
 from stagelm.datamodules import SupervisedData
 from stagelm.drafts.unrolling import Rows
-from stagelm.generation import loop
+from stagelm.generation import Generator, loop, padded
 from stagelm.jobs.trainer import usual_precision
 from stagelm.lightning_modules import LoraLM, TinyLM
 from stagelm.media import Media
+from stagelm.models import weights
+from stagelm.training.micro_batches import MicroBatches
 
 
 def forked(*lengths):
@@ -177,6 +179,43 @@ def test_a_card_without_bf16_gets_float16_or_is_told_why_not(monkeypatch, caplog
     with caplog.at_level(logging.INFO, "stagelm"):
         chosen = [usual_precision(*case) for case in (("cuda", False), ("cuda", True), ("cpu", False))]
     assert chosen == ["16-mixed", "32-true", "32-true"] and "loss scaling" in caplog.text and "in fp32" in caplog.text
+
+
+def test_a_card_without_bf16_takes_sdpa_and_decodes_in_float16(monkeypatch):
+    monkeypatch.setattr("stagelm.hardware.has_native_bf16", lambda _: False)
+    assert not methods._flex_works.__wrapped__(torch.device("cuda"), torch.float16, (), None, True)
+    source = mock.Mock(**{"config.return_value.dtype": torch.bfloat16})
+    assert weights._would_emulate_bf16(source, "cuda") and not weights._would_emulate_bf16(source, "cpu")
+
+
+@pytest.mark.parametrize(("capability", "device"), [((7, 0), "cpu"), ((7, 5), "cuda"), ((13, 0), "cuda")])
+def test_auto_takes_no_card_that_pytorch_has_no_code_for_and_never_mps(capability, device):
+    card = {"is_available": True, "get_arch_list": ["sm_75", "sm_90a", "sm_120"], "get_device_name": "V100"}
+    answers = {name: mock.Mock(return_value=value) for name, value in card.items()}
+    with mock.patch.multiple(torch.cuda, **answers, get_device_capability=lambda _: capability):
+        assert hardware.usual_device() == device
+    with mock.patch("torch.backends.mps.is_available", return_value=True):
+        assert hardware.usual_device() == "cpu"
+
+
+def test_a_gpu_decodes_without_cudnns_attention(tmp_path):
+    generator, allowed = Generator(save_family(tmp_path, "gpt2")), []
+    generator.model.register_forward_pre_hook(lambda *_: allowed.append(torch.backends.cuda.cudnn_sdp_enabled()))
+    rows = [mock.Mock(request=loop.Request([3, 4], 3))]
+    with mock.patch("stagelm.hardware.is_gpu", return_value=True):
+        next(padded.steps(generator.model, rows, mock.Mock(), None))
+    assert allowed == [False] and torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def test_a_gpus_micro_batches_fill_what_the_weights_and_their_state_leave():
+    def tokens(free, trained):
+        optimizer = mock.Mock(param_groups=[{"params": [torch.empty(int(trained), device="meta")]}], state={})
+        trainer = mock.Mock(precision="bf16-mixed", optimizers=[optimizer])
+        trainer.strategy.root_device = torch.device("cuda")
+        with mock.patch("stagelm.hardware.free_bytes", return_value=free):
+            return MicroBatches(trainer, 6.5e6, None, True)._limit  # the activations of an 8B Llama
+
+    assert tokens(64e9, 40e6) == 2560 and tokens(24e9, 40e6) == tokens(64e9, 2.9e9) < 1280
 
 
 def test_float16_with_loss_scaling_follows_fp32_through_several_micro_batches(tmp_path):

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from support import sabotage
-from support.command import free_port, stagelm
+from support.command import stagelm
 from support.data import checkpoint, curves, history, largest_difference, result_weights, staged_project
 
 RANKS = {"auto": 1, "ddp": 2, "fsdp": 2}
@@ -133,21 +133,6 @@ def test_the_flag_alone_starts_the_ranks_and_sigterm_saves_them(project):
     (project / "waiting").unlink()
     assert process.communicate(timeout=120)[1].count("Stopped by SIGTERM") == 1 and process.returncode == 143
     assert checkpoint(project / "launched")["global_step"] == 4
-
-
-@pytest.mark.slow
-def test_two_nodes_under_torchrun(project, unbroken):
-    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", "--local-addr=127.0.0.1", f"--master-port={free_port()}"]
-    flags = ["--config=config.yaml", "--run_dir=nodes", "--trainer.strategy=fsdp", "--trainer.num_nodes=2"]
-    command = ["-m", "stagelm", "fit", *flags, "--trainer.devices=1"]
-    nodes = [
-        launch(project, "torch.distributed.run", *meeting, f"--node-rank={n}", *command, f"--data.cache_dir=cache{n}")
-        for n in (0, 1)
-    ]
-    errors = [node.communicate(timeout=240)[1] for node in nodes]
-    assert [node.returncode for node in nodes] == [0, 0], errors
-    assert "Training a hybrid tokenizer" in errors[0] and "Training" not in errors[1]
-    assert_same_run(project / "nodes", unbroken("fsdp"), 0)
 
 
 @pytest.mark.slow

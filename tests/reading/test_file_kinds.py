@@ -217,6 +217,17 @@ def test_data_on_the_hub_is_trained_on_and_only_what_is_named_is_fetched(hub, tm
     assert read(*find_files(f"hf://datasets/me/chats@{COMMIT}/data/test.jsonl", "test")) == [["q", "a"]]
 
 
+def test_offline_a_whole_data_set_comes_from_the_cache_or_gets_one_message(hub, monkeypatch):
+    for name in [name for name in ON_THE_HUB if "test" in name]:
+        monkeypatch.delitem(ON_THE_HUB, name)
+    online = find_files("hf://datasets/me/chats", "train")
+    hub.shutdown()
+    hub.server_close()
+    assert find_files("hf://datasets/me/chats", "train") == online != []
+    with pytest.raises(StagelmError, match="could not get hf://datasets/me/other"):
+        find_files("hf://datasets/me/other", "train")
+
+
 @pytest.mark.parametrize(
     ("entry", "cause"),
     [

@@ -1,5 +1,9 @@
 """Reward and generate functions that were written for slime."""
 
+import sys
+from importlib import import_module
+from unittest import mock
+
 import pytest
 from support import sglang
 from support.data import largest_difference, pairs
@@ -9,6 +13,7 @@ from support.training import fit
 from stagelm import StagelmError
 from stagelm.datamodules import PromptData
 from stagelm.lightning_modules import GRPO
+from stagelm.rollouts.slime import modules
 
 OURS = {"rewards": "support.policies:uneven", "reward_key": "score", "group_size": 4, "max_new_tokens": 8}
 
@@ -80,3 +85,19 @@ def test_mistakes_are_named(trained):
         trained(slime_args={"rollout_temperature": 0.3})
     with pytest.raises(StagelmError, match="it gave 1 rewards for 4 samples"):
         trained(rewards="too_few")
+
+
+def test_an_installed_slimes_graders_are_found_and_their_package_is_run_only_if_needed(tmp_path, monkeypatch):
+    (graders := tmp_path / "slime/rollout/rm_hub").mkdir(parents=True)
+    (graders / "f1.py").write_text("score = 1")
+    (graders / "__init__.py").write_text("from slime.utils.types import Sample\nfrom .f1 import score as async_rm")
+    monkeypatch.syspath_prepend(tmp_path)
+    with mock.patch.dict(sys.modules):
+        for name in [name for name in sys.modules if name.partition(".")[0] == "slime"]:
+            del sys.modules[name]
+        modules.install()
+        assert import_module("slime.rollout.rm_hub.f1").score == 1
+        assert "async_rm" not in vars(sys.modules["slime.rollout.rm_hub"])
+        from slime.rollout.rm_hub import async_rm
+
+        assert async_rm == 1

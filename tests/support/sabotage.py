@@ -13,6 +13,9 @@ from pathlib import Path
 import torch
 from lightning.pytorch import Callback
 
+from stagelm.jobs import fit
+from stagelm.training import handover
+
 
 def flag(name, **arguments):
     return "--trainer.callbacks+=" + json.dumps({"class_path": f"support.sabotage.{name}", "init_args": arguments})
@@ -91,6 +94,17 @@ class KillAtMoment(Callback):
 
     on_train_batch_start = on_after_backward = on_train_batch_end = _hook
     on_validation_batch_end = on_validation_end = on_train_epoch_end = _hook
+
+
+class InterruptWhileOthersWait(Callback):
+    def __init__(self):
+        fit.settings_of = lambda *_: signal.raise_signal(signal.SIGINT)  # which rank 0 alone calls
+
+
+class SeeNoFileOfNode0(Callback):
+    def __init__(self):
+        if os.environ["NODE_RANK"] != "0":
+            handover._identity = lambda path: None
 
 
 class ReportShares(Callback):

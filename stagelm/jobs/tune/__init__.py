@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from stagelm import files, ranks
+from stagelm.buckets.mirror import PATIENCE_SECONDS
 from stagelm.errors import StagelmError, counted, printable
 from stagelm.evaluation.results import formatted
 from stagelm.jobs import fit, measure
@@ -213,8 +214,9 @@ class _Search:
         final = session.variant(self._space.settings(params, session.config))
         if best and not self._plan["trains_again"]:
             ranks.on_first(lambda: self._adopt(best[0], final))
-            final.run = Run(str(run))  # from a bucket, the other nodes get it only now
-            run.test_scores = measure.scores_of(final, "test") if session.config["data.test"] else None
+            if session.config["data.test"]:
+                final.run = Run(str(run))  # from a bucket, the other nodes get it only now
+                run.test_scores = measure.scores_of(final, "test")
         else:
             log.info("Training on all rows")
             fit.train(final)
@@ -224,4 +226,4 @@ class _Search:
     def _adopt(self, number: int, final: Session) -> None:
         with final.run.locked():
             final.run.adopt(self._study.run_of(number), configs.absolute(final.config))
-            final.run.upload(wait=True)
+            final.run.upload(PATIENCE_SECONDS)

@@ -11,6 +11,7 @@ from functools import cache
 from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import module_from_spec
+from pathlib import Path
 from threading import Thread
 from types import ModuleType
 from typing import Any
@@ -115,7 +116,7 @@ _MODULES: dict[str, dict[str, Any]] = {
 def install() -> None:
     """If slime is installed too, its other modules, such as its graders, are still found."""
     real = PathFinder.find_spec("slime")
-    if real and not PathFinder.find_spec("slime.rollout", real.submodule_search_locations or []):  # a namesake
+    if real and not any(Path(at, "rollout").is_dir() for at in real.submodule_search_locations or ()):  # a namesake
         return
     for name, members in _MODULES.items():
         if name not in sys.modules:
