@@ -43,6 +43,8 @@ nav:
       - rollouts.md
       - drafts.md
       - devices.md
+      - clusters.md
+      - buckets.md
       - sharing.md
       - python.md
       - extending.md

@@ -45,6 +45,7 @@ def shared_failure() -> Iterator[None]:
         _exit(code)
     if watch.links:
         watch.finish()
+    if watch.links and dist.is_initialized():
         dist.destroy_process_group()
 
 
