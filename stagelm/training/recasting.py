@@ -17,7 +17,7 @@ class _Cast(NamedTuple):
 
 
 def recasting_weights() -> torch.autograd.graph.saved_tensors_hooks:
-    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)  # type: ignore[arg-type]
+    return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 
 
 def _pack(saved: Tensor) -> Tensor | _Cast:

@@ -36,8 +36,8 @@ def make_args(settings: Mapping[str, Any], chat: ChatFormat, model: Any, routing
     server, config = urllib3.util.parse_url(settings["server_url"] or ""), model.config.get_text_config()
     address = {"sglang_router_ip": server.host or IN_THIS_PROCESS, "sglang_router_port": server.port or 80}
     off = ("partial_rollout", "ci_test", "rollout_skip_special_tokens")
-    unset = ("group_rm", "rollout_stop", "rollout_stop_token_ids", "sglang_speculative_algorithm")
-    unset += ("custom_rm_path", "rm_type")
+    unset = ["group_rm", "rollout_stop", "rollout_stop_token_ids", "sglang_speculative_algorithm"]
+    unset += ["custom_rm_path", "rm_type"]
     values = {
         "hf_checkpoint": settings["base"],
         "tokenizer": chat.tokenizer,
