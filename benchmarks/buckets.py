@@ -21,6 +21,11 @@ from stagelm.cli import main
 
 KILLS = 50
 _MOMENTS = ("at random", "in mid-upload", "while a journal is carried out", "with the store down")
+_LARGER = ["--model.hidden_size=288", "--model.num_layers=6", "--model.num_heads=9", "--model.intermediate_size=608"]
+_PACED = {
+    "0.8M, each epoch": ["--data.epochs=2"],
+    "5.2M, each 50 steps": [*_LARGER, "--trainer.max_steps=300", "--last_checkpoint.every_n_steps=50"],
+}
 
 
 class _Minio:
@@ -117,19 +122,25 @@ def _soak(setup: Setup, store: _Minio) -> str:
 
 def _pace(setup: Setup, store: _Minio) -> str:
     """All that lies between two steps counts: saving, validating, and MinIO's own work on the same cores."""
-    flags = [f"--data.train={setup.data}/scan/train.jsonl", "--data.epochs=3"]
-    pairs = []
-    for url in (f"s3://bucket/pace{number}" for number in range(setup.rounds)):
-        sides = [fit(setup, SCAN_MODEL, *flags, run_dir=place, probe="Training").report for place in (None, url)]
-        pairs.append([(side["times"][-1] - side["times"][0]) / (len(side["times"]) - 1) for side in sides])
-    columns = [spread([1000 * pair[side] for pair in pairs]) for side in (0, 1)]
-    return table(["A local step, ms", "In a bucket", "Ratio"], [[*columns, spread([b / a for a, b in pairs], 3)]])
+    rows = []
+    for number, (name, flags) in enumerate(case for case in _PACED.items() if case[0] in (setup.cases or _PACED)):
+        flags, pairs = [f"--data.train={setup.data}/scan/train.jsonl", *flags], []
+        for turn in range(setup.rounds):
+            places, seconds = [None, f"s3://bucket/pace{number}-{turn}"], {}
+            for place in reversed(places) if turn % 2 else places:
+                times = fit(setup, SCAN_MODEL, *flags, run_dir=place, probe="Training").report["times"]
+                seconds[place] = (times[-1] - times[0]) / (len(times) - 1)
+            pairs.append([seconds[place] for place in places])
+        columns = [spread([1000 * pair[side] for pair in pairs]) for side in (0, 1)]
+        rows.append([name, *columns, spread([there / here for here, there in pairs], 2)])
+    return table(["Model, and checkpoints", "A local step, ms", "In a bucket", "Ratio"], rows)
 
 
 def run(setup: Setup) -> str:
     os.environ.update(STAGELM_CACHE=str(setup.scratch / "cache"))
-    store, parts = _Minio(setup.scratch / "minio"), {"kills": _soak, "pace": _pace}
+    store = _Minio(setup.scratch / "minio")
     try:
-        return "\n\n".join(part(setup, store) for name, part in parts.items() if name in (setup.cases or parts))
+        killed = [_soak(setup, store)] if "kills" in (setup.cases or ["kills"]) else []
+        return "\n\n".join([*killed, _pace(setup, store)])
     finally:
         store.kill()

@@ -18,6 +18,8 @@ from stagelm.errors import StagelmError
 log = logging.getLogger(__name__)
 
 _REPLACED_WHOLE = (".ckpt", ".safetensors", ".distcp")  # and so a second name keeps their content
+# An upload takes CPU time from training. Unless it is waited for, the next comes after a pause that fits its size.
+_PAUSE_FOR_A_BYTE, _LONGEST_PAUSE = 1 / 2e6, 30
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class Uploader:
         self._store, self._lease, self._folder, self._index, self._outbox = store, held, folder, index, outbox
         self._changed = threading.Condition()
         self._waiting: _Snapshot | None = None
-        self._is_busy = self._is_stopped = False
+        self._is_busy = self._is_stopped = self._is_awaited = False
         self._outage: StoreError | None = None
-        self._failed_at = 0.0
+        self._failed_at, self._sent_bytes = 0.0, 0
         self._failure: Exception | None = None
         files.remove(outbox)
         outbox.mkdir()
@@ -60,6 +62,8 @@ class Uploader:
         """Until all is uploaded, or an attempt fails after that many seconds."""
         deadline = time.monotonic() + patience
         with self._changed:
+            self._is_awaited = True
+            self._changed.notify_all()
             while (self._waiting or self._is_busy) and not self._failure:
                 if self._outage and self._failed_at > deadline:
                     raise StagelmError(
@@ -89,8 +93,10 @@ class Uploader:
             except Exception as error:
                 self._failure = error
             with self._changed:
+                pause, self._sent_bytes = min(self._sent_bytes * _PAUSE_FOR_A_BYTE, _LONGEST_PAUSE), 0
                 self._is_busy = False
                 self._changed.notify_all()
+                self._changed.wait_for(lambda: self._is_awaited or self._is_stopped, pause)
 
     def _try(self, snapshot: _Snapshot) -> bool:
         try:
@@ -119,6 +125,7 @@ class Uploader:
                     store.copy(places[now], f"{writer}/{upload}")
                 else:
                     store.upload(snapshot.folder / name, f"{writer}/{upload}")
+                    self._sent_bytes += (snapshot.folder / name).stat().st_size
         if not changes or self._is_stopped:
             return
         self._note(dict.fromkeys(changes))
