@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from stagelm import user_code
@@ -24,6 +25,7 @@ _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 def job() -> Iterator[user_code.Guard]:
     """Other libraries are quiet, a run's code is guarded, and what a user can fix is a `StagelmError`."""
     with ExitStack() as undo, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=PossibleUserWarning)
         undo.callback(torch.set_num_threads, torch.get_num_threads())
         undo.callback(torch.use_deterministic_algorithms, torch.are_deterministic_algorithms_enabled())
         undo.enter_context(isolate_rng(include_cuda=False))

@@ -14,7 +14,6 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 import yaml
-from lightning.fabric.utilities.warnings import PossibleUserWarning
 from lightning.pytorch import seed_everything
 from lightning.pytorch.cli import instantiate_class
 from lightning.pytorch.plugins.environments import ClusterEnvironment
@@ -324,7 +323,6 @@ def run_job(
 ) -> T:
     """`arguments` are the other ones of the command's function, which its other ranks need too."""
     with job() as guard, ExitStack() as cleanup:
-        warnings.filterwarnings("ignore", category=PossibleUserWarning)
         warnings.filterwarnings("ignore", ".*LeafSpec|.*no `val_dataloader`")
         launched = cluster.launcher()  # such ranks meet at once, so that even a mistake on one node ends them all
         met = _meet(launched, launched.global_rank(), launched.world_size()) if launched else None

@@ -98,7 +98,7 @@ class KillAtMoment(Callback):
 
 class InterruptWhileOthersWait(Callback):
     def __init__(self):
-        fit.settings_of = lambda *_: signal.raise_signal(signal.SIGINT)  # which rank 0 alone calls
+        fit.settings_of = lambda *_: signal.default_int_handler(signal.SIGINT, None)  # which rank 0 alone calls
 
 
 class SeeNoFileOfNode0(Callback):
