@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from stagelm import progress
+from stagelm.buckets.mirror import place_of
+from stagelm.buckets.urls import is_url
 from stagelm.cli.draft_report import DraftReport
 from stagelm.cli.terminal import show
 from stagelm.errors import BadRowError, StagelmError, at_least, counted, printable
@@ -77,7 +79,8 @@ class Answerer:
             self.name, self.record = PREFIX + public_name(run.removeprefix(PREFIX)), Record()
         else:
             self.generator = Generator(run, **options)
-            self.name, self.record = public_name(absolute_name(run)), self.generator.source.record
+            folder = place_of(run) if is_url(run) else run
+            self.name, self.record = public_name(absolute_name(folder)), self.generator.source.record
 
     def answer(self, prompts: list[Prompt], batch_size: int | None = None, first_index: int = 0) -> list[Response]:
         prompts = list(map(self.labelling.instructed, prompts)) if self.labelling else prompts

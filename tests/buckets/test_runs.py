@@ -42,7 +42,7 @@ def test_a_run_in_s3_resumes_and_every_command_opens_it(s3, project, empty_disk)
         assert argv[0] != "fit" or "/disk" not in outcome.out, "a command that it prints must work elsewhere too"
         return outcome
 
-    run, valid = "s3://bucket/runs/mine", "s3://bucket/data/valid.jsonl"
+    run, valid = "s3://bucket/runs/local", "s3://bucket/data/valid.jsonl"
     s3.put_file(project / "valid.jsonl", valid)
     anew("fit", "--config=config.yaml", "--run_dir=local")
     anew("fit", "--config=config.yaml", f"--run_dir={run}", f"--data.valid={valid}", "--trainer.max_steps=8")
@@ -55,7 +55,11 @@ def test_a_run_in_s3_resumes_and_every_command_opens_it(s3, project, empty_disk)
     written = filter(Path.is_file, [*project.glob("copied/**/*"), *project.glob("disk*/**/*")])
     assert not any(stores.SECRET.encode() in path.read_bytes() for path in written)
 
-    for name, *flags in (["generate", "--prompt=q1"], ["validate"], ["test", "--data.test=valid.jsonl"]):
+    for name, *flags in (
+        ["generate", "--input=valid.jsonl", "--max_new_tokens=4"],
+        ["validate"],
+        ["test", "--data.test=valid.jsonl"],
+    ):
         assert anew(name, run, *flags).out == anew(name, "local", *flags).out != ""
     assert run in anew("evaluate", run, f"--input={valid}", "--metrics=loss").out
     anew("export", run, "--ckpt_path=stage1-best", "--output=best")
