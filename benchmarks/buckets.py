@@ -48,6 +48,7 @@ class _Minio:
                 urllib.request.urlopen(f"http://{self._address}/minio/health/cluster")
                 return
             time.sleep(0.05)
+        raise RuntimeError(f"MinIO did not start on {self._address}")
 
     def kill(self) -> None:
         self._server.kill()
