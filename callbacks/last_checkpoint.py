@@ -28,8 +28,8 @@ class LastCheckpoint(Checkpoint):
     """Keep `checkpoints/last.ckpt` current, and the one before it as `previous.ckpt`.
 
     It saves at each epoch's end, at intervals, and on SIGTERM or Ctrl-C: then the step is finished and saved, and
-    the process exits with 128 plus the signal's number. A second Ctrl-C stops at once. In a SLURM job it does so on
-    SIGUSR1 too, and requeues the job.
+    the process exits with 128 plus the signal's number. A second Ctrl-C stops at once. In a SLURM job it also saves
+    and exits on SIGUSR1, and requeues the job.
 
     Once `SaveResult` has finished a run of stages, `previous.ckpt` goes, and the others lose their optimizer state.
 

@@ -42,8 +42,8 @@ def _token(folder: str) -> str:
     return folder.partition("-")[2]
 
 
-def refusal(url: str) -> StagelmError:
-    return StagelmError(f"Another process is training in {url}. Stop it, or set another run_dir.")
+def refusal(run: str) -> StagelmError:
+    return StagelmError(f"Another process is training in {run}. Stop it, or set another run_dir.")
 
 
 class Lease:

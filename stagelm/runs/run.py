@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from lightning.pytorch import Trainer
 
 from stagelm import files, media, migrations, ranks, user_code
-from stagelm.buckets import downloads, mirror
+from stagelm.buckets import downloads, lease, mirror
 from stagelm.buckets.mirror import Mirror, shown
 from stagelm.buckets.urls import is_url
 from stagelm.errors import StagelmError, printable
@@ -249,7 +249,7 @@ class Run:
         try:
             lock = FileLock(self.path / ".lock", timeout=0).acquire()
         except Timeout:
-            raise StagelmError(f"Another process is training in {self}. Stop it, or set another run_dir.") from None
+            raise lease.refusal(str(self)) from None
         with lock, self.uploading():
             yield
 
